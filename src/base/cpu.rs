@@ -1,0 +1,66 @@
+//! Copying and cache hints, tuned for memory that another core reads next.
+#![allow(unsafe_code)]
+
+pub const CACHE_LINE: usize = 64;
+
+/// Copies `len` bytes.
+///
+/// # Safety
+/// As for `std::ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    /// Two moves of `T`, which may overlap, cover any length from one `T` to two.
+    #[inline(always)]
+    unsafe fn both_ends<T>(from: *const u8, to: *mut u8, len: usize) {
+        use std::mem::MaybeUninit;
+        let last = len - size_of::<T>();
+        // SAFETY: both moves lie within `len`; `MaybeUninit` because the host's padding may be undefined.
+        unsafe {
+            let head = from.cast::<MaybeUninit<T>>().read_unaligned();
+            let tail = from.add(last).cast::<MaybeUninit<T>>().read_unaligned();
+            to.cast::<MaybeUninit<T>>().write_unaligned(head);
+            to.add(last).cast::<MaybeUninit<T>>().write_unaligned(tail);
+        }
+    }
+
+    // SAFETY: the caller's promise, and each arm gets a length that it covers.
+    unsafe {
+        if len > 32 {
+            std::ptr::copy_nonoverlapping(from, to, len);
+        } else if len >= 16 {
+            both_ends::<[u64; 2]>(from, to, len);
+        } else if len >= 8 {
+            both_ends::<u64>(from, to, len);
+        } else if len >= 4 {
+            both_ends::<u32>(from, to, len);
+        } else if len >= 2 {
+            both_ends::<u16>(from, to, len);
+        } else if len == 1 {
+            both_ends::<u8>(from, to, len);
+        }
+    }
+}
+
+/// Starts fetching a line that is about to be read.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults and changes no memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+    }
+}
+
+/// Starts taking a line away from other cores, so that a later store does not wait for it.
+#[inline(always)]
+pub fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a prefetch never faults and changes no memory.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
+    }
+}

@@ -1,0 +1,215 @@
+//! A lock that is free for the one thread that normally holds it.
+//!
+//! The host's thread enters with a plain store and load. A visitor (the service thread) pays for both sides: it
+//! announces itself, has the kernel run a memory barrier on every thread of the process, and waits for the host to
+//! step out. While any visitor is announced, everyone uses a real mutex. Threaded hosts are a visit that never ends.
+#![allow(unsafe_code)]
+
+use parking_lot::RawMutex;
+use parking_lot::lock_api::RawMutex as _;
+use rustix::thread::{MembarrierCommand, membarrier};
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
+use std::time::Duration;
+
+/// The two words and two barriers of the hand-over, apart so that loom can stand in for them.
+trait Handover {
+    fn inside(&self, order: Ordering) -> bool;
+    fn set_inside(&self, inside: bool, order: Ordering);
+    fn visitors(&self, order: Ordering) -> u32;
+    fn add_visitors(&self, count: i32, order: Ordering);
+    fn host_barrier(&self);
+    fn visitor_barrier(&self);
+    fn pause(&self);
+
+    #[inline(always)]
+    fn try_enter_unlocked(&self) -> bool {
+        // Threaded hosts stop here, and so never write `inside`.
+        if self.visitors(Relaxed) != 0 {
+            return false;
+        }
+        self.set_inside(true, Relaxed);
+        self.host_barrier();
+        // Acquire pairs with `end_visit`.
+        let alone = self.visitors(Acquire) == 0;
+        if !alone {
+            self.leave_unlocked();
+        }
+        alone
+    }
+
+    #[inline(always)]
+    fn leave_unlocked(&self) {
+        // Release pairs with `begin_visit`.
+        self.set_inside(false, Release);
+    }
+
+    fn begin_visit(&self) {
+        self.add_visitors(1, SeqCst);
+        self.visitor_barrier();
+        while self.inside(Acquire) {
+            self.pause();
+        }
+    }
+
+    fn end_visit(&self) {
+        self.add_visitors(-1, Release);
+    }
+}
+
+#[derive(Default)]
+struct Words {
+    inside: AtomicBool,
+    visitors: AtomicU32,
+    /// Set once a visit that never ends has begun, after which nobody needs a barrier.
+    always_locked: AtomicBool,
+}
+
+impl Handover for Words {
+    fn inside(&self, order: Ordering) -> bool {
+        self.inside.load(order)
+    }
+
+    #[inline(always)]
+    fn set_inside(&self, inside: bool, order: Ordering) {
+        self.inside.store(inside, order);
+    }
+
+    #[inline(always)]
+    fn visitors(&self, order: Ordering) -> u32 {
+        self.visitors.load(order)
+    }
+
+    fn add_visitors(&self, count: i32, order: Ordering) {
+        self.visitors.fetch_add(count as u32, order);
+    }
+
+    #[inline(always)]
+    fn host_barrier(&self) {
+        compiler_fence(SeqCst);
+    }
+
+    fn visitor_barrier(&self) {
+        if !self.always_locked.load(Acquire) && membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+            // A sandbox took the call away after start-up. No store stays unseen for a scheduler tick.
+            std::thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    fn pause(&self) {
+        // Sleep rather than spin: the host may be waiting for this very core.
+        std::thread::sleep(Duration::from_micros(10));
+    }
+}
+
+pub struct Gate<T> {
+    words: Words,
+    mutex: RawMutex,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: the gate lets one thread at a time at the value, given the promise made to `new`.
+unsafe impl<T: Send> Sync for Gate<T> {}
+
+impl<T> Gate<T> {
+    /// # Safety
+    /// Until `allow_threads` has returned, guards from `enter` and `try_enter` must not overlap one another.
+    pub unsafe fn new(value: T) -> Self {
+        let gate = Self { words: Words::default(), mutex: RawMutex::INIT, value: UnsafeCell::new(value) };
+        if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_err() {
+            gate.words.visitors.store(1, Relaxed);
+            gate.words.always_locked.store(true, Relaxed);
+        }
+        gate
+    }
+
+    pub fn allow_threads(&self) {
+        if !self.words.always_locked.load(Acquire) {
+            self.words.begin_visit();
+            self.words.always_locked.store(true, Release);
+        }
+    }
+
+    #[inline(always)]
+    pub fn enter(&self) -> Guard<'_, T> {
+        let locked = !self.words.try_enter_unlocked();
+        if locked {
+            self.lock();
+        }
+        Guard { gate: self, locked }
+    }
+
+    #[inline(always)]
+    pub fn try_enter(&self) -> Option<Guard<'_, T>> {
+        let locked = !self.words.try_enter_unlocked();
+        (!locked || self.mutex.try_lock()).then(|| Guard { gate: self, locked })
+    }
+
+    #[inline(never)]
+    fn lock(&self) {
+        self.mutex.lock();
+    }
+
+    /// Takes the host's privilege away until the visit is dropped. Any thread may call it, outside a guard.
+    pub fn visit(&self) -> Visit<'_, T> {
+        self.words.begin_visit();
+        Visit(self)
+    }
+}
+
+pub struct Visit<'a, T>(&'a Gate<T>);
+
+impl<T> Visit<'_, T> {
+    pub fn enter(&self) -> Guard<'_, T> {
+        self.0.lock();
+        Guard { gate: self.0, locked: true }
+    }
+}
+
+impl<T> Drop for Visit<'_, T> {
+    fn drop(&mut self) {
+        // Under the mutex, so that the host's next unlocked entry follows everything done under it.
+        let _guard = self.enter();
+        self.0.words.end_visit();
+    }
+}
+
+pub struct Guard<'a, T> {
+    gate: &'a Gate<T>,
+    locked: bool,
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: only one guard exists at a time.
+        unsafe { &*self.gate.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: only one guard exists at a time.
+        unsafe { &mut *self.gate.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn unlock(mutex: &RawMutex) {
+            // SAFETY: the guard being dropped took the mutex.
+            unsafe { mutex.unlock() }
+        }
+        if self.locked { unlock(&self.gate.mutex) } else { self.gate.words.leave_unlocked() }
+    }
+}
+
+#[cfg(test)]
+mod tests;

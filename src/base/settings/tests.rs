@@ -1,0 +1,73 @@
+//! Settings as people type them, and the reference page.
+
+use super::*;
+use proptest::prelude::*;
+
+fn error(text: &str) -> String {
+    Settings::parse(text).and_then(|settings| settings.or_variables(|_| None)).unwrap_err().to_string()
+}
+
+#[test]
+fn sizes_and_switches_are_read_as_typed() {
+    for text in ["65536", "64k", " 64K ", "64 KiB", "64kb", "0x10000", "\"64k\"", "65536B", "64k\r"] {
+        let settings = Settings::parse(&format!("Eager-Limit = {text}")).unwrap();
+        assert_eq!(settings.get(Key::EagerLimit), 65536, "{text}");
+    }
+    let settings = Settings::parse("threads=YES single_copy_min = 2 M single_copy=Off;\n verbose=true,").unwrap();
+    let keys = [Key::Threads, Key::SingleCopyMin, Key::SingleCopy, Key::Verbose];
+    assert_eq!(keys.map(|key| settings.get(key)), [1, 2 << 20, 0, 1]);
+}
+
+#[test]
+fn errors_name_the_setting_the_value_and_what_is_allowed() {
+    assert_eq!(error("eager_limit=1m"), "eager_limit is \"1m\", but must be a size from 256 to 65664 bytes");
+    assert_eq!(error("threads=perhaps"), "threads is \"perhaps\", but must be on or off");
+    assert_eq!(error("threads"), "\"threads\" is not name=value");
+    assert_eq!(error("eager_limit=2k,max_send_size=1k"), "eager_limit must not be larger than max_send_size");
+    assert!(error("eagre=1").starts_with("there is no setting \"eagre\"; the settings are verbose, "));
+    assert!(error("single_copy_min=99999999999999999g").contains("must be a size"));
+}
+
+#[test]
+fn variables_fill_only_what_was_not_chosen() {
+    let lookup = |name: &str| match name {
+        "FERRULE_VERBOSE" | "FERRULE_LINGER_MS" => Some("2".to_owned()),
+        "FERRULE_THREADS" => Some(String::new()),
+        _ => None,
+    };
+    let settings = Settings::parse("verbose=1").unwrap().or_variables(lookup).unwrap();
+    assert_eq!([Key::Verbose, Key::LingerMs, Key::Threads].map(|key| settings.get(key)), [1, 2, 0]);
+}
+
+#[test]
+fn the_unchosen_fragment_size_gives_way() {
+    assert_eq!(Settings::parse("max_send_size=1k").unwrap().get(Key::EagerLimit), 1024);
+    assert_eq!(Settings::parse("eager_limit=65664").unwrap().get(Key::MaxSendSize), 65664);
+}
+
+#[test]
+fn the_reference_page_holds_the_table() {
+    let rows = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
+        format!("| `{name}` | {default} | {} | {help} |\n", kind.allowed())
+    });
+    let table = format!("| Name | Default | Allowed | Meaning |\n|---|---|---|---|\n{}\n", rows.concat());
+    let page = include_str!("../../../docs/settings.md");
+    assert!(page.contains(&table), "docs/settings.md must hold this table:\n\n{table}");
+}
+
+proptest! {
+    #![proptest_config(crate::base::seeded(2000))]
+
+    #[test]
+    fn any_text_is_refused_or_gives_allowed_values(
+        text in "((eager_limit|verbose|threads|[a-z]{0,3}) ?=? ?([0-9]{0,21} ?[kKmg]?|on|\\PC{0,3})[,; \u{a0}]?){0,3}",
+    ) {
+        match Settings::parse(&text) {
+            Ok(settings) => for key in KEYS {
+                let value = settings.get(key);
+                prop_assert_eq!(key.setting().kind.parse(&value.to_string()), Some(value));
+            },
+            Err(error) => prop_assert_eq!(error.status(), Status::Setting),
+        }
+    }
+}

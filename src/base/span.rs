@@ -1,0 +1,141 @@
+//! A bounds-checked view of memory that Rust does not own: a host's buffer, or a ring that a peer also maps.
+//!
+//! Such memory can change at any time, so no reference to it is ever made.
+#![allow(unsafe_code)]
+
+use super::cpu;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: whoever made the span vouched for the memory on every thread.
+unsafe impl Send for Span {}
+
+impl Span {
+    pub const EMPTY: Self = Self { start: std::ptr::dangling_mut(), len: 0 };
+
+    /// # Safety
+    /// While this span or any part of it is in use, the bytes must stay mapped and readable, and writable if the
+    /// span is given as a destination. A source must not overlap its destination.
+    #[inline(always)]
+    pub unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start: start.cast_mut(), len }
+    }
+
+    #[inline(always)]
+    pub fn start(self) -> *mut u8 {
+        self.start
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn part(self, offset: usize, len: usize) -> Option<Self> {
+        (offset <= self.len && len <= self.len - offset).then(|| Self { start: self.start.wrapping_add(offset), len })
+    }
+
+    /// The part that begins at an absolute address.
+    #[inline]
+    pub fn part_at(self, address: u64, len: usize) -> Option<Self> {
+        self.part((address as usize).checked_sub(self.start.addr())?, len)
+    }
+
+    /// What is left after `count` bytes, if anything.
+    #[inline(always)]
+    pub fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        Self { start: self.start.wrapping_add(count), len: self.len - count }
+    }
+
+    /// The first `count` bytes, or all if there are fewer.
+    #[inline(always)]
+    pub fn take(self, count: usize) -> Self {
+        Self { start: self.start, len: count.min(self.len) }
+    }
+
+    /// Copies `source` to the front, and returns the room after it.
+    #[inline(always)]
+    pub fn append(self, source: Span) -> Self {
+        assert!(source.len <= self.len);
+        // SAFETY: both spans were vouched for, and the source fits.
+        unsafe { cpu::copy(source.start, self.start, source.len) };
+        self.skip(source.len)
+    }
+
+    #[inline(always)]
+    pub fn append_bytes(self, bytes: &[u8]) -> Self {
+        self.append(Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() })
+    }
+
+    /// A private copy of the first `N` bytes, which a peer cannot change after they are checked.
+    #[inline(always)]
+    pub fn read<const N: usize>(self) -> Option<[u8; N]> {
+        // SAFETY: the span was vouched for and holds `N` bytes.
+        (N <= self.len).then(|| unsafe { self.start.cast::<[u8; N]>().read() })
+    }
+
+    /// The span as one word, if it has that size and alignment.
+    pub fn as_atomic_u64(&self) -> Option<&AtomicU64> {
+        // SAFETY: the span was vouched for, and its size and alignment are right.
+        self.is_word(8).then(|| unsafe { AtomicU64::from_ptr(self.start.cast()) })
+    }
+
+    pub fn as_atomic_u32(&self) -> Option<&AtomicU32> {
+        // SAFETY: as above.
+        self.is_word(4).then(|| unsafe { AtomicU32::from_ptr(self.start.cast()) })
+    }
+
+    fn is_word(self, size: usize) -> bool {
+        self.len == size && self.start.addr().is_multiple_of(size)
+    }
+}
+
+#[cfg(test)]
+impl Span {
+    /// An 8-aligned copy of `bytes` that lives for ever.
+    pub fn leak(bytes: &[u8]) -> Self {
+        let words = vec![0u64; bytes.len().div_ceil(8)].leak();
+        let span = Self { start: words.as_mut_ptr().cast(), len: bytes.len() };
+        span.append_bytes(bytes);
+        span
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        Self { start: bytes.as_mut_ptr(), len: self.len }.append(self);
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_short_length_copies_exactly_its_bytes() {
+        for len in 0..200 {
+            let source: Vec<u8> = (1..=len as u8).collect();
+            let target = Span::leak(&[0; 210]);
+            assert_eq!(target.skip(3).append_bytes(&source).len(), 207 - len);
+            assert_eq!(target.to_vec(), [&[0; 3][..], &source, &vec![0; 207 - len]].concat());
+        }
+    }
+
+    #[test]
+    fn parts_stay_inside() {
+        let span = Span::leak(&[0; 16]);
+        let address = span.start().addr() as u64;
+        assert_eq!(span.part(16, 0).map(Span::len), Some(0));
+        assert_eq!(span.part_at(address + 8, 8).map(Span::len), Some(8));
+        for outside in [span.part(9, 8), span.part(1, usize::MAX), span.part_at(address - 1, 1)] {
+            assert!(outside.is_none());
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! What every call shares: the handle, the guard, and checks of raw arguments.
+
+use super::shared::Member;
+use super::status::remember;
+use crate::base::error::{Error, Result, Status};
+use crate::base::span::Span;
+use crate::transport::Engine;
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::NonNull;
+
+/// One user's handle on the process's engine.
+pub struct ferrule_t {
+    pub(super) member: Member,
+    pub(super) address: Vec<u8>,
+    pub(super) max_send_size: usize,
+}
+
+/// A peer. It is a number, not a pointer, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
+pub type ferrule_endpoint_t = u64;
+
+/// Never a valid endpoint.
+pub const FERRULE_NO_ENDPOINT: ferrule_endpoint_t = 0;
+/// Every peer, for `ferrule_flush` and `ferrule_dump`.
+pub const FERRULE_ALL_ENDPOINTS: ferrule_endpoint_t = 0x7fff_ffff_ffff_ffff;
+
+/// Tags run from 0 to one less than this.
+pub const FERRULE_TAG_COUNT: c_uint = 255;
+
+/// As `order`: the operation may overtake earlier puts, gets and atomics to the same peer.
+pub const FERRULE_ORDER_ANY: u8 = 255;
+/// As `order`, like any other value below 255: it starts only once those have completed at the target.
+pub const FERRULE_ORDER_STRICT: u8 = 0;
+
+thread_local! {
+    /// cbindgen:ignore
+    static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs one of the user's callbacks. They never nest, as progress from inside one runs no others.
+#[inline(always)]
+pub(super) fn call_back(callback: impl FnOnce()) {
+    IN_CALLBACK.set(true);
+    callback();
+    IN_CALLBACK.set(false);
+}
+
+/// A call that waits for callbacks to run would wait for ever inside one.
+pub(super) fn refuse_in_callback(call: &str) -> Result<()> {
+    if IN_CALLBACK.get() {
+        Err(Status::InCallback.because(format!("{call} cannot be called from a callback")))
+    } else {
+        Ok(())
+    }
+}
+
+/// # Safety
+/// `ferrule` must be NULL or an open handle.
+#[inline(always)]
+pub(super) unsafe fn call_for_count(
+    ferrule: *mut ferrule_t,
+    action: impl FnOnce(&ferrule_t, &Engine) -> Result<c_int>,
+) -> c_int {
+    let outcome = required(ferrule, "ferrule").and_then(|ferrule| {
+        // SAFETY: the caller's promise.
+        let ferrule = unsafe { ferrule.as_ref() };
+        ferrule.member.run(|engine| action(ferrule, engine))
+    });
+    outcome.unwrap_or_else(remember)
+}
+
+/// # Safety
+/// As for `call_for_count`.
+#[inline(always)]
+pub(super) unsafe fn call(ferrule: *mut ferrule_t, action: impl FnOnce(&ferrule_t, &Engine) -> Result<()>) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { call_for_count(ferrule, |ferrule, engine| action(ferrule, engine).map(|()| 0)) }
+}
+
+#[inline(always)]
+pub(super) fn required<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
+    #[cold]
+    fn is_null(name: &str) -> Error {
+        Status::Invalid.because(format!("`{name}` is NULL"))
+    }
+    NonNull::new(pointer.cast_mut()).ok_or_else(|| is_null(name))
+}
+
+/// # Safety
+/// As for `Span::new`, unless the pointer is NULL.
+#[inline(always)]
+pub(super) unsafe fn span(start: *const c_void, len: usize, name: &str) -> Result<Span> {
+    if len > 0 {
+        required(start, name)?;
+    }
+    if len > isize::MAX as usize || start.addr().checked_add(len).is_none() {
+        return Err(Status::Invalid.because(format!("`{name}` cannot be {len} bytes long")));
+    }
+    // SAFETY: the caller's promise.
+    Ok(unsafe { Span::new(start.cast(), len) })
+}
+
+#[inline(always)]
+pub(super) fn checked_tag(tag: c_uint) -> Result<u16> {
+    match tag {
+        0..FERRULE_TAG_COUNT => Ok(tag as u16),
+        _ => Err(Status::Invalid.because(format!("tag {tag} is not below {FERRULE_TAG_COUNT}"))),
+    }
+}
+
+/// Unknown flags are refused, so that they can be given a meaning later.
+#[inline(always)]
+pub(super) fn checked_flags(flags: u32, known: u32) -> Result<u32> {
+    match flags & !known {
+        0 => Ok(flags),
+        unknown => Err(Status::Invalid.because(format!("flags {unknown:#x} mean nothing in this call"))),
+    }
+}

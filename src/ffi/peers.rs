@@ -1,0 +1,95 @@
+//! Addresses and endpoints.
+
+use super::call::{FERRULE_NO_ENDPOINT, call, ferrule_endpoint_t, ferrule_t, required};
+use crate::base::error::{Result, tell_user};
+use crate::link::address::Address;
+use crate::transport::{Endpoint, Engine};
+use std::ffi::{c_int, c_void};
+
+/// Where an address's bytes lie. They are plain data, for the host to pass to peers by any means.
+#[repr(C)]
+pub struct ferrule_address_t {
+    pub bytes: *const c_void,
+    pub length: usize,
+}
+
+/// This engine's address. It holds a secret: whoever has it, and runs as the same user, can connect.
+///
+/// Ownership: the bytes last until `ferrule_finalize`. Threads: the usual rule. Errors: INVALID.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_address(ferrule: *mut ferrule_t, address: *mut ferrule_address_t) -> c_int {
+    // SAFETY: the pointers are NULL or valid.
+    unsafe {
+        call(ferrule, |ferrule, _| {
+            let own = ferrule_address_t { bytes: ferrule.address.as_ptr().cast(), length: ferrule.address.len() };
+            required(address, "address")?.write(own);
+            Ok(())
+        })
+    }
+}
+
+/// Turns `count` addresses, which may include the engine's own, into endpoints. Nothing is connected until first use.
+///
+/// An address that fails gets `FERRULE_NO_ENDPOINT`; the others are still added, and the first error is returned.
+/// Adding a peer again gives the same endpoint and takes another reference.
+///
+/// Ownership: the addresses are copied. Threads: the usual rule. Errors: INVALID, BAD_ADDRESS, UNREACHABLE.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_add_procs(
+    ferrule: *mut ferrule_t,
+    count: usize,
+    addresses: *const ferrule_address_t,
+    endpoints: *mut ferrule_endpoint_t,
+) -> c_int {
+    // SAFETY: the pointers are NULL or valid, for `count` elements, and so are the addresses' bytes.
+    unsafe {
+        call(ferrule, |ferrule, engine| {
+            let mut outcome = Ok(());
+            for at in 0..count {
+                let address = required(addresses, "addresses")?.add(at).read();
+                let out = required(endpoints, "endpoints")?.add(at);
+                let added = required(address.bytes, "bytes").and_then(|bytes| {
+                    add(ferrule, engine, std::slice::from_raw_parts(bytes.as_ptr().cast(), address.length))
+                });
+                out.write(added.as_ref().map_or(FERRULE_NO_ENDPOINT, |endpoint| endpoint.0));
+                outcome = outcome.and(added.map(drop).map_err(|error| error.within(format_args!("address {at}"))));
+            }
+            outcome
+        })
+    }
+}
+
+fn add(ferrule: &ferrule_t, engine: &Engine, bytes: &[u8]) -> Result<Endpoint> {
+    let endpoint = engine.enter().add_peer(&Address::decode(bytes)?)?;
+    if ferrule.member.verbose >= 1 {
+        tell_user(format_args!("{} reaches {}", engine.address, engine.enter().describe(endpoint)?));
+    }
+    Ok(endpoint)
+}
+
+/// Gives up one reference to each endpoint, skipping `FERRULE_NO_ENDPOINT`.
+///
+/// Queued work is still sent, and what the peer sends is still delivered. After the last reference the peer's death
+/// is no longer reported, and its memory is freed as soon as it has ended.
+///
+/// Ownership: an endpoint must not be used after its last reference. Threads: the usual rule. Errors: INVALID.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_del_procs(
+    ferrule: *mut ferrule_t,
+    count: usize,
+    endpoints: *const ferrule_endpoint_t,
+) -> c_int {
+    // SAFETY: the pointers are NULL or valid, for `count` elements.
+    unsafe {
+        call(ferrule, |_, engine| {
+            let mut outcome = Ok(());
+            for at in 0..count {
+                let endpoint = required(endpoints, "endpoints")?.add(at).read();
+                if endpoint != FERRULE_NO_ENDPOINT {
+                    outcome = outcome.and(engine.enter().delete_peer(Endpoint(endpoint)));
+                }
+            }
+            outcome
+        })
+    }
+}

@@ -1,0 +1,130 @@
+//! The one engine of a process, counted among its users, and the guard around every call into it.
+
+use crate::base::error::{Error, Result, Status, tell_user};
+use crate::base::settings::{KEYS, Key, Settings};
+use crate::transport::{Engine, Service, User};
+use parking_lot::Mutex;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicU32};
+use std::sync::{Arc, Once};
+
+struct Shared {
+    engine: Arc<Engine>,
+    _service: Service,
+    epoch: u32,
+    users: usize,
+    admitted: u32,
+}
+
+static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
+/// A panic or a fork moves this on, which shuts out every earlier member.
+static EPOCH: AtomicU32 = AtomicU32::new(0);
+/// The engine's sockets, where the fork handler can find them without a lock.
+static SOCKETS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
+
+/// One user's share of the engine.
+pub struct Member {
+    engine: Arc<Engine>,
+    pub user: User,
+    pub verbose: u64,
+    epoch: u32,
+}
+
+/// Turns a panic into an error. The engine may be in any state afterwards, so it is not used again.
+#[inline(always)]
+pub fn contain<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(action)).unwrap_or_else(|_| {
+        EPOCH.fetch_add(1, Relaxed);
+        Err(Status::Internal.because("internal error in ferrule; please report the panic message above"))
+    })
+}
+
+impl Member {
+    /// # Safety
+    /// Unless some user has turned on `threads`, calls by all users together must not overlap.
+    pub unsafe fn join(settings: Settings) -> Result<Self> {
+        prepare_process();
+        let settings =
+            settings.or_variables(|name| std::env::var_os(name).map(|text| text.to_string_lossy().into()))?;
+        let verbose = settings.get(Key::Verbose);
+        let epoch = EPOCH.load(Relaxed);
+        let mut slot = SHARED.lock();
+        // An engine from before a fork or a panic cannot even be shut down safely.
+        std::mem::forget(slot.take_if(|shared| shared.epoch != epoch));
+        let shared = match &mut *slot {
+            Some(shared) => adapt(&shared.engine, &settings).map(|()| shared)?,
+            None => {
+                // SAFETY: the caller's promise.
+                let (engine, service) = unsafe { Engine::open(settings) }?;
+                SOCKETS.iter().zip(engine.sockets).for_each(|(slot, socket)| slot.store(socket, Relaxed));
+                slot.insert(Shared { engine, _service: service, epoch, users: 0, admitted: 0 })
+            }
+        };
+        (shared.users, shared.admitted) = (shared.users + 1, shared.admitted.wrapping_add(1));
+        Ok(Self { engine: shared.engine.clone(), user: User(shared.admitted), verbose, epoch })
+    }
+
+    #[inline(always)]
+    pub fn run<T>(&self, action: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
+        #[cold]
+        fn shut_out() -> Error {
+            Status::Internal.because("the engine is from before a fork or an internal error, and cannot be used")
+        }
+        if self.epoch == EPOCH.load(Relaxed) { contain(|| action(&self.engine)) } else { Err(shut_out()) }
+    }
+
+    /// Drains the user's work and gives up its share. No other call may follow.
+    pub fn leave(&self) -> Result<()> {
+        self.run(|engine| {
+            let outcome = engine.dismiss(self.user);
+            if self.verbose >= 2 {
+                tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
+            }
+            let mut slot = SHARED.lock();
+            let last = slot.take_if(|shared| {
+                shared.users -= 1;
+                shared.users == 0
+            });
+            if last.is_some() {
+                SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));
+            }
+            outcome
+        })
+    }
+}
+
+/// A later user may ask for threads, but cannot change what the engine was built with.
+fn adapt(engine: &Engine, wanted: &Settings) -> Result<()> {
+    for key in KEYS.into_iter().filter(|key| ![Key::Threads, Key::Verbose].contains(key)) {
+        let current = engine.settings.get(key);
+        if let Some(value) = wanted.chosen(key).filter(|&value| value != current) {
+            let name = key.setting().name;
+            return Err(
+                Status::Setting.because(format!("{name} is {value}, but the engine is open already with {current}"))
+            );
+        }
+    }
+    if wanted.is_on(Key::Threads) {
+        engine.allow_threads();
+    }
+    Ok(())
+}
+
+fn prepare_process() {
+    extern "C" fn in_forked_child() {
+        EPOCH.fetch_add(1, Relaxed);
+        for socket in SOCKETS.iter().map(|slot| slot.swap(-1, Relaxed)).filter(|&socket| socket >= 0) {
+            // SAFETY: the engine that owns the socket is never used or dropped in this process.
+            unsafe { libc::close(socket) };
+        }
+    }
+
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // Fails only if a Rust host has installed its own logger, which then serves.
+        let _ = env_logger::Builder::from_env(env_logger::Env::new().filter_or("FERRULE_LOG", "off")).try_init();
+        // SAFETY: the handler makes only async-signal-safe calls, and the library is never unloaded.
+        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+    });
+}

@@ -1,0 +1,17 @@
+//! ferrule moves bytes between processes, for C programs and for unmodified Open MPI.
+//!
+//! The layers, each importing only those after it: `ompi`, `ffi`, `transport`, `link`, `base`.
+//! docs/architecture.md explains them.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
+compile_error!("ferrule needs 64-bit little-endian Linux");
+
+/// cbindgen:ignore
+mod base;
+pub mod ffi;
+/// cbindgen:ignore
+mod link;
+/// cbindgen:ignore
+mod ompi;
+/// cbindgen:ignore
+mod transport;

@@ -1,0 +1,171 @@
+//! The plain bytes that hosts exchange so that engines can find each other.
+
+use crate::base::error::{Error, Result, Status};
+use crate::base::wire::{Reader, digest};
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+
+const MAGIC: [u8; 4] = *b"FRUL";
+/// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
+const VERSION: u32 = 1;
+const LONGEST_HOST_NAME: usize = 64;
+
+/// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub boot: u64,
+    pub network_namespace: u64,
+    pub user_namespace: u64,
+    pub user: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// Random and public: it names the engine's sockets.
+    pub id: u64,
+    /// Random and secret: only those who were given the address can connect.
+    pub token: [u8; 16],
+    pub place: Place,
+    /// In the process's own PID namespace, so only for messages.
+    pub pid: u32,
+    pub host_name: Box<str>,
+}
+
+impl Address {
+    /// A new address for an engine in this process.
+    pub fn generate() -> Result<Self> {
+        let namespace = |name| std::fs::metadata(format!("/proc/self/ns/{name}")).map_or(0, |file| file.ino());
+        let host_name = rustix::system::uname().nodename().to_bytes().to_vec();
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name.clone());
+        Ok(Self {
+            id: u64::from_le_bytes(random()?),
+            token: random()?,
+            place: Place {
+                boot: checksum(&boot),
+                network_namespace: namespace("net"),
+                user_namespace: namespace("user"),
+                user: rustix::process::geteuid().as_raw(),
+            },
+            pid: std::process::id(),
+            host_name: printable(&host_name),
+        })
+    }
+
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = [
+            &MAGIC[..],
+            &VERSION.to_le_bytes(),
+            &self.id.to_le_bytes(),
+            &self.token,
+            &self.place.boot.to_le_bytes(),
+            &self.place.network_namespace.to_le_bytes(),
+            &self.place.user_namespace.to_le_bytes(),
+            &self.place.user.to_le_bytes(),
+            &self.pid.to_le_bytes(),
+            &[self.host_name.len() as u8],
+            self.host_name.as_bytes(),
+        ]
+        .concat();
+        bytes.extend(checksum(&bytes).to_le_bytes());
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
+        let damaged =
+            || Status::BadAddress.because(format!("the address is truncated or damaged ({} bytes)", bytes.len()));
+        let mut reader = Reader(bytes);
+        if reader.array().ok_or_else(damaged)? != MAGIC {
+            return Err(Status::BadAddress.because("the bytes are not a ferrule address"));
+        }
+        let version = reader.u32().ok_or_else(damaged)?;
+        if version != VERSION {
+            let cause = format!("the peer's ferrule speaks protocol {version}, and this one speaks {VERSION}");
+            return Err(Status::BadAddress.because(cause));
+        }
+        let address = Self::read_fields(&mut reader).ok_or_else(damaged)?;
+        let expected = checksum(&bytes[..bytes.len() - reader.0.len()]);
+        if reader.0 == expected.to_le_bytes() { Ok(address) } else { Err(damaged()) }
+    }
+
+    fn read_fields(reader: &mut Reader<'_>) -> Option<Self> {
+        Some(Self {
+            id: reader.u64()?,
+            token: reader.array()?,
+            place: Place {
+                boot: reader.u64()?,
+                network_namespace: reader.u64()?,
+                user_namespace: reader.u64()?,
+                user: reader.u32()?,
+            },
+            pid: reader.u32()?,
+            host_name: reader.u8().and_then(|len| reader.bytes(len.into())).map(printable)?,
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "process {} on {}", self.pid, self.host_name)
+    }
+}
+
+fn checksum(bytes: &[u8]) -> u64 {
+    digest(bytes.iter().map(|&byte| byte.into()))
+}
+
+/// Host names end up in messages, and Open MPI 4.1 uses an error's text as a printf format.
+fn printable(name: &[u8]) -> Box<str> {
+    let harmless = |&byte: &u8| if byte.is_ascii_graphic() && byte != b'%' { byte as char } else { '?' };
+    name.iter().take(LONGEST_HOST_NAME).map(harmless).collect()
+}
+
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    // The kernel never cuts short a request of up to 256 bytes.
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|errno| Error::system("get random bytes", errno))?;
+    Ok(bytes)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    pub fn example(id: u64) -> Address {
+        let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5 };
+        Address { id, token: [0xaa; 16], place, pid: 6, host_name: "n1".into() }
+    }
+
+    #[test]
+    fn the_format_is_pinned() {
+        let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
+        let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 0000000000000000";
+        assert_eq!(hex, golden.replace(' ', ""));
+    }
+
+    #[test]
+    fn another_version_is_named() {
+        let mut bytes = example(1).encode();
+        bytes[4] = 9;
+        assert!(Address::decode(&bytes).unwrap_err().to_string().contains("speaks protocol 9"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::seeded(1000))]
+
+        #[test]
+        fn only_the_exact_bytes_decode(id: u64, name: Vec<u8>, at: prop::sample::Index, flip in 1..=255u8) {
+            let address = Address { host_name: printable(&name), ..example(id) };
+            let bytes = address.encode();
+            prop_assert_eq!(Address::decode(&bytes).unwrap(), address);
+            let at = at.index(bytes.len());
+            let mut flipped = bytes.clone();
+            flipped[at] ^= flip;
+            for bad in [&bytes[..at], &flipped, &[&bytes[..], &[flip]].concat(), &name] {
+                prop_assert_eq!(Address::decode(bad).unwrap_err().status(), Status::BadAddress);
+            }
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! The shared-memory link, between engines on one host and from an engine to itself.
+
+mod channel;
+mod connection;
+mod listener;
+mod mailbox;
+mod memory;
+mod poller;
+mod ring;
+mod single_copy;
+mod socket;
+
+pub use listener::{Greeting, Listener};
+pub use mailbox::Mailbox;
+pub use socket::ring_bell;
+
+use super::address::Address;
+use super::region::RegionHandle;
+use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex};
+use crate::base::error::{Result, Status};
+use crate::base::settings::{Key, Settings};
+use crate::base::span::Span;
+use channel::{Inbox, Outbox};
+use connection::{Connection, Identity, Presence};
+use poller::Poller;
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct ShmLink {
+    pollers: [Poller; 2],
+    connections: Vec<Option<Box<Connection>>>,
+    own: Identity,
+    mailbox: Mailbox,
+    single_copy_min: Option<usize>,
+    notices: VecDeque<Notice>,
+    next_probe: Duration,
+}
+
+impl ShmLink {
+    pub fn open(address: &Address, settings: &Settings) -> Result<Self> {
+        let (mailbox, mailbox_file) = Mailbox::create()?;
+        Ok(Self {
+            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone())),
+            connections: Vec::new(),
+            own: Identity { address: address.clone(), mailbox_file },
+            mailbox,
+            single_copy_min: settings.is_on(Key::SingleCopy).then(|| settings.size(Key::SingleCopyMin)),
+            notices: VecDeque::new(),
+            next_probe: Duration::ZERO,
+        })
+    }
+
+    pub fn mailbox(&self) -> &Mailbox {
+        &self.mailbox
+    }
+
+    /// Takes in what a peer left at the door.
+    pub fn admit(&mut self, peer: PeerIndex, greeting: Greeting) -> Result<()> {
+        let connection = entry(&mut self.connections, peer, &greeting.from);
+        if connection.mailbox.is_none() {
+            connection.mailbox = Some(Mailbox::attach(&greeting.mailbox)?);
+            connection.pid = (greeting.pid > 0).then_some(greeting.pid);
+        }
+        if let Some(channel) = &greeting.channel {
+            attach_inboxes(&mut self.pollers, connection, peer, channel)?;
+        }
+        connection.greet_back(&self.own);
+        Ok(())
+    }
+
+    #[cold]
+    fn connect(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
+        let connection = entry(&mut self.connections, peer, address);
+        if address.id != self.own.address.id {
+            return connection.offer_channel(&self.own);
+        }
+        let (outboxes, channel) = Outbox::create()?;
+        attach_inboxes(&mut self.pollers, connection, peer, &channel)?;
+        connection.meet_self(outboxes, self.mailbox.clone());
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn connection(&self, peer: PeerIndex) -> Option<&Connection> {
+        self.connections.get(peer)?.as_deref()
+    }
+
+    /// Takes a peer that has gone one step further, from noticing to telling to forgetting.
+    fn watch(&mut self, peer: PeerIndex, probe: bool) {
+        let Some(connection) = &mut self.connections[peer] else { return };
+        match connection.presence {
+            Presence::Alive if probe && socket::is_gone(connection.address.id) => {
+                // The verdict waits for the next call: the door is emptied in between.
+                connection.presence = Presence::Gone;
+                // Its PID may soon be another process's.
+                connection.pid = None;
+            }
+            Presence::Alive => connection.greet_back(&self.own),
+            Presence::Gone if !self.pollers[Lane::OneSided as usize].holds_fragment_from(peer) => {
+                (connection.presence, connection.pid) = (Presence::Mourned, None);
+                self.notices.push_back(if connection.mailbox.as_ref().is_some_and(Mailbox::is_closed) {
+                    Notice::Closed(peer)
+                } else {
+                    Notice::Failed(peer, Status::PeerLost.because("it ended without finalizing"))
+                });
+            }
+            Presence::Gone => {}
+            Presence::Mourned => {
+                if self.pollers.iter_mut().all(|poller| !poller.holds_fragment_from(peer) && poller.try_remove(peer)) {
+                    self.connections[peer] = None;
+                    self.notices.push_back(Notice::Forgotten(peer));
+                }
+            }
+        }
+    }
+}
+
+fn entry<'a>(table: &'a mut Vec<Option<Box<Connection>>>, peer: PeerIndex, address: &Address) -> &'a mut Connection {
+    table.resize_with(table.len().max(peer + 1), || None);
+    table[peer].get_or_insert_with(|| Box::new(Connection::new(address.clone())))
+}
+
+fn attach_inboxes(
+    pollers: &mut [Poller; 2],
+    connection: &mut Connection,
+    peer: PeerIndex,
+    file: &OwnedFd,
+) -> Result<()> {
+    if std::mem::replace(&mut connection.has_inboxes, true) {
+        return Err(Status::Protocol.because("it opened a second channel"));
+    }
+    pollers.iter_mut().zip(Inbox::attach(file, peer)?).for_each(|(poller, inbox)| poller.add(inbox));
+    Ok(())
+}
+
+impl Link for ShmLink {
+    fn reaches(&self, address: &Address) -> Result<()> {
+        let (here, there) = (self.own.address.place, address.place);
+        let obstacle = if here.boot != there.boot {
+            "it is on another host"
+        } else if here.network_namespace != there.network_namespace {
+            "it is in another network namespace"
+        } else if here.user_namespace == there.user_namespace && here.user != there.user {
+            "it belongs to another user"
+        } else {
+            return Ok(());
+        };
+        Err(Status::Unreachable.because(obstacle))
+    }
+
+    fn knows(&self, peer: PeerIndex) -> bool {
+        self.connection(peer).is_some()
+    }
+
+    fn describe(&self, peer: PeerIndex) -> String {
+        let refused = self.connection(peer).is_some_and(|each| each.mailbox.is_some() && each.pid.is_none());
+        match self.single_copy_min {
+            Some(least) if !refused => format!("shared memory; put and get try single copy from {least} bytes"),
+            _ => "shared memory, without single copy".into(),
+        }
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        if self.connection(to.peer).is_none_or(|connection| connection.outboxes.is_none()) {
+            self.connect(to.peer, to.address)?;
+        }
+        let Some(Some(connection)) = self.connections.get_mut(to.peer) else { return Ok(false) };
+        let Some(outboxes) = &mut connection.outboxes else { return Ok(false) };
+        let outbox = &mut outboxes[to.lane as usize];
+        let sent = outbox.send(tag, len, fill)?;
+        if sent && let Some(bit) = outbox.bell() {
+            connection.ring(to.lane, bit);
+        }
+        Ok(sent)
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        self.pollers[lane as usize].receive()
+    }
+
+    #[inline(always)]
+    fn release(&mut self, lane: Lane) {
+        if let Some(connection) = self.pollers[lane as usize].release().and_then(|peer| self.connection(peer)) {
+            connection.wake();
+        }
+    }
+
+    fn holds_message_from(&self, peer: PeerIndex) -> bool {
+        self.pollers[Lane::Messages as usize].holds_fragment_from(peer)
+    }
+
+    #[inline]
+    fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
+        let worthwhile = self.single_copy_min.is_some_and(|least| local.len() >= least);
+        let Some(Some(connection)) = self.connections.get_mut(peer).filter(|_| worthwhile) else { return false };
+        connection.copy_directly(way, local, at, region)
+    }
+
+    fn expose(&mut self, index: u32, region: Option<&RegionHandle>) {
+        if self.single_copy_min.is_some() {
+            self.mailbox.set_seal(index, region);
+        }
+    }
+
+    fn nudge(&mut self, peer: PeerIndex) {
+        if let Some(connection) = self.connection(peer) {
+            socket::ring_bell(connection.address.id);
+        }
+    }
+
+    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
+        if let Some(outboxes) = self.connection(peer).and_then(|connection| connection.outboxes.as_ref()) {
+            outboxes[lane as usize].mark_stalled();
+        }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.pollers.iter_mut().all(Poller::cool_all)
+    }
+
+    fn maintain(&mut self, now: Duration) {
+        for poller in &mut self.pollers {
+            poller.sweep();
+            self.notices.extend(poller.faults.drain(..).map(|(peer, error)| Notice::Failed(peer, error)));
+        }
+        let probe = now >= self.next_probe;
+        if probe {
+            self.next_probe = now + PROBE_INTERVAL;
+        }
+        (0..self.connections.len()).for_each(|peer| self.watch(peer, probe));
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+}

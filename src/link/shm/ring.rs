@@ -1,0 +1,221 @@
+//! The single-producer ring: which bytes a fragment gets, and when they are free again.
+//!
+//! Every fragment takes one slot of one cache line, which begins with a header word. A fragment that fits follows its
+//! header in the same line; a longer one goes to one of two circular areas. The consumer never writes to a slot and
+//! payload never lands on a header, so a header's lap count alone says whether it is new.
+//! This file computes offsets only. The memory is behind `Control`, which is also how loom gets in.
+
+use crate::base::cpu::CACHE_LINE;
+use std::sync::atomic::Ordering::{self, Acquire, Release};
+
+const LINE: u32 = CACHE_LINE as u32;
+const HEADER_BYTES: u32 = 8;
+pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
+/// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
+const REPORT_BYTES: u32 = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Extent {
+    pub start: u32,
+    pub len: u32,
+}
+
+impl Extent {
+    pub const fn end(self) -> u32 {
+        self.start + self.len
+    }
+}
+
+/// Where a ring's parts lie in its channel.
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub first_slot: u32,
+    /// A power of two.
+    pub slots: u32,
+    /// Fragments up to this size use the small area, so that a peer that sends only those never touches the bulk.
+    pub largest_small: u32,
+    pub small: Extent,
+    pub bulk: Extent,
+}
+
+impl Geometry {
+    #[inline(always)]
+    pub fn slot_offset(&self, sequence: u32) -> u32 {
+        self.first_slot + (sequence & (self.slots - 1)) * LINE
+    }
+
+    /// Differs from the lap before, and on the first lap from the zero that memory starts with.
+    #[inline(always)]
+    fn lap(&self, sequence: u32) -> u64 {
+        u64::from(sequence & self.slots == 0)
+    }
+
+    /// Whether an area always finds room for a fragment of `largest` once the consumer has caught up: wrapping
+    /// can waste as much again, and the same goes for what the consumer has not yet reported.
+    pub const fn suffices(area: Extent, largest: u32) -> bool {
+        area.len >= 2 * (largest + LINE + REPORT_BYTES)
+    }
+}
+
+/// The words that the two ends share.
+pub trait Control {
+    fn header(&self, offset: u32, order: Ordering) -> u64;
+    fn set_header(&self, offset: u32, header: u64, order: Ordering);
+    fn consumed(&self, order: Ordering) -> u32;
+    fn set_consumed(&self, count: u32, order: Ordering);
+}
+
+/// What a header says. From bit 0: lap (1 bit), tag (15), length (24), offset in the channel (24).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub tag: u16,
+    pub len: u32,
+    pub offset: u32,
+}
+
+impl Record {
+    #[inline(always)]
+    fn encode(self, lap: u64) -> u64 {
+        lap | u64::from(self.tag) << 1 | u64::from(self.len) << 16 | u64::from(self.offset) << 40
+    }
+
+    #[inline(always)]
+    fn decode(header: u64) -> Self {
+        Self { tag: header as u16 >> 1, len: (header >> 16) as u32 & 0xff_ffff, offset: (header >> 40) as u32 }
+    }
+}
+
+/// A circular area, handed out in order in whole lines. `taken` and `freed` count bytes and wrap.
+struct Area {
+    extent: Extent,
+    position: u32,
+    taken: u32,
+    freed: u32,
+}
+
+impl Area {
+    #[inline(always)]
+    fn take(&mut self, len: u32) -> Option<u32> {
+        let len = len.next_multiple_of(LINE);
+        let to_end = self.extent.len - self.position;
+        let (skipped, position) = if len <= to_end { (0, self.position) } else { (to_end, 0) };
+        if skipped + len > self.room() {
+            return None;
+        }
+        self.taken = self.taken.wrapping_add(skipped + len);
+        self.position = position + len;
+        Some(self.extent.start + position)
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.extent.len - self.taken.wrapping_sub(self.freed)
+    }
+}
+
+pub struct Producer {
+    geometry: Geometry,
+    sequence: u32,
+    /// The consumer's count when we last looked. Looking costs a cache miss, so it waits until room runs out.
+    consumed: u32,
+    areas: [Area; 2],
+    /// For each slot, both areas' `taken` as of its fragment: what is free once that is consumed.
+    taken_by: Box<[[u32; 2]]>,
+}
+
+impl Producer {
+    pub fn new(geometry: Geometry) -> Self {
+        let areas = [geometry.small, geometry.bulk].map(|extent| Area { extent, position: 0, taken: 0, freed: 0 });
+        Self { geometry, sequence: 0, consumed: 0, areas, taken_by: vec![[0; 2]; geometry.slots as usize].into() }
+    }
+
+    #[inline(always)]
+    pub fn is_bulk(&self, len: u32) -> bool {
+        len > self.geometry.largest_small
+    }
+
+    /// The offset for a fragment's bytes, if there is room. `publish` must follow.
+    #[inline(always)]
+    pub fn reserve(&mut self, control: &impl Control, len: u32) -> Option<u32> {
+        self.reserve_known_room(len).or_else(|| self.reserve_after_looking(control, len))
+    }
+
+    #[inline(always)]
+    fn reserve_known_room(&mut self, len: u32) -> Option<u32> {
+        if self.sequence.wrapping_sub(self.consumed) == self.geometry.slots {
+            None
+        } else if len <= LARGEST_INLINE {
+            Some(self.geometry.slot_offset(self.sequence) + HEADER_BYTES)
+        } else {
+            self.areas[usize::from(self.is_bulk(len))].take(len)
+        }
+    }
+
+    #[inline(never)]
+    fn reserve_after_looking(&mut self, control: &impl Control, len: u32) -> Option<u32> {
+        self.look_for_room(control);
+        self.reserve_known_room(len)
+    }
+
+    fn look_for_room(&mut self, control: &impl Control) {
+        // Acquire pairs with `Consumer::release`: the consumer has finished reading what we are about to overwrite.
+        let consumed = control.consumed(Acquire);
+        // A count outside what is in flight is ignored, so a faulty peer can only stall its own ring.
+        if (1..=self.sequence.wrapping_sub(self.consumed)).contains(&consumed.wrapping_sub(self.consumed)) {
+            self.consumed = consumed;
+            let [small, bulk] = self.taken_by[self.slot(consumed.wrapping_sub(1))];
+            (self.areas[0].freed, self.areas[1].freed) = (small, bulk);
+        }
+    }
+
+    #[inline(always)]
+    pub fn publish(&mut self, control: &impl Control, record: Record) {
+        let header = record.encode(self.geometry.lap(self.sequence));
+        // Release pairs with `Consumer::peek`.
+        control.set_header(self.geometry.slot_offset(self.sequence), header, Release);
+        self.taken_by[self.slot(self.sequence)] = [self.areas[0].taken, self.areas[1].taken];
+        self.sequence = self.sequence.wrapping_add(1);
+    }
+
+    #[inline(always)]
+    fn slot(&self, sequence: u32) -> usize {
+        (sequence & (self.geometry.slots - 1)) as usize
+    }
+}
+
+pub struct Consumer {
+    geometry: Geometry,
+    sequence: u32,
+    unreported_slots: u32,
+    unreported_bytes: u32,
+}
+
+impl Consumer {
+    pub fn new(geometry: Geometry) -> Self {
+        Self { geometry, sequence: 0, unreported_slots: 0, unreported_bytes: 0 }
+    }
+
+    /// The oldest fragment that has not been released. Its fields are the peer's word and need checking.
+    #[inline(always)]
+    pub fn peek(&self, control: &impl Control) -> Option<Record> {
+        let header = control.header(self.geometry.slot_offset(self.sequence), Acquire);
+        (header & 1 == self.geometry.lap(self.sequence)).then(|| Record::decode(header))
+    }
+
+    /// Frees the fragment that `peek` gave. Returns whether the producer was told.
+    #[inline(always)]
+    pub fn release(&mut self, control: &impl Control, len: u32) -> bool {
+        self.sequence = self.sequence.wrapping_add(1);
+        self.unreported_slots += 1;
+        self.unreported_bytes += len.next_multiple_of(LINE);
+        let report = self.unreported_slots >= self.geometry.slots / 8 || self.unreported_bytes >= REPORT_BYTES;
+        if report {
+            (self.unreported_slots, self.unreported_bytes) = (0, 0);
+            control.set_consumed(self.sequence, Release);
+        }
+        report
+    }
+}
+
+#[cfg(test)]
+mod tests;

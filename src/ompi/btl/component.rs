@@ -1,0 +1,207 @@
+//! The symbol that Open MPI loads, and the life of the modules from init to finalize.
+
+use super::{BTL, Btl, Role, errors, one_sided, procs, receive, send};
+use crate::base::error::{Result, Status, tell_user};
+use crate::base::settings::{Key, Settings};
+use crate::ffi::shared::{Member, contain};
+use crate::ompi::host::{Host, Series};
+use crate::ompi::layout::*;
+use crate::ompi::parameters;
+use std::cell::UnsafeCell;
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+const fn padded<const N: usize>(text: &str) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
+    bytes
+}
+
+const fn number(text: &str) -> c_int {
+    match c_int::from_str_radix(text, 10) {
+        Ok(number) => number,
+        Err(_) => unreachable!(),
+    }
+}
+
+#[unsafe(no_mangle)]
+static mut mca_btl_ferrule_component: Component = Component {
+    mca_version: [2, 1, 0],
+    project: padded("opal"),
+    project_version: [4, 1, 0],
+    framework: padded("btl"),
+    framework_version: [3, 1, 0],
+    name: padded("ferrule"),
+    version: [
+        number(env!("CARGO_PKG_VERSION_MAJOR")),
+        number(env!("CARGO_PKG_VERSION_MINOR")),
+        number(env!("CARGO_PKG_VERSION_PATCH")),
+    ],
+    open_close_query: [0; 3],
+    register,
+    flags_and_metadata: [0; 17],
+    init,
+    progress,
+};
+
+/// Also runs under ompi_info, so it opens nothing.
+extern "C" fn register() -> c_int {
+    match contain(|| parameters::register(Host::get()?, &raw const mca_btl_ferrule_component)) {
+        Ok(()) => SUCCESS,
+        Err(error) => {
+            tell_user(error.within("not used"));
+            ERR_NOT_AVAILABLE
+        }
+    }
+}
+
+unsafe extern "C" fn init(count: *mut c_int, _progress_threads: bool, thread_multiple: bool) -> *mut *mut Module {
+    // SAFETY: Open MPI passes a valid count, calls from several threads only if it says so here, and frees the list.
+    unsafe {
+        *count = 0;
+        let list = libc::calloc(2, size_of::<*mut Module>()).cast::<[*mut Module; 2]>();
+        match contain(|| if list.is_null() { Err(Status::NoMemory.into()) } else { start(thread_multiple) }) {
+            Ok(btl) => {
+                (*list, *count) = ([Role::Local, Role::OneSided].map(|role| btl.module(role)), 2);
+                list.cast()
+            }
+            // Carrying on over another transport would hide the mistake.
+            Err(error) if error.status() == Status::Setting => {
+                tell_user(error);
+                libc::_exit(1);
+            }
+            Err(error) => {
+                tell_user(error.within("not used"));
+                libc::free(list.cast());
+                null_mut()
+            }
+        }
+    }
+}
+
+/// # Safety
+/// Without `thread_multiple`, calls into the modules must not overlap.
+unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
+    let host = Host::get()?;
+    let mut settings = parameters::read(host)?;
+    if thread_multiple {
+        settings.set(Key::Threads, "threads", "on")?;
+    }
+    // SAFETY: the caller's promise.
+    let member = unsafe { Member::join(settings) }?;
+    let prepared = member.run(|engine| {
+        host.modex.publish(&engine.address.encode())?;
+        Ok((engine.enter().add_peer(&engine.address)?, engine.settings.clone()))
+    });
+    let (own_endpoint, settings) = prepared.inspect_err(|_| _ = member.leave())?;
+    let btl = Box::into_raw(Box::new(Btl {
+        member,
+        host,
+        max_send_size: settings.size(Key::MaxSendSize),
+        own_endpoint,
+        modules: [Role::Local, Role::OneSided].map(|role| UnsafeCell::new(module(role, host.series, &settings))),
+        modules_open: AtomicU8::new(2),
+        procs: procs::Procs::default(),
+        errors: errors::Reporter::default(),
+    }));
+    BTL.store(btl, Ordering::Release);
+    // SAFETY: it lives until `finalize`.
+    let btl = unsafe { &*btl };
+    btl.member.run(|engine| receive::listen(btl, engine))?;
+    Ok(btl)
+}
+
+fn module(role: Role, series: Series, settings: &Settings) -> Module {
+    let remote_completion = if series == Series::V5 { FLAG_REMOTE_COMPLETION } else { 0 };
+    // ob1 weighs a peer's RDMA modules by bandwidth, even those that it does not use.
+    let (exclusivity, bandwidth, flags) = match role {
+        Role::Local if settings.is_on(Key::SingleCopySends) => (EXCLUSIVITY_HIGH + 1, 40_000, FLAG_GET),
+        Role::Local => (EXCLUSIVITY_HIGH + 1, 40_000, 0),
+        Role::OneSided => (2048, 1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
+    };
+    // 0 would not mean "no limit" but a loop without end.
+    let unlimited = isize::MAX as usize;
+    Module {
+        component: &raw const mca_btl_ferrule_component,
+        eager_limit: settings.size(Key::EagerLimit),
+        rendezvous_eager_limit: settings.size(Key::EagerLimit),
+        max_send_size: settings.size(Key::MaxSendSize),
+        pipeline_send_length: 0,
+        pipeline_fragment_size: unlimited,
+        // The local module has no put, which ob1's RDMA pipeline would call.
+        min_pipeline_size: if role == Role::Local { unlimited } else { 0 },
+        exclusivity,
+        latency: 1,
+        bandwidth,
+        flags: FLAG_SEND | flags,
+        atomic_flags: if role == Role::OneSided { ATOMICS_SUPPORTED } else { 0 },
+        handle_size: size_of::<Handle>(),
+        get_limit: unlimited,
+        get_alignment: 0,
+        put_limit: unlimited,
+        put_alignment: 0,
+        // Local buffers need no registration, which spares osc/rdma a copy.
+        get_registration_threshold: usize::MAX,
+        put_registration_threshold: usize::MAX,
+        add_procs: procs::add_procs as Entry,
+        del_procs: procs::del_procs as Entry,
+        register: null(),
+        finalize: finalize as Entry,
+        alloc: send::alloc as Entry,
+        free: send::free as Entry,
+        prepare_src: send::prepare_src as Entry,
+        send: send::send as Entry,
+        sendi: send::sendi as Entry,
+        put: one_sided::put as Entry,
+        get: one_sided::get as Entry,
+        dump: dump as Entry,
+        atomic_op: one_sided::atomic_op as Entry,
+        atomic_fop: one_sided::atomic_fop as Entry,
+        atomic_cswap: one_sided::atomic_cswap as Entry,
+        register_mem: one_sided::register_mem as Entry,
+        deregister_mem: one_sided::deregister_mem as Entry,
+        memory_pool: null(),
+        register_error: errors::register_error as Entry,
+        tail: [0; 64],
+    }
+}
+
+unsafe extern "C" fn progress() -> c_int {
+    // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
+    match unsafe { BTL.load(Ordering::Relaxed).as_ref() } {
+        Some(btl) => btl.run(|engine| Ok(engine.progress() as c_int)),
+        None => 0,
+    }
+}
+
+unsafe extern "C" fn dump(_: *mut Module, endpoint: HostEndpoint, _verbose: c_int) {
+    // SAFETY: called through a module.
+    unsafe { Btl::get() }.run(|engine| {
+        tell_user(engine.enter().dump((endpoint != HostEndpoint::NONE).then(|| endpoint.peer()))?);
+        Ok(SUCCESS)
+    });
+}
+
+unsafe extern "C" fn finalize(_: *mut Module) -> c_int {
+    // SAFETY: called through a module.
+    let btl = unsafe { Btl::get() };
+    if btl.modules_open.fetch_sub(1, Ordering::Relaxed) > 1 {
+        return SUCCESS;
+    }
+    // ob1 has been torn down, so what is still queued goes without callbacks.
+    let withdrawn = btl.member.run(|engine| {
+        engine.enter().withdraw_callbacks(btl.member.user);
+        engine.enter().set_error_handler(btl.member.user, Some(std::sync::Arc::new(|_, _| ())));
+        engine.enter().delete_peer(btl.own_endpoint)
+    });
+    // A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
+    if let Err(error) = withdrawn.and(btl.member.leave())
+        && error.status() == Status::TimedOut
+    {
+        tell_user(error);
+    }
+    // SAFETY: it came from `start`, and the engine holds no more callbacks that use it.
+    drop(unsafe { Box::from_raw(BTL.swap(null_mut(), Ordering::Relaxed)) });
+    SUCCESS
+}

@@ -1,0 +1,124 @@
+//! Deciding which of Open MPI's processes ferrule reaches.
+
+use super::{Btl, Role};
+use crate::base::error::{Result, Status, tell_user};
+use crate::link::address::Address;
+use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_NODE, Proc, ProcName, SUCCESS};
+use crate::transport::{Endpoint, Engine};
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+
+/// For each endpoint that Open MPI holds, its process, and in how many modules it holds it.
+#[derive(Default)]
+pub struct Procs(Mutex<HashMap<Endpoint, (*const Proc, u32)>>);
+
+impl Procs {
+    pub fn find(&self, endpoint: Endpoint) -> Option<*const Proc> {
+        self.0.lock().get(&endpoint).map(|&(proc, _)| proc)
+    }
+
+    fn hold(&self, endpoint: Endpoint, proc: *const Proc) {
+        self.0.lock().entry(endpoint).or_insert((proc, 0)).1 += 1;
+    }
+
+    /// Returns whether it was held.
+    fn let_go(&self, endpoint: Endpoint) -> bool {
+        let mut procs = self.0.lock();
+        let Some((_, holds)) = procs.get_mut(&endpoint) else { return false };
+        *holds -= 1;
+        if *holds == 0 {
+            procs.remove(&endpoint);
+        }
+        true
+    }
+}
+
+impl Btl {
+    pub(super) fn own_name(&self) -> ProcName {
+        // SAFETY: Open MPI always has a local process.
+        unsafe { (*(self.host.own_proc)()).name }
+    }
+
+    fn reach(&self, engine: &Engine, name: ProcName, on_this_node: bool) -> Result<Endpoint> {
+        let elsewhere = || Status::Unreachable.because("it is on another host");
+        if name == self.own_name() {
+            return engine.enter().add_peer(&engine.address);
+        } else if name.job == self.own_name().job && !on_this_node {
+            // Looking its address up could cost a round trip to its host.
+            return Err(elsewhere());
+        }
+        let bytes =
+            self.host.modex.look_up(name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"))?;
+        let address = Address::decode(&bytes)?;
+        // Open MPI does not always know where another job's processes run.
+        if !on_this_node && address.host_name != engine.address.host_name {
+            return Err(elsewhere());
+        }
+        engine.enter().add_peer(&address)
+    }
+
+    fn tell_path(&self, engine: &Engine, peer: ProcName, reached: &Result<Endpoint>) {
+        let own = self.own_name();
+        let job = if peer.job == own.job { String::new() } else { format!(" of job {:#x}", peer.job) };
+        let path = reached.clone().and_then(|endpoint| engine.enter().describe(endpoint));
+        let path = path.unwrap_or_else(|error| format!("left to other BTLs: {error}"));
+        tell_user(format_args!("rank {} to rank {}{job}: {path}", own.rank, peer.rank));
+    }
+}
+
+/// `reachable` is NULL when a peer is added at its first use; the endpoint alone then tells.
+pub unsafe extern "C" fn add_procs(
+    module: *mut Module,
+    count: usize,
+    procs: *const *const Proc,
+    endpoints: *mut HostEndpoint,
+    reachable: *mut c_void,
+) -> c_int {
+    // SAFETY: called through a module, with arrays of `count` elements and a bitmap that is NULL or as long.
+    unsafe {
+        let btl = Btl::get();
+        let role = if module == btl.module(Role::Local) { Role::Local } else { Role::OneSided };
+        btl.run(|engine| {
+            for at in 0..count {
+                let proc = *procs.add(at);
+                let name = (*proc).name;
+                *endpoints.add(at) = HostEndpoint::NONE;
+                // btl/self copies a self-send only once.
+                if role == Role::Local && name == btl.own_name() {
+                    continue;
+                }
+                let reached = btl.reach(engine, name, (*proc).locality & PROC_ON_NODE != 0);
+                let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);
+                if role == Role::Local && (btl.member.verbose >= 1 || other_version) {
+                    btl.tell_path(engine, name, &reached);
+                }
+                let Ok(endpoint) = reached else { continue };
+                btl.procs.hold(endpoint, proc);
+                *endpoints.add(at) = HostEndpoint::new(endpoint, role);
+                if !reachable.is_null() {
+                    (btl.host.set_bit)(reachable, at as c_int);
+                }
+            }
+            Ok(SUCCESS)
+        })
+    }
+}
+
+pub unsafe extern "C" fn del_procs(
+    _: *mut Module,
+    count: usize,
+    _: *const *const Proc,
+    endpoints: *const HostEndpoint,
+) -> c_int {
+    // SAFETY: called through a module, with `count` endpoints.
+    unsafe {
+        let btl = Btl::get();
+        btl.run(|engine| {
+            for endpoint in (0..count).map(|at| (*endpoints.add(at)).peer()).filter(|&each| btl.procs.let_go(each)) {
+                engine.enter().delete_peer(endpoint)?;
+            }
+            Ok(SUCCESS)
+        })
+    }
+}

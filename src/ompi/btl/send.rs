@@ -1,0 +1,167 @@
+//! The modules' descriptors and sends.
+
+use super::Btl;
+use super::errors::code_of;
+use super::receive::FIRST_TAG;
+use crate::base::callback::Callback;
+use crate::base::error::{Result, Status};
+use crate::base::pool::Block;
+use crate::base::span::Span;
+use crate::ompi::convertor::{is_flat, pack, take_in_place};
+use crate::ompi::layout::*;
+use crate::transport::{Completion, Outcome, Outgoing, Sent};
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::ptr::{NonNull, null_mut};
+
+/// What lies in a block's headroom. The descriptor needs no construction by Open MPI.
+#[repr(C)]
+struct Fragment {
+    descriptor: Descriptor,
+    segments: [Segment; 2],
+}
+
+impl Btl {
+    #[inline(always)]
+    fn check_len(&self, len: usize) -> Result<()> {
+        if len <= self.max_send_size { Ok(()) } else { Err(Status::TooLarge.into()) }
+    }
+
+    /// A descriptor with a buffer of `size` bytes, or NULL.
+    #[inline]
+    fn new_fragment(&self, size: usize, order: u8, flags: u32) -> *mut Fragment {
+        let Ok(block) = self.member.run(|engine| self.check_len(size).and_then(|()| engine.enter().take_block(size)))
+        else {
+            return null_mut();
+        };
+        let fragment = block.headroom::<Fragment>().as_ptr();
+        let own = Segment { address: block.payload().start(), len: size };
+        // SAFETY: the headroom is ours and fits the type.
+        unsafe {
+            let (free_list_item, segments) = (MaybeUninit::uninit(), (&raw mut (*fragment).segments).cast());
+            let (callback, data, context) = (None, null_mut(), null_mut());
+            let descriptor =
+                Descriptor { free_list_item, segments, segment_count: 1, callback, data, context, flags, order };
+            fragment.write(Fragment { descriptor, segments: [own, Segment { address: null_mut(), len: 0 }] });
+        }
+        fragment
+    }
+}
+
+pub unsafe extern "C" fn alloc(_: *mut Module, _: HostEndpoint, order: u8, size: usize, flags: u32) -> *mut Descriptor {
+    // SAFETY: called through a module.
+    unsafe { Btl::get() }.new_fragment(size, order, flags).cast()
+}
+
+pub unsafe extern "C" fn free(_: *mut Module, descriptor: NonNull<Descriptor>) -> c_int {
+    // SAFETY: called through a module, with one of its descriptors.
+    unsafe { Btl::get().run(|engine| engine.enter().free_block(Block::from_headroom(descriptor)).map(|()| SUCCESS)) }
+}
+
+/// Contiguous data stays where it is until the send copies it to the peer. Anything else is packed now.
+pub unsafe extern "C" fn prepare_src(
+    _: *mut Module,
+    _: HostEndpoint,
+    convertor: *mut Convertor,
+    order: u8,
+    reserve: usize,
+    size: *mut usize,
+    flags: u32,
+) -> *mut Descriptor {
+    // SAFETY: called through a module, with a convertor that is prepared for sending.
+    unsafe {
+        let btl = Btl::get();
+        let most = (*size).min(btl.max_send_size.saturating_sub(reserve));
+        let in_place = most == 0 || is_flat(convertor);
+        // The descriptor comes first, so that a failure leaves the convertor where it was.
+        let fragment = btl.new_fragment(if in_place { reserve } else { reserve + most }, order, flags);
+        let Some(Fragment { descriptor, segments: [own, other] }) = fragment.as_mut() else { return null_mut() };
+        if most == 0 {
+            *size = 0;
+        } else if in_place {
+            let data = take_in_place(convertor, most);
+            (*other, descriptor.segment_count, *size) =
+                (Segment { address: data.start(), len: data.len() }, 2, data.len());
+        } else {
+            let room = Span::new(own.address, own.len).skip(reserve);
+            *size = btl.run(|_| Ok(pack(btl.host, convertor, room) as c_int)).max(0) as usize;
+            own.len = reserve + *size;
+        }
+        fragment.cast()
+    }
+}
+
+/// Returns 1 if the fragment has left and there will be no callback. Never "busy", which ob1 mishandles.
+pub unsafe extern "C" fn send(
+    module: *mut Module,
+    endpoint: HostEndpoint,
+    descriptor: NonNull<Descriptor>,
+    tag: u8,
+) -> c_int {
+    // SAFETY: called through a module, with one of its descriptors. Its memory and callback last until completion.
+    unsafe {
+        let btl = Btl::get();
+        let Fragment { descriptor: Descriptor { segment_count, callback, flags, order, .. }, segments } =
+            *descriptor.cast::<Fragment>().as_ptr();
+        let [own, other] = segments.map(|segment| Span::new(segment.address, segment.len));
+        let callback = callback.map(|callback| {
+            Callback::new(move |outcome: Outcome| {
+                callback(module, endpoint, descriptor.as_ptr(), code_of(outcome.status))
+            })
+        });
+        let outgoing = Outgoing {
+            block: Block::from_headroom(descriptor),
+            parts: [own, if segment_count == 2 { other } else { Span::EMPTY }],
+            tag: FIRST_TAG + u16::from(tag),
+            ordered: order != NO_ORDER,
+            engine_frees: flags & DESCRIPTOR_OWNERSHIP != 0,
+            always_call_back: flags & DESCRIPTOR_ALWAYS_CALLBACK != 0,
+            completion: Completion { user: btl.member.user, callback },
+        };
+        btl.run(|engine| {
+            btl.check_len(outgoing.len())?;
+            Ok(c_int::from(engine.send(endpoint.peer(), outgoing)? == Sent::Done))
+        })
+    }
+}
+
+/// Returns 0 if the message has left. Otherwise the convertor is untouched, and `fallback`, unless it is NULL, gets a
+/// descriptor: ob1 never allocates one itself for a BTL that has this function.
+pub unsafe extern "C" fn sendi(
+    _: *mut Module,
+    endpoint: HostEndpoint,
+    convertor: *mut Convertor,
+    header: *const u8,
+    header_size: usize,
+    payload_size: usize,
+    order: u8,
+    flags: u32,
+    tag: u8,
+    fallback: *mut *mut Descriptor,
+) -> c_int {
+    // SAFETY: called through a module. The convertor is valid only if there is a payload, and holds all of it.
+    unsafe {
+        let (btl, len) = (Btl::get(), header_size + payload_size);
+        let fill = |room: Span| {
+            let room = room.append(Span::new(header, header_size));
+            if payload_size == 0 {
+            } else if is_flat(convertor) {
+                room.append(take_in_place(convertor, payload_size));
+            } else {
+                assert!(pack(btl.host, convertor, room) == payload_size, "Open MPI packed only a part of a message");
+            }
+        };
+        // After an error too, Open MPI is sent on to `send`, which is where it expects to hear of one.
+        let sent = btl.member.run(|engine| {
+            btl.check_len(len)?;
+            engine.enter().send_now(endpoint.peer(), FIRST_TAG + u16::from(tag), len, order != NO_ORDER, fill)
+        });
+        if let Ok(true) = sent {
+            return SUCCESS;
+        }
+        if !fallback.is_null() {
+            *fallback = btl.new_fragment(len, order, flags).cast();
+        }
+        ERR_OUT_OF_RESOURCE
+    }
+}

@@ -1,0 +1,142 @@
+//! Finding the running Open MPI, and declining one whose layouts are not known.
+
+use super::layout::{CLASS_SIZES, Class, Component, Convertor, Proc};
+use super::modex::Modex;
+use crate::base::error::{Result, Status};
+use once_cell::sync::OnceCell;
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Series {
+    V4,
+    V5,
+}
+
+type RegisterVariable = unsafe extern "C" fn(
+    *const Component,
+    *const c_char,
+    *const c_char,
+    c_int,
+    *const c_void,
+    c_int,
+    c_int,
+    c_int,
+    c_int,
+    *mut *mut c_char,
+) -> c_int;
+
+pub struct Host {
+    pub series: Series,
+    pub triggers: *const c_void,
+    pub pack: unsafe extern "C" fn(*mut Convertor, *mut libc::iovec, *mut u32, *mut usize) -> i32,
+    pub set_bit: unsafe extern "C" fn(*mut c_void, c_int) -> c_int,
+    pub own_proc: unsafe extern "C" fn() -> *const Proc,
+    pub register_variable: RegisterVariable,
+    pub variable_source: unsafe extern "C" fn(c_int, *mut c_void, *mut c_int, *mut c_void) -> c_int,
+    pub modex: Modex,
+}
+
+// SAFETY: the pointers are to Open MPI's functions and globals, which any thread may use.
+unsafe impl Send for Host {}
+// SAFETY: as above.
+unsafe impl Sync for Host {}
+
+impl Host {
+    pub fn get() -> Result<&'static Self> {
+        static HOST: OnceCell<Result<Host>> = OnceCell::new();
+        HOST.get_or_init(Self::find).as_ref().map_err(Clone::clone)
+    }
+
+    fn find() -> Result<Self> {
+        let symbols = Symbols::open();
+        let version = symbols.version()?;
+        let series = series_of(&version).ok_or_else(|| unsupported(format!("this is {version}")))?;
+        for (class, sizes) in CLASS_SIZES {
+            // SAFETY: the symbol is a class, whose layout is the same in every build.
+            let size = unsafe { (*symbols.find::<*const Class>(class)?).instance_size };
+            if !sizes[series as usize].contains(&size) {
+                let class = class.to_string_lossy();
+                return Err(unsupported(format!("in this {version}, {class} has size {size}, as in a debug build")));
+            }
+        }
+        // SAFETY: each field's type is that of its symbol in both series.
+        unsafe {
+            Ok(Self {
+                series,
+                triggers: symbols.find(c"mca_btl_base_active_message_trigger")?,
+                pack: symbols.find(c"opal_convertor_pack")?,
+                set_bit: symbols.find(c"opal_bitmap_set_bit")?,
+                own_proc: symbols.find(c"opal_proc_local_get")?,
+                register_variable: symbols.find(c"mca_base_component_var_register")?,
+                variable_source: symbols.find(c"mca_base_var_get_value")?,
+                modex: Modex::find(series, &symbols)?,
+            })
+        }
+    }
+}
+
+fn unsupported(found: String) -> crate::base::error::Error {
+    Status::System.because(format!("{found}; ferrule supports Open MPI 4.1 and 5.0, built without --enable-debug"))
+}
+
+fn series_of(version: &str) -> Option<Series> {
+    match version.strip_prefix("Open MPI v")?.get(..4)? {
+        "4.1." => Some(Series::V4),
+        "5.0." => Some(Series::V5),
+        _ => None,
+    }
+}
+
+/// The global symbols, then those of a libmpi that a language binding opened with RTLD_LOCAL.
+pub struct Symbols([*mut c_void; 2]);
+
+impl Symbols {
+    fn open() -> Self {
+        // SAFETY: this loads nothing. The reference is kept, as ferrule goes on holding pointers into the library.
+        let library = unsafe { libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        Self([libc::RTLD_DEFAULT, library])
+    }
+
+    /// # Safety
+    /// `T` must be the right kind of pointer for the symbol.
+    pub unsafe fn find<T>(&self, name: &CStr) -> Result<T> {
+        const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
+        // SAFETY: both handles are valid for dlsym; one that failed to open equals RTLD_DEFAULT.
+        let found =
+            self.0.iter().map(|&handle| unsafe { libc::dlsym(handle, name.as_ptr()) }).find(|found| !found.is_null());
+        let found = found.ok_or_else(|| unsupported(format!("the MPI library has no {}", name.to_string_lossy())))?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { std::mem::transmute_copy(&found) })
+    }
+
+    /// Such as "Open MPI v4.1.4".
+    fn version(&self) -> Result<String> {
+        // The largest MPI_MAX_LIBRARY_VERSION_STRING of any MPI.
+        let (mut text, mut len) = (vec![0u8; 8192 + 1], 0);
+        // SAFETY: the MPI standard gives the signature, and allows the call at any time.
+        unsafe {
+            self.find::<unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int>(c"PMPI_Get_library_version")?(
+                text.as_mut_ptr(),
+                &mut len,
+            )
+        };
+        let first_item = text.split(|byte| b",\n\0".contains(byte)).next().unwrap_or_default();
+        Ok(String::from_utf8_lossy(first_item).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_known_series_are_accepted() {
+        assert_eq!(series_of("Open MPI v4.1.7rc1"), Some(Series::V4));
+        assert_eq!(series_of("Open MPI v5.0.11"), Some(Series::V5));
+        for other in
+            ["Open MPI v4.10.1", "Open MPI v4.0.7", "Open MPI v6.0.0", "Open MPI v5.1.0", "MPICH", "Open MPI v4é"]
+        {
+            assert_eq!(series_of(other), None, "{other}");
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The Open MPI plugin. It includes no Open MPI header and imports no Open MPI symbol, so one file serves 4.1 and 5.0.
+//!
+//! docs/open-mpi.md has the contract that this code keeps.
+#![allow(unsafe_code)]
+
+mod btl;
+mod convertor;
+mod host;
+mod layout;
+mod modex;
+mod parameters;

@@ -1,0 +1,60 @@
+//! What an engine has done, by name.
+
+use super::Transport;
+use std::ffi::CStr;
+
+macro_rules! counters {
+    (totals: $($total:ident),*; levels: $($level:ident($transport:ident) = $value:expr),*;) => {
+        #[derive(Default)]
+        pub struct Counters { $(pub $total: u64),* }
+
+        pub const COUNTER_NAMES: &[&CStr] = &[$(name(concat!(stringify!($total), "\0")),)* $(name(concat!(stringify!($level), "\0"))),*];
+
+        impl<L, C> Transport<L, C> {
+            /// In the order of `COUNTER_NAMES`.
+            pub fn counters(&self) -> [u64; COUNTER_NAMES.len()] {
+                [$(self.counters.$total,)* $({ let $transport = self; $value as u64 }),*]
+            }
+        }
+    };
+}
+
+const fn name(terminated: &'static str) -> &'static CStr {
+    match CStr::from_bytes_with_nul(terminated.as_bytes()) {
+        Ok(name) => name,
+        Err(_) => unreachable!(),
+    }
+}
+
+// docs/c-api.md says what each one counts.
+counters! {
+    totals: fragments_sent, bytes_sent, fragments_received, bytes_received, fragments_backlogged, puts, gets, atomics,
+        single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost;
+    levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),
+        registrations(transport) = transport.regions.len();
+}
+
+impl<L, C> Transport<L, C> {
+    pub fn counters_as_text(&self) -> String {
+        let pairs = COUNTER_NAMES.iter().zip(self.counters());
+        pairs.map(|(name, value)| format!("{}={value}", name.to_string_lossy())).collect::<Vec<_>>().join(" ")
+    }
+}
+
+impl Counters {
+    #[inline(always)]
+    pub fn count_sent(&mut self, bytes: usize) {
+        self.fragments_sent += 1;
+        self.bytes_sent += bytes as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_counter_is_documented() {
+        for name in super::COUNTER_NAMES.iter().map(|name| name.to_str().unwrap()) {
+            assert!(include_str!("../../docs/c-api.md").contains(&format!("`{name}`")), "{name}");
+        }
+    }
+}

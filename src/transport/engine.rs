@@ -1,0 +1,162 @@
+//! The transport behind its gate, and the loop that runs the host's callbacks outside it.
+#![allow(unsafe_code)]
+
+use super::peers::Endpoint;
+use super::service::Service;
+use super::{Outgoing, Request, Sent, Transport};
+use crate::base::clock::SystemClock;
+use crate::base::error::Result;
+use crate::base::gate::{Gate, Guard};
+use crate::base::settings::{Key, Settings};
+use crate::link::address::{Address, random};
+use crate::link::shm::{Listener, Mailbox, ShmLink};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+/// So that a flood from peers does not keep progress from returning.
+const MESSAGES_PER_POLL: usize = 64;
+
+pub struct State {
+    transport: Transport<ShmLink, SystemClock>,
+    /// A callback is running. Progress from inside it, or from another thread, runs no others.
+    pub(super) delivering: bool,
+    /// How often the host has called progress. The service thread stays away while this moves.
+    pub(super) polls: u64,
+    /// How many callbacks have returned.
+    pub(super) deliveries: u64,
+    /// How much has been done, by any thread.
+    pub(super) activity: u64,
+}
+
+impl Deref for State {
+    type Target = Transport<ShmLink, SystemClock>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.transport
+    }
+}
+
+impl DerefMut for State {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.transport
+    }
+}
+
+pub struct Engine {
+    pub(super) gate: Gate<State>,
+    pub(super) mailbox: Mailbox,
+    pub(super) woken: AtomicBool,
+    pub address: Address,
+    pub settings: Settings,
+    /// The sockets by which peers see that this process lives.
+    pub sockets: [RawFd; 2],
+}
+
+impl Engine {
+    /// The engine works until the service is dropped.
+    ///
+    /// # Safety
+    /// Unless the `threads` setting is on or `allow_threads` has returned, calls must not overlap, except `wake`.
+    pub unsafe fn open(settings: Settings) -> Result<(Arc<Self>, Service)> {
+        let address = Address::generate()?;
+        let listener = Listener::open(&address)?;
+        let link = ShmLink::open(&address, &settings)?;
+        let mailbox = link.mailbox().clone();
+        let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
+        // SAFETY: the caller's promise. The service thread only visits.
+        let gate = unsafe { Gate::new(State { transport, delivering: false, polls: 0, deliveries: 0, activity: 0 }) };
+        if settings.is_on(Key::Threads) {
+            gate.allow_threads();
+        }
+        let (woken, sockets) = (AtomicBool::new(false), listener.sockets());
+        let engine = Arc::new(Self { gate, mailbox, woken, address, settings, sockets });
+        Ok((engine.clone(), Service::start(engine, listener)?))
+    }
+
+    pub fn allow_threads(&self) {
+        self.gate.allow_threads();
+    }
+
+    /// The guard must be gone before anything that can call the engine again.
+    #[inline(always)]
+    pub fn enter(&self) -> Guard<'_, State> {
+        self.gate.enter()
+    }
+
+    #[inline(always)]
+    pub fn send(&self, to: Endpoint, outgoing: Outgoing) -> Result<Sent> {
+        let sent = self.enter().send(to, outgoing);
+        // Another thread may be asleep in the belief that there is nothing to do.
+        self.mailbox.wake_sleepers();
+        sent
+    }
+
+    #[inline(always)]
+    pub fn submit(&self, to: Endpoint, request: Request) -> Result<()> {
+        let accepted = self.enter().submit(to, request);
+        self.mailbox.wake_sleepers();
+        accepted
+    }
+
+    /// Does what can be done without waiting, and returns how much that was.
+    #[inline(always)]
+    pub fn progress(&self) -> usize {
+        let Some(mut state) = self.gate.try_enter() else { return 0 };
+        state.polls += 1;
+        let mut done = state.advance();
+        if !state.delivering {
+            if state.events.are_waiting() {
+                (state, done) = self.run_errors_and_completions(state, done);
+            }
+            for _ in 0..MESSAGES_PER_POLL {
+                let Some((receiver, received)) = state.next_message() else { break };
+                state = self.outside(state, || receiver.iter().for_each(|receiver| receiver.call(received)));
+                state.release_message();
+                done += 1;
+            }
+        }
+        if done > 0 {
+            state.activity += done as u64;
+            self.mailbox.wake_sleepers();
+        }
+        done
+    }
+
+    /// Errors first, as they explain the failed completions.
+    #[inline(never)]
+    fn run_errors_and_completions<'a>(
+        &'a self,
+        mut state: Guard<'a, State>,
+        mut done: usize,
+    ) -> (Guard<'a, State>, usize) {
+        while let Some(error) = state.next_error() {
+            state = self.outside(state, || error.run());
+            done += 1;
+        }
+        // Only those that wait now: a callback that sends again must not keep this going for ever.
+        for _ in 0..state.events.completions_waiting() {
+            let Some(finished) = state.next_completion() else { break };
+            if let Some(callback) = &finished.completion.callback {
+                state = self.outside(state, || callback.call(finished.outcome));
+            }
+            state.settle(finished.disposal);
+            done += 1;
+        }
+        (state, done)
+    }
+
+    #[inline(always)]
+    fn outside<'a>(&'a self, mut state: Guard<'a, State>, callback: impl FnOnce()) -> Guard<'a, State> {
+        state.delivering = true;
+        drop(state);
+        callback();
+        let mut state = self.enter();
+        state.delivering = false;
+        state.deliveries += 1;
+        state
+    }
+}

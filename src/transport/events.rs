@@ -1,0 +1,238 @@
+//! What is owed to the host: completions, received fragments and errors. The engine runs them outside the gate.
+
+use super::peers::Endpoint;
+use super::{Transport, User};
+use crate::base::callback::Callback;
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result, Status, tell_user};
+use crate::base::pool::{Block, Holder};
+use crate::base::span::Span;
+use crate::link::{Lane, Link, TAGS};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub endpoint: Endpoint,
+    pub tag: u16,
+    pub data: Span,
+}
+
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    pub endpoint: Endpoint,
+    pub status: Status,
+}
+
+/// Whom to tell when a send or an operation ends.
+#[derive(Clone, Copy)]
+pub struct Completion {
+    pub user: User,
+    pub callback: Option<Callback<Outcome>>,
+}
+
+pub type ErrorHandler = Arc<dyn Fn(Option<Endpoint>, &Error) + Send + Sync>;
+
+/// What becomes of a send's block.
+#[derive(Clone, Copy)]
+pub enum Disposal {
+    Nothing,
+    ToHost(Block),
+    ToPool(Block),
+}
+
+pub struct Finished {
+    pub completion: Completion,
+    pub outcome: Outcome,
+    pub disposal: Disposal,
+}
+
+#[derive(Clone, Copy)]
+enum Receiver {
+    Missing,
+    /// Its user has left, or a fragment with no receiver has been reported already.
+    Discard,
+    Host(User, Callback<Received>),
+}
+
+pub struct Events {
+    finished: VecDeque<Finished>,
+    errors: VecDeque<(Option<Endpoint>, Error)>,
+    receivers: Box<[Receiver; TAGS]>,
+    error_handlers: Vec<(User, ErrorHandler)>,
+    /// For each user and peer, the first failure since the last flush.
+    pub failures: Vec<(User, Outcome)>,
+    pub completions_queued: u64,
+    pub completions_run: u64,
+}
+
+impl Default for Events {
+    fn default() -> Self {
+        let receivers = Box::new([Receiver::Missing; TAGS]);
+        Self {
+            finished: VecDeque::new(),
+            errors: VecDeque::new(),
+            receivers,
+            error_handlers: Vec::new(),
+            failures: Vec::new(),
+            completions_queued: 0,
+            completions_run: 0,
+        }
+    }
+}
+
+impl Events {
+    #[inline]
+    pub fn finish(&mut self, completion: Completion, outcome: Outcome, disposal: Disposal) {
+        if outcome.status != Status::Ok {
+            self.note_failure(completion.user, outcome);
+        }
+        if completion.callback.is_some() || !matches!(disposal, Disposal::Nothing) {
+            self.finished.push_back(Finished { completion, outcome, disposal });
+            self.completions_queued += 1;
+        }
+    }
+
+    #[cold]
+    fn note_failure(&mut self, user: User, outcome: Outcome) {
+        if !self.failures.iter().any(|(whose, earlier)| (*whose, earlier.endpoint) == (user, outcome.endpoint)) {
+            self.failures.push((user, outcome));
+        }
+    }
+
+    pub fn report(&mut self, endpoint: Option<Endpoint>, error: Error) {
+        self.errors.push_back((endpoint, error));
+    }
+
+    #[inline(always)]
+    pub fn are_waiting(&self) -> bool {
+        !self.finished.is_empty() || !self.errors.is_empty()
+    }
+
+    pub fn completions_waiting(&self) -> usize {
+        self.finished.len()
+    }
+}
+
+pub struct ErrorEvent {
+    handlers: Vec<ErrorHandler>,
+    endpoint: Option<Endpoint>,
+    error: Error,
+}
+
+impl ErrorEvent {
+    pub fn run(self) {
+        if self.handlers.is_empty() {
+            tell_user(&self.error);
+        }
+        self.handlers.iter().for_each(|handler| handler(self.endpoint, &self.error));
+    }
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<Callback<Received>>) -> Result<()> {
+        let receiver = &mut self.events.receivers[usize::from(tag)];
+        if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
+            return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
+        }
+        *receiver = callback.map_or(Receiver::Missing, |callback| Receiver::Host(user, callback));
+        Ok(())
+    }
+
+    pub fn set_error_handler(&mut self, user: User, handler: Option<ErrorHandler>) {
+        self.events.error_handlers.retain(|(owner, _)| *owner != user);
+        self.events.error_handlers.extend(handler.map(|handler| (user, handler)));
+    }
+
+    /// From now on, fragments for the user's tags are dropped.
+    pub fn stop_receiving(&mut self, user: User) {
+        for receiver in self.events.receivers.iter_mut() {
+            if matches!(receiver, Receiver::Host(owner, _) if *owner == user) {
+                *receiver = Receiver::Discard;
+            }
+        }
+    }
+
+    /// No completion or error callback of the user's is handed out after this. Its queued work still goes.
+    pub fn withdraw_callbacks(&mut self, user: User) {
+        self.set_error_handler(user, None);
+        let withdraw = |completion: &mut Completion| {
+            if completion.user == user {
+                completion.callback = None;
+            }
+        };
+        self.events.finished.iter_mut().for_each(|finished| withdraw(&mut finished.completion));
+        for &peer in &self.busy {
+            let work = self.peers[peer].work();
+            work.backlog.iter_mut().for_each(|queued| withdraw(&mut queued.outgoing.completion));
+            work.origin.operations.iter_mut().for_each(|operation| withdraw(&mut operation.request.completion));
+        }
+    }
+
+    /// `settle` must follow the callback.
+    #[inline(always)]
+    pub fn next_completion(&mut self) -> Option<Finished> {
+        let finished = self.events.finished.pop_front()?;
+        if let Disposal::ToHost(block) = finished.disposal {
+            block.hand_to(Holder::Host);
+        }
+        Some(finished)
+    }
+
+    #[inline(always)]
+    pub fn settle(&mut self, disposal: Disposal) {
+        self.events.completions_run += 1;
+        self.dispose(disposal);
+    }
+
+    #[inline(always)]
+    pub(super) fn dispose(&mut self, disposal: Disposal) {
+        if let Disposal::ToPool(block) = disposal {
+            self.pool.give_back(block);
+        }
+    }
+
+    /// The next message and its receiver, if it has one. `release_message` must follow.
+    #[inline(always)]
+    pub fn next_message(&mut self) -> Option<(Option<Callback<Received>>, Received)> {
+        let fragment = self.link.receive(Lane::Messages)?;
+        let received =
+            Received { endpoint: self.peers[fragment.peer].endpoint, tag: fragment.tag, data: fragment.data };
+        self.counters.fragments_received += 1;
+        self.counters.bytes_received += fragment.data.len() as u64;
+        match self.events.receivers[usize::from(fragment.tag) % TAGS] {
+            Receiver::Host(_, callback) => Some((Some(callback), received)),
+            _ => {
+                self.drop_message(received);
+                Some((None, received))
+            }
+        }
+    }
+
+    #[cold]
+    fn drop_message(&mut self, Received { endpoint, tag, .. }: Received) {
+        if let Receiver::Missing = std::mem::replace(&mut self.events.receivers[usize::from(tag)], Receiver::Discard) {
+            let sender = &self.peers[endpoint.index()].address;
+            let cause = format!("dropping fragments with tag {tag}, first from {sender}: it has no receive callback");
+            self.events.report(Some(endpoint), Status::NoReceiver.because(cause));
+        }
+    }
+
+    #[inline(always)]
+    pub fn release_message(&mut self) {
+        self.link.release(Lane::Messages);
+    }
+
+    #[inline(always)]
+    pub fn next_error(&mut self) -> Option<ErrorEvent> {
+        let (endpoint, error) = self.events.errors.front()?;
+        // A peer's last words come before the news of its death.
+        if error.status() == Status::PeerLost && endpoint.is_some_and(|each| self.link.holds_message_from(each.index()))
+        {
+            return None;
+        }
+        let (endpoint, error) = self.events.errors.pop_front()?;
+        let handlers = self.events.error_handlers.iter().map(|(_, handler)| handler.clone()).collect();
+        Some(ErrorEvent { handlers, endpoint, error })
+    }
+}

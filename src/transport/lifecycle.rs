@@ -1,0 +1,122 @@
+//! How peers come and go: added, calling first, deleted, closed or dead.
+
+use super::Transport;
+use super::peers::{Endpoint, Fate};
+use crate::base::clock::Clock;
+use crate::base::error::{Error, Result, Status};
+use crate::link::address::Address;
+use crate::link::{Link, Notice, PeerIndex};
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    /// Costs a table entry and no more: connections are made at first use.
+    pub fn add_peer(&mut self, address: &Address) -> Result<Endpoint> {
+        self.link.reaches(address).map_err(|error| error.within(format_args!("cannot reach {address}")))?;
+        let index = self.peers.find_or_insert(address);
+        let peer = &mut self.peers[index];
+        (peer.references, peer.dismissed) = (peer.references + 1, false);
+        Ok(peer.endpoint)
+    }
+
+    /// Queued work is still sent, and what the peer sends is still delivered.
+    pub fn delete_peer(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.peers.get(endpoint)?;
+        let peer = &mut self.peers[endpoint.index()];
+        peer.references = peer.references.saturating_sub(1);
+        peer.dismissed = peer.references == 0;
+        self.retire_if_unused(endpoint.index());
+        Ok(())
+    }
+
+    pub fn check_endpoint(&self, endpoint: Endpoint) -> Result<()> {
+        self.peers.get(endpoint).map(drop)
+    }
+
+    /// Lets the link take in a peer that called, whether or not it was added.
+    pub fn admit(&mut self, address: &Address, attach: impl FnOnce(&mut L, PeerIndex) -> Result<()>) {
+        let peer = self.peers.find_or_insert(address);
+        if let Err(error) = attach(&mut self.link, peer) {
+            self.fail_peer(peer, &error);
+        }
+    }
+
+    pub fn maintain(&mut self) {
+        self.link.maintain(self.clock.now());
+        while let Some(notice) = self.link.next_notice() {
+            match notice {
+                Notice::Closed(peer) => self.lose_peer(peer, &Status::PeerLost.because("it has finalized"), false),
+                Notice::Failed(peer, error) => self.lose_peer(peer, &error, !self.peers[peer].dismissed),
+                Notice::Forgotten(peer) => self.retire_if_unused(peer),
+            }
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail_peer(&mut self, peer: PeerIndex, cause: &Error) {
+        self.lose_peer(peer, cause, true);
+    }
+
+    /// Fails all that is queued for a peer. A loss that is not `notable` is reported only once it costs something.
+    fn lose_peer(&mut self, index: PeerIndex, cause: &Error, notable: bool) {
+        let peer = &mut self.peers[index];
+        let fate = peer.fate.get_or_insert_with(|| Fate {
+            error: cause.within(format_args!("lost {}", peer.address)),
+            reported: false,
+        });
+        let status = fate.error.status();
+        let failed = self.fail_operations(index, status) + self.fail_backlog(index, status);
+        if notable || failed > 0 {
+            self.report_loss(index);
+        }
+    }
+
+    /// Reports a lost peer, once, and returns the error.
+    #[cold]
+    pub(super) fn report_loss(&mut self, index: PeerIndex) -> Error {
+        let peer = &mut self.peers[index];
+        let fate = peer.fate.as_mut().expect("the peer is lost");
+        if !std::mem::replace(&mut fate.reported, true) {
+            log::warn!("{}", fate.error);
+            self.counters.peers_lost += 1;
+            self.events.report(Some(peer.endpoint), fate.error.clone());
+        }
+        fate.error.clone()
+    }
+
+    /// The peer behind an endpoint, if it can still be sent to.
+    #[inline(always)]
+    pub(super) fn living_peer(&mut self, endpoint: Endpoint) -> Result<PeerIndex> {
+        match self.peers.get(endpoint)?.fate {
+            None => Ok(endpoint.index()),
+            Some(_) => Err(self.report_loss(endpoint.index())),
+        }
+    }
+
+    #[inline]
+    pub(super) fn retire_if_unused(&mut self, index: PeerIndex) {
+        let peer = &self.peers[index];
+        if peer.references == 0 && !self.link.knows(index) && peer.work.as_ref().is_none_or(|work| !work.listed) {
+            self.peers.remove(index);
+        }
+    }
+
+    /// The peer's name and the path to it.
+    pub fn describe(&self, endpoint: Endpoint) -> Result<String> {
+        let peer = self.peers.get(endpoint)?;
+        let mut text = match &peer.fate {
+            Some(fate) => fate.error.to_string(),
+            None => format!("{}: {}", peer.address, self.link.describe(endpoint.index())),
+        };
+        if let Some(work) = peer.work.as_ref().filter(|work| !work.is_idle()) {
+            let (sends, operations) = (work.backlog.len(), work.origin.operations.len());
+            text += &format!("; {sends} sends and {operations} one-sided operations are outstanding");
+        }
+        Ok(text)
+    }
+
+    /// A line for one peer or for each, and one with the counters.
+    pub fn dump(&self, only: Option<Endpoint>) -> Result<String> {
+        let endpoints = only.map_or_else(|| self.peers.iter().map(|peer| peer.endpoint).collect(), |one| vec![one]);
+        let lines = endpoints.into_iter().map(|each| Ok(format!("endpoint {:#x}: {}\n", each.0, self.describe(each)?)));
+        Ok(lines.collect::<Result<String>>()? + &self.counters_as_text())
+    }
+}

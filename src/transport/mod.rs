@@ -1,0 +1,125 @@
+//! Endpoints, descriptors, one-sided operations and progress, above any link.
+//!
+//! `Transport` is the state and the policy. It makes no system call and runs no callback: it hands out events.
+//! `Engine` puts it behind the gate, runs the callbacks outside it, and owns the service thread.
+
+mod counters;
+mod engine;
+mod events;
+mod fence;
+mod lifecycle;
+mod one_sided;
+mod peers;
+mod regions;
+mod send;
+mod service;
+#[cfg(test)]
+mod tests;
+mod wait;
+
+pub use counters::COUNTER_NAMES;
+pub use engine::Engine;
+pub use events::{Completion, ErrorHandler, Outcome, Received};
+pub use one_sided::{Action, Atomic, AtomicOp, Request};
+pub use peers::Endpoint;
+pub use send::{Outgoing, Sent};
+pub use service::Service;
+
+use crate::base::clock::Clock;
+use crate::base::pool::Pool;
+use crate::link::{Link, PeerIndex};
+use counters::Counters;
+use events::Events;
+use peers::Peers;
+use regions::Regions;
+
+/// One of those who opened the engine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct User(pub u32);
+
+/// Numbers every queued send and operation in the order of submission.
+type Ticket = u64;
+
+pub struct Transport<L, C> {
+    link: L,
+    clock: C,
+    peers: Peers,
+    /// The peers that have work queued. An idle poll visits no others.
+    busy: Vec<PeerIndex>,
+    events: Events,
+    pool: Pool,
+    regions: Regions,
+    counters: Counters,
+    next_ticket: Ticket,
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    /// `seed` makes this transport's registration handles differ from any other's.
+    pub fn new(link: L, clock: C, seed: u64) -> Self {
+        Self {
+            link,
+            clock,
+            peers: Peers::default(),
+            busy: Vec::new(),
+            events: Events::default(),
+            pool: Pool::default(),
+            regions: Regions::new(seed),
+            counters: Counters::default(),
+            next_ticket: 0,
+        }
+    }
+
+    /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
+    #[inline(always)]
+    pub fn advance(&mut self) -> usize {
+        let mut moved = self.receive_one_sided();
+        if !self.busy.is_empty() {
+            moved += self.pump_busy_peers();
+        }
+        moved
+    }
+
+    #[inline(never)]
+    fn pump_busy_peers(&mut self) -> usize {
+        let mut moved = 0;
+        for at in (0..self.busy.len()).rev() {
+            let peer = self.busy[at];
+            moved += self.pump(peer);
+            let work = self.peers[peer].work();
+            if work.is_idle() {
+                work.rest();
+                self.busy.swap_remove(at);
+                self.retire_if_unused(peer);
+            } else if work.origin.is_overdue(&self.clock) {
+                self.counters.nudges += 1;
+                self.link.nudge(peer);
+            }
+        }
+        moved
+    }
+
+    /// Sends what the peer has room for. Replies go first, since the peer is waiting for them.
+    #[inline]
+    fn pump(&mut self, peer: PeerIndex) -> usize {
+        let outcome = (|| Ok(self.send_replies(peer)? + self.issue_operations(peer)? + self.drain_backlog(peer)?))();
+        outcome.unwrap_or_else(|error| {
+            self.fail_peer(peer, &error);
+            1
+        })
+    }
+
+    /// Lists a peer that has just been given work, and starts on it.
+    #[inline]
+    fn start_work(&mut self, peer: PeerIndex) {
+        self.pump(peer);
+        let work = self.peers[peer].work();
+        if !work.is_idle() && !std::mem::replace(&mut work.listed, true) {
+            self.busy.push(peer);
+        }
+    }
+
+    fn take_ticket(&mut self) -> Ticket {
+        self.next_ticket += 1;
+        self.next_ticket
+    }
+}

@@ -1,0 +1,82 @@
+//! Put, get and atomics. Where the link cannot do one itself, it goes by message on the one-sided lane.
+//!
+//! A target answers requests in order, so a reply always belongs to the oldest operation and carries no number.
+
+mod atomic;
+mod origin;
+mod target;
+mod wire;
+
+pub use atomic::{Atomic, AtomicOp};
+pub use origin::Origin;
+pub use target::Target;
+
+use super::Transport;
+use super::events::Completion;
+use crate::base::clock::Clock;
+use crate::base::error::Status;
+use crate::base::span::Span;
+use crate::link::region::RegionHandle;
+use crate::link::{Fragment, Lane, Link};
+use wire::Message;
+
+/// The most unanswered requests to one peer, and so the most replies that a target has to queue.
+const WINDOW: usize = 256;
+/// The most data in one fragment.
+const CHUNK: usize = 16 << 10;
+const FRAGMENTS_PER_POLL: usize = 64;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Put,
+    Get,
+    Atomic(Atomic),
+}
+
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub action: Action,
+    /// The data; for an atomic, where the old value goes, or nothing.
+    pub local: Span,
+    pub address: u64,
+    pub region: RegionHandle,
+    /// It starts only once the operations submitted before it have completed.
+    pub ordered: bool,
+    pub completion: Completion,
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    #[inline(always)]
+    pub(super) fn receive_one_sided(&mut self) -> usize {
+        match self.link.receive(Lane::OneSided) {
+            None => 0,
+            Some(first) => self.handle_batch(first),
+        }
+    }
+
+    #[inline(never)]
+    fn handle_batch(&mut self, mut fragment: Fragment) -> usize {
+        for count in 1..FRAGMENTS_PER_POLL {
+            self.handle(fragment);
+            let Some(next) = self.link.receive(Lane::OneSided) else { return count };
+            fragment = next;
+        }
+        self.handle(fragment);
+        FRAGMENTS_PER_POLL
+    }
+
+    fn handle(&mut self, Fragment { peer, tag, data }: Fragment) {
+        // Nothing is done for a peer that has been given up, and its replies are for operations that have failed.
+        if self.peers[peer].fate.is_none() {
+            let understood = match Message::decode(tag, data) {
+                Some(Message::Request(place, demand)) => self.serve(peer, place, demand),
+                Some(Message::Reply(reply)) => self.take_reply(peer, reply),
+                None => false,
+            };
+            if !understood {
+                self.fail_peer(peer, &Status::Protocol.because("it sent a malformed or unexpected one-sided message"));
+            }
+        }
+        self.link.release(Lane::OneSided);
+    }
+}

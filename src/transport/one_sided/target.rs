@@ -1,0 +1,94 @@
+//! The side that is asked: checking each request against the registrations, carrying it out, and replying.
+
+use super::wire::{Demand, Message, Place, Reply};
+use super::{CHUNK, WINDOW};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::link::{Lane, Link, PeerIndex};
+use crate::transport::Transport;
+use std::collections::VecDeque;
+
+const FRAGMENTS_PER_PUMP: usize = 64;
+
+pub enum Owed {
+    Done {
+        status: Status,
+        value: u64,
+    },
+    /// What is left of a get. It is looked up again for each fragment, as the registration may end meanwhile.
+    Data {
+        place: Place,
+        len: usize,
+    },
+}
+
+#[derive(Default)]
+pub struct Target {
+    pub replies: VecDeque<Owed>,
+    /// How the put that is arriving has gone so far.
+    put_status: Status,
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    /// Returns `false` if the peer has overrun the window.
+    #[inline]
+    pub(super) fn serve(&mut self, peer: PeerIndex, place: Place, demand: Demand) -> bool {
+        let target = &mut self.peers[peer].work().target;
+        if target.replies.len() == WINDOW {
+            return false;
+        }
+        let resolve = |len, access| self.regions.resolve(place.key, place.address, len, access);
+        target.replies.push_back(match demand {
+            Demand::Put { data, last } => {
+                match resolve(data.len(), REMOTE_WRITE) {
+                    Ok(room) => _ = room.append(data),
+                    Err(refusal) => target.put_status = refusal,
+                }
+                if !last {
+                    return true;
+                }
+                Owed::Done { status: std::mem::take(&mut target.put_status), value: 0 }
+            }
+            Demand::Get { len } => Owed::Data { place, len: len as usize },
+            Demand::Atomic(atomic) => {
+                match resolve(atomic.width.into(), REMOTE_ATOMIC)
+                    .and_then(|word| atomic.apply(word).ok_or(Status::Invalid))
+                {
+                    Ok(value) => Owed::Done { status: Status::Ok, value },
+                    Err(status) => Owed::Done { status, value: 0 },
+                }
+            }
+        });
+        self.start_work(peer);
+        self.counters.requests_served += 1;
+        true
+    }
+
+    #[inline]
+    pub(in crate::transport) fn send_replies(&mut self, peer: PeerIndex) -> Result<usize> {
+        let Some((work, to)) = self.peers[peer].work_for(Lane::OneSided) else { return Ok(0) };
+        let mut sent = 0;
+        while let Some(owed) = work.target.replies.front_mut().filter(|_| sent < FRAGMENTS_PER_PUMP) {
+            let reply = match *owed {
+                Owed::Done { status, value } => Reply::Done { status, value },
+                Owed::Data { place, len } => match self.regions.resolve(place.key, place.address, len, REMOTE_READ) {
+                    Ok(data) => Reply::Data(data.take(CHUNK)),
+                    Err(status) => Reply::Done { status, value: 0 },
+                },
+            };
+            if !Message::Reply(reply).send(&mut self.link, to)? {
+                break;
+            }
+            sent += 1;
+            match (owed, reply) {
+                (Owed::Data { place, len }, Reply::Data(data)) if data.len() < *len => {
+                    place.address += data.len() as u64;
+                    *len -= data.len();
+                }
+                _ => _ = work.target.replies.pop_front(),
+            }
+        }
+        Ok(sent)
+    }
+}

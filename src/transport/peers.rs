@@ -1,0 +1,139 @@
+//! The table of peers, and the endpoint numbers that hosts know them by.
+
+use super::one_sided::{Origin, Target};
+use super::send::Backlog;
+use crate::base::error::{Error, Result, Status};
+use crate::link::address::Address;
+use crate::link::{Destination, Lane, PeerIndex};
+use slab::Slab;
+use std::collections::HashMap;
+use std::ops::{Index, IndexMut};
+
+/// A peer's index, with a generation above it so that a stale number is caught. Never 0, and always below 2^62.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Endpoint(pub u64);
+
+impl Endpoint {
+    #[inline(always)]
+    pub fn index(self) -> PeerIndex {
+        self.0 as u32 as usize
+    }
+}
+
+const GENERATIONS: u64 = (1 << 30) - 1;
+
+/// What is queued for a peer. Most peers never need it.
+#[derive(Default)]
+pub struct Work {
+    pub backlog: Backlog,
+    pub origin: Origin,
+    pub target: Target,
+    /// Whether the peer is in `Transport::busy`.
+    pub listed: bool,
+}
+
+impl Work {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.backlog.is_empty() && self.origin.operations.is_empty() && self.target.replies.is_empty()
+    }
+
+    /// Leaves the busy list, and gives back what a burst made the queues grow to.
+    #[inline]
+    pub fn rest(&mut self) {
+        const KEPT: usize = 64;
+        self.listed = false;
+        self.backlog.shrink_to(KEPT);
+        self.origin.operations.shrink_to(KEPT);
+    }
+}
+
+/// Why nothing more can be sent to a peer.
+pub struct Fate {
+    pub error: Error,
+    pub reported: bool,
+}
+
+pub struct Peer {
+    pub endpoint: Endpoint,
+    pub work: Option<Box<Work>>,
+    pub fate: Option<Fate>,
+    /// How often it was added and not deleted. A peer that called first starts at 0.
+    pub references: u32,
+    /// It was deleted, so nobody minds if it dies.
+    pub dismissed: bool,
+    pub address: Address,
+}
+
+impl Peer {
+    #[inline]
+    pub fn work(&mut self) -> &mut Work {
+        self.work.get_or_insert_default()
+    }
+
+    #[inline(always)]
+    pub fn destination(&self, lane: Lane) -> Destination<'_> {
+        Destination { peer: self.endpoint.index(), address: &self.address, lane }
+    }
+
+    /// The peer's work, if it has any, beside what the link needs for sending it.
+    #[inline(always)]
+    pub fn work_for(&mut self, lane: Lane) -> Option<(&mut Work, Destination<'_>)> {
+        Some((self.work.as_deref_mut()?, Destination { peer: self.endpoint.index(), address: &self.address, lane }))
+    }
+}
+
+#[derive(Default)]
+pub struct Peers {
+    table: Slab<Peer>,
+    by_id: HashMap<u64, PeerIndex>,
+    added: u64,
+}
+
+impl Peers {
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Peer> {
+        self.table.iter().map(|(_, peer)| peer)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, endpoint: Endpoint) -> Result<&Peer> {
+        #[cold]
+        fn unknown(endpoint: Endpoint) -> Error {
+            Status::Invalid.because(format!("{:#x} is not an endpoint, or no longer one", endpoint.0))
+        }
+        self.table.get(endpoint.index()).filter(|peer| peer.endpoint == endpoint).ok_or_else(|| unknown(endpoint))
+    }
+
+    pub fn find_or_insert(&mut self, address: &Address) -> PeerIndex {
+        *self.by_id.entry(address.id).or_insert_with(|| {
+            let endpoint = Endpoint((self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64);
+            self.added += 1;
+            let address = address.clone();
+            self.table.insert(Peer { endpoint, work: None, fate: None, references: 0, dismissed: false, address })
+        })
+    }
+
+    pub fn remove(&mut self, peer: PeerIndex) {
+        self.by_id.remove(&self.table.remove(peer).address.id);
+    }
+}
+
+impl Index<PeerIndex> for Peers {
+    type Output = Peer;
+
+    #[inline(always)]
+    fn index(&self, peer: PeerIndex) -> &Peer {
+        &self.table[peer]
+    }
+}
+
+impl IndexMut<PeerIndex> for Peers {
+    #[inline(always)]
+    fn index_mut(&mut self, peer: PeerIndex) -> &mut Peer {
+        &mut self.table[peer]
+    }
+}

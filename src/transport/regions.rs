@@ -1,0 +1,82 @@
+//! The memory that peers may reach.
+
+use super::{Transport, User};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::link::region::{RegionHandle, RegionKey};
+use slab::Slab;
+
+struct Region {
+    handle: RegionHandle,
+    memory: Span,
+    user: User,
+}
+
+pub struct Regions {
+    table: Slab<Region>,
+    generation: u64,
+}
+
+impl Regions {
+    pub fn new(seed: u64) -> Self {
+        Self { table: Slab::new(), generation: seed }
+    }
+
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline]
+    fn find(&self, key: RegionKey) -> Option<&Region> {
+        self.table.get(key.index as usize).filter(|region| region.handle.key == key)
+    }
+
+    /// The bytes that a peer asks for, if it may have them.
+    #[inline]
+    pub fn resolve(&self, key: RegionKey, address: u64, len: usize, access: u8) -> std::result::Result<Span, Status> {
+        let region = self.find(key).ok_or(Status::OutOfRange)?;
+        match region.handle.permits(address, len, access) {
+            Status::Ok => region.memory.part_at(address, len).ok_or(Status::OutOfRange),
+            refusal => Err(refusal),
+        }
+    }
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    /// The memory must stay valid until it is deregistered.
+    pub fn register(&mut self, user: User, memory: Span, access: u8) -> RegionHandle {
+        let regions = &mut self.regions;
+        regions.generation = regions.generation.wrapping_add(1);
+        let key = RegionKey { index: regions.table.vacant_key() as u32, generation: regions.generation };
+        let handle = RegionHandle { key, access, base: memory.start().addr() as u64, len: memory.len() as u64 };
+        regions.table.insert(Region { handle, memory, user });
+        self.link.expose(key.index, Some(&handle));
+        handle
+    }
+
+    pub fn deregister(&mut self, key: RegionKey) -> Result<()> {
+        self.regions
+            .find(key)
+            .ok_or_else(|| Status::Invalid.because("the handle is not a live registration of this process"))?;
+        self.regions.table.remove(key.index as usize);
+        self.link.expose(key.index, None);
+        Ok(())
+    }
+
+    pub fn deregister_all(&mut self, user: User) {
+        self.regions.table.retain(|_, region| {
+            if region.user == user {
+                self.link.expose(region.handle.key.index, None);
+            }
+            region.user != user
+        });
+    }
+
+    /// Checks a local buffer against the handle that the host gave for it.
+    pub fn check_local(&self, key: RegionKey, buffer: Span) -> Result<()> {
+        let inside = self.regions.resolve(key, buffer.start().addr() as u64, buffer.len(), 0);
+        inside.map(drop).map_err(|status| status.because("the local buffer is outside its registration"))
+    }
+}

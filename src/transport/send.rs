@@ -1,0 +1,179 @@
+//! Sending fragments: straight into the link when there is room, otherwise through the peer's backlog.
+
+use super::events::{Completion, Disposal, Outcome};
+use super::peers::{Endpoint, Work};
+use super::{Ticket, Transport};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::base::pool::{Block, Holder};
+use crate::base::span::Span;
+use crate::link::{Destination, Lane, Link, PeerIndex};
+use std::collections::VecDeque;
+
+/// A descriptor, as its host has filled it in.
+#[derive(Clone, Copy)]
+pub struct Outgoing {
+    pub block: Block,
+    /// They arrive as one piece. The second may be the host's own memory.
+    pub parts: [Span; 2],
+    pub tag: u16,
+    /// It must not overtake the one-sided operations submitted before it.
+    pub ordered: bool,
+    /// The block goes back to the pool, not to the host.
+    pub engine_frees: bool,
+    /// Call back even if it leaves at once.
+    pub always_call_back: bool,
+    pub completion: Completion,
+}
+
+impl Outgoing {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.parts[0].len() + self.parts[1].len()
+    }
+
+    #[inline(always)]
+    fn write(&self, room: Span) {
+        room.append(self.parts[0]).append(self.parts[1]);
+    }
+
+    #[inline(always)]
+    fn disposal(&self) -> Disposal {
+        if self.engine_frees { Disposal::ToPool(self.block) } else { Disposal::ToHost(self.block) }
+    }
+}
+
+pub struct Queued {
+    pub outgoing: Outgoing,
+    pub ticket: Ticket,
+}
+
+pub type Backlog = VecDeque<Queued>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sent {
+    /// It has left, and there will be no callback.
+    Done,
+    /// The callback will come from progress.
+    Pending,
+}
+
+/// So that a long backlog does not keep progress from receiving.
+const FRAGMENTS_PER_PUMP: usize = 64;
+
+impl Work {
+    #[inline(always)]
+    fn holds_up_new_send(&self, ordered: bool) -> bool {
+        !self.backlog.is_empty() || (ordered && !self.origin.operations.is_empty())
+    }
+}
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    #[inline(always)]
+    pub fn take_block(&mut self, size: usize) -> Result<Block> {
+        self.pool.take(size)
+    }
+
+    pub fn free_block(&mut self, block: Block) -> Result<()> {
+        check_host_holds(block)?;
+        self.pool.give_back(block);
+        Ok(())
+    }
+
+    /// Sends `len` bytes that `fill` writes, or returns `false` without having called it.
+    #[inline(always)]
+    pub fn send_now(
+        &mut self,
+        to: Endpoint,
+        tag: u16,
+        len: usize,
+        ordered: bool,
+        fill: impl FnOnce(Span),
+    ) -> Result<bool> {
+        let index = self.living_peer(to)?;
+        let peer = &self.peers[index];
+        if peer.work.as_ref().is_some_and(|work| work.holds_up_new_send(ordered)) {
+            return Ok(false);
+        }
+        match self.link.send(peer.destination(Lane::Messages), tag, len, fill) {
+            Ok(false) => Ok(false),
+            Ok(true) => {
+                self.counters.count_sent(len);
+                Ok(true)
+            }
+            Err(error) => {
+                self.fail_peer(index, &error);
+                Err(self.report_loss(index))
+            }
+        }
+    }
+
+    /// After an error the host still holds the block.
+    #[inline]
+    pub fn send(&mut self, to: Endpoint, outgoing: Outgoing) -> Result<Sent> {
+        check_host_holds(outgoing.block)?;
+        if !self.send_now(to, outgoing.tag, outgoing.len(), outgoing.ordered, |room| outgoing.write(room))? {
+            outgoing.block.hand_to(Holder::Engine);
+            let ticket = self.take_ticket();
+            self.peers[to.index()].work().backlog.push_back(Queued { outgoing, ticket });
+            self.counters.fragments_backlogged += 1;
+            self.start_work(to.index());
+            return Ok(Sent::Pending);
+        }
+        if outgoing.always_call_back {
+            outgoing.block.hand_to(Holder::Engine);
+            self.events.finish(outgoing.completion, Outcome { endpoint: to, status: Status::Ok }, outgoing.disposal());
+            return Ok(Sent::Pending);
+        }
+        self.dispose(outgoing.disposal());
+        Ok(Sent::Done)
+    }
+
+    #[inline]
+    pub(super) fn drain_backlog(&mut self, peer: PeerIndex) -> Result<usize> {
+        let endpoint = self.peers[peer].endpoint;
+        let Some((work, to)) = self.peers[peer].work_for(Lane::Messages) else { return Ok(0) };
+        let mut sent = 0;
+        while let Some(queued) = work.backlog.front().filter(|_| sent < FRAGMENTS_PER_PUMP) {
+            if !try_send(&mut self.link, to, work, queued)? {
+                break;
+            }
+            let outgoing = &queued.outgoing;
+            self.counters.count_sent(outgoing.len());
+            self.events.finish(outgoing.completion, Outcome { endpoint, status: Status::Ok }, outgoing.disposal());
+            work.backlog.pop_front();
+            sent += 1;
+        }
+        Ok(sent)
+    }
+
+    pub(super) fn fail_backlog(&mut self, peer: PeerIndex, status: Status) -> usize {
+        let outcome = Outcome { endpoint: self.peers[peer].endpoint, status };
+        let Some(work) = &mut self.peers[peer].work else { return 0 };
+        let count = work.backlog.len();
+        for Queued { outgoing, .. } in work.backlog.drain(..) {
+            self.events.finish(outgoing.completion, outcome, outgoing.disposal());
+        }
+        count
+    }
+}
+
+fn try_send(
+    link: &mut impl Link,
+    to: Destination<'_>,
+    work: &Work,
+    Queued { outgoing, ticket }: &Queued,
+) -> Result<bool> {
+    if outgoing.ordered && work.origin.operations.front().is_some_and(|oldest| oldest.ticket < *ticket) {
+        return Ok(false);
+    }
+    link.send(to, outgoing.tag, outgoing.len(), |room| outgoing.write(room))
+}
+
+#[inline(always)]
+fn check_host_holds(block: Block) -> Result<()> {
+    match block.holder() {
+        Holder::Host => Ok(()),
+        _ => Err(Status::Invalid.because("the descriptor has been freed, or is being sent")),
+    }
+}

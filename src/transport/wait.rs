@@ -1,0 +1,120 @@
+//! The calls that block: wait, flush, and a user's departure.
+
+use super::User;
+use super::engine::{Engine, State};
+use super::fence::Fence;
+use super::peers::Endpoint;
+use crate::base::error::{Result, Status};
+use crate::base::settings::Key;
+use crate::link::Link;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+/// About what going to sleep and being woken would cost.
+const SPIN: Duration = Duration::from_micros(40);
+/// Naps start short, as a wake-up can be missed just after polling stops, and as silent targets need nudging.
+const FIRST_NAP: Duration = Duration::from_micros(200);
+const LONGEST_NAP: Duration = Duration::from_secs(10);
+
+impl State {
+    /// Whether there is nothing for the host to do, and whatever comes next will wake it.
+    pub(super) fn may_sleep(&mut self) -> bool {
+        (self.delivering || !self.events.are_waiting()) && self.link.prepare_to_sleep()
+    }
+}
+
+impl Engine {
+    /// Makes progress, sleeping when there is none to make, until `finished` or the deadline. Returns which.
+    fn block(&self, deadline: Option<Instant>, finished: impl Fn(&State) -> bool) -> bool {
+        let (mut last_work, mut nap) = (Instant::now(), FIRST_NAP);
+        loop {
+            let done = self.progress();
+            if finished(&self.enter()) {
+                return true;
+            }
+            let now = Instant::now();
+            let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(now));
+            if left.is_zero() {
+                return false;
+            } else if done > 0 {
+                (last_work, nap) = (now, FIRST_NAP);
+            } else if now - last_work > SPIN {
+                self.nap(nap.min(left), &finished);
+                nap = (nap * 4).min(LONGEST_NAP);
+            }
+        }
+    }
+
+    fn nap(&self, longest: Duration, finished: impl Fn(&State) -> bool) {
+        let sleeper = self.mailbox.announce_sleeper();
+        let mut state = self.enter();
+        state.ask_for_room();
+        let done = state.advance();
+        state.activity += done as u64;
+        if done > 0 {
+            self.mailbox.wake_sleepers();
+        } else if !finished(&state) && state.may_sleep() {
+            state.counters.sleeps += 1;
+            drop(state);
+            sleeper.sleep(longest);
+        }
+    }
+
+    /// Returns how much was done, by any thread, or 0 after a time-out or a wake-up.
+    pub fn wait(&self, timeout: Option<Duration>) -> u64 {
+        let before = self.enter().activity;
+        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.block(deadline, |state| state.activity != before || self.woken.load(SeqCst));
+        self.woken.store(false, SeqCst);
+        self.enter().activity - before
+    }
+
+    /// Ends the wait that is under way, or the next one. Safe on any thread and in a signal handler.
+    pub fn wake(&self) {
+        self.woken.store(true, SeqCst);
+        self.mailbox.wake_sleepers();
+    }
+
+    /// Waits until the user's earlier work has completed and its callbacks have run.
+    pub fn flush(&self, user: User, only: Option<Endpoint>) -> Result<()> {
+        let fence = self.enter().fence(user, only)?;
+        self.block(None, |state| state.has_passed(fence));
+        self.conclude(fence)
+    }
+
+    fn conclude(&self, fence: Fence) -> Result<()> {
+        let owed = self.enter().events.completions_queued;
+        self.block(None, |state| state.events.completions_run >= owed);
+        self.enter().take_failure(fence)
+    }
+
+    /// Sends what the user has queued, for as long as peers keep taking it, and then drops all that is the user's.
+    pub fn dismiss(&self, user: User) -> Result<()> {
+        let patience = Duration::from_millis(self.settings.get(Key::LingerMs));
+        self.enter().stop_receiving(user);
+        let mut outcome = Ok(());
+        // Completion callbacks can queue more work.
+        loop {
+            let fence = self.enter().fence(user, None)?;
+            let distance = self.enter().distance_to(fence);
+            if !self.block(Some(Instant::now() + patience), |state| state.has_passed(fence)) {
+                let mut state = self.enter();
+                if state.distance_to(fence) >= distance {
+                    let cause = format!("it took no data for {} ms at finalize (see linger_ms)", patience.as_millis());
+                    state.abandon(fence, &Status::TimedOut.because(cause));
+                }
+            }
+            outcome = outcome.and(self.conclude(fence));
+            let mut state = self.enter();
+            if state.has_passed(state.fence(user, None)?) {
+                state.withdraw_callbacks(user);
+                state.deregister_all(user);
+                break;
+            }
+        }
+        // Another thread may be in one of the user's callbacks.
+        let before = self.enter().deliveries;
+        self.block(None, |state| !state.delivering || state.deliveries != before);
+        outcome
+    }
+}
