@@ -35,10 +35,12 @@ settings! {
         "1 prints the path to each peer; 2 also prints the counters at the end";
     Threads "threads" = "off", Kind::Switch,
         "Allow calls from several threads at once. MPI_THREAD_MULTIPLE turns it on";
-    EagerLimit "eager_limit" = "16512", FRAGMENT,
+    EagerLimit "eager_limit" = "65664", FRAGMENT,
         "Largest message, with its header, that Open MPI sends without a handshake";
-    MaxSendSize "max_send_size" = "32800", FRAGMENT,
-        "Largest fragment, with its header. Longer messages are pipelined in fragments of this size";
+    MaxSendSize "max_send_size" = "65664", FRAGMENT,
+        "Largest fragment, with its header";
+    PipelineSize "pipeline_size" = "32800", FRAGMENT,
+        "Size of the fragments in which Open MPI sends longer messages, up to max_send_size";
     SingleCopy "single_copy" = "on", Kind::Switch,
         "Let put and get copy straight between processes where the kernel allows it";
     SingleCopyMin "single_copy_min" = "8k", Kind::Bytes { least: 1, most: 1 << 40 },

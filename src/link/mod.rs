@@ -65,6 +65,12 @@ pub trait Link {
     /// peer can get the fragment whatever this process does. After `false` there was no room and `fill` did not run.
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool>;
 
+    /// The whole of an idle poll: `false` means that `receive` has nothing to do on either lane.
+    fn has_news(&mut self) -> bool;
+
+    /// Lets the link spend a hundred nanoseconds or so on making the next send faster.
+    fn use_idle_moment(&mut self);
+
     /// The next fragment on a lane. It stays valid until `release`, which must come before the lane's next `receive`.
     fn receive(&mut self, lane: Lane) -> Option<Fragment>;
 

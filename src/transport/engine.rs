@@ -107,6 +107,11 @@ impl Engine {
     pub fn progress(&self) -> usize {
         let Some(mut state) = self.gate.try_enter() else { return 0 };
         state.polls += 1;
+        if state.is_idle() { 0 } else { self.work(state) }
+    }
+
+    #[inline(never)]
+    fn work<'a>(&'a self, mut state: Guard<'a, State>) -> usize {
         let mut done = state.advance();
         if !state.delivering {
             if state.events.are_waiting() {

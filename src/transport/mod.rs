@@ -69,6 +69,16 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
+    /// Whether a poll can end here.
+    #[inline(always)]
+    pub fn is_idle(&mut self) -> bool {
+        if self.events.are_waiting() || self.link.has_news() {
+            return false;
+        }
+        self.link.use_idle_moment();
+        self.busy.is_empty()
+    }
+
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
     #[inline(always)]
     pub fn advance(&mut self) -> usize {

@@ -2,6 +2,7 @@
 
 use super::memory::Mapping;
 use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, Producer, Record};
+use crate::base::cpu::{self, CACHE_LINE};
 use crate::base::error::{Result, Status};
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
@@ -26,7 +27,7 @@ const MESSAGES: Geometry = Geometry {
     slots: 128,
     largest_small: 2 * KIB + 128,
     small: Extent { start: 12 * KIB, len: 16 * KIB },
-    bulk: Extent { start: 28 * KIB, len: 384 * KIB },
+    bulk: Extent { start: 28 * KIB, len: 256 * KIB },
 };
 const ONE_SIDED: Geometry = Geometry {
     first_slot: 2 * KIB,
@@ -44,6 +45,12 @@ const _: () = assert!(
         && Geometry::suffices(ONE_SIDED.bulk, LARGEST_ONE_SIDED_FRAGMENT as u32)
 );
 
+/// The receiver starts fetching this much of a fragment while the host is still reading its header.
+const PREFETCH_BYTES: u32 = KIB + 64;
+/// How much of an area an idle sender claims for its next burst at most, and for each poll.
+const LONGEST_CLAIM: u32 = 65 * KIB;
+const CLAIM_PER_POLL: u32 = KIB;
+
 struct LaneMemory {
     mapping: Mapping<LEN>,
     control: usize,
@@ -53,6 +60,12 @@ impl LaneMemory {
     #[inline(always)]
     fn word(&self, word: usize) -> &AtomicU32 {
         self.mapping.u32_at(self.control + word)
+    }
+
+    #[inline(always)]
+    fn each_line(&self, extent: Extent, hint: impl Fn(*const u8)) {
+        let start = self.mapping.span().start();
+        (extent.start..extent.end()).step_by(CACHE_LINE).for_each(|at| hint(start.wrapping_add(at as usize)));
     }
 }
 
@@ -88,6 +101,9 @@ pub struct Outbox {
     producer: Producer,
     /// The bulk area, until the first fragment that needs it.
     uncommitted: Option<Extent>,
+    /// Of the fragments too long for a slot that went since the last idle poll: their bytes, and the last one's.
+    burst: (u32, u32),
+    unclaimed: Extent,
 }
 
 impl Outbox {
@@ -97,7 +113,13 @@ impl Outbox {
         mapping.commit(0..MESSAGES.bulk.start as usize)?;
         let outboxes = split(mapping).map(|(lane, memory)| {
             let geometry = GEOMETRIES[lane as usize];
-            Self { memory, producer: Producer::new(geometry), uncommitted: Some(geometry.bulk) }
+            Self {
+                memory,
+                producer: Producer::new(geometry),
+                uncommitted: Some(geometry.bulk),
+                burst: (0, 0),
+                unclaimed: Extent::default(),
+            }
         });
         Ok((outboxes, file))
     }
@@ -111,7 +133,26 @@ impl Outbox {
         let Some(offset) = self.producer.reserve(&self.memory, len) else { return Ok(false) };
         fill(self.memory.mapping.span().part(offset as usize, len as usize).expect("areas lie inside the channel"));
         self.producer.publish(&self.memory, Record { tag, len, offset });
+        if len > LARGEST_INLINE {
+            self.burst = ((self.burst.0 + len).min(LONGEST_CLAIM), len);
+        }
+        if let Some(start) = self.producer.slot_after_next() {
+            self.memory.each_line(Extent { start, len: 1 }, cpu::prefetch_for_write);
+        }
         Ok(true)
+    }
+
+    /// Takes some of the lines for the next burst, expected to be like the last, out of the receiver's cache. Its
+    /// stores then hit ours instead of each waiting for the other core. Returns whether there are more.
+    pub fn claim_some_room(&mut self) -> bool {
+        if let (bytes @ 1.., last_len) = std::mem::take(&mut self.burst) {
+            self.unclaimed = self.producer.room_ahead(&self.memory, last_len, bytes);
+        }
+        let Extent { start, len } = self.unclaimed;
+        let step = len.min(CLAIM_PER_POLL);
+        self.memory.each_line(Extent { start, len: step }, cpu::prefetch_for_write);
+        self.unclaimed = Extent { start: start + step, len: len - step };
+        step < len
     }
 
     #[cold]
@@ -164,6 +205,9 @@ impl Inbox {
 
     #[inline(always)]
     pub fn open(&self, record: Record) -> Result<Fragment> {
+        if record.len > LARGEST_INLINE {
+            self.memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
+        }
         match self.memory.mapping.span().part(record.offset as usize, record.len as usize) {
             Some(data) if usize::from(record.tag) < TAGS => Ok(Fragment { peer: self.peer, tag: record.tag, data }),
             _ => Err(Status::Protocol.because("it sent a fragment with a damaged header")),

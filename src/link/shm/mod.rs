@@ -28,6 +28,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// Claims for more peers than this would only evict one another from the cache.
+const MOST_CLAIMANTS: usize = 8;
 
 pub struct ShmLink {
     pollers: [Poller; 2],
@@ -37,6 +39,8 @@ pub struct ShmLink {
     single_copy_min: Option<usize>,
     notices: VecDeque<Notice>,
     next_probe: Duration,
+    /// The outboxes that will claim room in idle polls.
+    claimants: Vec<(PeerIndex, Lane)>,
 }
 
 impl ShmLink {
@@ -50,6 +54,7 @@ impl ShmLink {
             single_copy_min: settings.is_on(Key::SingleCopy).then(|| settings.size(Key::SingleCopyMin)),
             notices: VecDeque::new(),
             next_probe: Duration::ZERO,
+            claimants: Vec::with_capacity(MOST_CLAIMANTS),
         })
     }
 
@@ -86,6 +91,15 @@ impl ShmLink {
     #[inline(always)]
     fn connection(&self, peer: PeerIndex) -> Option<&Connection> {
         self.connections.get(peer)?.as_deref()
+    }
+
+    #[inline(never)]
+    fn claim_some_room(&mut self) {
+        let Some(&(peer, lane)) = self.claimants.last() else { return };
+        let outboxes = self.connections[peer].as_mut().and_then(|connection| connection.outboxes.as_mut());
+        if !outboxes.is_some_and(|outboxes| outboxes[lane as usize].claim_some_room()) {
+            self.claimants.pop();
+        }
     }
 
     /// Takes a peer that has gone one step further, from noticing to telling to forgetting.
@@ -175,7 +189,27 @@ impl Link for ShmLink {
         if sent && let Some(bit) = outbox.bell() {
             connection.ring(to.lane, bit);
         }
+        let claimant = (to.peer, to.lane);
+        if len > ring::LARGEST_INLINE as usize
+            && self.claimants.len() < MOST_CLAIMANTS
+            && !self.claimants.contains(&claimant)
+        {
+            self.claimants.push(claimant);
+        }
         Ok(sent)
+    }
+
+    #[inline(always)]
+    fn has_news(&mut self) -> bool {
+        let [messages, one_sided] = &mut self.pollers;
+        messages.is_due() || one_sided.is_due()
+    }
+
+    #[inline(always)]
+    fn use_idle_moment(&mut self) {
+        if !self.claimants.is_empty() {
+            self.claim_some_room();
+        }
     }
 
     #[inline(always)]

@@ -12,7 +12,7 @@ use std::sync::atomic::{Ordering, fence};
 
 const BELLS: usize = u64::BITS as usize;
 /// Inboxes age after this many looks in all, so the more of them are hot, the sooner the idle ones cool.
-const LOOKS_PER_AGEING: i32 = 8192;
+const LOOKS_PER_AGEING: i64 = 8192;
 
 pub struct Poller {
     lane: Lane,
@@ -22,7 +22,7 @@ pub struct Poller {
     cursor: usize,
     /// The length of the fragment that the caller holds. No inbox leaves `hot` meanwhile.
     on_loan: Option<u32>,
-    looks_left: i32,
+    looks_left: i64,
     /// The bells of the inboxes that cooled at the last ageing.
     cooling: u64,
     cold: Box<[Vec<Inbox>; BELLS]>,
@@ -41,10 +41,21 @@ impl Poller {
         self.hot.push(inbox);
     }
 
+    /// Whether `receive` has anything to do.
+    #[inline(always)]
+    pub fn is_due(&mut self) -> bool {
+        self.needs_attention() || self.hot.iter().any(|inbox| inbox.peek().is_some())
+    }
+
+    #[inline(always)]
+    fn needs_attention(&mut self) -> bool {
+        self.looks_left -= 1 + self.hot.len() as i64;
+        self.looks_left < 0 || self.mailbox.has_rung(self.lane)
+    }
+
     #[inline(always)]
     pub fn receive(&mut self) -> Option<Fragment> {
-        self.looks_left -= 1 + self.hot.len() as i32;
-        if self.looks_left < 0 || self.mailbox.has_rung(self.lane) {
+        if self.needs_attention() {
             self.attend();
         }
         let mut at = self.cursor;

@@ -14,7 +14,7 @@ pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
 /// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
 const REPORT_BYTES: u32 = 4096;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Extent {
     pub start: u32,
     pub len: u32,
@@ -94,11 +94,17 @@ struct Area {
 }
 
 impl Area {
+    /// How many bytes at the end a fragment would skip, and where it would start.
+    #[inline(always)]
+    fn place(&self, len: u32) -> (u32, u32) {
+        let to_end = self.extent.len - self.position;
+        if len <= to_end { (0, self.position) } else { (to_end, 0) }
+    }
+
     #[inline(always)]
     fn take(&mut self, len: u32) -> Option<u32> {
         let len = len.next_multiple_of(LINE);
-        let to_end = self.extent.len - self.position;
-        let (skipped, position) = if len <= to_end { (0, self.position) } else { (to_end, 0) };
+        let (skipped, position) = self.place(len);
         if skipped + len > self.room() {
             return None;
         }
@@ -175,6 +181,25 @@ impl Producer {
         control.set_header(self.geometry.slot_offset(self.sequence), header, Release);
         self.taken_by[self.slot(self.sequence)] = [self.areas[0].taken, self.areas[1].taken];
         self.sequence = self.sequence.wrapping_add(1);
+    }
+
+    /// The slot for the fragment after next, if it is known to be free.
+    #[inline(always)]
+    pub fn slot_after_next(&self) -> Option<u32> {
+        let sequence = self.sequence.wrapping_add(1);
+        (sequence.wrapping_sub(self.consumed) < self.geometry.slots).then(|| self.geometry.slot_offset(sequence))
+    }
+
+    /// Up to `bytes` of the free room that further fragments of `len` would get, as far as the area's end.
+    pub fn room_ahead(&mut self, control: &impl Control, len: u32, bytes: u32) -> Extent {
+        let which = usize::from(self.is_bulk(len));
+        if self.areas[which].room() < bytes + len {
+            self.look_for_room(control);
+        }
+        let area = &self.areas[which];
+        let (skipped, position) = area.place(len);
+        let len = bytes.min(area.room().saturating_sub(skipped)).min(area.extent.len - position);
+        Extent { start: area.extent.start + position, len }
     }
 
     #[inline(always)]

@@ -120,13 +120,14 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         Role::Local => (EXCLUSIVITY_HIGH + 1, 40_000, 0),
         Role::OneSided => (2048, 1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
     };
+    let pipeline_size = settings.size(Key::PipelineSize).min(settings.size(Key::MaxSendSize));
     // 0 would not mean "no limit" but a loop without end.
     let unlimited = isize::MAX as usize;
     Module {
         component: &raw const mca_btl_ferrule_component,
         eager_limit: settings.size(Key::EagerLimit),
-        rendezvous_eager_limit: settings.size(Key::EagerLimit),
-        max_send_size: settings.size(Key::MaxSendSize),
+        rendezvous_eager_limit: pipeline_size,
+        max_send_size: pipeline_size,
         pipeline_send_length: 0,
         pipeline_fragment_size: unlimited,
         // The local module has no put, which ob1's RDMA pipeline would call.

@@ -142,19 +142,32 @@ pub unsafe extern "C" fn sendi(
     // SAFETY: called through a module. The convertor is valid only if there is a payload, and holds all of it.
     unsafe {
         let (btl, len) = (Btl::get(), header_size + payload_size);
-        let fill = |room: Span| {
-            let room = room.append(Span::new(header, header_size));
-            if payload_size == 0 {
-            } else if is_flat(convertor) {
-                room.append(take_in_place(convertor, payload_size));
-            } else {
-                assert!(pack(btl.host, convertor, room) == payload_size, "Open MPI packed only a part of a message");
-            }
-        };
+        let header = Span::new(header, header_size);
         // After an error too, Open MPI is sent on to `send`, which is where it expects to hear of one.
         let sent = btl.member.run(|engine| {
             btl.check_len(len)?;
-            engine.enter().send_now(endpoint.peer(), FIRST_TAG + u16::from(tag), len, order != NO_ORDER, fill)
+            engine.enter().send_now(
+                endpoint.peer(),
+                FIRST_TAG + u16::from(tag),
+                len,
+                order != NO_ORDER,
+                #[inline(always)]
+                move |room: Span| {
+                    if payload_size == 0 {
+                        room.append(header);
+                    } else if is_flat(convertor) {
+                        // First, so that no other store comes between those to a line that the peer is polling.
+                        let payload = take_in_place(convertor, payload_size);
+                        room.append(header).append(payload);
+                    } else {
+                        let room = room.append(header);
+                        assert!(
+                            pack(btl.host, convertor, room) == payload_size,
+                            "Open MPI packed only a part of a message"
+                        );
+                    }
+                },
+            )
         });
         if let Ok(true) = sent {
             return SUCCESS;
