@@ -3,22 +3,22 @@
 
 use std::mem::MaybeUninit;
 
-type Captures = MaybeUninit<[usize; 6]>;
+type Captures<const WORDS: usize> = MaybeUninit<[usize; WORDS]>;
 
-pub struct Callback<Argument> {
-    run: unsafe fn(&Captures, Argument),
-    captures: Captures,
+pub struct Callback<Argument, const WORDS: usize> {
+    run: unsafe fn(&Captures<WORDS>, Argument),
+    captures: Captures<WORDS>,
 }
 
-impl<Argument> Callback<Argument> {
+impl<Argument, const WORDS: usize> Callback<Argument, WORDS> {
     /// # Safety
     /// The closure must be sound to run on any thread that drives the engine, until it is withdrawn or has had its
     /// one call. Hosts promise that of the pointers they hand over.
     #[inline(always)]
     pub unsafe fn new<F: Fn(Argument) + Copy + 'static>(closure: F) -> Self {
-        const { assert!(size_of::<F>() <= size_of::<Captures>() && align_of::<F>() <= align_of::<Captures>()) };
+        const { assert!(size_of::<F>() <= size_of::<Captures<WORDS>>() && align_of::<F>() <= align_of::<Captures<WORDS>>()) };
 
-        unsafe fn run<Argument, F: Fn(Argument)>(captures: &Captures, argument: Argument) {
+        unsafe fn run<Argument, F: Fn(Argument), const WORDS: usize>(captures: &Captures<WORDS>, argument: Argument) {
             // SAFETY: `new` pairs this function with captures that hold an `F`.
             let closure = unsafe { &*captures.as_ptr().cast::<F>() };
             closure(argument);
@@ -27,7 +27,7 @@ impl<Argument> Callback<Argument> {
         let mut captures = Captures::uninit();
         // SAFETY: an `F` fits and is aligned, as asserted above.
         unsafe { captures.as_mut_ptr().cast::<F>().write(closure) };
-        Self { run: run::<Argument, F>, captures }
+        Self { run: run::<Argument, F, WORDS>, captures }
     }
 
     #[inline(always)]
@@ -37,10 +37,10 @@ impl<Argument> Callback<Argument> {
     }
 }
 
-impl<Argument> Clone for Callback<Argument> {
+impl<Argument, const WORDS: usize> Clone for Callback<Argument, WORDS> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<Argument> Copy for Callback<Argument> {}
+impl<Argument, const WORDS: usize> Copy for Callback<Argument, WORDS> {}

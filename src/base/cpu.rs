@@ -25,8 +25,10 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
     // SAFETY: the caller's promise, and each arm gets a length that it covers.
     unsafe {
-        if len > 32 {
+        if len > 64 {
             std::ptr::copy_nonoverlapping(from, to, len);
+        } else if len > 32 {
+            both_ends::<[u64; 4]>(from, to, len);
         } else if len >= 16 {
             both_ends::<[u64; 2]>(from, to, len);
         } else if len >= 8 {

@@ -115,7 +115,7 @@ unsafe impl<T: Send> Sync for Gate<T> {}
 
 impl<T> Gate<T> {
     /// # Safety
-    /// Until `allow_threads` has returned, guards from `enter` and `try_enter` must not overlap one another.
+    /// Until `allow_threads` has returned, guards from the `enter` functions must not overlap one another.
     pub unsafe fn new(value: T) -> Self {
         let gate = Self { words: Words::default(), mutex: RawMutex::INIT, value: UnsafeCell::new(value) };
         if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_err() {
@@ -139,6 +139,12 @@ impl<T> Gate<T> {
             self.lock();
         }
         Guard { gate: self, locked }
+    }
+
+    /// Succeeds only where no lock is needed.
+    #[inline(always)]
+    pub fn enter_if_free(&self) -> Option<Guard<'_, T>> {
+        self.words.try_enter_unlocked().then(|| Guard { gate: self, locked: false })
     }
 
     #[inline(always)]

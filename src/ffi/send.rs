@@ -239,7 +239,9 @@ pub unsafe extern "C" fn ferrule_sendi(
             let (tag, len) = (checked_tag(tag)?, ferrule.fragment_len(header_size, payload_size)?);
             let (header, payload) = (span(header, header_size, "header")?, span(payload, payload_size, "payload")?);
             let fill = |room: Span| _ = room.append(header).append(payload);
-            let sent = engine.enter().send_now(Endpoint(endpoint), tag, len, order != FERRULE_ORDER_ANY, fill)?;
+            let (to, ordered) = (Endpoint(endpoint), order != FERRULE_ORDER_ANY);
+            let sent = engine.send_quickly(to, tag, [header, payload])
+                || engine.enter().send_now(to, tag, len, ordered, fill)?;
             Ok(if sent { 0 } else { FERRULE_ERR_BUSY })
         })
     }

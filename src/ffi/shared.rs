@@ -2,7 +2,8 @@
 
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{KEYS, Key, Settings};
-use crate::transport::{Engine, Service, User};
+use crate::base::span::Span;
+use crate::transport::{Endpoint, Engine, Service, User};
 use parking_lot::Mutex;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,11 +32,16 @@ pub struct Member {
     epoch: u32,
 }
 
-/// Turns a panic into an error. The engine may be in any state afterwards, so it is not used again.
+/// The engine may be in any state after a panic, so it is not used again.
+#[inline(always)]
+fn contain_panic<T>(action: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(action)).inspect_err(|_| _ = EPOCH.fetch_add(1, Relaxed)).ok()
+}
+
+/// Turns a panic into an error.
 #[inline(always)]
 pub fn contain<T>(action: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(action)).unwrap_or_else(|_| {
-        EPOCH.fetch_add(1, Relaxed);
+    contain_panic(action).unwrap_or_else(|| {
         Err(Status::Internal.because("internal error in ferrule; please report the panic message above"))
     })
 }
@@ -71,7 +77,20 @@ impl Member {
         fn shut_out() -> Error {
             Status::Internal.because("the engine is from before a fork or an internal error, and cannot be used")
         }
-        if self.epoch == EPOCH.load(Relaxed) { contain(|| action(&self.engine)) } else { Err(shut_out()) }
+        if self.epoch == EPOCH.load(Relaxed) {
+            contain(
+                #[inline(always)]
+                || action(&self.engine),
+            )
+        } else {
+            Err(shut_out())
+        }
+    }
+
+    /// See `Transport::send_quickly`. Whatever makes it decline, the ordinary way of sending then reports.
+    #[inline(always)]
+    pub fn send_quickly(&self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
+        self.epoch == EPOCH.load(Relaxed) && contain_panic(|| self.engine.send_quickly(to, tag, parts)).unwrap_or(false)
     }
 
     /// Drains the user's work and gives up its share. No other call may follow.

@@ -17,6 +17,8 @@ pub type PeerIndex = usize;
 
 /// Tags are below this.
 pub const TAGS: usize = 512;
+/// `send_quickly` declines anything longer.
+pub const LARGEST_QUICK_FRAGMENT: usize = 56;
 /// The largest fragment on `Lane::OneSided`.
 pub const LARGEST_ONE_SIDED_FRAGMENT: usize = (16 << 10) + 64;
 
@@ -65,8 +67,11 @@ pub trait Link {
     /// peer can get the fragment whatever this process does. After `false` there was no room and `fill` did not run.
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool>;
 
-    /// The whole of an idle poll: `false` means that `receive` has nothing to do on either lane.
-    fn has_news(&mut self) -> bool;
+    /// The commonest case of `send` on `Lane::Messages`, with nothing else in its code. It may decline for any reason.
+    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool;
+
+    /// Whether `receive` has something to give.
+    fn has_fragment(&mut self, lane: Lane) -> bool;
 
     /// Lets the link spend a hundred nanoseconds or so on making the next send faster.
     fn use_idle_moment(&mut self);

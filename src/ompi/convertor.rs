@@ -15,22 +15,43 @@ pub unsafe fn is_flat(convertor: *const Convertor) -> bool {
     flags & (CONVERTOR_NO_OP | CONVERTOR_COMPLETED | CONVERTOR_DEVICE | CONVERTOR_UNIFIED) == CONVERTOR_NO_OP
 }
 
-/// Takes up to `most` bytes where they lie.
+/// # Safety
+/// `convertor` must be prepared for sending.
+#[inline(always)]
+pub unsafe fn bytes_left(convertor: *const Convertor) -> usize {
+    // SAFETY: the caller's promise.
+    unsafe { (*convertor).total - (*convertor).converted }
+}
+
+/// The next `len` bytes, where they lie.
 ///
 /// # Safety
-/// `convertor` must be flat, and the span used only until its send completes.
+/// Unless `len` is 0, `convertor` must be flat and have that many left. The span lasts until its send completes.
 #[inline(always)]
-pub unsafe fn take_in_place(convertor: *mut Convertor, most: usize) -> Span {
-    // SAFETY: the caller's promise. A flat convertor's position is `converted` alone, as in Open MPI's own packing.
+pub unsafe fn flat_payload(convertor: *const Convertor, len: usize) -> Span {
+    if len == 0 {
+        return Span::EMPTY;
+    }
+    // SAFETY: the caller's promise.
     unsafe {
-        let convertor = &mut *convertor;
-        let start = convertor.base.wrapping_offset((*convertor.datatype).true_lower_bound);
-        let data = Span::new(start, convertor.total).skip(convertor.converted).take(most);
-        convertor.converted += data.len();
+        let Convertor { base, datatype, converted, .. } = *convertor;
+        Span::new(base.wrapping_offset((*datatype).true_lower_bound).wrapping_add(converted), len)
+    }
+}
+
+/// Moves past `len` bytes. A flat convertor's position is `converted` alone, as in Open MPI's own packing.
+///
+/// # Safety
+/// As for `flat_payload`.
+#[inline(always)]
+pub unsafe fn advance(convertor: *mut Convertor, len: usize) {
+    if len > 0 {
+        // SAFETY: the caller's promise.
+        let convertor = unsafe { &mut *convertor };
+        convertor.converted += len;
         if convertor.converted == convertor.total {
             convertor.flags |= CONVERTOR_COMPLETED;
         }
-        data
     }
 }
 

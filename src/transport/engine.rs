@@ -8,6 +8,8 @@ use crate::base::clock::SystemClock;
 use crate::base::error::Result;
 use crate::base::gate::{Gate, Guard};
 use crate::base::settings::{Key, Settings};
+use crate::base::span::Span;
+use crate::link::Link;
 use crate::link::address::{Address, random};
 use crate::link::shm::{Listener, Mailbox, ShmLink};
 use std::ops::{Deref, DerefMut};
@@ -20,14 +22,20 @@ const MESSAGES_PER_POLL: usize = 64;
 
 pub struct State {
     transport: Transport<ShmLink, SystemClock>,
-    /// A callback is running. Progress from inside it, or from another thread, runs no others.
-    pub(super) delivering: bool,
+    /// Goes up by one as a callback starts, and again as it returns.
+    pub(super) callback_edges: u64,
     /// How often the host has called progress. The service thread stays away while this moves.
     pub(super) polls: u64,
-    /// How many callbacks have returned.
-    pub(super) deliveries: u64,
     /// How much has been done, by any thread.
     pub(super) activity: u64,
+}
+
+impl State {
+    /// Whether a callback is running. Progress from inside it, or from another thread, runs no others.
+    #[inline(always)]
+    pub(super) fn is_delivering(&self) -> bool {
+        self.callback_edges & 1 == 1
+    }
 }
 
 impl Deref for State {
@@ -68,7 +76,7 @@ impl Engine {
         let mailbox = link.mailbox().clone();
         let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
         // SAFETY: the caller's promise. The service thread only visits.
-        let gate = unsafe { Gate::new(State { transport, delivering: false, polls: 0, deliveries: 0, activity: 0 }) };
+        let gate = unsafe { Gate::new(State { transport, callback_edges: 0, polls: 0, activity: 0 }) };
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }
@@ -85,6 +93,13 @@ impl Engine {
     #[inline(always)]
     pub fn enter(&self) -> Guard<'_, State> {
         self.gate.enter()
+    }
+
+    /// See `Transport::send_quickly`.
+    #[inline(always)]
+    pub fn send_quickly(&self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
+        let Some(mut state) = self.gate.enter_if_free() else { return false };
+        state.send_quickly(to, tag, parts)
     }
 
     #[inline(always)]
@@ -107,37 +122,35 @@ impl Engine {
     pub fn progress(&self) -> usize {
         let Some(mut state) = self.gate.try_enter() else { return 0 };
         state.polls += 1;
-        if state.is_idle() { 0 } else { self.work(state) }
-    }
-
-    #[inline(never)]
-    fn work<'a>(&'a self, mut state: Guard<'a, State>) -> usize {
-        let mut done = state.advance();
-        if !state.delivering {
-            if state.events.are_waiting() {
-                (state, done) = self.run_errors_and_completions(state, done);
-            }
-            for _ in 0..MESSAGES_PER_POLL {
-                let Some((receiver, received)) = state.next_message() else { break };
-                state = self.outside(state, || receiver.iter().for_each(|receiver| receiver.call(received)));
-                state.release_message();
-                done += 1;
-            }
+        let mut done = 0;
+        if state.has_chores() {
+            (state, done) = self.do_chores(state);
         }
-        if done > 0 {
+        let enough = done + MESSAGES_PER_POLL;
+        while done < enough && !state.is_delivering() {
+            let Some((receiver, received)) = state.next_message() else { break };
+            if let Some(receiver) = receiver {
+                state = self.outside(state, || receiver.call(received));
+            }
+            state.release_message();
+            done += 1;
+        }
+        if done == 0 {
+            state.link.use_idle_moment();
+        } else {
             state.activity += done as u64;
             self.mailbox.wake_sleepers();
         }
         done
     }
 
-    /// Errors first, as they explain the failed completions.
     #[inline(never)]
-    fn run_errors_and_completions<'a>(
-        &'a self,
-        mut state: Guard<'a, State>,
-        mut done: usize,
-    ) -> (Guard<'a, State>, usize) {
+    fn do_chores<'a>(&'a self, mut state: Guard<'a, State>) -> (Guard<'a, State>, usize) {
+        let mut done = state.advance();
+        if state.is_delivering() {
+            return (state, done);
+        }
+        // Errors first, as they explain the failed completions.
         while let Some(error) = state.next_error() {
             state = self.outside(state, || error.run());
             done += 1;
@@ -156,12 +169,11 @@ impl Engine {
 
     #[inline(always)]
     fn outside<'a>(&'a self, mut state: Guard<'a, State>, callback: impl FnOnce()) -> Guard<'a, State> {
-        state.delivering = true;
+        state.callback_edges += 1;
         drop(state);
         callback();
         let mut state = self.enter();
-        state.delivering = false;
-        state.deliveries += 1;
+        state.callback_edges += 1;
         state
     }
 }

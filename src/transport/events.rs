@@ -28,9 +28,10 @@ pub struct Outcome {
 #[derive(Clone, Copy)]
 pub struct Completion {
     pub user: User,
-    pub callback: Option<Callback<Outcome>>,
+    pub callback: Option<Callback<Outcome, 6>>,
 }
 
+type ReceiveCallback = Callback<Received, 2>;
 pub type ErrorHandler = Arc<dyn Fn(Option<Endpoint>, &Error) + Send + Sync>;
 
 /// What becomes of a send's block.
@@ -52,7 +53,7 @@ enum Receiver {
     Missing,
     /// Its user has left, or a fragment with no receiver has been reported already.
     Discard,
-    Host(User, Callback<Received>),
+    Host(User, ReceiveCallback),
 }
 
 pub struct Events {
@@ -130,7 +131,7 @@ impl ErrorEvent {
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<Callback<Received>>) -> Result<()> {
+    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
         let receiver = &mut self.events.receivers[usize::from(tag)];
         if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
             return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
@@ -194,7 +195,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     /// The next message and its receiver, if it has one. `release_message` must follow.
     #[inline(always)]
-    pub fn next_message(&mut self) -> Option<(Option<Callback<Received>>, Received)> {
+    pub fn next_message(&mut self) -> Option<(Option<ReceiveCallback>, Received)> {
         let fragment = self.link.receive(Lane::Messages)?;
         let received =
             Received { endpoint: self.peers[fragment.peer].endpoint, tag: fragment.tag, data: fragment.data };

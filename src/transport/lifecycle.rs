@@ -94,7 +94,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline]
     pub(super) fn retire_if_unused(&mut self, index: PeerIndex) {
         let peer = &self.peers[index];
-        if peer.references == 0 && !self.link.knows(index) && peer.work.as_ref().is_none_or(|work| !work.listed) {
+        if peer.references == 0 && !self.link.knows(index) && !peer.listed {
             self.peers.remove(index);
         }
     }

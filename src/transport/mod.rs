@@ -27,7 +27,7 @@ pub use service::Service;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;
-use crate::link::{Link, PeerIndex};
+use crate::link::{Lane, Link, PeerIndex};
 use counters::Counters;
 use events::Events;
 use peers::Peers;
@@ -69,14 +69,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// Whether a poll can end here.
+    /// Whether a poll has anything to do besides delivering messages.
     #[inline(always)]
-    pub fn is_idle(&mut self) -> bool {
-        if self.events.are_waiting() || self.link.has_news() {
-            return false;
-        }
-        self.link.use_idle_moment();
-        self.busy.is_empty()
+    pub fn has_chores(&mut self) -> bool {
+        self.events.are_waiting() | !self.busy.is_empty() || self.link.has_fragment(Lane::OneSided)
     }
 
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
@@ -97,7 +93,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
             moved += self.pump(peer);
             let work = self.peers[peer].work();
             if work.is_idle() {
-                work.rest();
+                work.shrink();
+                self.peers[peer].listed = false;
                 self.busy.swap_remove(at);
                 self.retire_if_unused(peer);
             } else if work.origin.is_overdue(&self.clock) {
@@ -122,8 +119,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline]
     fn start_work(&mut self, peer: PeerIndex) {
         self.pump(peer);
-        let work = self.peers[peer].work();
-        if !work.is_idle() && !std::mem::replace(&mut work.listed, true) {
+        if !self.peers[peer].work().is_idle() && !std::mem::replace(&mut self.peers[peer].listed, true) {
             self.busy.push(peer);
         }
     }

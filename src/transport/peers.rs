@@ -28,8 +28,6 @@ pub struct Work {
     pub backlog: Backlog,
     pub origin: Origin,
     pub target: Target,
-    /// Whether the peer is in `Transport::busy`.
-    pub listed: bool,
 }
 
 impl Work {
@@ -38,11 +36,10 @@ impl Work {
         self.backlog.is_empty() && self.origin.operations.is_empty() && self.target.replies.is_empty()
     }
 
-    /// Leaves the busy list, and gives back what a burst made the queues grow to.
+    /// Gives back what a burst made the queues grow to.
     #[inline]
-    pub fn rest(&mut self) {
+    pub fn shrink(&mut self) {
         const KEPT: usize = 64;
-        self.listed = false;
         self.backlog.shrink_to(KEPT);
         self.origin.operations.shrink_to(KEPT);
     }
@@ -57,6 +54,8 @@ pub struct Fate {
 pub struct Peer {
     pub endpoint: Endpoint,
     pub work: Option<Box<Work>>,
+    /// Whether the peer is in `Transport::busy`, as it is whenever it has work.
+    pub listed: bool,
     pub fate: Option<Fate>,
     /// How often it was added and not deleted. A peer that called first starts at 0.
     pub references: u32,
@@ -100,12 +99,17 @@ impl Peers {
     }
 
     #[inline(always)]
+    pub fn find(&self, endpoint: Endpoint) -> Option<&Peer> {
+        self.table.get(endpoint.index()).filter(|peer| peer.endpoint == endpoint)
+    }
+
+    #[inline(always)]
     pub fn get(&self, endpoint: Endpoint) -> Result<&Peer> {
         #[cold]
         fn unknown(endpoint: Endpoint) -> Error {
             Status::Invalid.because(format!("{:#x} is not an endpoint, or no longer one", endpoint.0))
         }
-        self.table.get(endpoint.index()).filter(|peer| peer.endpoint == endpoint).ok_or_else(|| unknown(endpoint))
+        self.find(endpoint).ok_or_else(|| unknown(endpoint))
     }
 
     pub fn find_or_insert(&mut self, address: &Address) -> PeerIndex {
@@ -113,7 +117,15 @@ impl Peers {
             let endpoint = Endpoint((self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64);
             self.added += 1;
             let address = address.clone();
-            self.table.insert(Peer { endpoint, work: None, fate: None, references: 0, dismissed: false, address })
+            self.table.insert(Peer {
+                endpoint,
+                work: None,
+                listed: false,
+                fate: None,
+                references: 0,
+                dismissed: false,
+                address,
+            })
         })
     }
 

@@ -80,6 +80,17 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(())
     }
 
+    /// The commonest case of `send_now`, with nothing else in its code. It may decline for any reason.
+    #[inline(always)]
+    pub fn send_quickly(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
+        let clear = self.peers.find(to).is_some_and(|peer| peer.fate.is_none() && !peer.listed);
+        let sent = clear && self.link.send_quickly(to.index(), tag, parts);
+        if sent {
+            self.counters.count_sent(parts[0].len() + parts[1].len());
+        }
+        sent
+    }
+
     /// Sends `len` bytes that `fill` writes, or returns `false` without having called it.
     #[inline(always)]
     pub fn send_now(

@@ -19,7 +19,7 @@ const LONGEST_NAP: Duration = Duration::from_secs(10);
 impl State {
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.
     pub(super) fn may_sleep(&mut self) -> bool {
-        (self.delivering || !self.events.are_waiting()) && self.link.prepare_to_sleep()
+        (self.is_delivering() || !self.events.are_waiting()) && self.link.prepare_to_sleep()
     }
 }
 
@@ -113,8 +113,8 @@ impl Engine {
             }
         }
         // Another thread may be in one of the user's callbacks.
-        let before = self.enter().deliveries;
-        self.block(None, |state| !state.delivering || state.deliveries != before);
+        let before = self.enter().callback_edges;
+        self.block(None, |state| !state.is_delivering() || state.callback_edges != before);
         outcome
     }
 }

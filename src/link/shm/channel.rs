@@ -3,7 +3,7 @@
 use super::memory::Mapping;
 use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, Producer, Record};
 use crate::base::cpu::{self, CACHE_LINE};
-use crate::base::error::{Result, Status};
+use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
 use crate::link::{Fragment, LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, PeerIndex, TAGS};
@@ -51,33 +51,36 @@ const PREFETCH_BYTES: u32 = KIB + 64;
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
 
-struct LaneMemory {
-    mapping: Mapping<LEN>,
-    control: usize,
-}
+/// One lane of a channel. Callers name the lane each time, so that its offsets are constants and need no checks.
+struct LaneMemory<'a>(&'a Mapping<LEN>, Lane);
 
-impl LaneMemory {
+impl LaneMemory<'_> {
     #[inline(always)]
     fn word(&self, word: usize) -> &AtomicU32 {
-        self.mapping.u32_at(self.control + word)
+        self.0.u32_at(self.1 as usize * CONTROL_BYTES + word)
     }
 
     #[inline(always)]
     fn each_line(&self, extent: Extent, hint: impl Fn(*const u8)) {
-        let start = self.mapping.span().start();
+        let start = self.0.span().start();
         (extent.start..extent.end()).step_by(CACHE_LINE).for_each(|at| hint(start.wrapping_add(at as usize)));
     }
 }
 
-impl Control for LaneMemory {
+impl Control for LaneMemory<'_> {
+    #[inline(always)]
+    fn geometry(&self) -> &Geometry {
+        &GEOMETRIES[self.1 as usize]
+    }
+
     #[inline(always)]
     fn header(&self, offset: u32, order: Ordering) -> u64 {
-        self.mapping.u64_at(offset as usize).load(order)
+        self.0.u64_at(offset as usize).load(order)
     }
 
     #[inline(always)]
     fn set_header(&self, offset: u32, header: u64, order: Ordering) {
-        self.mapping.u64_at(offset as usize).store(header, order);
+        self.0.u64_at(offset as usize).store(header, order);
     }
 
     #[inline(always)]
@@ -91,77 +94,94 @@ impl Control for LaneMemory {
     }
 }
 
-fn split(mapping: Mapping<LEN>) -> [(Lane, LaneMemory); 2] {
-    LANES.map(|lane| (lane, LaneMemory { mapping: mapping.clone(), control: lane as usize * CONTROL_BYTES }))
-}
-
-/// The sending end of a lane.
-pub struct Outbox {
-    memory: LaneMemory,
+struct Outbox {
     producer: Producer,
-    /// The bulk area, until the first fragment that needs it.
-    uncommitted: Option<Extent>,
+    /// Whether the bulk area has been allocated, which the first fragment that needs it does.
+    has_bulk: bool,
     /// Of the fragments too long for a slot that went since the last idle poll: their bytes, and the last one's.
     burst: (u32, u32),
     unclaimed: Extent,
 }
 
-impl Outbox {
-    /// A new channel's sending ends, and the file that the receiver attaches.
-    pub fn create() -> Result<([Self; 2], OwnedFd)> {
+/// The sending end of a channel.
+pub struct Outbound {
+    mapping: Mapping<LEN>,
+    lanes: [Outbox; 2],
+}
+
+impl Outbound {
+    /// Also gives the file that the receiver attaches.
+    pub fn create() -> Result<(Self, OwnedFd)> {
         let (mapping, file) = Mapping::create()?;
         mapping.commit(0..MESSAGES.bulk.start as usize)?;
-        let outboxes = split(mapping).map(|(lane, memory)| {
-            let geometry = GEOMETRIES[lane as usize];
-            Self {
-                memory,
-                producer: Producer::new(geometry),
-                uncommitted: Some(geometry.bulk),
-                burst: (0, 0),
-                unclaimed: Extent::default(),
-            }
-        });
-        Ok((outboxes, file))
+        let outbox = |geometry| Outbox {
+            producer: Producer::new(&geometry),
+            has_bulk: false,
+            burst: (0, 0),
+            unclaimed: Extent::default(),
+        };
+        Ok((Self { mapping, lanes: GEOMETRIES.map(outbox) }, file))
+    }
+
+    /// Sends a fragment that fits a slot, if one is known to be free.
+    #[inline(always)]
+    pub fn send_inline(&mut self, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
+        let producer = &mut self.lanes[lane as usize].producer;
+        let len = parts[0].len() + parts[1].len();
+        let fits = len <= LARGEST_INLINE as usize;
+        let Some(offset) = fits.then(|| producer.reserve_known_room(&GEOMETRIES[lane as usize], len as u32)).flatten()
+        else {
+            return false;
+        };
+        self.write(
+            lane,
+            Record { tag, len: len as u32, offset },
+            #[inline(always)]
+            |room| _ = room.append(parts[0]).append(parts[1]),
+        );
+        true
     }
 
     #[inline(always)]
-    pub fn send(&mut self, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        let len = len as u32;
-        if self.producer.is_bulk(len) && self.uncommitted.is_some() {
-            self.commit_bulk()?;
+    pub fn send(&mut self, lane: Lane, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        let (len, memory, outbox) = (len as u32, LaneMemory(&self.mapping, lane), &mut self.lanes[lane as usize]);
+        if memory.geometry().is_bulk(len) && !outbox.has_bulk {
+            let bulk = memory.geometry().bulk;
+            self.mapping.commit(bulk.start as usize..bulk.end() as usize)?;
+            outbox.has_bulk = true;
         }
-        let Some(offset) = self.producer.reserve(&self.memory, len) else { return Ok(false) };
-        fill(self.memory.mapping.span().part(offset as usize, len as usize).expect("areas lie inside the channel"));
-        self.producer.publish(&self.memory, Record { tag, len, offset });
+        let Some(offset) = outbox.producer.reserve(&memory, len) else { return Ok(false) };
         if len > LARGEST_INLINE {
-            self.burst = ((self.burst.0 + len).min(LONGEST_CLAIM), len);
+            outbox.burst = ((outbox.burst.0 + len).min(LONGEST_CLAIM), len);
         }
-        if let Some(start) = self.producer.slot_after_next() {
-            self.memory.each_line(Extent { start, len: 1 }, cpu::prefetch_for_write);
-        }
+        self.write(lane, Record { tag, len, offset }, fill);
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn write(&mut self, lane: Lane, record: Record, fill: impl FnOnce(Span)) {
+        let (memory, producer) = (LaneMemory(&self.mapping, lane), &mut self.lanes[lane as usize].producer);
+        let channel = self.mapping.span();
+        fill(channel.part(record.offset as usize, record.len as usize).expect("areas lie inside the channel"));
+        producer.publish(&memory, record);
+        // Not the next slot: the receiver is about to poll that one.
+        if let Some(slot) = producer.free_slot(memory.geometry(), 1) {
+            cpu::prefetch_for_write(channel.start().wrapping_add(slot as usize));
+        }
     }
 
     /// Takes some of the lines for the next burst, expected to be like the last, out of the receiver's cache. Its
     /// stores then hit ours instead of each waiting for the other core. Returns whether there are more.
-    pub fn claim_some_room(&mut self) -> bool {
-        if let (bytes @ 1.., last_len) = std::mem::take(&mut self.burst) {
-            self.unclaimed = self.producer.room_ahead(&self.memory, last_len, bytes);
+    pub fn claim_some_room(&mut self, lane: Lane) -> bool {
+        let (memory, outbox) = (LaneMemory(&self.mapping, lane), &mut self.lanes[lane as usize]);
+        if let (bytes @ 1.., last_len) = std::mem::take(&mut outbox.burst) {
+            outbox.unclaimed = outbox.producer.room_ahead(&memory, last_len, bytes);
         }
-        let Extent { start, len } = self.unclaimed;
+        let Extent { start, len } = outbox.unclaimed;
         let step = len.min(CLAIM_PER_POLL);
-        self.memory.each_line(Extent { start, len: step }, cpu::prefetch_for_write);
-        self.unclaimed = Extent { start: start + step, len: len - step };
+        memory.each_line(Extent { start, len: step }, cpu::prefetch_for_write);
+        outbox.unclaimed = Extent { start: start + step, len: len - step };
         step < len
-    }
-
-    #[cold]
-    fn commit_bulk(&mut self) -> Result<()> {
-        if let Some(bulk) = self.uncommitted {
-            self.memory.mapping.commit(bulk.start as usize..bulk.end() as usize)?;
-            self.uncommitted = None;
-        }
-        Ok(())
     }
 
     /// The doorbell bit to ring after a send, unless the receiver is polling.
@@ -169,65 +189,61 @@ impl Outbox {
     /// No fence separates the send from this load, as it would cost every message a cache miss. So a fragment can
     /// slip past a receiver that stops polling at that instant; see `Poller` for how it is found.
     #[inline(always)]
-    pub fn bell(&self) -> Option<u32> {
+    pub fn bell(&self, lane: Lane) -> Option<u32> {
         std::sync::atomic::compiler_fence(Ordering::SeqCst);
-        self.memory.word(BELL).load(Relaxed).checked_sub(1)
+        LaneMemory(&self.mapping, lane).word(BELL).load(Relaxed).checked_sub(1)
     }
 
-    pub fn mark_stalled(&self) {
-        self.memory.word(STALLED).store(1, Ordering::SeqCst);
+    pub fn mark_stalled(&self, lane: Lane) {
+        LaneMemory(&self.mapping, lane).word(STALLED).store(1, Ordering::SeqCst);
     }
 }
 
-/// The receiving end of a lane.
+/// The receiving end of one lane of a channel.
 pub struct Inbox {
-    memory: LaneMemory,
+    mapping: Mapping<LEN>,
     consumer: Consumer,
     pub peer: PeerIndex,
-    /// Whether anything came since the poller last asked.
+    /// Whether it has been read from since the poller last asked.
     pub used: bool,
 }
 
 impl Inbox {
+    /// One for each lane.
     pub fn attach(file: &OwnedFd, peer: PeerIndex) -> Result<[Self; 2]> {
-        Ok(split(Mapping::attach(file)?).map(|(lane, memory)| Self {
-            memory,
-            consumer: Consumer::new(GEOMETRIES[lane as usize]),
-            peer,
-            used: true,
-        }))
+        let mapping = Mapping::attach(file)?;
+        Ok(LANES.map(|_| Self { mapping: mapping.clone(), consumer: Consumer::default(), peer, used: true }))
     }
 
     #[inline(always)]
-    pub fn peek(&self) -> Option<Record> {
-        self.consumer.peek(&self.memory)
+    pub fn peek(&self, lane: Lane) -> Option<Record> {
+        self.consumer.peek(&LaneMemory(&self.mapping, lane))
     }
 
+    /// `None` if the header is damaged.
     #[inline(always)]
-    pub fn open(&self, record: Record) -> Result<Fragment> {
+    pub fn open(&self, lane: Lane, record: Record) -> Option<Fragment> {
         if record.len > LARGEST_INLINE {
-            self.memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
+            let start = Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) };
+            LaneMemory(&self.mapping, lane).each_line(start, cpu::prefetch);
         }
-        match self.memory.mapping.span().part(record.offset as usize, record.len as usize) {
-            Some(data) if usize::from(record.tag) < TAGS => Ok(Fragment { peer: self.peer, tag: record.tag, data }),
-            _ => Err(Status::Protocol.because("it sent a fragment with a damaged header")),
-        }
+        let data = self.mapping.span().part(record.offset as usize, record.len as usize)?;
+        (usize::from(record.tag) < TAGS).then_some(Fragment { peer: self.peer, tag: record.tag, data })
     }
 
     /// Returns whether the sender can now see more room.
     #[inline(always)]
-    pub fn release(&mut self, len: u32) -> bool {
-        self.used = true;
-        self.consumer.release(&self.memory, len)
+    pub fn release(&mut self, lane: Lane, len: u32) -> bool {
+        self.consumer.release(&LaneMemory(&self.mapping, lane), len)
     }
 
     /// Whether the sender asked to be woken. It must ask again after each time.
-    #[inline]
-    pub fn take_stalled(&self) -> bool {
-        self.memory.word(STALLED).load(Relaxed) != 0 && self.memory.word(STALLED).swap(0, Relaxed) != 0
+    pub fn take_stalled(&self, lane: Lane) -> bool {
+        let memory = LaneMemory(&self.mapping, lane);
+        memory.word(STALLED).load(Relaxed) != 0 && memory.word(STALLED).swap(0, Relaxed) != 0
     }
 
-    pub fn set_bell(&self, bit: Option<u32>) {
-        self.memory.word(BELL).store(bit.map_or(0, |bit| bit + 1), Relaxed);
+    pub fn set_bell(&self, lane: Lane, bit: Option<u32>) {
+        LaneMemory(&self.mapping, lane).word(BELL).store(bit.map_or(0, |bit| bit + 1), Relaxed);
     }
 }

@@ -1,7 +1,7 @@
 //! What the link holds for one peer. The two directions are set up apart, each by its sender at first use, so there
 //! is no race between them and a sender never waits for its receiver.
 
-use super::channel::Outbox;
+use super::channel::Outbound;
 use super::mailbox::Mailbox;
 use super::{single_copy, socket};
 use crate::base::error::Result;
@@ -27,7 +27,7 @@ pub enum Presence {
 }
 
 pub struct Connection {
-    pub outboxes: Option<[Outbox; 2]>,
+    pub outbound: Option<Outbound>,
     /// The peer's, once it has greeted us.
     pub mailbox: Option<Mailbox>,
     pub address: Address,
@@ -38,14 +38,14 @@ pub struct Connection {
     /// Whether the peer has been given our mailbox.
     greeted: bool,
     /// A channel that could not be handed over yet.
-    offer: Option<Box<([Outbox; 2], OwnedFd)>>,
+    offer: Option<Box<(Outbound, OwnedFd)>>,
 }
 
 impl Connection {
     pub fn new(address: Address) -> Self {
         let presence = Presence::Alive;
         Self {
-            outboxes: None,
+            outbound: None,
             mailbox: None,
             address,
             pid: None,
@@ -56,15 +56,15 @@ impl Connection {
         }
     }
 
-    /// Tries to give the peer a channel from us. Success leaves it in `outboxes`.
+    /// Tries to give the peer a channel from us. Success leaves it in `outbound`.
     pub fn offer_channel(&mut self, own: &Identity) -> Result<()> {
         let offer = match self.offer.take() {
             Some(offer) => offer,
-            None => Box::new(Outbox::create()?),
+            None => Box::new(Outbound::create()?),
         };
         if socket::greet(&self.address, &own.address, &[own.mailbox_file.as_fd(), offer.1.as_fd()])? {
             log::debug!("opened a channel to {}", self.address);
-            (self.outboxes, self.greeted) = (Some(offer.0), true);
+            (self.outbound, self.greeted) = (Some(offer.0), true);
         } else {
             self.offer = Some(offer);
         }
@@ -72,8 +72,8 @@ impl Connection {
     }
 
     /// The engine's connection to itself needs no greetings.
-    pub fn meet_self(&mut self, outboxes: [Outbox; 2], mailbox: Mailbox) {
-        (self.outboxes, self.mailbox, self.greeted) = (Some(outboxes), Some(mailbox), true);
+    pub fn meet_self(&mut self, outbound: Outbound, mailbox: Mailbox) {
+        (self.outbound, self.mailbox, self.greeted) = (Some(outbound), Some(mailbox), true);
     }
 
     /// Gives our mailbox to a peer that sends to us, unless it has it. A failure is left to the next call.
@@ -83,8 +83,16 @@ impl Connection {
         }
     }
 
-    #[inline(never)]
-    pub fn ring(&self, lane: Lane, bit: u32) {
+    /// Tells the peer of a fragment just sent, unless it is polling for one.
+    #[inline(always)]
+    pub fn announce(&self, lane: Lane) {
+        if let Some(bit) = self.outbound.as_ref().and_then(|outbound| outbound.bell(lane)) {
+            self.ring(lane, bit);
+        }
+    }
+
+    #[cold]
+    fn ring(&self, lane: Lane, bit: u32) {
         match &self.mailbox {
             Some(mailbox) => mailbox.ring(lane, bit),
             // Its greeting is still on the way. Its service thread sweeps all inboxes when woken.

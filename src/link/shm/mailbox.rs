@@ -45,8 +45,8 @@ impl Mailbox {
     }
 
     #[inline(always)]
-    pub fn has_rung(&self, lane: Lane) -> bool {
-        self.doorbell(lane).load(Relaxed) != 0
+    pub fn rings(&self, lane: Lane) -> u64 {
+        self.doorbell(lane).load(Relaxed)
     }
 
     pub fn take_rings(&self, lane: Lane) -> u64 {

@@ -20,7 +20,7 @@ use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerInd
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
-use channel::{Inbox, Outbox};
+use channel::{Inbox, Outbound};
 use connection::{Connection, Identity, Presence};
 use poller::Poller;
 use std::collections::VecDeque;
@@ -39,7 +39,7 @@ pub struct ShmLink {
     single_copy_min: Option<usize>,
     notices: VecDeque<Notice>,
     next_probe: Duration,
-    /// The outboxes that will claim room in idle polls.
+    /// The lanes that will claim room in idle polls.
     claimants: Vec<(PeerIndex, Lane)>,
 }
 
@@ -82,9 +82,9 @@ impl ShmLink {
         if address.id != self.own.address.id {
             return connection.offer_channel(&self.own);
         }
-        let (outboxes, channel) = Outbox::create()?;
+        let (outbound, channel) = Outbound::create()?;
         attach_inboxes(&mut self.pollers, connection, peer, &channel)?;
-        connection.meet_self(outboxes, self.mailbox.clone());
+        connection.meet_self(outbound, self.mailbox.clone());
         Ok(())
     }
 
@@ -96,8 +96,8 @@ impl ShmLink {
     #[inline(never)]
     fn claim_some_room(&mut self) {
         let Some(&(peer, lane)) = self.claimants.last() else { return };
-        let outboxes = self.connections[peer].as_mut().and_then(|connection| connection.outboxes.as_mut());
-        if !outboxes.is_some_and(|outboxes| outboxes[lane as usize].claim_some_room()) {
+        let outbound = self.connections[peer].as_mut().and_then(|connection| connection.outbound.as_mut());
+        if !outbound.is_some_and(|outbound| outbound.claim_some_room(lane)) {
             self.claimants.pop();
         }
     }
@@ -178,16 +178,29 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        if self.connection(to.peer).is_none_or(|connection| connection.outboxes.is_none()) {
-            self.connect(to.peer, to.address)?;
+    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+        let Some(Some(connection)) = self.connections.get_mut(peer) else { return false };
+        let Some(outbound) = &mut connection.outbound else { return false };
+        let sent = outbound.send_inline(Lane::Messages, tag, parts);
+        if sent {
+            connection.announce(Lane::Messages);
         }
-        let Some(Some(connection)) = self.connections.get_mut(to.peer) else { return Ok(false) };
-        let Some(outboxes) = &mut connection.outboxes else { return Ok(false) };
-        let outbox = &mut outboxes[to.lane as usize];
-        let sent = outbox.send(tag, len, fill)?;
-        if sent && let Some(bit) = outbox.bell() {
-            connection.ring(to.lane, bit);
+        sent
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        let connection = match self.connections.get_mut(to.peer) {
+            Some(Some(connection)) if connection.outbound.is_some() => connection,
+            _ => {
+                self.connect(to.peer, to.address)?;
+                entry(&mut self.connections, to.peer, to.address)
+            }
+        };
+        let Some(outbound) = &mut connection.outbound else { return Ok(false) };
+        let sent = outbound.send(to.lane, tag, len, fill)?;
+        if sent {
+            connection.announce(to.lane);
         }
         let claimant = (to.peer, to.lane);
         if len > ring::LARGEST_INLINE as usize
@@ -200,9 +213,8 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn has_news(&mut self) -> bool {
-        let [messages, one_sided] = &mut self.pollers;
-        messages.is_due() || one_sided.is_due()
+    fn has_fragment(&mut self, lane: Lane) -> bool {
+        self.pollers[lane as usize].has_fragment(lane)
     }
 
     #[inline(always)]
@@ -214,12 +226,12 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        self.pollers[lane as usize].receive()
+        self.pollers[lane as usize].receive(lane)
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        if let Some(connection) = self.pollers[lane as usize].release().and_then(|peer| self.connection(peer)) {
+        if let Some(connection) = self.pollers[lane as usize].release(lane).and_then(|peer| self.connection(peer)) {
             connection.wake();
         }
     }
@@ -248,8 +260,8 @@ impl Link for ShmLink {
     }
 
     fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
-        if let Some(outboxes) = self.connection(peer).and_then(|connection| connection.outboxes.as_ref()) {
-            outboxes[lane as usize].mark_stalled();
+        if let Some(outbound) = self.connection(peer).and_then(|connection| connection.outbound.as_ref()) {
+            outbound.mark_stalled(lane);
         }
     }
 
@@ -260,7 +272,9 @@ impl Link for ShmLink {
     fn maintain(&mut self, now: Duration) {
         for poller in &mut self.pollers {
             poller.sweep();
-            self.notices.extend(poller.faults.drain(..).map(|(peer, error)| Notice::Failed(peer, error)));
+            let damaged =
+                |peer| Notice::Failed(peer, Status::Protocol.because("it sent a fragment with a damaged header"));
+            self.notices.extend(poller.faults.drain(..).map(damaged));
         }
         let probe = now >= self.next_probe;
         if probe {

@@ -1,140 +1,146 @@
 //! Finds the next fragment on one lane, at a cost that does not grow with the number of idle peers.
 //!
-//! Inboxes in recent use are hot: each poll reads their next slot. The others are cold: their senders ring a doorbell,
-//! which is one word for all of them. A fragment sent just as its inbox cools can miss both. It is visible
-//! microseconds later, so the next ageing looks at those inboxes again, and `sweep` looks at all.
+//! The inbox that spoke last is read first. Others in recent use are hot: each poll reads their next slot too. The rest
+//! are cold: their senders ring a doorbell, which is one word for all of them. A fragment sent just as its inbox cools
+//! can miss both. It is visible microseconds later, so the next ageing looks at those inboxes again, and `sweep` at all.
 
 use super::channel::Inbox;
 use super::mailbox::Mailbox;
-use crate::base::error::Error;
 use crate::link::{Fragment, Lane, PeerIndex};
+use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 const BELLS: usize = u64::BITS as usize;
 /// Inboxes age after this many looks in all, so the more of them are hot, the sooner the idle ones cool.
-const LOOKS_PER_AGEING: i64 = 8192;
+const LOOKS_PER_AGEING: usize = 4096;
 
 pub struct Poller {
-    lane: Lane,
-    mailbox: Mailbox,
-    hot: Vec<Inbox>,
-    /// Where the next search of `hot` starts, and where the fragment on loan came from.
-    cursor: usize,
-    /// The length of the fragment that the caller holds. No inbox leaves `hot` meanwhile.
+    current: Option<Inbox>,
+    /// The length of the fragment that the caller holds. `current` stays meanwhile.
     on_loan: Option<u32>,
-    looks_left: i64,
+    mailbox: Mailbox,
+    lane: Lane,
+    /// In the order of their turns.
+    hot: VecDeque<Inbox>,
     /// The bells of the inboxes that cooled at the last ageing.
     cooling: u64,
+    looks: usize,
     cold: Box<[Vec<Inbox>; BELLS]>,
     /// Peers whose inbox was dropped for a damaged header.
-    pub faults: Vec<(PeerIndex, Error)>,
+    pub faults: Vec<PeerIndex>,
 }
 
+// The inlined functions are given the lane again, so that it is a constant there.
 impl Poller {
     pub fn new(lane: Lane, mailbox: Mailbox) -> Self {
-        let cold = Box::new(std::array::from_fn(|_| Vec::new()));
-        let (hot, faults) = (Vec::new(), Vec::new());
-        Self { lane, mailbox, hot, cursor: 0, on_loan: None, looks_left: LOOKS_PER_AGEING, cooling: 0, cold, faults }
+        let (hot, cold) = (VecDeque::new(), Box::new(std::array::from_fn(|_| Vec::new())));
+        Self { current: None, on_loan: None, mailbox, lane, hot, cooling: 0, looks: 0, cold, faults: Vec::new() }
     }
 
     pub fn add(&mut self, inbox: Inbox) {
-        self.hot.push(inbox);
-    }
-
-    /// Whether `receive` has anything to do.
-    #[inline(always)]
-    pub fn is_due(&mut self) -> bool {
-        self.needs_attention() || self.hot.iter().any(|inbox| inbox.peek().is_some())
+        self.hot.push_back(inbox);
     }
 
     #[inline(always)]
-    fn needs_attention(&mut self) -> bool {
-        self.looks_left -= 1 + self.hot.len() as i64;
-        self.looks_left < 0 || self.mailbox.has_rung(self.lane)
+    pub fn has_fragment(&mut self, lane: Lane) -> bool {
+        self.current.as_ref().is_some_and(|inbox| inbox.peek(lane).is_some())
+            || (self.has_others(lane) && self.take_turns())
     }
 
     #[inline(always)]
-    pub fn receive(&mut self) -> Option<Fragment> {
-        if self.needs_attention() {
-            self.attend();
-        }
-        let mut at = self.cursor;
-        for _ in 0..self.hot.len() {
-            if at >= self.hot.len() {
-                at = 0;
+    fn has_others(&self, lane: Lane) -> bool {
+        self.mailbox.rings(lane) | self.cooling | self.hot.len() as u64 != 0
+    }
+
+    #[inline(always)]
+    pub fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        loop {
+            if let Some(inbox) = &self.current
+                && let Some(record) = inbox.peek(lane)
+            {
+                let Some(fragment) = inbox.open(lane, record) else { return self.reject() };
+                self.on_loan = Some(record.len);
+                return Some(fragment);
             }
-            if let Some(record) = self.hot[at].peek() {
-                return match self.hot[at].open(record) {
-                    Ok(fragment) => {
-                        (self.cursor, self.on_loan) = (at, Some(record.len));
-                        Some(fragment)
-                    }
-                    Err(error) => self.reject(at, error),
-                };
+            if !(self.has_others(lane) && self.take_turns()) {
+                return None;
             }
-            at += 1;
         }
-        None
     }
 
     #[cold]
-    fn reject(&mut self, at: usize, error: Error) -> Option<Fragment> {
-        self.faults.push((self.hot.swap_remove(at).peer, error));
+    fn reject(&mut self) -> Option<Fragment> {
+        self.faults.extend(self.current.take().map(|inbox| inbox.peer));
         None
     }
 
     /// Returns the sender, if it asked to be woken now that there is room.
     #[inline(always)]
-    pub fn release(&mut self) -> Option<PeerIndex> {
-        let inbox = &mut self.hot[self.cursor];
-        if !inbox.release(self.on_loan.take().expect("a fragment is on loan")) {
-            return None;
-        }
-        // A batch is over, so the next peer gets its turn.
-        self.cursor += 1;
-        inbox.take_stalled().then_some(inbox.peer)
+    pub fn release(&mut self, lane: Lane) -> Option<PeerIndex> {
+        let len = self.on_loan.take()?;
+        if self.current.as_mut()?.release(lane, len) { self.end_batch() } else { None }
     }
 
     #[inline(never)]
-    fn attend(&mut self) {
-        if self.mailbox.has_rung(self.lane) {
+    fn end_batch(&mut self) -> Option<PeerIndex> {
+        let stalled = self.current.as_ref().filter(|inbox| inbox.take_stalled(self.lane)).map(|inbox| inbox.peer);
+        if self.has_others(self.lane) {
+            self.take_turns();
+        }
+        stalled
+    }
+
+    /// Makes the next inbox that holds a fragment current, if there is one.
+    #[inline(never)]
+    fn take_turns(&mut self) -> bool {
+        if self.mailbox.rings(self.lane) != 0 {
             self.warm(self.mailbox.take_rings(self.lane));
         }
-        if self.looks_left < 0 {
-            self.looks_left = LOOKS_PER_AGEING;
-            self.warm(self.cooling);
-            // The last one stays hot: polling it costs next to nothing, and it is the likeliest to speak next.
-            self.cool(1, |inbox| !std::mem::take(&mut inbox.used));
+        self.looks += 1 + self.hot.len();
+        if self.looks > LOOKS_PER_AGEING {
+            self.looks = 0;
+            self.cool(|inbox| !std::mem::take(&mut inbox.used));
         }
+        let ready = self.hot.iter().position(|inbox| inbox.peek(self.lane).is_some());
+        let Some(at) = ready.filter(|_| self.on_loan.is_none()) else { return false };
+        self.hot.rotate_left(at);
+        if let Some(mut last) = std::mem::replace(&mut self.current, self.hot.pop_front()) {
+            last.used = true;
+            self.hot.push_back(last);
+        }
+        true
     }
 
     /// Makes hot those inboxes behind these bells that hold a fragment.
     fn warm(&mut self, mut bells: u64) {
         while bells != 0 {
-            for mut inbox in self.cold[bells.trailing_zeros() as usize].extract_if(.., |inbox| inbox.peek().is_some()) {
-                inbox.set_bell(None);
+            let cold = &mut self.cold[bells.trailing_zeros() as usize];
+            for mut inbox in cold.extract_if(.., |inbox| inbox.peek(self.lane).is_some()) {
+                inbox.set_bell(self.lane, None);
                 inbox.used = true;
-                self.hot.push(inbox);
+                self.hot.push_back(inbox);
             }
             bells &= bells - 1;
         }
     }
 
-    fn cool(&mut self, keep: usize, mut is_idle: impl FnMut(&mut Inbox) -> bool) {
-        self.cooling = 0;
-        for at in (0..self.hot.len()).rev() {
-            if is_idle(&mut self.hot[at]) && self.hot.len() > keep {
-                let inbox = self.hot.swap_remove(at);
+    fn cool(&mut self, mut is_idle: impl FnMut(&mut Inbox) -> bool) {
+        let cooled_before = std::mem::take(&mut self.cooling);
+        for _ in 0..self.hot.len() {
+            let Some(mut inbox) = self.hot.pop_front() else { break };
+            if is_idle(&mut inbox) {
                 let bell = inbox.peer % BELLS;
-                inbox.set_bell(Some(bell as u32));
+                inbox.set_bell(self.lane, Some(bell as u32));
                 self.cold[bell].push(inbox);
                 self.cooling |= 1 << bell;
+            } else {
+                self.hot.push_back(inbox);
             }
         }
-        if self.cooling != 0 {
+        if self.cooling | cooled_before != 0 {
             // Senders that look after this see their bell; what the others sent before it, we see.
             fence(Ordering::SeqCst);
-            self.warm(self.cooling);
+            self.warm(self.cooling | cooled_before);
         }
     }
 
@@ -142,24 +148,27 @@ impl Poller {
         self.warm(u64::MAX);
     }
 
-    /// Makes every sender ring. Returns whether all inboxes are empty, but for the one that has a fragment on loan.
+    /// Makes every sender ring. Returns whether there is nothing to receive.
     pub fn cool_all(&mut self) -> bool {
         if self.on_loan.is_some() {
             // Another thread is delivering, and wakes sleepers when it is done.
             return true;
         }
-        self.warm(self.cooling | self.mailbox.take_rings(self.lane));
-        self.cool(0, |_| true);
+        self.hot.extend(self.current.take());
+        self.cool(|_| true);
+        self.warm(self.mailbox.take_rings(self.lane));
         self.hot.is_empty()
     }
 
     pub fn holds_fragment_from(&self, peer: PeerIndex) -> bool {
-        self.hot.iter().chain(&self.cold[peer % BELLS]).any(|inbox| inbox.peer == peer && inbox.peek().is_some())
+        let mut inboxes = self.current.iter().chain(&self.hot).chain(&self.cold[peer % BELLS]);
+        inboxes.any(|inbox| inbox.peer == peer && inbox.peek(self.lane).is_some())
     }
 
     /// Returns `false` if it has to wait for a fragment to be released.
     pub fn try_remove(&mut self, peer: PeerIndex) -> bool {
         if self.on_loan.is_none() {
+            self.current.take_if(|inbox| inbox.peer == peer);
             self.hot.retain(|inbox| inbox.peer != peer);
             self.cold[peer % BELLS].retain(|inbox| inbox.peer != peer);
         }

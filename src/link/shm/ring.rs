@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Release};
 const LINE: u32 = CACHE_LINE as u32;
 const HEADER_BYTES: u32 = 8;
 pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
+const MOST_SLOTS: usize = 128;
 /// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
 const REPORT_BYTES: u32 = 4096;
 
@@ -30,7 +31,7 @@ impl Extent {
 #[derive(Clone, Copy)]
 pub struct Geometry {
     pub first_slot: u32,
-    /// A power of two.
+    /// A power of two, up to `MOST_SLOTS`.
     pub slots: u32,
     /// Fragments up to this size use the small area, so that a peer that sends only those never touches the bulk.
     pub largest_small: u32,
@@ -40,8 +41,18 @@ pub struct Geometry {
 
 impl Geometry {
     #[inline(always)]
-    pub fn slot_offset(&self, sequence: u32) -> u32 {
-        self.first_slot + (sequence & (self.slots - 1)) * LINE
+    fn slot(&self, sequence: u32) -> u32 {
+        sequence & (self.slots - 1)
+    }
+
+    #[inline(always)]
+    fn slot_offset(&self, sequence: u32) -> u32 {
+        self.first_slot + self.slot(sequence) * LINE
+    }
+
+    #[inline(always)]
+    pub fn is_bulk(&self, len: u32) -> bool {
+        len > self.largest_small
     }
 
     /// Differs from the lap before, and on the first lap from the zero that memory starts with.
@@ -57,8 +68,9 @@ impl Geometry {
     }
 }
 
-/// The words that the two ends share.
+/// A ring's shape, and the words that its two ends share. The shape is asked for each time so that it stays a constant.
 pub trait Control {
+    fn geometry(&self) -> &Geometry;
     fn header(&self, offset: u32, order: Ordering) -> u64;
     fn set_header(&self, offset: u32, header: u64, order: Ordering);
     fn consumed(&self, order: Ordering) -> u32;
@@ -120,79 +132,72 @@ impl Area {
 }
 
 pub struct Producer {
-    geometry: Geometry,
     sequence: u32,
     /// The consumer's count when we last looked. Looking costs a cache miss, so it waits until room runs out.
     consumed: u32,
+    /// Small, then bulk.
     areas: [Area; 2],
     /// For each slot, both areas' `taken` as of its fragment: what is free once that is consumed.
-    taken_by: Box<[[u32; 2]]>,
+    taken_by: [[u32; 2]; MOST_SLOTS],
 }
 
 impl Producer {
-    pub fn new(geometry: Geometry) -> Self {
+    pub fn new(geometry: &Geometry) -> Self {
         let areas = [geometry.small, geometry.bulk].map(|extent| Area { extent, position: 0, taken: 0, freed: 0 });
-        Self { geometry, sequence: 0, consumed: 0, areas, taken_by: vec![[0; 2]; geometry.slots as usize].into() }
-    }
-
-    #[inline(always)]
-    pub fn is_bulk(&self, len: u32) -> bool {
-        len > self.geometry.largest_small
+        Self { sequence: 0, consumed: 0, areas, taken_by: [[0; 2]; MOST_SLOTS] }
     }
 
     /// The offset for a fragment's bytes, if there is room. `publish` must follow.
     #[inline(always)]
     pub fn reserve(&mut self, control: &impl Control, len: u32) -> Option<u32> {
-        self.reserve_known_room(len).or_else(|| self.reserve_after_looking(control, len))
+        if let Some(offset) = self.reserve_known_room(control.geometry(), len) {
+            return Some(offset);
+        }
+        self.look_for_room(control);
+        self.reserve_known_room(control.geometry(), len)
     }
 
     #[inline(always)]
-    fn reserve_known_room(&mut self, len: u32) -> Option<u32> {
-        if self.sequence.wrapping_sub(self.consumed) == self.geometry.slots {
-            None
-        } else if len <= LARGEST_INLINE {
-            Some(self.geometry.slot_offset(self.sequence) + HEADER_BYTES)
+    pub fn reserve_known_room(&mut self, geometry: &Geometry, len: u32) -> Option<u32> {
+        let slot = self.free_slot(geometry, 0)?;
+        if len <= LARGEST_INLINE {
+            Some(slot + HEADER_BYTES)
         } else {
-            self.areas[usize::from(self.is_bulk(len))].take(len)
+            self.areas[usize::from(geometry.is_bulk(len))].take(len)
         }
     }
 
-    #[inline(never)]
-    fn reserve_after_looking(&mut self, control: &impl Control, len: u32) -> Option<u32> {
-        self.look_for_room(control);
-        self.reserve_known_room(len)
+    /// The offset of the slot that many fragments ahead, if it is known to be free.
+    #[inline(always)]
+    pub fn free_slot(&self, geometry: &Geometry, ahead: u32) -> Option<u32> {
+        let sequence = self.sequence.wrapping_add(ahead);
+        (sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(sequence))
     }
 
+    #[inline]
     fn look_for_room(&mut self, control: &impl Control) {
         // Acquire pairs with `Consumer::release`: the consumer has finished reading what we are about to overwrite.
         let consumed = control.consumed(Acquire);
         // A count outside what is in flight is ignored, so a faulty peer can only stall its own ring.
         if (1..=self.sequence.wrapping_sub(self.consumed)).contains(&consumed.wrapping_sub(self.consumed)) {
             self.consumed = consumed;
-            let [small, bulk] = self.taken_by[self.slot(consumed.wrapping_sub(1))];
+            let [small, bulk] = self.taken_by[control.geometry().slot(consumed.wrapping_sub(1)) as usize];
             (self.areas[0].freed, self.areas[1].freed) = (small, bulk);
         }
     }
 
     #[inline(always)]
     pub fn publish(&mut self, control: &impl Control, record: Record) {
-        let header = record.encode(self.geometry.lap(self.sequence));
+        let (geometry, sequence) = (control.geometry(), self.sequence);
         // Release pairs with `Consumer::peek`.
-        control.set_header(self.geometry.slot_offset(self.sequence), header, Release);
-        self.taken_by[self.slot(self.sequence)] = [self.areas[0].taken, self.areas[1].taken];
-        self.sequence = self.sequence.wrapping_add(1);
-    }
-
-    /// The slot for the fragment after next, if it is known to be free.
-    #[inline(always)]
-    pub fn slot_after_next(&self) -> Option<u32> {
-        let sequence = self.sequence.wrapping_add(1);
-        (sequence.wrapping_sub(self.consumed) < self.geometry.slots).then(|| self.geometry.slot_offset(sequence))
+        control.set_header(geometry.slot_offset(sequence), record.encode(geometry.lap(sequence)), Release);
+        self.taken_by[geometry.slot(sequence) as usize] = [self.areas[0].taken, self.areas[1].taken];
+        self.sequence = sequence.wrapping_add(1);
     }
 
     /// Up to `bytes` of the free room that further fragments of `len` would get, as far as the area's end.
     pub fn room_ahead(&mut self, control: &impl Control, len: u32, bytes: u32) -> Extent {
-        let which = usize::from(self.is_bulk(len));
+        let which = usize::from(control.geometry().is_bulk(len));
         if self.areas[which].room() < bytes + len {
             self.look_for_room(control);
         }
@@ -201,41 +206,32 @@ impl Producer {
         let len = bytes.min(area.room().saturating_sub(skipped)).min(area.extent.len - position);
         Extent { start: area.extent.start + position, len }
     }
-
-    #[inline(always)]
-    fn slot(&self, sequence: u32) -> usize {
-        (sequence & (self.geometry.slots - 1)) as usize
-    }
 }
 
+#[derive(Default)]
 pub struct Consumer {
-    geometry: Geometry,
     sequence: u32,
-    unreported_slots: u32,
-    unreported_bytes: u32,
+    /// Bytes consumed and not reported. A fragment counts for at least its share of an eighth of the slots.
+    unreported: u32,
 }
 
 impl Consumer {
-    pub fn new(geometry: Geometry) -> Self {
-        Self { geometry, sequence: 0, unreported_slots: 0, unreported_bytes: 0 }
-    }
-
     /// The oldest fragment that has not been released. Its fields are the peer's word and need checking.
     #[inline(always)]
     pub fn peek(&self, control: &impl Control) -> Option<Record> {
-        let header = control.header(self.geometry.slot_offset(self.sequence), Acquire);
-        (header & 1 == self.geometry.lap(self.sequence)).then(|| Record::decode(header))
+        let geometry = control.geometry();
+        let header = control.header(geometry.slot_offset(self.sequence), Acquire);
+        (header & 1 == geometry.lap(self.sequence)).then(|| Record::decode(header))
     }
 
     /// Frees the fragment that `peek` gave. Returns whether the producer was told.
     #[inline(always)]
     pub fn release(&mut self, control: &impl Control, len: u32) -> bool {
         self.sequence = self.sequence.wrapping_add(1);
-        self.unreported_slots += 1;
-        self.unreported_bytes += len.next_multiple_of(LINE);
-        let report = self.unreported_slots >= self.geometry.slots / 8 || self.unreported_bytes >= REPORT_BYTES;
+        self.unreported += (len + LINE).max(REPORT_BYTES * 8 / control.geometry().slots);
+        let report = self.unreported >= REPORT_BYTES;
         if report {
-            (self.unreported_slots, self.unreported_bytes) = (0, 0);
+            self.unreported = 0;
             control.set_consumed(self.sequence, Release);
         }
         report

@@ -7,7 +7,8 @@ use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::base::pool::Block;
 use crate::base::span::Span;
-use crate::ompi::convertor::{is_flat, pack, take_in_place};
+use crate::link::LARGEST_QUICK_FRAGMENT;
+use crate::ompi::convertor::{advance, bytes_left, flat_payload, is_flat, pack};
 use crate::ompi::layout::*;
 use crate::transport::{Completion, Outcome, Outgoing, Sent};
 use std::ffi::c_int;
@@ -79,7 +80,8 @@ pub unsafe extern "C" fn prepare_src(
         if most == 0 {
             *size = 0;
         } else if in_place {
-            let data = take_in_place(convertor, most);
+            let data = flat_payload(convertor, most.min(bytes_left(convertor)));
+            advance(convertor, data.len());
             (*other, descriptor.segment_count, *size) =
                 (Segment { address: data.start(), len: data.len() }, 2, data.len());
         } else {
@@ -128,7 +130,7 @@ pub unsafe extern "C" fn send(
 /// Returns 0 if the message has left. Otherwise the convertor is untouched, and `fallback`, unless it is NULL, gets a
 /// descriptor: ob1 never allocates one itself for a BTL that has this function.
 pub unsafe extern "C" fn sendi(
-    _: *mut Module,
+    module: *mut Module,
     endpoint: HostEndpoint,
     convertor: *mut Convertor,
     header: *const u8,
@@ -141,33 +143,46 @@ pub unsafe extern "C" fn sendi(
 ) -> c_int {
     // SAFETY: called through a module. The convertor is valid only if there is a payload, and holds all of it.
     unsafe {
-        let (btl, len) = (Btl::get(), header_size + payload_size);
-        let header = Span::new(header, header_size);
+        if header_size + payload_size <= LARGEST_QUICK_FRAGMENT && (payload_size == 0 || is_flat(convertor)) {
+            let parts = [Span::new(header, header_size), flat_payload(convertor, payload_size)];
+            if Btl::get().member.send_quickly(endpoint.peer(), FIRST_TAG + u16::from(tag), parts) {
+                advance(convertor, payload_size);
+                return SUCCESS;
+            }
+        }
+        sendi_in_general(module, endpoint, convertor, header, header_size, payload_size, order, flags, tag, fallback)
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn sendi_in_general(
+    _: *mut Module,
+    endpoint: HostEndpoint,
+    convertor: *mut Convertor,
+    header: *const u8,
+    header_size: usize,
+    payload_size: usize,
+    order: u8,
+    flags: u32,
+    tag: u8,
+    fallback: *mut *mut Descriptor,
+) -> c_int {
+    // SAFETY: as for `sendi`.
+    unsafe {
+        let (btl, header, len) = (Btl::get(), Span::new(header, header_size), header_size + payload_size);
+        let fill = move |room: Span| {
+            if payload_size == 0 || is_flat(convertor) {
+                room.append(header).append(flat_payload(convertor, payload_size));
+                advance(convertor, payload_size);
+            } else {
+                let packed = pack(btl.host, convertor, room.append(header));
+                assert!(packed == payload_size, "Open MPI packed only a part of a message");
+            }
+        };
         // After an error too, Open MPI is sent on to `send`, which is where it expects to hear of one.
         let sent = btl.member.run(|engine| {
             btl.check_len(len)?;
-            engine.enter().send_now(
-                endpoint.peer(),
-                FIRST_TAG + u16::from(tag),
-                len,
-                order != NO_ORDER,
-                #[inline(always)]
-                move |room: Span| {
-                    if payload_size == 0 {
-                        room.append(header);
-                    } else if is_flat(convertor) {
-                        // First, so that no other store comes between those to a line that the peer is polling.
-                        let payload = take_in_place(convertor, payload_size);
-                        room.append(header).append(payload);
-                    } else {
-                        let room = room.append(header);
-                        assert!(
-                            pack(btl.host, convertor, room) == payload_size,
-                            "Open MPI packed only a part of a message"
-                        );
-                    }
-                },
-            )
+            engine.enter().send_now(endpoint.peer(), FIRST_TAG + u16::from(tag), len, order != NO_ORDER, fill)
         });
         if let Ok(true) = sent {
             return SUCCESS;
