@@ -52,7 +52,7 @@ pub unsafe extern "C" fn ferrule_register(
                     call_back(|| callback(context, endpoint.0, tag.into(), data.start().cast(), data.len()));
                 })
             });
-            engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)
+            engine.set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)
         })
     }
 }

@@ -79,7 +79,16 @@ pub trait Link {
     /// The next fragment on a lane. It stays valid until `release`, which must come before the lane's next `receive`.
     fn receive(&mut self, lane: Lane) -> Option<Fragment>;
 
+    /// After `receive`, perhaps the same peer's next fragment, if it has this tag. One `release` covers them all.
+    fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span>;
+
+    /// After `receive`, whether it is cheap to see that nothing else has arrived.
+    fn is_drained(&self, lane: Lane) -> bool;
+
     fn release(&mut self, lane: Lane);
+
+    /// A hint that a short fragment for this peer is likely within a hundred nanoseconds.
+    fn expect_to_send(&self, peer: PeerIndex, lane: Lane);
 
     /// Whether a message from this peer has arrived and not been released.
     fn holds_message_from(&self, peer: PeerIndex) -> bool;

@@ -1,4 +1,4 @@
-//! The transport behind its gate, and the loop that runs the host's callbacks outside it.
+//! The transport behind its gate, as hosts call it.
 #![allow(unsafe_code)]
 
 use super::peers::Endpoint;
@@ -9,16 +9,12 @@ use crate::base::error::Result;
 use crate::base::gate::{Gate, Guard};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
-use crate::link::Link;
 use crate::link::address::{Address, random};
 use crate::link::shm::{Listener, Mailbox, ShmLink};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
-/// So that a flood from peers does not keep progress from returning.
-const MESSAGES_PER_POLL: usize = 64;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 pub struct State {
     transport: Transport<ShmLink, SystemClock>,
@@ -58,6 +54,8 @@ pub struct Engine {
     pub(super) gate: Gate<State>,
     pub(super) mailbox: Mailbox,
     pub(super) woken: AtomicBool,
+    /// Changes with any receive callback, so that a batch under way looks its own up again.
+    pub(super) receivers_edition: AtomicU32,
     pub address: Address,
     pub settings: Settings,
     /// The sockets by which peers see that this process lives.
@@ -81,7 +79,8 @@ impl Engine {
             gate.allow_threads();
         }
         let (woken, sockets) = (AtomicBool::new(false), listener.sockets());
-        let engine = Arc::new(Self { gate, mailbox, woken, address, settings, sockets });
+        let engine =
+            Arc::new(Self { gate, mailbox, woken, receivers_edition: AtomicU32::new(0), address, settings, sockets });
         Ok((engine.clone(), Service::start(engine, listener)?))
     }
 
@@ -115,65 +114,5 @@ impl Engine {
         let accepted = self.enter().submit(to, request);
         self.mailbox.wake_sleepers();
         accepted
-    }
-
-    /// Does what can be done without waiting, and returns how much that was.
-    #[inline(always)]
-    pub fn progress(&self) -> usize {
-        let Some(mut state) = self.gate.try_enter() else { return 0 };
-        state.polls += 1;
-        let mut done = 0;
-        if state.has_chores() {
-            (state, done) = self.do_chores(state);
-        }
-        let enough = done + MESSAGES_PER_POLL;
-        while done < enough && !state.is_delivering() {
-            let Some((receiver, received)) = state.next_message() else { break };
-            if let Some(receiver) = receiver {
-                state = self.outside(state, || receiver.call(received));
-            }
-            state.release_message();
-            done += 1;
-        }
-        if done == 0 {
-            state.link.use_idle_moment();
-        } else {
-            state.activity += done as u64;
-            self.mailbox.wake_sleepers();
-        }
-        done
-    }
-
-    #[inline(never)]
-    fn do_chores<'a>(&'a self, mut state: Guard<'a, State>) -> (Guard<'a, State>, usize) {
-        let mut done = state.advance();
-        if state.is_delivering() {
-            return (state, done);
-        }
-        // Errors first, as they explain the failed completions.
-        while let Some(error) = state.next_error() {
-            state = self.outside(state, || error.run());
-            done += 1;
-        }
-        // Only those that wait now: a callback that sends again must not keep this going for ever.
-        for _ in 0..state.events.completions_waiting() {
-            let Some(finished) = state.next_completion() else { break };
-            if let Some(callback) = &finished.completion.callback {
-                state = self.outside(state, || callback.call(finished.outcome));
-            }
-            state.settle(finished.disposal);
-            done += 1;
-        }
-        (state, done)
-    }
-
-    #[inline(always)]
-    fn outside<'a>(&'a self, mut state: Guard<'a, State>, callback: impl FnOnce()) -> Guard<'a, State> {
-        state.callback_edges += 1;
-        drop(state);
-        callback();
-        let mut state = self.enter();
-        state.callback_edges += 1;
-        state
     }
 }

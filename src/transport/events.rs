@@ -7,7 +7,7 @@ use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::pool::{Block, Holder};
 use crate::base::span::Span;
-use crate::link::{Lane, Link, TAGS};
+use crate::link::{Fragment, Lane, Link, TAGS};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ pub struct Completion {
     pub callback: Option<Callback<Outcome, 6>>,
 }
 
-type ReceiveCallback = Callback<Received, 2>;
+pub type ReceiveCallback = Callback<Received, 2>;
 pub type ErrorHandler = Arc<dyn Fn(Option<Endpoint>, &Error) + Send + Sync>;
 
 /// What becomes of a send's block.
@@ -131,7 +131,7 @@ impl ErrorEvent {
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
+    pub(super) fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
         let receiver = &mut self.events.receivers[usize::from(tag)];
         if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
             return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
@@ -193,25 +193,26 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// The next message and its receiver, if it has one. `release_message` must follow.
+    /// `release_messages` must follow.
     #[inline(always)]
-    pub fn next_message(&mut self) -> Option<(Option<ReceiveCallback>, Received)> {
-        let fragment = self.link.receive(Lane::Messages)?;
-        let received =
-            Received { endpoint: self.peers[fragment.peer].endpoint, tag: fragment.tag, data: fragment.data };
-        self.counters.fragments_received += 1;
-        self.counters.bytes_received += fragment.data.len() as u64;
-        match self.events.receivers[usize::from(fragment.tag) % TAGS] {
-            Receiver::Host(_, callback) => Some((Some(callback), received)),
+    pub fn next_message(&mut self) -> Option<Received> {
+        let Fragment { peer, tag, data } = self.link.receive(Lane::Messages)?;
+        Some(Received { endpoint: self.peers[peer].endpoint, tag, data })
+    }
+
+    #[inline(always)]
+    pub fn receiver_of(&mut self, Received { endpoint, tag, .. }: Received) -> Option<ReceiveCallback> {
+        match self.events.receivers[usize::from(tag) % TAGS] {
+            Receiver::Host(_, callback) => Some(callback),
             _ => {
-                self.drop_message(received);
-                Some((None, received))
+                self.drop_messages(endpoint, tag);
+                None
             }
         }
     }
 
     #[cold]
-    fn drop_message(&mut self, Received { endpoint, tag, .. }: Received) {
+    fn drop_messages(&mut self, endpoint: Endpoint, tag: u16) {
         if let Receiver::Missing = std::mem::replace(&mut self.events.receivers[usize::from(tag)], Receiver::Discard) {
             let sender = &self.peers[endpoint.index()].address;
             let cause = format!("dropping fragments with tag {tag}, first from {sender}: it has no receive callback");
@@ -220,7 +221,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     #[inline(always)]
-    pub fn release_message(&mut self) {
+    pub fn release_messages(&mut self, count: usize, bytes: usize) {
+        self.counters.fragments_received += count as u64;
+        self.counters.bytes_received += bytes as u64;
         self.link.release(Lane::Messages);
     }
 

@@ -10,6 +10,7 @@ mod fence;
 mod lifecycle;
 mod one_sided;
 mod peers;
+mod progress;
 mod regions;
 mod send;
 mod service;

@@ -6,7 +6,7 @@ use crate::base::cpu::{self, CACHE_LINE};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::link::{Fragment, LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, PeerIndex, TAGS};
+use crate::link::{LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, PeerIndex};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{self, Relaxed};
@@ -47,6 +47,8 @@ const _: () = assert!(
 
 /// The receiver starts fetching this much of a fragment while the host is still reading its header.
 const PREFETCH_BYTES: u32 = KIB + 64;
+/// It also fetches the slot this far ahead, in case the sender is ahead too.
+const PREFETCH_SLOTS: u32 = 4;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
@@ -154,6 +156,9 @@ impl Outbound {
         if len > LARGEST_INLINE {
             outbox.burst = ((outbox.burst.0 + len).min(LONGEST_CLAIM), len);
         }
+        if !memory.geometry().is_bulk(len) {
+            self.claim_next_slot(lane);
+        }
         self.write(lane, Record { tag, len, offset }, fill);
         Ok(true)
     }
@@ -164,9 +169,13 @@ impl Outbound {
         let channel = self.mapping.span();
         fill(channel.part(record.offset as usize, record.len as usize).expect("areas lie inside the channel"));
         producer.publish(&memory, record);
-        // Not the next slot: the receiver is about to poll that one.
-        if let Some(slot) = producer.free_slot(memory.geometry(), 1) {
-            cpu::prefetch_for_write(channel.start().wrapping_add(slot as usize));
+    }
+
+    /// Starts taking the line of the next slot from the receiver, so that a store soon afterwards need not wait.
+    #[inline(always)]
+    pub fn claim_next_slot(&self, lane: Lane) {
+        if let Some(slot) = self.lanes[lane as usize].producer.free_slot(&GEOMETRIES[lane as usize]) {
+            cpu::prefetch_for_write(self.mapping.span().start().wrapping_add(slot as usize));
         }
     }
 
@@ -220,26 +229,29 @@ impl Inbox {
         self.consumer.peek(&LaneMemory(&self.mapping, lane))
     }
 
-    /// `None` if the header is damaged.
+    /// Takes the fragment that `peek` gave, unless it lies outside the channel.
     #[inline(always)]
-    pub fn open(&self, lane: Lane, record: Record) -> Option<Fragment> {
-        if record.len > LARGEST_INLINE {
-            let start = Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) };
-            LaneMemory(&self.mapping, lane).each_line(start, cpu::prefetch);
-        }
-        let data = self.mapping.span().part(record.offset as usize, record.len as usize)?;
-        (usize::from(record.tag) < TAGS).then_some(Fragment { peer: self.peer, tag: record.tag, data })
-    }
-
-    /// Returns whether the sender can now see more room.
-    #[inline(always)]
-    pub fn release(&mut self, lane: Lane, len: u32) -> bool {
-        self.consumer.release(&LaneMemory(&self.mapping, lane), len)
-    }
-
-    /// Whether the sender asked to be woken. It must ask again after each time.
-    pub fn take_stalled(&self, lane: Lane) -> bool {
+    pub fn take(&mut self, lane: Lane, record: Record) -> Option<Span> {
         let memory = LaneMemory(&self.mapping, lane);
+        let data = self.mapping.span().part(record.offset as usize, record.len as usize)?;
+        if record.len > LARGEST_INLINE {
+            memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
+        }
+        self.consumer.take(memory.geometry(), record.len);
+        let ahead = self.consumer.slot_ahead(memory.geometry(), PREFETCH_SLOTS);
+        cpu::prefetch(self.mapping.span().start().wrapping_add(ahead as usize));
+        Some(data)
+    }
+
+    #[inline(always)]
+    pub fn owes_report(&self) -> bool {
+        self.consumer.owes_report()
+    }
+
+    /// Frees what has been taken. Returns whether the sender asked to be woken, which it must do anew each time.
+    pub fn report(&mut self, lane: Lane) -> bool {
+        let memory = LaneMemory(&self.mapping, lane);
+        self.consumer.report(&memory);
         memory.word(STALLED).load(Relaxed) != 0 && memory.word(STALLED).swap(0, Relaxed) != 0
     }
 

@@ -230,8 +230,25 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
+    fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span> {
+        self.pollers[lane as usize].receive_alike(lane, tag)
+    }
+
+    #[inline(always)]
+    fn is_drained(&self, lane: Lane) -> bool {
+        self.pollers[lane as usize].is_drained(lane)
+    }
+
+    #[inline(always)]
+    fn expect_to_send(&self, peer: PeerIndex, lane: Lane) {
+        if let Some(outbound) = self.connection(peer).and_then(|connection| connection.outbound.as_ref()) {
+            outbound.claim_next_slot(lane);
+        }
+    }
+
+    #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        if let Some(connection) = self.pollers[lane as usize].release(lane).and_then(|peer| self.connection(peer)) {
+        if let Some(connection) = self.pollers[lane as usize].release().and_then(|peer| self.connection(peer)) {
             connection.wake();
         }
     }

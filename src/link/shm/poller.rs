@@ -6,7 +6,8 @@
 
 use super::channel::Inbox;
 use super::mailbox::Mailbox;
-use crate::link::{Fragment, Lane, PeerIndex};
+use crate::base::span::Span;
+use crate::link::{Fragment, Lane, PeerIndex, TAGS};
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
@@ -16,8 +17,8 @@ const LOOKS_PER_AGEING: usize = 4096;
 
 pub struct Poller {
     current: Option<Inbox>,
-    /// The length of the fragment that the caller holds. `current` stays meanwhile.
-    on_loan: Option<u32>,
+    /// Whether the caller holds fragments. `current` stays meanwhile.
+    on_loan: bool,
     mailbox: Mailbox,
     lane: Lane,
     /// In the order of their turns.
@@ -34,7 +35,7 @@ pub struct Poller {
 impl Poller {
     pub fn new(lane: Lane, mailbox: Mailbox) -> Self {
         let (hot, cold) = (VecDeque::new(), Box::new(std::array::from_fn(|_| Vec::new())));
-        Self { current: None, on_loan: None, mailbox, lane, hot, cooling: 0, looks: 0, cold, faults: Vec::new() }
+        Self { current: None, on_loan: false, mailbox, lane, hot, cooling: 0, looks: 0, cold, faults: Vec::new() }
     }
 
     pub fn add(&mut self, inbox: Inbox) {
@@ -55,12 +56,14 @@ impl Poller {
     #[inline(always)]
     pub fn receive(&mut self, lane: Lane) -> Option<Fragment> {
         loop {
-            if let Some(inbox) = &self.current
+            if let Some(inbox) = &mut self.current
                 && let Some(record) = inbox.peek(lane)
             {
-                let Some(fragment) = inbox.open(lane, record) else { return self.reject() };
-                self.on_loan = Some(record.len);
-                return Some(fragment);
+                let Some(data) = inbox.take(lane, record).filter(|_| usize::from(record.tag) < TAGS) else {
+                    return self.reject();
+                };
+                self.on_loan = true;
+                return Some(Fragment { peer: inbox.peer, tag: record.tag, data });
             }
             if !(self.has_others(lane) && self.take_turns()) {
                 return None;
@@ -74,16 +77,29 @@ impl Poller {
         None
     }
 
+    #[inline(always)]
+    pub fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span> {
+        // Long fragments go one at a time, so that the sender can refill the space of each.
+        let inbox = self.current.as_mut().filter(|inbox| !inbox.owes_report())?;
+        inbox.take(lane, inbox.peek(lane).filter(|record| record.tag == tag)?)
+    }
+
+    #[inline(always)]
+    pub fn is_drained(&self, lane: Lane) -> bool {
+        self.current.as_ref().is_none_or(|inbox| inbox.peek(lane).is_none()) && !self.has_others(lane)
+    }
+
     /// Returns the sender, if it asked to be woken now that there is room.
     #[inline(always)]
-    pub fn release(&mut self, lane: Lane) -> Option<PeerIndex> {
-        let len = self.on_loan.take()?;
-        if self.current.as_mut()?.release(lane, len) { self.end_batch() } else { None }
+    pub fn release(&mut self) -> Option<PeerIndex> {
+        self.on_loan = false;
+        if self.current.as_ref()?.owes_report() { self.end_turn() } else { None }
     }
 
     #[inline(never)]
-    fn end_batch(&mut self) -> Option<PeerIndex> {
-        let stalled = self.current.as_ref().filter(|inbox| inbox.take_stalled(self.lane)).map(|inbox| inbox.peer);
+    fn end_turn(&mut self) -> Option<PeerIndex> {
+        let inbox = self.current.as_mut()?;
+        let stalled = inbox.report(self.lane).then_some(inbox.peer);
         if self.has_others(self.lane) {
             self.take_turns();
         }
@@ -102,7 +118,7 @@ impl Poller {
             self.cool(|inbox| !std::mem::take(&mut inbox.used));
         }
         let ready = self.hot.iter().position(|inbox| inbox.peek(self.lane).is_some());
-        let Some(at) = ready.filter(|_| self.on_loan.is_none()) else { return false };
+        let Some(at) = ready.filter(|_| !self.on_loan) else { return false };
         self.hot.rotate_left(at);
         if let Some(mut last) = std::mem::replace(&mut self.current, self.hot.pop_front()) {
             last.used = true;
@@ -150,7 +166,7 @@ impl Poller {
 
     /// Makes every sender ring. Returns whether there is nothing to receive.
     pub fn cool_all(&mut self) -> bool {
-        if self.on_loan.is_some() {
+        if self.on_loan {
             // Another thread is delivering, and wakes sleepers when it is done.
             return true;
         }
@@ -167,12 +183,12 @@ impl Poller {
 
     /// Returns `false` if it has to wait for a fragment to be released.
     pub fn try_remove(&mut self, peer: PeerIndex) -> bool {
-        if self.on_loan.is_none() {
+        if !self.on_loan {
             self.current.take_if(|inbox| inbox.peer == peer);
             self.hot.retain(|inbox| inbox.peer != peer);
             self.cold[peer % BELLS].retain(|inbox| inbox.peer != peer);
         }
-        self.on_loan.is_none()
+        !self.on_loan
     }
 }
 

@@ -159,7 +159,7 @@ impl Producer {
 
     #[inline(always)]
     pub fn reserve_known_room(&mut self, geometry: &Geometry, len: u32) -> Option<u32> {
-        let slot = self.free_slot(geometry, 0)?;
+        let slot = self.free_slot(geometry)?;
         if len <= LARGEST_INLINE {
             Some(slot + HEADER_BYTES)
         } else {
@@ -167,16 +167,15 @@ impl Producer {
         }
     }
 
-    /// The offset of the slot that many fragments ahead, if it is known to be free.
+    /// The offset of the next slot, if it is known to be free.
     #[inline(always)]
-    pub fn free_slot(&self, geometry: &Geometry, ahead: u32) -> Option<u32> {
-        let sequence = self.sequence.wrapping_add(ahead);
-        (sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(sequence))
+    pub fn free_slot(&self, geometry: &Geometry) -> Option<u32> {
+        (self.sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(self.sequence))
     }
 
     #[inline]
     fn look_for_room(&mut self, control: &impl Control) {
-        // Acquire pairs with `Consumer::release`: the consumer has finished reading what we are about to overwrite.
+        // Acquire pairs with `Consumer::report`: the consumer has finished reading what we are about to overwrite.
         let consumed = control.consumed(Acquire);
         // A count outside what is in flight is ignored, so a faulty peer can only stall its own ring.
         if (1..=self.sequence.wrapping_sub(self.consumed)).contains(&consumed.wrapping_sub(self.consumed)) {
@@ -216,7 +215,7 @@ pub struct Consumer {
 }
 
 impl Consumer {
-    /// The oldest fragment that has not been released. Its fields are the peer's word and need checking.
+    /// The oldest fragment that has not been taken. Its fields are the peer's word and need checking.
     #[inline(always)]
     pub fn peek(&self, control: &impl Control) -> Option<Record> {
         let geometry = control.geometry();
@@ -224,17 +223,28 @@ impl Consumer {
         (header & 1 == geometry.lap(self.sequence)).then(|| Record::decode(header))
     }
 
-    /// Frees the fragment that `peek` gave. Returns whether the producer was told.
+    /// Moves past the fragment that `peek` gave. Its bytes stay ours until `report`.
     #[inline(always)]
-    pub fn release(&mut self, control: &impl Control, len: u32) -> bool {
+    pub fn take(&mut self, geometry: &Geometry, len: u32) {
         self.sequence = self.sequence.wrapping_add(1);
-        self.unreported += (len + LINE).max(REPORT_BYTES * 8 / control.geometry().slots);
-        let report = self.unreported >= REPORT_BYTES;
-        if report {
-            self.unreported = 0;
-            control.set_consumed(self.sequence, Release);
-        }
-        report
+        self.unreported += (len + LINE).max(REPORT_BYTES * 8 / geometry.slots);
+    }
+
+    #[inline(always)]
+    pub fn slot_ahead(&self, geometry: &Geometry, ahead: u32) -> u32 {
+        geometry.slot_offset(self.sequence.wrapping_add(ahead))
+    }
+
+    #[inline(always)]
+    pub fn owes_report(&self) -> bool {
+        self.unreported >= REPORT_BYTES
+    }
+
+    /// Gives the producer back all that has been taken.
+    #[inline(always)]
+    pub fn report(&mut self, control: &impl Control) {
+        self.unreported = 0;
+        control.set_consumed(self.sequence, Release);
     }
 }
 

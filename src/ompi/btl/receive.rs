@@ -16,18 +16,17 @@ pub const FIRST_TAG: u16 = 256;
 
 /// Takes every tag, since 5.0's one-sided emulation fills the host's table without telling any BTL.
 pub fn listen(btl: &Btl, engine: &Engine) -> Result<()> {
-    let mut state = engine.enter();
     // SAFETY: finalize withdraws these before the BTL's state is freed. The table's entries have the series' type.
     unsafe {
         let receiver = match btl.host.series {
             Series::V4 => Callback::new(|received| deliver_to_4(received)),
             Series::V5 => Callback::new(|received| deliver_to_5(received)),
         };
-        state.set_error_handler(
+        engine.enter().set_error_handler(
             btl.member.user,
             Some(Arc::new(|endpoint, error| Btl::get().on_engine_error(endpoint, error))),
         );
-        (FIRST_TAG..FIRST_TAG + TAG_COUNT).try_for_each(|tag| state.set_receiver(btl.member.user, tag, Some(receiver)))
+        (FIRST_TAG..FIRST_TAG + TAG_COUNT).try_for_each(|tag| engine.set_receiver(btl.member.user, tag, Some(receiver)))
     }
 }
 
