@@ -87,8 +87,8 @@ pub trait Link {
 
     fn release(&mut self, lane: Lane);
 
-    /// A hint that a short fragment for this peer is likely within a hundred nanoseconds.
-    fn expect_to_send(&self, peer: PeerIndex, lane: Lane);
+    /// A hint that a fragment of about this length for this peer is likely within a hundred nanoseconds.
+    fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize);
 
     /// Whether a message from this peer has arrived and not been released.
     fn holds_message_from(&self, peer: PeerIndex) -> bool;

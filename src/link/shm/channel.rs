@@ -52,6 +52,8 @@ const PREFETCH_SLOTS: u32 = 4;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
+const LONGEST_LATE_CLAIM: u32 = 2 * KIB;
+const LARGEST_FOR_EARLY_SLOT: usize = 512;
 
 /// One lane of a channel. Callers name the lane each time, so that its offsets are constants and need no checks.
 struct LaneMemory<'a>(&'a Mapping<LEN>, Lane);
@@ -173,9 +175,24 @@ impl Outbound {
 
     /// Starts taking the line of the next slot from the receiver, so that a store soon afterwards need not wait.
     #[inline(always)]
-    pub fn claim_next_slot(&self, lane: Lane) {
+    fn claim_next_slot(&self, lane: Lane) {
         if let Some(slot) = self.lanes[lane as usize].producer.free_slot(&GEOMETRIES[lane as usize]) {
             cpu::prefetch_for_write(self.mapping.span().start().wrapping_add(slot as usize));
+        }
+    }
+
+    /// Claims the lines of a fragment that is about to be sent. The receiver's hardware prefetcher will have taken
+    /// the first of them back as it read the fragment before.
+    #[inline(always)]
+    pub fn claim_for(&mut self, lane: Lane, len: usize) {
+        if len > LARGEST_INLINE as usize {
+            let (memory, len) = (LaneMemory(&self.mapping, lane), len as u32);
+            let room = self.lanes[lane as usize].producer.room_ahead(&memory, len, len.min(LONGEST_LATE_CLAIM));
+            memory.each_line(room, cpu::prefetch_for_write);
+        }
+        // A longer fragment takes so long to write that the polling receiver would have the slot back by then.
+        if len <= LARGEST_FOR_EARLY_SLOT {
+            self.claim_next_slot(lane);
         }
     }
 

@@ -93,11 +93,15 @@ impl ShmLink {
         self.connections.get(peer)?.as_deref()
     }
 
+    #[inline(always)]
+    fn outbound(&mut self, peer: PeerIndex) -> Option<&mut Outbound> {
+        self.connections.get_mut(peer)?.as_mut()?.outbound.as_mut()
+    }
+
     #[inline(never)]
     fn claim_some_room(&mut self) {
         let Some(&(peer, lane)) = self.claimants.last() else { return };
-        let outbound = self.connections[peer].as_mut().and_then(|connection| connection.outbound.as_mut());
-        if !outbound.is_some_and(|outbound| outbound.claim_some_room(lane)) {
+        if !self.outbound(peer).is_some_and(|outbound| outbound.claim_some_room(lane)) {
             self.claimants.pop();
         }
     }
@@ -240,9 +244,9 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn expect_to_send(&self, peer: PeerIndex, lane: Lane) {
-        if let Some(outbound) = self.connection(peer).and_then(|connection| connection.outbound.as_ref()) {
-            outbound.claim_next_slot(lane);
+    fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
+        if let Some(outbound) = self.outbound(peer) {
+            outbound.claim_for(lane, len);
         }
     }
 
@@ -277,7 +281,7 @@ impl Link for ShmLink {
     }
 
     fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
-        if let Some(outbound) = self.connection(peer).and_then(|connection| connection.outbound.as_ref()) {
+        if let Some(outbound) = self.outbound(peer) {
             outbound.mark_stalled(lane);
         }
     }

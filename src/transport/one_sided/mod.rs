@@ -67,7 +67,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     fn handle(&mut self, Fragment { peer, tag, data }: Fragment) {
         // A request gets a reply, and a reply often leads to the next request.
-        self.link.expect_to_send(peer, Lane::OneSided);
+        self.link.expect_to_send(peer, Lane::OneSided, 0);
         // Nothing is done for a peer that has been given up, and its replies are for operations that have failed.
         if self.peers[peer].fate.is_none() {
             let understood = match Message::decode(tag, data) {
