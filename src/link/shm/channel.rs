@@ -1,7 +1,7 @@
 //! One direction between two engines: the layout of its memory, and the two ends of each lane's ring.
 
 use super::memory::Mapping;
-use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, Producer, Record};
+use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, LINE, Producer, Record};
 use crate::base::cpu::{self, CACHE_LINE};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
@@ -229,6 +229,8 @@ impl Outbound {
 pub struct Inbox {
     mapping: Mapping<LEN>,
     consumer: Consumer,
+    /// The line that the next fragment will take if it is like the last, and that just overflowed its slot; or 0.
+    watched: u32,
     pub peer: PeerIndex,
     /// Whether it has been read from since the poller last asked.
     pub used: bool,
@@ -238,7 +240,13 @@ impl Inbox {
     /// One for each lane.
     pub fn attach(file: &OwnedFd, peer: PeerIndex) -> Result<[Self; 2]> {
         let mapping = Mapping::attach(file)?;
-        Ok(LANES.map(|_| Self { mapping: mapping.clone(), consumer: Consumer::default(), peer, used: true }))
+        Ok(LANES.map(|_| Self {
+            mapping: mapping.clone(),
+            consumer: Consumer::default(),
+            watched: 0,
+            peer,
+            used: true,
+        }))
     }
 
     #[inline(always)]
@@ -251,13 +259,26 @@ impl Inbox {
     pub fn take(&mut self, lane: Lane, record: Record) -> Option<Span> {
         let memory = LaneMemory(&self.mapping, lane);
         let data = self.mapping.span().part(record.offset as usize, record.len as usize)?;
+        self.watched = 0;
         if record.len > LARGEST_INLINE {
+            if record.len <= LINE {
+                self.watched = record.offset + LINE;
+            }
             memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
         }
         self.consumer.take(memory.geometry(), record.len);
         let ahead = self.consumer.slot_ahead(memory.geometry(), PREFETCH_SLOTS);
         cpu::prefetch(self.mapping.span().start().wrapping_add(ahead as usize));
         Some(data)
+    }
+
+    /// Polls the watched line along with the slot, so that the two cross together and not one after the other.
+    /// With more lines than one, this only takes them from a sender that is still writing.
+    #[inline(always)]
+    pub fn watch(&self) {
+        if self.watched != 0 {
+            cpu::prefetch(self.mapping.span().start().wrapping_add(self.watched as usize));
+        }
     }
 
     #[inline(always)]

@@ -107,7 +107,7 @@ impl ShmLink {
     }
 
     /// Takes a peer that has gone one step further, from noticing to telling to forgetting.
-    fn watch(&mut self, peer: PeerIndex, probe: bool) {
+    fn check_presence(&mut self, peer: PeerIndex, probe: bool) {
         let Some(connection) = &mut self.connections[peer] else { return };
         match connection.presence {
             Presence::Alive if probe && socket::is_gone(connection.address.id) => {
@@ -223,6 +223,7 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn use_idle_moment(&mut self) {
+        self.pollers[Lane::Messages as usize].watch();
         if !self.claimants.is_empty() {
             self.claim_some_room();
         }
@@ -301,7 +302,7 @@ impl Link for ShmLink {
         if probe {
             self.next_probe = now + PROBE_INTERVAL;
         }
-        (0..self.connections.len()).for_each(|peer| self.watch(peer, probe));
+        (0..self.connections.len()).for_each(|peer| self.check_presence(peer, probe));
     }
 
     fn next_notice(&mut self) -> Option<Notice> {

@@ -160,6 +160,11 @@ impl Poller {
         }
     }
 
+    #[inline(always)]
+    pub fn watch(&self) {
+        self.current.iter().for_each(Inbox::watch);
+    }
+
     pub fn sweep(&mut self) {
         self.warm(u64::MAX);
     }

@@ -8,7 +8,7 @@
 use crate::base::cpu::CACHE_LINE;
 use std::sync::atomic::Ordering::{self, Acquire, Release};
 
-const LINE: u32 = CACHE_LINE as u32;
+pub const LINE: u32 = CACHE_LINE as u32;
 const HEADER_BYTES: u32 = 8;
 pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
 const MOST_SLOTS: usize = 128;
