@@ -7,6 +7,7 @@ use super::cpu;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[derive(Clone, Copy, Debug)]
+#[repr(C)]
 pub struct Span {
     start: *mut u8,
     len: usize,

@@ -125,7 +125,7 @@ unsafe fn submit(ferrule: *mut ferrule_t, action: Result<Action>, arguments: Arg
                 engine.enter().check_local(region(local_handle, "local_handle")?.key, local)?;
             }
             let callback = callback.map(|callback| {
-                Callback::new(move |Outcome { endpoint, status }| {
+                Callback::new(move |&Outcome { endpoint, status }| {
                     call_back(|| callback(context, endpoint.0, status as c_int))
                 })
             });

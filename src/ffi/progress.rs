@@ -5,10 +5,15 @@ use super::call::{call, call_back, call_for_count, checked_tag, refuse_in_callba
 use super::status::c_text;
 use crate::base::callback::Callback;
 use crate::base::error::Error;
-use crate::transport::{Endpoint, ErrorHandler, Received};
+use crate::transport::{Batch, Endpoint, ErrorHandler};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
+
+/// cbindgen:ignore
+// Changes with any receive callback, so that one that has been replaced gets no more of a batch.
+static EDITION: AtomicU32 = AtomicU32::new(0);
 
 /// Gets a fragment, in place and in one piece. `data` is 8-aligned, and valid only until the callback returns.
 ///
@@ -48,11 +53,22 @@ pub unsafe extern "C" fn ferrule_register(
     unsafe {
         call(ferrule, |ferrule, engine| {
             let receiver = callback.map(|callback| {
-                Callback::new(move |Received { endpoint, tag, data }| {
-                    call_back(|| callback(context, endpoint.0, tag.into(), data.start().cast(), data.len()));
+                Callback::new(move |batch: &Batch| {
+                    let edition = EDITION.load(Relaxed);
+                    for data in &batch.messages[batch.delivered.get()..] {
+                        call_back(|| {
+                            callback(context, batch.endpoint.0, batch.tag.into(), data.start().cast(), data.len())
+                        });
+                        batch.delivered.update(|count| count + 1);
+                        if EDITION.load(Relaxed) != edition {
+                            break;
+                        }
+                    }
                 })
             });
-            engine.set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)
+            engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;
+            EDITION.fetch_add(1, Relaxed);
+            Ok(())
         })
     }
 }

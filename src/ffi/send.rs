@@ -193,7 +193,7 @@ pub unsafe extern "C" fn ferrule_send(
             let first =
                 first.ok_or_else(|| Status::Invalid.because("`segments[0]` is outside the descriptor's buffer"))?;
             let callback = callback.map(|callback| {
-                Callback::new(move |Outcome { endpoint, status }| {
+                Callback::new(move |&Outcome { endpoint, status }| {
                     call_back(|| callback(context, endpoint.0, descriptor, status as c_int))
                 })
             });

@@ -45,6 +45,9 @@ pub struct Fragment {
     pub data: Span,
 }
 
+/// Fragments from one peer with one tag, in order.
+pub type Run = arrayvec::ArrayVec<Span, 16>;
+
 pub enum Notice {
     /// The peer finalized. Fragments that it sent are still delivered.
     Closed(PeerIndex),
@@ -79,8 +82,9 @@ pub trait Link {
     /// The next fragment on a lane. It stays valid until `release`, which must come before the lane's next `receive`.
     fn receive(&mut self, lane: Lane) -> Option<Fragment>;
 
-    /// After `receive`, perhaps the same peer's next fragment, if it has this tag. One `release` covers them all.
-    fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span>;
+    /// After `receive`, adds any number of the same peer's next fragments that have this tag.
+    /// One `release` covers them all.
+    fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run);
 
     /// After `receive`, whether it is cheap to see that nothing else has arrived.
     fn is_drained(&self, lane: Lane) -> bool;

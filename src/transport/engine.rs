@@ -14,7 +14,7 @@ use crate::link::shm::{Listener, Mailbox, ShmLink};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicBool;
 
 pub struct State {
     transport: Transport<ShmLink, SystemClock>,
@@ -54,8 +54,6 @@ pub struct Engine {
     pub(super) gate: Gate<State>,
     pub(super) mailbox: Mailbox,
     pub(super) woken: AtomicBool,
-    /// Changes with any receive callback, so that a batch under way looks its own up again.
-    pub(super) receivers_edition: AtomicU32,
     pub address: Address,
     pub settings: Settings,
     /// The sockets by which peers see that this process lives.
@@ -79,8 +77,7 @@ impl Engine {
             gate.allow_threads();
         }
         let (woken, sockets) = (AtomicBool::new(false), listener.sockets());
-        let engine =
-            Arc::new(Self { gate, mailbox, woken, receivers_edition: AtomicU32::new(0), address, settings, sockets });
+        let engine = Arc::new(Self { gate, mailbox, woken, address, settings, sockets });
         Ok((engine.clone(), Service::start(engine, listener)?))
     }
 

@@ -6,16 +6,19 @@ use crate::base::callback::Callback;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::pool::{Block, Holder};
-use crate::base::span::Span;
-use crate::link::{Fragment, Lane, Link, TAGS};
+use crate::link::{Fragment, Lane, Link, Run, TAGS};
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-#[derive(Clone, Copy)]
-pub struct Received {
+/// Messages from one peer with one tag, which are handed over together.
+#[derive(Default)]
+pub struct Batch {
     pub endpoint: Endpoint,
     pub tag: u16,
-    pub data: Span,
+    pub messages: Run,
+    /// How many the receiver has handled. If it leaves this short, the tag's receiver is looked up for the rest.
+    pub delivered: Cell<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -31,7 +34,7 @@ pub struct Completion {
     pub callback: Option<Callback<Outcome, 6>>,
 }
 
-pub type ReceiveCallback = Callback<Received, 2>;
+pub type ReceiveCallback = Callback<Batch, 2>;
 pub type ErrorHandler = Arc<dyn Fn(Option<Endpoint>, &Error) + Send + Sync>;
 
 /// What becomes of a send's block.
@@ -131,7 +134,7 @@ impl ErrorEvent {
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    pub(super) fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
+    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
         let receiver = &mut self.events.receivers[usize::from(tag)];
         if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
             return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
@@ -193,15 +196,18 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// `release_messages` must follow.
+    /// Starts a batch anew with the next message, if there is one. `release_messages` must follow.
     #[inline(always)]
-    pub fn next_message(&mut self) -> Option<Received> {
-        let Fragment { peer, tag, data } = self.link.receive(Lane::Messages)?;
-        Some(Received { endpoint: self.peers[peer].endpoint, tag, data })
+    pub fn next_message(&mut self, batch: &mut Batch) -> bool {
+        let Some(Fragment { peer, tag, data }) = self.link.receive(Lane::Messages) else { return false };
+        (batch.endpoint, batch.tag, batch.delivered) = (self.peers[peer].endpoint, tag, Cell::new(0));
+        batch.messages.clear();
+        batch.messages.push(data);
+        true
     }
 
     #[inline(always)]
-    pub fn receiver_of(&mut self, Received { endpoint, tag, .. }: Received) -> Option<ReceiveCallback> {
+    pub fn receiver_of(&mut self, &Batch { endpoint, tag, .. }: &Batch) -> Option<ReceiveCallback> {
         match self.events.receivers[usize::from(tag) % TAGS] {
             Receiver::Host(_, callback) => Some(callback),
             _ => {

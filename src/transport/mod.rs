@@ -20,7 +20,7 @@ mod wait;
 
 pub use counters::COUNTER_NAMES;
 pub use engine::Engine;
-pub use events::{Completion, ErrorHandler, Outcome, Received};
+pub use events::{Batch, Completion, ErrorHandler, Outcome};
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use peers::Endpoint;
 pub use send::{Outgoing, Sent};

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
 /// A peer's index, with a generation above it so that a stale number is caught. Never 0, and always below 2^62.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub u64);
 
 impl Endpoint {

@@ -1,17 +1,12 @@
 //! The poll: what is due is taken under the gate, and the host's callbacks run outside it.
 
 use super::engine::{Engine, State};
-use super::events::ReceiveCallback;
-use super::{Received, User};
-use crate::base::error::Result;
+use super::events::Batch;
 use crate::base::gate::Guard;
 use crate::link::{Lane, Link};
-use std::sync::atomic::Ordering::Relaxed;
 
 /// So that a flood from peers does not keep progress from returning.
 const MESSAGES_PER_POLL: usize = 64;
-/// Messages that have piled up are handed over in batches, with one pass through the gate for each.
-const MESSAGES_PER_BATCH: usize = 16;
 
 impl Engine {
     /// Does what can be done without waiting, and returns how much that was.
@@ -23,13 +18,12 @@ impl Engine {
         if state.has_chores() {
             (state, done) = self.do_chores(state);
         }
-        if !state.is_delivering()
-            && let Some(message) = state.next_message()
-        {
+        let mut batch = Batch::default();
+        if !state.is_delivering() && state.next_message(&mut batch) {
             if state.link.is_drained(Lane::Messages) {
-                (state, done) = (self.deliver_alone(state, message), done + 1);
+                (state, done) = (self.deliver_alone(state, &batch), done + 1);
             } else {
-                (state, done) = self.deliver_in_batches(state, message, done);
+                (state, done) = self.deliver_in_batches(state, &mut batch, done);
             }
         }
         if done == 0 {
@@ -42,58 +36,40 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn deliver_alone<'a>(&'a self, mut state: Guard<'a, State>, message: Received) -> Guard<'a, State> {
-        if let Some(receiver) = state.receiver_of(message) {
-            state = self.outside(state, || receiver.call(message));
+    fn deliver_alone<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
+        let len = batch.messages[0].len();
+        if let Some(receiver) = state.receiver_of(batch) {
+            state = self.outside(state, || receiver.call(batch));
         }
         // A lone message is often answered in kind, about as soon as this hint can take effect.
-        state.link.expect_to_send(message.endpoint.index(), Lane::Messages, message.data.len());
-        state.release_messages(1, message.data.len());
+        state.link.expect_to_send(batch.endpoint.index(), Lane::Messages, len);
+        state.release_messages(1, len);
         state
     }
 
+    /// Messages that have piled up cost one pass through the gate for each batch.
     #[inline(never)]
     fn deliver_in_batches<'a>(
         &'a self,
         mut state: Guard<'a, State>,
-        mut first: Received,
+        batch: &mut Batch,
         mut done: usize,
     ) -> (Guard<'a, State>, usize) {
         let enough = done + MESSAGES_PER_POLL;
         loop {
-            let (mut batch, mut count, mut bytes) = ([first.data; MESSAGES_PER_BATCH], 1, first.data.len());
-            while count < batch.len()
-                && let Some(data) = state.link.receive_alike(Lane::Messages, first.tag)
+            state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
+            let count = batch.messages.len();
+            while batch.delivered.get() < count
+                && let Some(receiver) = state.receiver_of(batch)
             {
-                batch[count] = data;
-                (count, bytes) = (count + 1, bytes + data.len());
+                state = self.outside(state, || receiver.call(batch));
             }
-            let mut waiting = batch[..count].iter();
-            while waiting.len() > 0
-                && let Some(receiver) = state.receiver_of(first)
-            {
-                let edition = self.receivers_edition.load(Relaxed);
-                state = self.outside(state, || {
-                    for &data in waiting.by_ref() {
-                        receiver.call(Received { data, ..first });
-                        if self.receivers_edition.load(Relaxed) != edition {
-                            break;
-                        }
-                    }
-                });
-            }
-            state.release_messages(count, bytes);
+            state.release_messages(count, batch.messages.iter().map(|message| message.len()).sum());
             done += count;
-            let Some(next) = (done < enough).then(|| state.next_message()).flatten() else { return (state, done) };
-            first = next;
+            if done >= enough || !state.next_message(batch) {
+                return (state, done);
+            }
         }
-    }
-
-    /// `None` removes the receiver. It is not called again, even for messages that are being delivered.
-    pub fn set_receiver(&self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
-        let mut state = self.enter();
-        self.receivers_edition.fetch_add(1, Relaxed);
-        state.set_receiver(user, tag, callback)
     }
 
     #[inline(never)]
@@ -111,7 +87,7 @@ impl Engine {
         for _ in 0..state.events.completions_waiting() {
             let Some(finished) = state.next_completion() else { break };
             if let Some(callback) = &finished.completion.callback {
-                state = self.outside(state, || callback.call(finished.outcome));
+                state = self.outside(state, || callback.call(&finished.outcome));
             }
             state.settle(finished.disposal);
             done += 1;

@@ -6,7 +6,7 @@ use crate::base::cpu::{self, CACHE_LINE};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::link::{LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, PeerIndex};
+use crate::link::{LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, PeerIndex, Run};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{self, Relaxed};
@@ -47,7 +47,7 @@ const _: () = assert!(
 
 /// The receiver starts fetching this much of a fragment while the host is still reading its header.
 const PREFETCH_BYTES: u32 = KIB + 64;
-/// It also fetches the slot this far ahead, in case the sender is ahead too.
+/// In a run of short fragments, it fetches the slot this far ahead.
 const PREFETCH_SLOTS: u32 = 4;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
@@ -267,9 +267,22 @@ impl Inbox {
             memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
         }
         self.consumer.take(memory.geometry(), record.len);
-        let ahead = self.consumer.slot_ahead(memory.geometry(), PREFETCH_SLOTS);
-        cpu::prefetch(self.mapping.span().start().wrapping_add(ahead as usize));
         Some(data)
+    }
+
+    /// Adds the short fragments with this tag that come next, while there is room in `run`.
+    #[inline(always)]
+    pub fn take_run(&mut self, lane: Lane, tag: u16, run: &mut Run) {
+        let channel = self.mapping.span();
+        self.consumer.take_inline_run(
+            &LaneMemory(&self.mapping, lane),
+            tag,
+            run.remaining_capacity() as u32,
+            |record| {
+                cpu::prefetch(channel.start().wrapping_add((record.offset + PREFETCH_SLOTS * LINE) as usize));
+                run.push(channel.skip(record.offset as usize).take(record.len as usize));
+            },
+        );
     }
 
     /// Polls the watched line along with the slot, so that the two cross together and not one after the other.

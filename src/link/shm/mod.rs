@@ -16,7 +16,7 @@ pub use socket::ring_bell;
 
 use super::address::Address;
 use super::region::RegionHandle;
-use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex};
+use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
@@ -235,8 +235,8 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span> {
-        self.pollers[lane as usize].receive_alike(lane, tag)
+    fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
+        self.pollers[lane as usize].receive_alike(lane, tag, run);
     }
 
     #[inline(always)]

@@ -6,8 +6,7 @@
 
 use super::channel::Inbox;
 use super::mailbox::Mailbox;
-use crate::base::span::Span;
-use crate::link::{Fragment, Lane, PeerIndex, TAGS};
+use crate::link::{Fragment, Lane, PeerIndex, Run, TAGS};
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
@@ -78,10 +77,10 @@ impl Poller {
     }
 
     #[inline(always)]
-    pub fn receive_alike(&mut self, lane: Lane, tag: u16) -> Option<Span> {
-        // Long fragments go one at a time, so that the sender can refill the space of each.
-        let inbox = self.current.as_mut().filter(|inbox| !inbox.owes_report())?;
-        inbox.take(lane, inbox.peek(lane).filter(|record| record.tag == tag)?)
+    pub fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
+        if let Some(inbox) = &mut self.current {
+            inbox.take_run(lane, tag, run);
+        }
     }
 
     #[inline(always)]

@@ -55,6 +55,12 @@ impl Geometry {
         len > self.largest_small
     }
 
+    /// What a fragment counts for at least, in bytes, towards the consumer's next report.
+    #[inline(always)]
+    fn least_weight(&self) -> u32 {
+        REPORT_BYTES * 8 / self.slots
+    }
+
     /// Differs from the lap before, and on the first lap from the zero that memory starts with.
     #[inline(always)]
     fn lap(&self, sequence: u32) -> u64 {
@@ -210,7 +216,7 @@ impl Producer {
 #[derive(Default)]
 pub struct Consumer {
     sequence: u32,
-    /// Bytes consumed and not reported. A fragment counts for at least its share of an eighth of the slots.
+    /// Bytes consumed and not reported.
     unreported: u32,
 }
 
@@ -227,12 +233,27 @@ impl Consumer {
     #[inline(always)]
     pub fn take(&mut self, geometry: &Geometry, len: u32) {
         self.sequence = self.sequence.wrapping_add(1);
-        self.unreported += (len + LINE).max(REPORT_BYTES * 8 / geometry.slots);
+        self.unreported += (len + LINE).max(geometry.least_weight());
     }
 
+    /// Takes up to `most` fragments that lie in their slots and have this tag, giving `each` their records.
     #[inline(always)]
-    pub fn slot_ahead(&self, geometry: &Geometry, ahead: u32) -> u32 {
-        geometry.slot_offset(self.sequence.wrapping_add(ahead))
+    pub fn take_inline_run(&mut self, control: &impl Control, tag: u16, most: u32, mut each: impl FnMut(Record)) {
+        let (geometry, first) = (control.geometry(), self.sequence);
+        let mut count = 0;
+        while count < most {
+            let sequence = first.wrapping_add(count);
+            let slot = geometry.slot_offset(sequence);
+            let header = control.header(slot, Acquire);
+            let record = Record { tag, len: Record::decode(header).len & (LINE - 1), offset: slot + HEADER_BYTES };
+            if header != record.encode(geometry.lap(sequence)) || record.len > LARGEST_INLINE {
+                break;
+            }
+            each(record);
+            count += 1;
+        }
+        self.sequence = first.wrapping_add(count);
+        self.unreported += count * geometry.least_weight();
     }
 
     #[inline(always)]

@@ -63,7 +63,7 @@ unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
     // SAFETY: the caller's promise. The local buffer and the callback's arguments last until completion.
     unsafe {
         let btl = Btl::get();
-        let callback = Callback::new(move |Outcome { status, .. }| match (status, done) {
+        let callback = Callback::new(move |&Outcome { status, .. }| match (status, done) {
             (Status::Ok, Some(done)) => {
                 done(Btl::get().module(endpoint.role()), endpoint, start, local_handle, context, data, SUCCESS)
             }

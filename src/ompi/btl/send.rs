@@ -107,7 +107,7 @@ pub unsafe extern "C" fn send(
             *descriptor.cast::<Fragment>().as_ptr();
         let [own, other] = segments.map(|segment| Span::new(segment.address, segment.len));
         let callback = callback.map(|callback| {
-            Callback::new(move |outcome: Outcome| {
+            Callback::new(move |outcome: &Outcome| {
                 callback(module, endpoint, descriptor.as_ptr(), code_of(outcome.status))
             })
         });
