@@ -9,6 +9,8 @@ mod poller;
 mod ring;
 mod single_copy;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 pub use listener::{Greeting, Listener};
 pub use mailbox::Mailbox;

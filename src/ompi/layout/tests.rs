@@ -1,1 +1,113 @@
+//! The table against the internal headers of the system's Open MPI 4.1, which Debian's libopenmpi-dev ships.
+//! 5.0's own types are exercised by the MPI tests, as conda-forge ships no such headers.
 
+use super::*;
+use std::io::Write;
+use std::mem::offset_of;
+use std::process::{Command, Stdio};
+
+macro_rules! fields {
+    ($ours:ty = $theirs:literal: $($field:ident $name:literal),*) => {
+        vec![$((format!("offsetof({}, {})", $theirs, $name), offset_of!($ours, $field) as i64)),*]
+    };
+}
+
+macro_rules! values {
+    ($($ours:expr => $theirs:literal),*) => { vec![$(($theirs.to_owned(), $ours as i64)),*] };
+}
+
+#[rustfmt::skip]
+fn claims() -> Vec<(String, i64)> {
+    [
+        fields!(Class = "opal_class_t": destructors "cls_destruct_array", instance_size "cls_sizeof"),
+        fields!(ProcName = "opal_process_name_t": job "jobid", rank "vpid"),
+        fields!(Proc = "opal_proc_t": name "proc_name", locality "proc_flags"),
+        fields!(Datatype = "opal_datatype_t": true_lower_bound "true_lb"),
+        fields!(Convertor = "opal_convertor_t": flags "flags", total "local_size", datatype "pDesc", base "pBaseBuf",
+            converted "bConverted"),
+        fields!(Segment = "mca_btl_base_segment_t": address "seg_addr", len "seg_len"),
+        fields!(Descriptor = "mca_btl_base_descriptor_t": segments "des_segments", segment_count "des_segment_count",
+            callback "des_cbfunc", data "des_cbdata", context "des_context", flags "des_flags", order "order"),
+        fields!(Trigger<Receive4> = "mca_btl_active_message_callback_t": function "cbfunc", data "cbdata"),
+        fields!(Component = "mca_btl_base_component_t": project "btl_version.mca_project_name",
+            project_version "btl_version.mca_project_major_version", framework "btl_version.mca_type_name",
+            framework_version "btl_version.mca_type_major_version", name "btl_version.mca_component_name",
+            version "btl_version.mca_component_major_version", open_close_query "btl_version.mca_open_component",
+            register "btl_version.mca_register_component_params", init "btl_init", progress "btl_progress"),
+        fields!(Module = "mca_btl_base_module_t": component "btl_component", eager_limit "btl_eager_limit",
+            rendezvous_eager_limit "btl_rndv_eager_limit", max_send_size "btl_max_send_size",
+            pipeline_send_length "btl_rdma_pipeline_send_length", pipeline_fragment_size "btl_rdma_pipeline_frag_size",
+            min_pipeline_size "btl_min_rdma_pipeline_size", exclusivity "btl_exclusivity", latency "btl_latency",
+            bandwidth "btl_bandwidth", flags "btl_flags", atomic_flags "btl_atomic_flags",
+            handle_size "btl_registration_handle_size", get_limit "btl_get_limit", get_alignment "btl_get_alignment",
+            put_limit "btl_put_limit", put_alignment "btl_put_alignment",
+            get_registration_threshold "btl_get_local_registration_threshold",
+            put_registration_threshold "btl_put_local_registration_threshold", add_procs "btl_add_procs",
+            del_procs "btl_del_procs", register "btl_register", finalize "btl_finalize", alloc "btl_alloc",
+            free "btl_free", prepare_src "btl_prepare_src", send "btl_send", sendi "btl_sendi", put "btl_put",
+            get "btl_get", dump "btl_dump", atomic_op "btl_atomic_op", atomic_fop "btl_atomic_fop",
+            atomic_cswap "btl_atomic_cswap", register_mem "btl_register_mem", deregister_mem "btl_deregister_mem",
+            memory_pool "btl_mpool", register_error "btl_register_error", tail "btl_ft_event"),
+        fields!(OpalValue = "opal_value_t": class "super.super.obj_class", key "key", kind "type", size "data.bo.size",
+            bytes "data.bo.bytes"),
+        fields!(OpalPmix = "opal_pmix_base_module_t": put "put", get "get"),
+        values!(size_of::<Component>() => "sizeof(mca_btl_base_component_t)", size_of::<OpalValue>() => "sizeof(opal_value_t)",
+            size_of::<Trigger<Receive4>>() => "sizeof(mca_btl_active_message_callback_t)",
+            CLASS_SIZES[0].1[0][0] => "sizeof(opal_object_t)", CLASS_SIZES[1].1[0][0] => "sizeof(mca_btl_base_descriptor_t)",
+            CLASS_SIZES[2].1[0][0] => "sizeof(opal_convertor_t)", CLASS_SIZES[3].1[0][0] => "sizeof(opal_proc_t)"),
+        values!(SUCCESS => "OPAL_SUCCESS", ERROR => "OPAL_ERROR", ERR_OUT_OF_RESOURCE => "OPAL_ERR_OUT_OF_RESOURCE",
+            ERR_BAD_PARAM => "OPAL_ERR_BAD_PARAM", ERR_NOT_SUPPORTED => "OPAL_ERR_NOT_SUPPORTED",
+            ERR_UNREACH => "OPAL_ERR_UNREACH", ERR_NOT_AVAILABLE => "OPAL_ERR_NOT_AVAILABLE"),
+        values!(FLAG_SEND => "MCA_BTL_FLAGS_SEND", FLAG_PUT => "MCA_BTL_FLAGS_PUT", FLAG_GET => "MCA_BTL_FLAGS_GET",
+            FLAG_ATOMIC_OPS => "MCA_BTL_FLAGS_ATOMIC_OPS", FLAG_ATOMIC_FOPS => "MCA_BTL_FLAGS_ATOMIC_FOPS",
+            ATOMICS_SUPPORTED => "CAN(ADD) | CAN(AND) | CAN(OR) | CAN(XOR) | CAN(LAND) | CAN(LOR) | CAN(LXOR) | CAN(SWAP) \
+                                  | CAN(32BIT) | CAN(CSWAP)",
+            ATOMIC_32BIT => "MCA_BTL_ATOMIC_FLAG_32BIT", ATOMIC_ADD => "MCA_BTL_ATOMIC_ADD",
+            ATOMIC_AND => "MCA_BTL_ATOMIC_AND", ATOMIC_OR => "MCA_BTL_ATOMIC_OR", ATOMIC_XOR => "MCA_BTL_ATOMIC_XOR",
+            ATOMIC_LAND => "MCA_BTL_ATOMIC_LAND", ATOMIC_LOR => "MCA_BTL_ATOMIC_LOR", ATOMIC_LXOR => "MCA_BTL_ATOMIC_LXOR",
+            ATOMIC_SWAP => "MCA_BTL_ATOMIC_SWAP", crate::link::region::REMOTE_READ => "MCA_BTL_REG_FLAG_REMOTE_READ",
+            crate::link::region::REMOTE_WRITE => "MCA_BTL_REG_FLAG_REMOTE_WRITE",
+            crate::link::region::REMOTE_ATOMIC => "MCA_BTL_REG_FLAG_REMOTE_ATOMIC"),
+        values!(DESCRIPTOR_OWNERSHIP => "MCA_BTL_DES_FLAGS_BTL_OWNERSHIP", NO_ORDER => "MCA_BTL_NO_ORDER",
+            DESCRIPTOR_ALWAYS_CALLBACK => "MCA_BTL_DES_SEND_ALWAYS_CALLBACK", TAG_COUNT => "MCA_BTL_TAG_MAX",
+            ERROR_FATAL => "MCA_BTL_ERROR_FLAGS_FATAL", EXCLUSIVITY_HIGH => "MCA_BTL_EXCLUSIVITY_HIGH",
+            PROC_ON_NODE => "OPAL_PROC_ON_HOST", CONVERTOR_NO_OP => "CONVERTOR_NO_OP", CONVERTOR_DEVICE => "CONVERTOR_CUDA",
+            CONVERTOR_COMPLETED => "CONVERTOR_COMPLETED", CONVERTOR_UNIFIED => "CONVERTOR_CUDA_UNIFIED",
+            VARIABLE_STRING => "MCA_BASE_VAR_TYPE_STRING", VARIABLE_SCOPE_READONLY => "MCA_BASE_VAR_SCOPE_READONLY",
+            INFO_LEVEL_1 => "OPAL_INFO_LVL_1", SCOPE_GLOBAL => "OPAL_PMIX_GLOBAL", OPAL_BYTE_OBJECT => "OPAL_BYTE_OBJECT"),
+        vec![(format!("sizeof(mca_btl_base_module_t) + 24 <= {}", size_of::<Module>()), 1)],
+    ]
+    .concat()
+}
+
+/// The compiler's complaints about the claims.
+fn complaints(claims: &[(String, i64)]) -> String {
+    let mut source = "#include <stddef.h>\n#include \"opal_config.h\"\n#include \"opal/mca/btl/btl.h\"\n\
+                      #include \"opal/mca/pmix/pmix.h\"\n#define CAN(op) MCA_BTL_ATOMIC_SUPPORTS_##op\n"
+        .to_owned();
+    source.extend(claims.iter().map(|(theirs, ours)| format!("_Static_assert(({theirs}) == {ours}, \"{theirs}\");\n")));
+    let mut compiler = Command::new("mpicc.openmpi");
+    let compiler = compiler.args(["-fsyntax-only", "-w", "-x", "c", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
+    let mut compiler = compiler.spawn().expect("libopenmpi-dev is installed");
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    String::from_utf8(compiler.wait_with_output().unwrap().stderr).unwrap()
+}
+
+#[test]
+fn the_table_matches_the_headers() {
+    let complaints = complaints(&claims());
+    assert!(complaints.is_empty(), "{complaints}");
+}
+
+#[test]
+fn a_wrong_offset_would_be_noticed() {
+    assert!(complaints(&fields!(Proc = "opal_proc_t": name "proc_flags")).contains("static assertion failed"));
+}
+
+#[test]
+fn a_span_can_be_passed_as_a_segment() {
+    let span = crate::base::span::Span::leak(&[1, 2, 3]);
+    // SAFETY: both are two words, as the compiler checks.
+    let segment: Segment = unsafe { std::mem::transmute(span) };
+    assert_eq!((segment.address, segment.len), (span.start(), 3));
+}

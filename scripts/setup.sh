@@ -1,0 +1,93 @@
+#!/usr/bin/env bash
+# Gets what a make target lacks, and says so.  Usage: setup.sh build|demo|check|test|bench
+# Needs FERRULE_CACHE and OMPI5_PREFIX, which the Makefile sets.
+set -euo pipefail
+goal=$1
+here=$(dirname "$(realpath "$0")")
+missing=()
+
+say() { echo "setup: $*" >&2; }
+fail() { say "$@"; exit 1; }
+
+# need PACKAGE COMMAND...: the Debian package is missing if the command fails.
+need() {
+    "${@:2}" >/dev/null 2>&1 || missing+=("$1")
+}
+
+has_open_mpi() { command -v "$1.openmpi" || "$1" "$2" 2>&1 | grep -q 'Open MPI'; }
+
+install_missing() {
+    ((${#missing[@]})) || return 0
+    command -v apt-get >/dev/null || fail "please install your system's equivalent of: ${missing[*]}"
+    local as_root=()
+    if ((EUID != 0)); then
+        command -v sudo >/dev/null || fail "please run, as root: apt-get install ${missing[*]}"
+        as_root=(sudo)
+    fi
+    say "installing ${missing[*]}${as_root[*]:+ through sudo}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+install_python_tools() {
+    local venv=$FERRULE_CACHE/venv
+    cmp -s "$here/requirements.txt" "$venv/requirements.txt" && return
+    say "installing the Python test tools in $venv"
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install -q -r "$here/requirements.txt"
+    cp "$here/requirements.txt" "$venv/"
+}
+
+# The wheel has the module and the source archive has its tests.
+install_mpi4py_tests() {
+    local release
+    release=$(grep '^mpi4py==' "$here/requirements.txt")
+    local tests=$FERRULE_CACHE/mpi4py-${release#*==}
+    [[ -d $tests ]] && return
+    say "downloading the test suite of $release"
+    local scratch
+    scratch=$(mktemp -d "$FERRULE_CACHE/download.XXXXXX")
+    "$FERRULE_CACHE/venv/bin/pip" download -q --no-deps --no-binary mpi4py -d "$scratch" "$release"
+    tar -xzf "$scratch"/mpi4py-*.tar.gz -C "$scratch"
+    mv "$scratch/$(basename "$tests")" "$tests"
+    rm -r "$scratch"
+}
+
+install_open_mpi_5() {
+    [[ -x $OMPI5_PREFIX/bin/mpirun ]] && return
+    [[ $OMPI5_PREFIX == "$FERRULE_CACHE/ompi5" ]] || fail "OMPI5_PREFIX is $OMPI5_PREFIX, which has no bin/mpirun"
+    command -v micromamba >/dev/null || fail "Open MPI 5.0 is needed too: set OMPI5_PREFIX, or put micromamba on PATH"
+    say "installing conda-forge's Open MPI 5.0 in $OMPI5_PREFIX"
+    rm -rf "$OMPI5_PREFIX"
+    micromamba create -q -y -p "$OMPI5_PREFIX" --override-channels -c conda-forge 'openmpi=5.0' ucx >/dev/null
+}
+
+command -v cargo >/dev/null || fail "Rust is needed: see https://rustup.rs"
+need gcc command -v cc
+need libc6-dev cc -E -include stdio.h -x c /dev/null
+if [[ $goal != build ]]; then
+    need python3 command -v python3
+    need openmpi-bin has_open_mpi mpirun --version
+    need libopenmpi-dev has_open_mpi mpicc --showme:version
+fi
+if [[ $goal == check || $goal == test ]]; then
+    need python3-venv python3 -c 'import ensurepip'
+    need shellcheck command -v shellcheck
+fi
+if [[ $goal == test ]]; then
+    need netpipe-openmpi command -v NPopenmpi
+    need hpcc command -v hpcc
+    need valgrind command -v valgrind
+    need pkg-config command -v pkg-config
+    need iproute2 command -v ip
+fi
+if [[ $goal == bench ]]; then
+    need mpich command -v mpirun.mpich
+    need libmpich-dev pkg-config --exists mpich
+fi
+install_missing
+
+case $goal in check | test | bench) mkdir -p "$FERRULE_CACHE" ;; esac
+case $goal in check | test) install_python_tools ;; esac
+case $goal in test) install_mpi4py_tests ;; esac
+case $goal in test | bench) install_open_mpi_5 ;; esac

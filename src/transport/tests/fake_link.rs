@@ -1,0 +1,126 @@
+//! A link that is a pair of short queues, and a clock that the test moves.
+
+use crate::base::clock::Clock;
+use crate::base::error::Result;
+use crate::base::span::Span;
+use crate::link::address::Address;
+use crate::link::region::RegionHandle;
+use crate::link::{Destination, Direction, Fragment, Lane, Link, Notice, PeerIndex, Run};
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+#[derive(Clone, Default)]
+pub struct FakeClock(pub Rc<Cell<Duration>>);
+
+impl Clock for FakeClock {
+    fn now(&self) -> Duration {
+        self.0.get()
+    }
+}
+
+pub type Queues = Rc<RefCell<[VecDeque<(u16, Vec<u8>)>; 2]>>;
+
+/// Its only peer has index 0.
+#[derive(Default)]
+pub struct FakeLink {
+    pub outgoing: Queues,
+    pub incoming: Queues,
+    pub capacity: usize,
+    /// Transfers of at least this size are copied directly.
+    pub direct_from: Option<usize>,
+    pub notices: VecDeque<Notice>,
+    pub nudges: usize,
+}
+
+fn view(bytes: &[u8]) -> Span {
+    // SAFETY: a queued fragment stays where it is until it is released.
+    unsafe { Span::new(bytes.as_ptr(), bytes.len()) }
+}
+
+impl Link for FakeLink {
+    fn reaches(&self, _: &Address) -> Result<()> {
+        Ok(())
+    }
+
+    fn knows(&self, _: PeerIndex) -> bool {
+        false
+    }
+
+    fn describe(&self, _: PeerIndex) -> String {
+        "fake".into()
+    }
+
+    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        let queue = &mut self.outgoing.borrow_mut()[to.lane as usize];
+        let has_room = queue.len() < self.capacity;
+        if has_room {
+            let mut bytes = vec![0; len];
+            // SAFETY: the vector outlives the span.
+            fill(unsafe { Span::new(bytes.as_mut_ptr(), len) });
+            queue.push_back((tag, bytes));
+        }
+        Ok(has_room)
+    }
+
+    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, [first, second]: [Span; 2]) -> bool {
+        let to = Destination { peer, address: &crate::link::address::tests::example(0), lane: Lane::Messages };
+        self.send(to, tag, first.len() + second.len(), |room| _ = room.append(first).append(second)).unwrap()
+    }
+
+    fn has_fragment(&mut self, lane: Lane) -> bool {
+        !self.incoming.borrow()[lane as usize].is_empty()
+    }
+
+    fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        self.incoming.borrow()[lane as usize].front().map(|(tag, bytes)| Fragment {
+            peer: 0,
+            tag: *tag,
+            data: view(bytes),
+        })
+    }
+
+    fn release(&mut self, lane: Lane) {
+        self.incoming.borrow_mut()[lane as usize].pop_front();
+    }
+
+    fn holds_message_from(&self, _: PeerIndex) -> bool {
+        !self.incoming.borrow()[Lane::Messages as usize].is_empty()
+    }
+
+    fn copy_directly(&mut self, _: PeerIndex, way: Direction, local: Span, at: u64, _: &RegionHandle) -> bool {
+        let direct = self.direct_from.is_some_and(|least| local.len() >= least);
+        // SAFETY: both ends are in this process, and the tests' regions live for ever.
+        let remote = unsafe { Span::new(std::ptr::with_exposed_provenance(at as usize), local.len()) };
+        match way {
+            Direction::Put if direct => _ = remote.append(local),
+            Direction::Get if direct => _ = local.append(remote),
+            _ => {}
+        }
+        direct
+    }
+
+    fn nudge(&mut self, _: PeerIndex) {
+        self.nudges += 1;
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    fn is_drained(&self, _: Lane) -> bool {
+        false
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        false
+    }
+
+    fn use_idle_moment(&mut self) {}
+    fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
+    fn expect_to_send(&mut self, _: PeerIndex, _: Lane, _: usize) {}
+    fn expose(&mut self, _: u32, _: Option<&RegionHandle>) {}
+    fn wake_on_room(&mut self, _: PeerIndex, _: Lane) {}
+    fn maintain(&mut self, _: Duration) {}
+}
