@@ -83,7 +83,7 @@ if [[ $goal == test ]]; then
 fi
 if [[ $goal == bench ]]; then
     need mpich command -v mpirun.mpich
-    need libmpich-dev pkg-config --exists mpich
+    need libmpich-dev mpicc.mpich -E -include mpi.h -x c /dev/null
 fi
 install_missing
 

@@ -43,7 +43,7 @@ settings! {
         "Size of the fragments in which Open MPI sends longer messages, up to max_send_size";
     SingleCopy "single_copy" = "on", Kind::Switch,
         "Let put and get copy straight between processes where the kernel allows it";
-    SingleCopyMin "single_copy_min" = "8k", Kind::Bytes { least: 1, most: 1 << 40 },
+    SingleCopyMin "single_copy_min" = "1k", Kind::Bytes { least: 1, most: 1 << 40 },
         "Smallest put or get that uses single copy";
     SingleCopySends "single_copy_sends" = "off", Kind::Switch,
         "Have Open MPI fetch messages above eager_limit with get instead of pipelining them";

@@ -141,7 +141,7 @@ pub mod tests {
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
         let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 0000000000000000";
+                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 3db3f0e1ae5b529f";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

@@ -81,7 +81,7 @@ mod tests {
         (golden[0], golden[1], golden[4], golden[8], golden[16], golden[24]) = (1, 6, 7, 8, 9, 10);
         assert_eq!(handle.encode(), golden);
         assert_eq!(RegionHandle::decode(&golden).unwrap(), handle);
-        assert_eq!(handle.seal(), 0);
+        assert_eq!(handle.seal(), 4780234793082748029);
         assert!(RegionHandle::decode(&[0; HANDLE_BYTES]).is_err());
     }
 

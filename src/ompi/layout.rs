@@ -40,7 +40,7 @@ pub const TAG_COUNT: u16 = 255;
 pub const ERROR_FATAL: i32 = 1;
 /// That of btl/self, vader and sm.
 pub const EXCLUSIVITY_HIGH: u32 = 65536;
-pub const PROC_ON_NODE: u16 = 0x8;
+pub const PROC_ON_HOST: u16 = 0x4;
 
 pub const CONVERTOR_NO_OP: u32 = 0x10_0000;
 pub const CONVERTOR_DEVICE: u32 = 0x40_0000;

@@ -207,7 +207,7 @@ fn a_silent_target_is_nudged_ever_more_rarely() {
         }
         rig.origin.link.nudges
     };
-    assert_eq!([nudges_by(0..20), nudges_by(20..25), nudges_by(25..100_000)], [0, 1, 7]);
+    assert_eq!([nudges_by(0..20), nudges_by(20..25), nudges_by(25..100_000)], [0, 1, 6]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use super::{Btl, Role};
 use crate::base::error::{Result, Status, tell_user};
 use crate::link::address::Address;
-use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_NODE, Proc, ProcName, SUCCESS};
+use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
 use crate::transport::{Endpoint, Engine};
 use parking_lot::Mutex;
 use std::collections::HashMap;
@@ -88,7 +88,7 @@ pub unsafe extern "C" fn add_procs(
                 if role == Role::Local && name == btl.own_name() {
                     continue;
                 }
-                let reached = btl.reach(engine, name, (*proc).locality & PROC_ON_NODE != 0);
+                let reached = btl.reach(engine, name, (*proc).locality & PROC_ON_HOST != 0);
                 let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);
                 if role == Role::Local && (btl.member.verbose >= 1 || other_version) {
                     btl.tell_path(engine, name, &reached);

@@ -1,0 +1,180 @@
+/* ferrule under the restrictions of containers and batch systems, which each rank puts on itself. */
+#include "harness.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+enum { NOBODY = 65534 };
+
+void forbid(int system_call, int error) {
+    struct sock_filter code[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, system_call, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    CHECK(!prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0));
+    CHECK(!syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &(struct sock_fprog){4, code}));
+}
+
+/* Returns how many bytes went by single copy. */
+static uint64_t put_and_get_back(void) {
+    static char memory[MIB], local[MIB];
+    static unsigned seed;
+    struct window windows[2];
+    uint64_t before = counter("single_copy_bytes");
+    share_window(memory, MIB, FERRULE_ACCESS_ALL, windows);
+    /* Single copy starts once the peer has greeted back. */
+    fetch_add(!rank, &windows[!rank], 0, 0);
+    seed++;
+    OK(put(!rank, &windows[!rank], 0, fill(local, MIB, seed), MIB));
+    OK(get(!rank, &windows[!rank], 0, memset(local, 0, MIB), MIB));
+    barrier();
+    CHECK(holds(local, MIB, seed) && holds(memory, MIB, seed));
+    return counter("single_copy_bytes") - before;
+}
+
+static void works_without_single_copy(void) {
+    start(NULL);
+    EQUAL(put_and_get_back(), 0);
+    finish();
+}
+
+CASE(single_copy_refused_from_the_start, 2, "") {
+    forbid(SYS_process_vm_readv, rank ? EPERM : ENOSYS);
+    forbid(SYS_process_vm_writev, rank ? EPERM : ENOSYS);
+    works_without_single_copy();
+}
+
+CASE(single_copy_refused_later, 2, "") {
+    start(NULL);
+    EQUAL(put_and_get_back(), 2 * MIB);
+    if (rank) forbid(SYS_process_vm_writev, EPERM);
+    EQUAL(put_and_get_back(), rank ? 0 : 2 * MIB);
+    finish();
+}
+
+CASE(ranks_that_may_not_trace_each_other, 2, "") {
+    if (!geteuid()) CHECK(!setuid(NOBODY));
+    CHECK(!prctl(PR_SET_DUMPABLE, 0));
+    works_without_single_copy();
+}
+
+static void enter_user_namespace(int more_namespaces) {
+    char map[32];
+    int length = snprintf(map, sizeof map, "%d %d 1", 1000 + rank, geteuid());
+    CHECK(!unshare(CLONE_NEWUSER | more_namespaces));
+    int file = open("/proc/self/uid_map", O_WRONLY);
+    CHECK(write(file, map, length) == length && !close(file));
+}
+
+CASE(each_rank_in_its_own_user_namespace, 2, "") {
+    enter_user_namespace(0);
+    works_without_single_copy();
+}
+
+static void go_on_in_a_child(void) {
+    int status;
+    if (!fork()) return;
+    CHECK(wait(&status) > 0);
+    exit(status != 0);
+}
+
+CASE(each_rank_in_its_own_pid_namespace, 2, "") {
+    enter_user_namespace(CLONE_NEWPID);
+    go_on_in_a_child();
+    EQUAL(getpid(), 1);
+    works_without_single_copy();
+}
+
+CASE(one_rank_in_a_pid_namespace, 2, "") {
+    if (rank) {
+        enter_user_namespace(CLONE_NEWPID);
+        go_on_in_a_child();
+    }
+    start(NULL);
+    uint64_t copied = put_and_get_back();
+    CHECK(!rank || !copied);
+    finish();
+}
+
+CASE(no_membarrier, 2, "") {
+    forbid(SYS_membarrier, ENOSYS);
+    start(NULL);
+    put_and_get_back();
+    finish();
+}
+
+CASE(another_user_is_unreachable, 2, "root") {
+    if (rank) CHECK(!setuid(NOBODY));
+    open_engine(NULL);
+    GIVES(add_ranks(1 << !rank), FERRULE_ERR_UNREACHABLE);
+    CHECK(strstr(ferrule_last_error(), "another user"));
+    finish();
+}
+
+CASE(another_user_cannot_attach_even_with_the_address, 2, "root") {
+    start(NULL);
+    if (rank) {
+        CHECK(!setuid(NOBODY));
+        GIVES(ferrule_sendi(engine, peers[0], "", 0, "", 0, FERRULE_ORDER_ANY, 0, DATA_TAG), FERRULE_ERR_UNREACHABLE);
+    }
+    barrier();
+    if (!rank) GIVES(ferrule_wait(engine, 300), 0);
+    OK(ferrule_finalize(engine));
+}
+
+CASE(no_shared_memory_at_the_start, 1, "") {
+    forbid(SYS_memfd_create, ENOMEM);
+    GIVES(ferrule_open(NULL, &engine), FERRULE_ERR_NO_MEMORY);
+    CHECK(!engine && strstr(ferrule_last_error(), "shared memory"));
+}
+
+CASE(shared_memory_runs_out_later, 2, "") {
+    static char data[32 * KIB];
+    start(NULL);
+    if (rank) {
+        send_numbered(0, 100);
+        /* This is how the kernel reports pages that would have given SIGBUS. */
+        forbid(SYS_madvise, EFAULT);
+        GIVES(ferrule_sendi(engine, peers[0], NULL, 0, data, sizeof data, FERRULE_ORDER_ANY, 0, 1), FERRULE_ERR_NO_MEMORY);
+        CHECK(strstr(ferrule_last_error(), "KiB of shared memory"));
+    } else {
+        UNTIL(received.total == 1);
+    }
+    barrier();
+    OK(ferrule_finalize(engine));
+}
+
+CASE(a_file_size_limit_is_named, 1, "") {
+    start(NULL);
+    CHECK(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 * KIB, 64 * KIB}));
+    GIVES(ferrule_sendi(engine, peers[0], NULL, 0, NULL, 0, FERRULE_ORDER_ANY, 0, 1), FERRULE_ERR_NO_MEMORY);
+    CHECK(strstr(ferrule_last_error(), "ulimit -f"));
+    OK(ferrule_finalize(engine));
+}
+
+CASE(running_out_of_descriptors_is_named_and_loses_nothing, 2, "") {
+    struct rlimit limit;
+    start(NULL);
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (!rank) CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){entries_in("/proc/self/fd") - 2, limit.rlim_max}));
+    barrier();
+    if (rank) {
+        send_numbered(0, 100);
+    } else {
+        UNTIL(errors.count);
+        CHECK(strstr(errors.text, "ulimit -n") && !setrlimit(RLIMIT_NOFILE, &limit));
+        UNTIL(received.total == 1);
+        errors.count = 0;
+    }
+    finish();
+}

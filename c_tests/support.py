@@ -1,0 +1,94 @@
+"""Building and running test programs."""
+
+import functools
+import os
+import re
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+LIBRARIES = ROOT / "build/lib"
+PROGRAMS = ROOT / "build/tests"
+PLUGINS = LIBRARIES / "ferrule/openmpi"
+CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
+STRICT = ["-O2", "-g", "-Wall", "-Wextra", "-Werror"]
+WITH_FERRULE = [f"-I{ROOT}/include", f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lferrule"]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("FERRULE_", "OMPI_MCA_"))}
+ENVIRONMENT |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
+
+
+def run(*command, limit=120, check=True, cwd=None, **variables):
+    """Returns the finished process. Past the limit, it and its children are ended."""
+    command = [str(word) for word in command]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    environment = ENVIRONMENT | {name: str(value) for name, value in variables.items()}
+    with subprocess.Popen(command, env=environment, cwd=cwd, text=True, start_new_session=True, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)
+            output, errors = process.communicate(timeout=20)
+            raise AssertionError(f"{command} ran for {limit} s\n{output[-4000:]}{errors[-4000:]}") from None
+    assert not (check and process.returncode), f"{command}: {process.returncode}\n{output[-4000:]}{errors[-4000:]}"
+    return subprocess.CompletedProcess(command, process.returncode, output, errors)
+
+
+@functools.cache
+def build(name, *arguments, compiler="cc"):
+    PROGRAMS.mkdir(exist_ok=True)
+    run(compiler, *STRICT, "-o", PROGRAMS / name, *arguments, "-pthread")
+    return PROGRAMS / name
+
+
+def harness():
+    return build("harness", *sorted(TESTS.glob("abi/*.c")), *WITH_FERRULE)
+
+
+def harness_cases(trait=None):
+    lines = (line.split() for line in run(harness(), "--list").stdout.splitlines())
+    return [name for name, *traits in lines if trait is None or trait in traits]
+
+
+def counters(text):
+    """For each process, what it printed at verbose=2."""
+    lines = re.findall(r"ferrule: counters of .*?: (.*)", text)
+    return [{name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line)} for line in lines]
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    folder: Path
+    suffix: str
+    stock: str
+
+    def tool(self, name):
+        return self.folder / (name + self.suffix)
+
+    def program(self, name):
+        return build(f"{name}-{self.name}", TESTS / f"mpi/{name}.c", compiler=self.tool("mpicc"))
+
+    def command(self, ranks, *arguments, btl="self,ferrule", **parameters):
+        line = [self.tool("mpirun"), "-n", ranks, "--oversubscribe", "--bind-to", "none"]
+        line += ["-x", f"OMPI_MCA_mca_base_component_path={PLUGINS}:SYSTEM_DEFAULT"]
+        for name, value in ({"pml": "ob1", "btl": btl} | parameters).items():
+            line += ["--mca", name, value]
+        return [*line, *arguments]
+
+    def run(self, ranks, *arguments, limit=120, check=True, cwd=None, **parameters):
+        return run(*self.command(ranks, *arguments, **parameters), limit=limit, check=check, cwd=cwd)
+
+    def counted(self, ranks, *arguments, **parameters):
+        """Runs a job, and returns its processes' counters."""
+        found = counters(self.run(ranks, *arguments, btl_ferrule_verbose=2, **parameters).stderr)
+        assert len(found) >= ranks
+        return found
+
+
+SERIES = [
+    Series("4.1", Path("/usr/bin"), ".openmpi", "vader"),
+    Series("5.0", Path(os.environ.get("OMPI5_PREFIX", CACHE / "ompi5")) / "bin", "", "sm"),
+]
