@@ -37,7 +37,7 @@ lint:
 	cargo fmt --check
 	cargo clippy --locked -q --all-targets -- -D warnings
 	$(HEADER) | diff -u include/ferrule.h - || { echo 'include/ferrule.h is stale: run `make header`'; exit 1; }
-	shellcheck .ci/run $$(find scripts -name '*.sh')
+	shellcheck .ci/run $$(find scripts c_tests -name '*.sh')
 	$(TOOLS)/ruff check -q
 	$(TOOLS)/ruff format -q --check
 	$(TOOLS)/mypy
@@ -47,7 +47,8 @@ bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet ma
 	python3 bench/compare.py --suite btl
 	python3 bench/compare.py --suite rma
 	python3 bench/sweep.py build/sweep.svg
-	python3 bench/idle_poll.py
+	cc -O2 -Wall -Wextra -Werror bench/idle_poll.c -o build/idle_poll -Iinclude -Lbuild/lib -lferrule
+	LD_LIBRARY_PATH=build/lib build/idle_poll
 
 install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 	@if command -v cargo >/dev/null || [ ! -e build/lib/libferrule.so.1 ]; then $(MAKE) --no-print-directory all; fi

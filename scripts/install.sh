@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Lays the release build out under $DESTDIR$PREFIX, or takes it away.  Usage: install.sh install|uninstall
 set -euo pipefail
-prefix=${PREFIX/#\~/$HOME}
+prefix=${PREFIX:-/usr/local}
+prefix=${prefix/#\~/$HOME}
 [[ $prefix == /* ]] || prefix=$PWD/$prefix
 root=${DESTDIR:-}$prefix
 release=${CARGO_TARGET_DIR:-target}/release

@@ -78,6 +78,7 @@ if [[ $goal == test ]]; then
     need netpipe-openmpi command -v NPopenmpi
     need hpcc command -v hpcc
     need valgrind command -v valgrind
+    need g++ command -v g++
     need pkg-config command -v pkg-config
     need iproute2 command -v ip
 fi

@@ -101,8 +101,33 @@ unsafe fn submit_atomic(
         return ERR_NOT_SUPPORTED;
     };
     arguments.local.1 = if arguments.local.0.is_null() { 0 } else { width.into() };
+    let atomic = Atomic { op, width, operand, compare };
     // SAFETY: the caller's promise.
-    unsafe { submit(Action::Atomic(Atomic { op, width, operand, compare }), arguments) }
+    unsafe {
+        if arguments.remote.1.is_null() {
+            apply_here(atomic, arguments)
+        } else {
+            submit(Action::Atomic(atomic), arguments)
+        }
+    }
+}
+
+/// 4.1 gives no handle for a compare-and-swap on a window that this process has mapped, and the address is then ours.
+///
+/// # Safety
+/// As for `submit`.
+#[cold]
+unsafe fn apply_here(atomic: Atomic, arguments: Arguments) -> c_int {
+    let Arguments { endpoint, local: (start, len, handle), remote: (address, _), done: (done, context, data), .. } =
+        arguments;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let word = Span::new(std::ptr::with_exposed_provenance(address as usize), atomic.width.into());
+        let Some(old) = atomic.apply(word) else { return ERR_NOT_SUPPORTED };
+        Span::new(start, len).append_bytes(&old.to_le_bytes()[..len]);
+        done.inspect(|done| done(Btl::get().module(endpoint.role()), endpoint, start, handle, context, data, SUCCESS));
+    }
+    SUCCESS
 }
 
 /// Not minimum and maximum: Open MPI does not say whether the values are signed.

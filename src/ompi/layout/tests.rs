@@ -101,7 +101,8 @@ fn the_table_matches_the_headers() {
 
 #[test]
 fn a_wrong_offset_would_be_noticed() {
-    assert!(complaints(&fields!(Proc = "opal_proc_t": name "proc_flags")).contains("static assertion failed"));
+    let wrong = [("offsetof(opal_proc_t, proc_flags)".to_owned(), offset_of!(Proc, name) as i64)];
+    assert!(complaints(&wrong).contains("static assertion failed"));
 }
 
 #[test]

@@ -1,0 +1,50 @@
+"""Other people's programs: NetPIPE, hpcc and mpi4py's own suite."""
+
+import re
+import sys
+from importlib.metadata import version
+
+import pytest
+from support import CACHE, counters, run
+
+
+def libraries(mpi):
+    """Both series have the same soname, so Debian's programs run under either."""
+    return ["-x", f"LD_LIBRARY_PATH={mpi.folder.parent / 'lib'}"] if mpi.name == "5.0" else []
+
+
+@pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
+def test_netpipe_integrity(mpi, mode, tmp_path):
+    arguments = [*libraries(mpi), "NPopenmpi", "-i", "-n", 5, "-u", 8 << 20, *mode]
+    done = mpi.run(2, *arguments, cwd=tmp_path, btl_ferrule_verbose=2)
+    assert done.stderr.count("Integrity check passed") > 35 and "failed" not in done.stderr
+    assert all(each["bytes_received"] > 32 << 20 for each in counters(done.stderr)[0:2]) and counters(done.stderr)
+
+
+def test_hpcc(mpi, tmp_path):
+    sizes = ["", "", "out", "8", "1", "1000", "1", "80", "0", "1", "2", "2", "16.0"]
+    algorithms = ["1", "2", "1", "4", "1", "2", "1", "1", "1", "1", "1", "1", "2", "64", "0", "0", "1", "8"]
+    (tmp_path / "hpccinf.txt").write_text("\n".join([*sizes, *algorithms, "#", "0", "1200", "0", "40", ""]))
+    found = mpi.counted(4, *libraries(mpi), "-x", "OMP_NUM_THREADS=1", "hpcc", cwd=tmp_path, limit=240)
+    report = (tmp_path / "hpccoutf.txt").read_text()
+    assert "Success=1" in report and "FAILED" not in report and "MPIRandomAccess_Errors=0\n" in report
+    assert all(each["bytes_sent"] > 1 << 20 for each in found)
+
+
+def mpi4py_failures(mpi, ranks, btl, folder):
+    """The names of the tests that failed, how many ran, and all that was printed."""
+    suite = CACHE / f"mpi4py-{version('mpi4py')}/test/main.py"
+    arguments = [*libraries(mpi), sys.executable, "-B", suite, "-x", "test_doc"]
+    command = mpi.command(ranks, *arguments, btl=btl, osc="rdma,sm", btl_ferrule_verbose=2)
+    errors = run(*command, check=False, limit=280, cwd=folder).stderr
+    ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]
+    assert len(ran) == ranks, errors[-4000:]
+    return set(re.findall(r"^(?:FAIL|ERROR): (.*)", errors, re.MULTILINE)), ran[0], errors
+
+
+@pytest.mark.timeout(600)
+def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(mpi, tmp_path):
+    failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
+    assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
+    if failed:
+        assert failed <= mpi4py_failures(mpi, 2, f"self,{mpi.stock},tcp", tmp_path)[0]
