@@ -66,3 +66,17 @@ pub fn prefetch_for_write(address: *const u8) {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, nomem, preserves_flags));
     }
 }
+
+/// Whether it pays to take many lines from another core ahead of a long copy into them. It does on Intel's mesh. On
+/// AMD's Zen the copy is slower afterwards, and other processors have not been measured.
+pub fn gains_from_long_claims() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[allow(unused_unsafe)]
+        // SAFETY: every x86-64 processor has this leaf.
+        let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
+        vendor.ebx.to_le_bytes() == *b"Genu"
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}

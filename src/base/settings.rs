@@ -44,7 +44,7 @@ settings! {
     SingleCopy "single_copy" = "on", Kind::Switch,
         "Let put and get copy straight between processes where the kernel allows it";
     SingleCopyMin "single_copy_min" = "1k", Kind::Bytes { least: 1, most: 1 << 40 },
-        "Smallest put or get that uses single copy";
+        "Smallest put or get that may use single copy";
     SingleCopySends "single_copy_sends" = "off", Kind::Switch,
         "Have Open MPI fetch messages above eager_limit with get instead of pipelining them";
     LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },

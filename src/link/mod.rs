@@ -97,6 +97,9 @@ pub trait Link {
     /// Whether a message from this peer has arrived and not been released.
     fn holds_message_from(&self, peer: PeerIndex) -> bool;
 
+    /// Whether `copy_directly` is worth asking for this many bytes.
+    fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool;
+
     /// Moves all of `local` to or from the peer's memory with no help from the peer, or declines. A link that
     /// declines may have moved a part.
     fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool;

@@ -52,7 +52,7 @@ const PREFETCH_SLOTS: u32 = 4;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
-const LONGEST_LATE_CLAIM: u32 = 2 * KIB;
+pub const LONGEST_LATE_CLAIM: u32 = 2 * KIB;
 const LARGEST_FOR_EARLY_SLOT: usize = 512;
 
 /// One lane of a channel. Callers name the lane each time, so that its offsets are constants and need no checks.

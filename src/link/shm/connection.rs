@@ -107,6 +107,10 @@ impl Connection {
         socket::ring_bell(self.address.id);
     }
 
+    pub fn refuses_copies(&self) -> bool {
+        self.mailbox.is_some() && self.pid.is_none()
+    }
+
     pub fn copy_directly(&mut self, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
         // A stale, altered or foreign handle goes by message, and the owner refuses it.
         let vouched = self.mailbox.as_ref().is_some_and(|mailbox| mailbox.vouches_for(region) && !mailbox.is_closed());

@@ -19,6 +19,7 @@ pub use socket::ring_bell;
 use super::address::Address;
 use super::region::RegionHandle;
 use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run};
+use crate::base::cpu;
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
@@ -43,6 +44,7 @@ pub struct ShmLink {
     next_probe: Duration,
     /// The lanes that will claim room in idle polls.
     claimants: Vec<(PeerIndex, Lane)>,
+    long_claims: bool,
 }
 
 impl ShmLink {
@@ -57,6 +59,7 @@ impl ShmLink {
             notices: VecDeque::new(),
             next_probe: Duration::ZERO,
             claimants: Vec::with_capacity(MOST_CLAIMANTS),
+            long_claims: cpu::gains_from_long_claims(),
         })
     }
 
@@ -176,7 +179,7 @@ impl Link for ShmLink {
     }
 
     fn describe(&self, peer: PeerIndex) -> String {
-        let refused = self.connection(peer).is_some_and(|each| each.mailbox.is_some() && each.pid.is_none());
+        let refused = self.connection(peer).is_some_and(Connection::refuses_copies);
         match self.single_copy_min {
             Some(least) if !refused => format!("shared memory; put and get try single copy from {least} bytes"),
             _ => "shared memory, without single copy".into(),
@@ -209,7 +212,8 @@ impl Link for ShmLink {
             connection.announce(to.lane);
         }
         let claimant = (to.peer, to.lane);
-        if len > ring::LARGEST_INLINE as usize
+        if self.long_claims
+            && len > ring::LARGEST_INLINE as usize
             && self.claimants.len() < MOST_CLAIMANTS
             && !self.claimants.contains(&claimant)
         {
@@ -248,7 +252,9 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
-        if let Some(outbound) = self.outbound(peer) {
+        if (self.long_claims || len <= channel::LONGEST_LATE_CLAIM as usize)
+            && let Some(outbound) = self.outbound(peer)
+        {
             outbound.claim_for(lane, len);
         }
     }
@@ -265,9 +271,13 @@ impl Link for ShmLink {
     }
 
     #[inline]
+    fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
+        self.single_copy_min.is_some_and(|least| len >= least)
+            && !self.connection(peer).is_some_and(Connection::refuses_copies)
+    }
+
     fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
-        let worthwhile = self.single_copy_min.is_some_and(|least| local.len() >= least);
-        let Some(Some(connection)) = self.connections.get_mut(peer).filter(|_| worthwhile) else { return false };
+        let Some(Some(connection)) = self.connections.get_mut(peer) else { return false };
         connection.copy_directly(way, local, at, region)
     }
 

@@ -4,6 +4,7 @@
 
 mod atomic;
 mod origin;
+mod race;
 mod target;
 mod wire;
 

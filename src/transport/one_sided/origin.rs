@@ -1,5 +1,6 @@
 //! The side that asks: queueing operations, issuing them in order, and matching replies to them.
 
+use super::race::Race;
 use super::wire::{Demand, Message, Place, Reply};
 use super::{Action, CHUNK, Request, WINDOW};
 use crate::base::clock::Clock;
@@ -25,6 +26,8 @@ pub struct Operation {
     /// Bytes of a put sent, or of a get received.
     moved: usize,
     by_message: bool,
+    /// When it began, if it is timed for the race.
+    started: Option<Duration>,
 }
 
 enum Step {
@@ -79,9 +82,18 @@ pub struct Origin {
     issued: usize,
     /// When the target is to be nudged, and the delay that led there. Any movement clears it.
     nudge: Option<(Duration, Duration)>,
+    race: Race,
 }
 
 impl Origin {
+    /// Takes out an operation that has ended.
+    #[inline]
+    fn retire(&mut self, at: usize, clock: &impl Clock) {
+        if let Some(Operation { started: Some(started), request, by_message, .. }) = self.operations.remove(at) {
+            self.race.record(request.local.len(), by_message, clock.now() - started);
+        }
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.issued < self.operations.len()
     }
@@ -138,8 +150,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
             Action::Get => &mut self.counters.gets,
             Action::Atomic(_) => &mut self.counters.atomics,
         } += 1;
-        let (ticket, by_message) = (self.take_ticket(), matches!(request.action, Action::Atomic(_)));
-        self.peers[peer].work().origin.operations.push_back(Operation { request, ticket, moved: 0, by_message });
+        let (ticket, len) = (self.take_ticket(), request.local.len());
+        let has_choice = !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(peer, len);
+        let origin = &mut self.peers[peer].work().origin;
+        let started = (has_choice && origin.operations.is_empty()).then(|| self.clock.now());
+        let by_message = !has_choice || origin.race.prefers_messages(len, started.is_some());
+        origin.operations.push_back(Operation { request, ticket, moved: 0, by_message, started });
         self.start_work(peer);
         Ok(())
     }
@@ -167,7 +183,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 Step::Issued => origin.issued += 1,
                 Step::Complete => {
                     self.events.finish(next.request.completion, outcome, Disposal::Nothing);
-                    origin.operations.remove(origin.issued);
+                    origin.retire(origin.issued, &self.clock);
                 }
                 Step::Yield => break,
                 Step::Partial | Step::Blocked => {}
@@ -201,7 +217,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             (Reply::Done { status, .. }, _) => status,
         };
         self.events.finish(oldest.request.completion, Outcome { endpoint, status }, Disposal::Nothing);
-        origin.operations.pop_front();
+        origin.retire(0, &self.clock);
         origin.issued -= 1;
         true
     }

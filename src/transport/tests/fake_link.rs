@@ -89,6 +89,10 @@ impl Link for FakeLink {
         !self.incoming.borrow()[Lane::Messages as usize].is_empty()
     }
 
+    fn may_copy_directly(&self, _: PeerIndex, _: usize) -> bool {
+        self.direct_from.is_some()
+    }
+
     fn copy_directly(&mut self, _: PeerIndex, way: Direction, local: Span, at: u64, _: &RegionHandle) -> bool {
         let direct = self.direct_from.is_some_and(|least| local.len() >= least);
         // SAFETY: both ends are in this process, and the tests' regions live for ever.
