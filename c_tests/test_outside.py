@@ -36,7 +36,7 @@ def mpi4py_failures(mpi, ranks, btl, folder):
     suite = CACHE / f"mpi4py-{version('mpi4py')}/test/main.py"
     arguments = [*libraries(mpi), sys.executable, "-B", suite]
     # The first three send nothing. Repeated spawns hang the launchers, over any transport.
-    arguments += [f"--exclude={name}" for name in ("test_doc", "test_datatype", "test_util_dtlib", "test_spawn")]
+    arguments += [f"-e{name}" for name in ("test_doc", "test_datatype", "test_util_dtlib", "test_spawn")]
     command = mpi.command(ranks, *arguments, btl=btl, osc="rdma,sm", btl_ferrule_verbose=2)
     errors = run(*command, check=False, limit=280, cwd=folder).stderr
     ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]

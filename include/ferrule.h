@@ -589,6 +589,7 @@ int ferrule_del_procs(struct ferrule_t *ferrule, size_t count, const ferrule_end
  *
  * Register before the first progress: fragments for a tag with no callback are dropped, and the first is reported
  * to the error callback as NO_RECEIVER. The users of one engine share these tags; Open MPI has its own.
+ * Replacing a callback waits for another thread that is in one.
  *
  * Ownership: `context` must stay valid while the callback is set. Threads: the usual rule.
  * Errors: INVALID, also if another user has the tag.
@@ -621,7 +622,7 @@ int ferrule_progress(struct ferrule_t *ferrule);
 int ferrule_wait(struct ferrule_t *ferrule, int timeout_ms);
 
 /**
- * Makes one `ferrule_wait` return: one that is under way, or else the next.
+ * Makes every `ferrule_wait` that is under way return, or else the next one.
  *
  * Ownership: nothing changes hands. Threads: any, at any time, and signal handlers. Errors: INVALID.
  */

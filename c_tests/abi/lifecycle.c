@@ -156,6 +156,37 @@ CASE(finalize_gives_up_on_a_peer_that_takes_nothing, 2, "any_link") {
     if (!rank) OK(ferrule_finalize(engine));
 }
 
+CASE(one_user_giving_up_spares_the_others, 2, "any_link") {
+    ferrule_t *second;
+    ferrule_descriptor_t *descriptor;
+    start("linger_ms=300");
+    if (rank) {
+        for (int step = 0; step < 200; step++) send_numbered(0, 30000);
+        OK(ferrule_open(NULL, &second));
+        OK(ferrule_alloc(second, peers[0], FERRULE_ORDER_ANY, 30000, FERRULE_SEND_OWNERSHIP, &descriptor));
+        GIVES(ferrule_send(second, peers[0], descriptor, 1), FERRULE_PENDING);
+        GIVES(ferrule_finalize(second), FERRULE_ERR_TIMED_OUT);
+    }
+    barrier();
+    if (!rank) UNTIL(received.total == 200);
+    finish();
+}
+
+static void *wait_for_a_wake_up(void *unused) {
+    GIVES(ferrule_wait(engine, -1), 0);
+    return unused;
+}
+
+CASE(a_wake_up_ends_every_wait, 1, "") {
+    pthread_t threads[3];
+    start("threads=on");
+    for (int each = 0; each < 3; each++) pthread_create(&threads[each], NULL, wait_for_a_wake_up, NULL);
+    while (counter("sleeps") < 20) usleep(1000);
+    OK(ferrule_wake(engine));
+    for (int each = 0; each < 3; each++) pthread_join(threads[each], NULL);
+    finish();
+}
+
 /* KiB of ferrule's shared memory that this process has touched. */
 static long touched(void) {
     char line[256];

@@ -178,3 +178,18 @@ CASE(running_out_of_descriptors_is_named_and_loses_nothing, 2, "") {
     }
     finish();
 }
+
+CASE(a_target_that_cannot_answer_says_so, 2, "") {
+    static uint64_t word;
+    struct window windows[2];
+    start(NULL);
+    share_window(&word, 8, FERRULE_ACCESS_ALL, windows);
+    if (rank) forbid(SYS_memfd_create, ENOMEM);
+    barrier();
+    if (!rank) {
+        GIVES(put(1, &windows[1], 0, &word, 8), FERRULE_ERR_PEER_LOST);
+        CHECK(strstr(ferrule_last_error(), "given up on this process"));
+    }
+    barrier();
+    ferrule_finalize(engine);
+}

@@ -93,6 +93,44 @@ CASE(the_flags_decide_who_calls_back_and_who_frees, 1, "valgrind") {
     finish();
 }
 
+CASE(finalize_runs_a_chain_of_completions_to_its_end, 1, "valgrind") {
+    ferrule_descriptor_t *descriptor;
+    start(NULL);
+    OK(ferrule_register(engine, 1, count_arrival, &bounces));
+    OK(ferrule_alloc(engine, peers[0], FERRULE_ORDER_ANY, 0, FERRULE_SEND_ALWAYS_CALLBACK, &descriptor));
+    descriptor->callback = send_again;
+    descriptor->context = &completions;
+    GIVES(ferrule_send(engine, peers[0], descriptor, 1), FERRULE_PENDING);
+    OK(ferrule_finalize(engine));
+    EQUAL(completions, 100);
+}
+
+static void take_a_while(void *stage, ferrule_endpoint_t from, unsigned tag, const void *data, size_t size) {
+    (void)from, (void)tag, (void)data, (void)size;
+    *(atomic_int *)stage = 1;
+    usleep(100000);
+    *(atomic_int *)stage = 2;
+}
+
+static void *poll_until_delivered(void *stage) {
+    UNTIL(*(atomic_int *)stage);
+    return NULL;
+}
+
+CASE(removing_a_callback_waits_for_a_thread_inside_it, 1, "") {
+    pthread_t thread;
+    atomic_int stage = 0;
+    start("threads=on");
+    OK(ferrule_register(engine, 1, take_a_while, &stage));
+    OK(ferrule_sendi(engine, peers[0], "x", 1, NULL, 0, FERRULE_ORDER_ANY, 0, 1));
+    pthread_create(&thread, NULL, poll_until_delivered, &stage);
+    while (!stage) usleep(100);
+    OK(ferrule_register(engine, 1, NULL, NULL));
+    EQUAL(stage, 2);
+    pthread_join(thread, NULL);
+    finish();
+}
+
 static void bounce(void *context, ferrule_endpoint_t from, unsigned tag, const void *data, size_t size) {
     ferrule_descriptor_t *descriptor;
     GIVES(ferrule_flush(context, from), FERRULE_ERR_IN_CALLBACK);

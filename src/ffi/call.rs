@@ -45,6 +45,13 @@ pub(super) fn call_back(callback: impl FnOnce()) {
     IN_CALLBACK.set(false);
 }
 
+/// After this, no other thread is in a callback that the caller has replaced.
+pub(super) fn await_replaced_callback(engine: &Engine, replaced: bool) {
+    if replaced && !IN_CALLBACK.get() {
+        engine.await_running_callback();
+    }
+}
+
 /// A call that waits for callbacks to run would wait for ever inside one.
 pub(super) fn refuse_in_callback(call: &str) -> Result<()> {
     if IN_CALLBACK.get() {

@@ -1,7 +1,7 @@
 //! Receiving, and the calls that run callbacks.
 
 use super::call::{FERRULE_ALL_ENDPOINTS, FERRULE_NO_ENDPOINT, ferrule_endpoint_t, ferrule_t};
-use super::call::{call, call_back, call_for_count, checked_tag, refuse_in_callback};
+use super::call::{await_replaced_callback, call, call_back, call_for_count, checked_tag, refuse_in_callback};
 use super::status::c_text;
 use crate::base::callback::Callback;
 use crate::base::error::Error;
@@ -39,6 +39,7 @@ pub type ferrule_error_fn = Option<
 ///
 /// Register before the first progress: fragments for a tag with no callback are dropped, and the first is reported
 /// to the error callback as NO_RECEIVER. The users of one engine share these tags; Open MPI has its own.
+/// Replacing a callback waits for another thread that is in one.
 ///
 /// Ownership: `context` must stay valid while the callback is set. Threads: the usual rule.
 /// Errors: INVALID, also if another user has the tag.
@@ -66,8 +67,9 @@ pub unsafe extern "C" fn ferrule_register(
                     }
                 })
             });
-            engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;
+            let replaced = engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;
             EDITION.fetch_add(1, Relaxed);
+            await_replaced_callback(engine, replaced);
             Ok(())
         })
     }
@@ -93,7 +95,8 @@ pub unsafe extern "C" fn ferrule_register_error(
                     call_back(|| callback(context, endpoint, error.status() as c_int, text.as_ptr()));
                 })
             });
-            engine.enter().set_error_handler(ferrule.member.user, handler);
+            let replaced = engine.enter().set_error_handler(ferrule.member.user, handler);
+            await_replaced_callback(engine, replaced);
             Ok(())
         })
     }
@@ -127,7 +130,7 @@ pub unsafe extern "C" fn ferrule_wait(ferrule: *mut ferrule_t, timeout_ms: c_int
     }
 }
 
-/// Makes one `ferrule_wait` return: one that is under way, or else the next.
+/// Makes every `ferrule_wait` that is under way return, or else the next one.
 ///
 /// Ownership: nothing changes hands. Threads: any, at any time, and signal handlers. Errors: INVALID.
 #[unsafe(no_mangle)]

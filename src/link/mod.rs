@@ -116,6 +116,9 @@ pub trait Link {
     /// Makes every later arrival wake a sleeper. `false` means that something has arrived already.
     fn prepare_to_sleep(&mut self) -> bool;
 
+    /// The transport has failed the peer for a reason of its own. The peer is told, so that it does not wait for ever.
+    fn give_up(&mut self, peer: PeerIndex, address: &Address);
+
     /// Slow housekeeping, a few times a second.
     fn maintain(&mut self, now: Duration);
 

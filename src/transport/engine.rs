@@ -14,7 +14,7 @@ use crate::link::shm::{Listener, Mailbox, ShmLink};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU64;
 
 pub struct State {
     transport: Transport<ShmLink, SystemClock>,
@@ -53,7 +53,8 @@ impl DerefMut for State {
 pub struct Engine {
     pub(super) gate: Gate<State>,
     pub(super) mailbox: Mailbox,
-    pub(super) woken: AtomicBool,
+    pub(super) wakes: AtomicU64,
+    pub(super) wakes_answered: AtomicU64,
     pub address: Address,
     pub settings: Settings,
     /// The sockets by which peers see that this process lives.
@@ -76,8 +77,8 @@ impl Engine {
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }
-        let (woken, sockets) = (AtomicBool::new(false), listener.sockets());
-        let engine = Arc::new(Self { gate, mailbox, woken, address, settings, sockets });
+        let (wakes, wakes_answered, sockets) = (AtomicU64::new(0), AtomicU64::new(0), listener.sockets());
+        let engine = Arc::new(Self { gate, mailbox, wakes, wakes_answered, address, settings, sockets });
         Ok((engine.clone(), Service::start(engine, listener)?))
     }
 

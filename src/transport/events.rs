@@ -113,6 +113,10 @@ impl Events {
         !self.finished.is_empty() || !self.errors.is_empty()
     }
 
+    pub fn owes_callback_to(&self, user: User) -> bool {
+        self.finished.iter().any(|Finished { completion, .. }| completion.user == user && completion.callback.is_some())
+    }
+
     pub fn completions_waiting(&self) -> usize {
         self.finished.len()
     }
@@ -134,18 +138,20 @@ impl ErrorEvent {
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<()> {
+    /// Returns whether it replaced a callback, as does `set_error_handler`.
+    pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<bool> {
         let receiver = &mut self.events.receivers[usize::from(tag)];
         if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
             return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
         }
-        *receiver = callback.map_or(Receiver::Missing, |callback| Receiver::Host(user, callback));
-        Ok(())
+        let new = callback.map_or(Receiver::Missing, |callback| Receiver::Host(user, callback));
+        Ok(matches!(std::mem::replace(receiver, new), Receiver::Host(..)))
     }
 
-    pub fn set_error_handler(&mut self, user: User, handler: Option<ErrorHandler>) {
-        self.events.error_handlers.retain(|(owner, _)| *owner != user);
+    pub fn set_error_handler(&mut self, user: User, handler: Option<ErrorHandler>) -> bool {
+        let replaced = self.events.error_handlers.extract_if(.., |(owner, _)| *owner == user).count() > 0;
         self.events.error_handlers.extend(handler.map(|handler| (user, handler)));
+        replaced
     }
 
     /// From now on, fragments for the user's tags are dropped.

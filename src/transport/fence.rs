@@ -51,10 +51,16 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.work_behind(fence).flat_map(|(_, work)| fence.outstanding(work)).map(|bytes| bytes + 1).sum()
     }
 
-    /// Fails the peers that hold a fence up.
+    /// Fails the work that holds a fence up. One-sided operations cannot be called back, so their peer goes with them.
     pub fn abandon(&mut self, fence: Fence, cause: &Error) {
-        let peers: Vec<PeerIndex> = self.work_behind(fence).map(|(peer, _)| peer).collect();
-        peers.into_iter().for_each(|peer| self.fail_peer(peer, cause));
+        for peer in self.peers_behind(fence) {
+            self.fail_backlog(peer, Some(fence.user), cause.status());
+        }
+        self.peers_behind(fence).into_iter().for_each(|peer| self.fail_peer(peer, cause));
+    }
+
+    fn peers_behind(&self, fence: Fence) -> Vec<PeerIndex> {
+        self.work_behind(fence).map(|(peer, _)| peer).collect()
     }
 
     /// The first failure of the fence's user and peers since this was last asked.

@@ -52,6 +52,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[cold]
     pub(super) fn fail_peer(&mut self, peer: PeerIndex, cause: &Error) {
+        self.link.give_up(peer, &self.peers[peer].address);
         self.lose_peer(peer, cause, true);
     }
 
@@ -63,7 +64,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             reported: false,
         });
         let status = fate.error.status();
-        let failed = self.fail_operations(index, status) + self.fail_backlog(index, status);
+        let failed = self.fail_operations(index, status) + self.fail_backlog(index, None, status);
         if notable || failed > 0 {
             self.report_loss(index);
         }

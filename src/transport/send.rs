@@ -2,7 +2,7 @@
 
 use super::events::{Completion, Disposal, Outcome};
 use super::peers::{Endpoint, Work};
-use super::{Ticket, Transport};
+use super::{Ticket, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::pool::{Block, Holder};
@@ -158,14 +158,19 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(sent)
     }
 
-    pub(super) fn fail_backlog(&mut self, peer: PeerIndex, status: Status) -> usize {
+    /// Fails one user's queued sends, or everyone's.
+    pub(super) fn fail_backlog(&mut self, peer: PeerIndex, only: Option<User>, status: Status) -> usize {
         let outcome = Outcome { endpoint: self.peers[peer].endpoint, status };
         let Some(work) = &mut self.peers[peer].work else { return 0 };
-        let count = work.backlog.len();
-        for Queued { outgoing, .. } in work.backlog.drain(..) {
-            self.events.finish(outgoing.completion, outcome, outgoing.disposal());
-        }
-        count
+        let before = work.backlog.len();
+        work.backlog.retain(|Queued { outgoing, .. }| {
+            let spared = only.is_some_and(|user| user != outgoing.completion.user);
+            if !spared {
+                self.events.finish(outgoing.completion, outcome, outgoing.disposal());
+            }
+            spared
+        });
+        before - work.backlog.len()
     }
 }
 

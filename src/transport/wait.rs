@@ -64,14 +64,15 @@ impl Engine {
     pub fn wait(&self, timeout: Option<Duration>) -> u64 {
         let before = self.enter().activity;
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        self.block(deadline, |state| state.activity != before || self.woken.load(SeqCst));
-        self.woken.store(false, SeqCst);
+        let answered = self.wakes_answered.load(SeqCst);
+        self.block(deadline, |state| state.activity != before || self.wakes.load(SeqCst) != answered);
+        self.wakes_answered.fetch_max(self.wakes.load(SeqCst), SeqCst);
         self.enter().activity - before
     }
 
-    /// Ends the wait that is under way, or the next one. Safe on any thread and in a signal handler.
+    /// Ends every wait that is under way, or the next one. Safe on any thread and in a signal handler.
     pub fn wake(&self) {
-        self.woken.store(true, SeqCst);
+        self.wakes.fetch_add(1, SeqCst);
         self.mailbox.wake_sleepers();
     }
 
@@ -100,21 +101,30 @@ impl Engine {
             if !self.block(Some(Instant::now() + patience), |state| state.has_passed(fence)) {
                 let mut state = self.enter();
                 if state.distance_to(fence) >= distance {
-                    let cause = format!("it took no data for {} ms at finalize (see linger_ms)", patience.as_millis());
-                    state.abandon(fence, &Status::TimedOut.because(cause));
+                    let cause =
+                        format!("a peer took no data for {} ms at finalize (see linger_ms)", patience.as_millis());
+                    let cause = Status::TimedOut.because(cause);
+                    state.abandon(fence, &cause);
+                    outcome = outcome.and(Err(cause));
                 }
             }
             outcome = outcome.and(self.conclude(fence));
             let mut state = self.enter();
-            if state.has_passed(state.fence(user, None)?) {
+            if state.has_passed(state.fence(user, None)?) && !state.events.owes_callback_to(user) {
                 state.withdraw_callbacks(user);
                 state.deregister_all(user);
                 break;
             }
         }
-        // Another thread may be in one of the user's callbacks.
-        let before = self.enter().callback_edges;
-        self.block(None, |state| !state.is_delivering() || state.callback_edges != before);
+        self.await_running_callback();
         outcome
+    }
+
+    /// Another thread may be in a callback that has just been withdrawn. This must not be called from one.
+    pub fn await_running_callback(&self) {
+        let before = self.enter().callback_edges;
+        while before & 1 == 1 && self.enter().callback_edges == before {
+            std::thread::sleep(SPIN);
+        }
     }
 }

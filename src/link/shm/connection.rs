@@ -35,6 +35,8 @@ pub struct Connection {
     pub pid: Option<libc::pid_t>,
     pub has_inboxes: bool,
     pub presence: Presence,
+    /// We have given up on the peer, and it has not been told.
+    pub owes_notice: bool,
     /// Whether the peer has been given our mailbox.
     greeted: bool,
     /// A channel that could not be handed over yet.
@@ -51,6 +53,7 @@ impl Connection {
             pid: None,
             has_inboxes: false,
             presence,
+            owes_notice: false,
             greeted: false,
             offer: None,
         }
@@ -76,9 +79,11 @@ impl Connection {
         (self.outbound, self.mailbox, self.greeted) = (Some(outbound), Some(mailbox), true);
     }
 
-    /// Gives our mailbox to a peer that sends to us, unless it has it. A failure is left to the next call.
+    /// Gives a peer that sends to us our mailbox, or the news that we gave up. A failure is left to the next call.
     pub fn greet_back(&mut self, own: &Identity) {
-        if !self.greeted && self.mailbox.is_some() && self.presence == Presence::Alive {
+        if self.owes_notice {
+            self.owes_notice = !socket::greet(&self.address, &own.address, &[]).unwrap_or(false);
+        } else if !self.greeted && self.mailbox.is_some() && self.presence == Presence::Alive {
             self.greeted = socket::greet(&self.address, &own.address, &[own.mailbox_file.as_fd()]).unwrap_or(false);
         }
     }

@@ -18,7 +18,8 @@ const LONGEST_GREETING: usize = 4096;
 pub struct Greeting {
     pub from: Address,
     pub pid: libc::pid_t,
-    pub mailbox: OwnedFd,
+    /// Without one, the caller has given up on this engine.
+    pub mailbox: Option<OwnedFd>,
     pub channel: Option<OwnedFd>,
 }
 
@@ -112,6 +113,6 @@ impl Listener {
             return Err(Errno::MFILE);
         }
         let mut files = files.into_iter();
-        Ok(files.next().map(|mailbox| Greeting { from, pid: *pid, mailbox, channel: files.next() }))
+        Ok(Some(Greeting { from, pid: *pid, mailbox: files.next(), channel: files.next() }))
     }
 }

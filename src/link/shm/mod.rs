@@ -70,8 +70,12 @@ impl ShmLink {
     /// Takes in what a peer left at the door.
     pub fn admit(&mut self, peer: PeerIndex, greeting: Greeting) -> Result<()> {
         let connection = entry(&mut self.connections, peer, &greeting.from);
+        let Some(mailbox) = &greeting.mailbox else {
+            self.notices.push_back(Notice::Failed(peer, Status::PeerLost.because("it has given up on this process")));
+            return Ok(());
+        };
         if connection.mailbox.is_none() {
-            connection.mailbox = Some(Mailbox::attach(&greeting.mailbox)?);
+            connection.mailbox = Some(Mailbox::attach(mailbox)?);
             connection.pid = (greeting.pid > 0).then_some(greeting.pid);
         }
         if let Some(channel) = &greeting.channel {
@@ -166,7 +170,11 @@ impl Link for ShmLink {
             "it is on another host"
         } else if here.network_namespace != there.network_namespace {
             "it is in another network namespace"
-        } else if here.user_namespace == there.user_namespace && here.user != there.user {
+        } else if if here.user_namespace == there.user_namespace {
+            here.user != there.user
+        } else {
+            socket::belongs_to_another_user(address.id)
+        } {
             "it belongs to another user"
         } else {
             return Ok(());
@@ -301,6 +309,10 @@ impl Link for ShmLink {
 
     fn prepare_to_sleep(&mut self) -> bool {
         self.pollers.iter_mut().all(Poller::cool_all)
+    }
+
+    fn give_up(&mut self, peer: PeerIndex, address: &Address) {
+        entry(&mut self.connections, peer, address).owes_notice = address.id != self.own.address.id;
     }
 
     fn maintain(&mut self, now: Duration) {

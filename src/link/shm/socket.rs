@@ -61,6 +61,11 @@ pub fn is_gone(id: u64) -> bool {
     Socket::Bell.connect(id).is_err_and(|errno| errno == Errno::CONNREFUSED)
 }
 
+/// User numbers from different namespaces cannot be compared, so this asks the kernel.
+pub fn belongs_to_another_user(id: u64) -> bool {
+    Socket::Door.connect(id).is_ok_and(|socket| process_if_same_user(&socket).is_none())
+}
+
 /// Leaves a greeting at a peer's door, where it outlives this process. `false` asks for another try later.
 pub fn greet(to: &Address, from: &Address, files: &[BorrowedFd<'_>]) -> Result<bool> {
     let outcome = Socket::Door.connect(to.id).map(|socket| (process_if_same_user(&socket), socket));

@@ -56,7 +56,8 @@ impl Btl {
     /// Passes on an error from the engine, unless it concerns only the engine's other users.
     pub(super) fn on_engine_error(&self, endpoint: Option<Endpoint>, error: &Error) {
         match (error.status(), endpoint.and_then(|endpoint| self.procs.find(endpoint))) {
-            (Status::NoReceiver, _) | (Status::PeerLost, None) => {}
+            (Status::NoReceiver, _) => {}
+            (_, None) if endpoint.is_some() => {}
             (Status::PeerLost, failed) => self.raise(failed, error),
             _ => self.raise(None, error),
         }

@@ -26,7 +26,7 @@ pub fn listen(btl: &Btl, engine: &Engine) -> Result<()> {
             Some(Arc::new(|endpoint, error| Btl::get().on_engine_error(endpoint, error))),
         );
         (FIRST_TAG..FIRST_TAG + TAG_COUNT)
-            .try_for_each(|tag| engine.enter().set_receiver(btl.member.user, tag, Some(receiver)))
+            .try_for_each(|tag| engine.enter().set_receiver(btl.member.user, tag, Some(receiver)).map(drop))
     }
 }
 

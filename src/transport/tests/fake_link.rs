@@ -126,5 +126,6 @@ impl Link for FakeLink {
     fn expect_to_send(&mut self, _: PeerIndex, _: Lane, _: usize) {}
     fn expose(&mut self, _: u32, _: Option<&RegionHandle>) {}
     fn wake_on_room(&mut self, _: PeerIndex, _: Lane) {}
+    fn give_up(&mut self, _: PeerIndex, _: &Address) {}
     fn maintain(&mut self, _: Duration) {}
 }
