@@ -1,6 +1,6 @@
 //! ferrule moves bytes between processes, for C programs and for unmodified Open MPI.
 //!
-//! The layers, each importing only those after it: `ompi`, `ffi`, `transport`, `link`, `base`.
+//! The layers, each importing only those after it: `ompi`, `ffi`, `transport`, `link`, `memory`, `device`, `base`.
 //! docs/architecture.md explains them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
@@ -8,9 +8,13 @@ compile_error!("ferrule needs 64-bit little-endian Linux");
 
 /// cbindgen:ignore
 mod base;
+/// cbindgen:ignore
+mod device;
 pub mod ffi;
 /// cbindgen:ignore
 mod link;
+/// cbindgen:ignore
+mod memory;
 /// cbindgen:ignore
 mod ompi;
 /// cbindgen:ignore

@@ -1,5 +1,7 @@
 //! Pieces that know nothing of peers: errors, settings, pools, raw memory, the clock and the engine's gate.
 
+#[cfg(test)]
+pub mod c_claims;
 pub mod callback;
 pub mod clock;
 pub mod cpu;
@@ -8,6 +10,8 @@ pub mod gate;
 pub mod pool;
 pub mod settings;
 pub mod span;
+pub mod thread;
+pub mod warning;
 pub mod wire;
 
 /// Property tests draw the same cases on every run, unless `PROPTEST_RNG_SEED` says otherwise.

@@ -1,55 +1,14 @@
-//! The one table of settings, behind the MCA parameters, the C API, the environment and docs/settings.md.
+//! Reading settings as people type them.
 
-use super::error::{Result, Status};
+use super::error::{Error, Result, Status};
 
 /// The largest fragment that any link carries.
 pub const LARGEST_FRAGMENT: usize = (64 << 10) + 128;
 
-#[derive(Clone, Copy)]
-pub enum Kind {
-    Switch,
-    Number { least: u64, most: u64 },
-    Bytes { least: u64, most: u64 },
-}
+mod table;
 
-pub struct Setting {
-    pub name: &'static str,
-    pub kind: Kind,
-    pub default: &'static str,
-    pub help: &'static str,
-}
-
-macro_rules! settings {
-    ($($id:ident $name:literal = $default:literal, $kind:expr, $help:literal;)*) => {
-        #[derive(Clone, Copy, PartialEq, Eq)]
-        pub enum Key { $($id),* }
-        pub const KEYS: [Key; TABLE.len()] = [$(Key::$id),*];
-        const TABLE: &[Setting] = &[$(Setting { name: $name, kind: $kind, default: $default, help: $help }),*];
-    };
-}
-
-const FRAGMENT: Kind = Kind::Bytes { least: 256, most: LARGEST_FRAGMENT as u64 };
-
-settings! {
-    Verbose "verbose" = "0", Kind::Number { least: 0, most: 100 },
-        "1 prints the path to each peer; 2 also prints the counters at the end";
-    Threads "threads" = "off", Kind::Switch,
-        "Allow calls from several threads at once. MPI_THREAD_MULTIPLE turns it on";
-    EagerLimit "eager_limit" = "65664", FRAGMENT,
-        "Largest message, with its header, that Open MPI sends without a handshake";
-    MaxSendSize "max_send_size" = "65664", FRAGMENT,
-        "Largest fragment, with its header";
-    PipelineSize "pipeline_size" = "32800", FRAGMENT,
-        "Size of the fragments in which Open MPI sends longer messages, up to max_send_size";
-    SingleCopy "single_copy" = "on", Kind::Switch,
-        "Let put and get copy straight between processes where the kernel allows it";
-    SingleCopyMin "single_copy_min" = "1k", Kind::Bytes { least: 1, most: 1 << 40 },
-        "Smallest put or get that may use single copy";
-    SingleCopySends "single_copy_sends" = "off", Kind::Switch,
-        "Have Open MPI fetch messages above eager_limit with get instead of pipelining them";
-    LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },
-        "How many milliseconds finalize waits for peers that have stopped taking queued data";
-}
+use table::TABLE;
+pub use table::{KEYS, Key, Kind, Setting};
 
 impl Key {
     pub fn setting(self) -> &'static Setting {
@@ -75,31 +34,49 @@ impl Kind {
             Kind::Switch => "on or off".into(),
             Kind::Number { least, most } => format!("a number from {least} to {most}"),
             Kind::Bytes { least, most } => format!("a size from {least} to {most} bytes"),
+            Kind::Choice(words) => format!("one of {}", words.join(", ")),
+            Kind::Text(allowed) => allowed.into(),
         }
     }
 
-    fn parse(self, text: &str) -> Option<u64> {
-        let text = text.trim().trim_matches(['"', '\'']).trim().to_ascii_lowercase();
-        let switch = match text.as_str() {
+    fn parse(self, text: &str) -> Option<Value> {
+        let text = text.trim().trim_matches(['"', '\'']).trim();
+        match self {
+            Kind::Text(_) => Some(Value::Text(text.into())),
+            _ => self.parse_as_number(&text.to_ascii_lowercase()).map(Value::Number),
+        }
+    }
+
+    fn parse_as_number(self, text: &str) -> Option<u64> {
+        let switch = match text {
             "1" | "on" | "true" | "t" | "yes" | "y" | "enabled" => Some(1),
             "0" | "off" | "false" | "f" | "no" | "n" | "disabled" => Some(0),
             _ => None,
         };
         let (value, least, most) = match self {
-            Kind::Switch => return switch,
+            Kind::Switch | Kind::Text(_) => return switch,
+            Kind::Choice(words) => {
+                let word = if switch == Some(0) { "off" } else { text };
+                return words.iter().position(|&each| each == word).map(|at| at as u64);
+            }
             // People write verbose=true.
-            Kind::Number { least, most } => (parse_number(&text).or(switch)?, least, most),
-            Kind::Bytes { least, most } => (parse_number(&text).or_else(|| parse_size(&text))?, least, most),
+            Kind::Number { least, most } => (parse_number(text).or(switch)?, least, most),
+            Kind::Bytes { least, most } => (parse_bytes(text)?, least, most),
         };
         (least..=most).contains(&value).then_some(value)
     }
 }
 
-fn parse_number(text: &str) -> Option<u64> {
+pub fn parse_number(text: &str) -> Option<u64> {
     match text.strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
         None => text.parse().ok(),
     }
+}
+
+/// The text must be in lower case.
+pub fn parse_bytes(text: &str) -> Option<u64> {
+    parse_number(text).or_else(|| parse_size(text))
 }
 
 fn parse_size(text: &str) -> Option<u64> {
@@ -114,43 +91,74 @@ fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(1 << shift)
 }
 
-/// The values that somebody chose; the others are at their defaults.
-#[derive(Clone, Debug, Default)]
-pub struct Settings([Option<u64>; TABLE.len()]);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Value {
+    Number(u64),
+    Text(Box<str>),
+}
+
+impl std::fmt::Display for Value {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(formatter),
+            Self::Text(text) => write!(formatter, "{text:?}"),
+        }
+    }
+}
+
+/// The values that somebody chose, each with its name as they spelt it. The others are at their defaults.
+#[derive(Clone, Debug)]
+pub struct Settings([Option<(Value, Box<str>)>; TABLE.len()]);
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self([const { None }; TABLE.len()])
+    }
+}
+
+fn refusal(key: Key, spelling: &str, text: &str) -> String {
+    format!("{spelling} is {:?}, but must be {}", text.trim(), key.setting().kind.allowed())
+}
 
 impl Settings {
     /// Parses `name=value` pairs, separated by commas, semicolons, spaces or lines.
     pub fn parse(text: &str) -> Result<Self> {
+        let is_separator = |each: char| each == ',' || each.is_whitespace();
         let mut settings = Self::default();
-        for mut rest in text.split([',', ';', '\n']).map(str::trim).filter(|item| !item.is_empty()) {
+        for mut rest in text.split([';', '\n']).map(|item| item.trim_matches(is_separator)) {
             while !rest.is_empty() {
                 let (name, after) = rest
                     .split_once('=')
                     .ok_or_else(|| Status::Setting.because(format!("{rest:?} is not name=value")))?;
-                // A value may hold a space ("64 k"), so it ends at the word before the next "=".
-                let next_name = after.find('=').and_then(|at| after[..at].trim_end().rfind(char::is_whitespace));
+                // A value may hold spaces and commas, so it ends at the word before the next "=".
+                let next_name = after.find('=').and_then(|at| after[..at].trim_end().rfind(is_separator));
                 let (value, others) = after.split_at(next_name.unwrap_or(after.len()));
-                settings.set(Key::named(name)?, name.trim(), value)?;
-                rest = others;
+                settings.set(Key::named(name)?, name.trim(), value.trim_end_matches(is_separator))?;
+                rest = others.trim_start_matches(is_separator);
             }
         }
         Ok(settings)
     }
 
-    /// `spelling` is the name as the user gave it, for the error.
+    /// `spelling` is the name as the user gave it, for errors.
     pub fn set(&mut self, key: Key, spelling: &str, text: &str) -> Result<()> {
-        let kind = key.setting().kind;
-        let refuse =
-            || Status::Setting.because(format!("{spelling} is {:?}, but must be {}", text.trim(), kind.allowed()));
-        self.0[key as usize] = Some(kind.parse(text).ok_or_else(refuse)?);
+        let value =
+            key.setting().kind.parse(text).ok_or_else(|| Status::Setting.because(refusal(key, spelling, text)))?;
+        self.0[key as usize] = Some((value, spelling.into()));
         Ok(())
+    }
+
+    /// The error for a text that its user cannot parse, with the rule that it breaks, if that adds anything.
+    pub fn refuse(&self, key: Key, rule: &str) -> Error {
+        let spelling = self.0[key as usize].as_ref().map_or(key.setting().name, |(_, spelling)| spelling);
+        Status::Setting.because(refusal(key, spelling, self.text(key)) + if rule.is_empty() { "" } else { ": " } + rule)
     }
 
     /// Fills what is still unchosen from `FERRULE_NAME` variables. An empty variable counts as unset.
     pub fn or_variables(mut self, lookup: impl Fn(&str) -> Option<String>) -> Result<Self> {
         for key in KEYS {
             let variable = key.variable();
-            if let Some(text) = lookup(&variable).filter(|text| self.chosen(key).is_none() && !text.trim().is_empty()) {
+            if let Some(text) = lookup(&variable).filter(|text| !self.is_chosen(key) && !text.trim().is_empty()) {
                 self.set(key, &variable, &text)?;
             }
         }
@@ -160,13 +168,34 @@ impl Settings {
         Ok(self)
     }
 
-    pub fn chosen(&self, key: Key) -> Option<u64> {
-        self.0[key as usize]
+    pub fn is_chosen(&self, key: Key) -> bool {
+        self.0[key as usize].is_some()
+    }
+
+    fn chosen(&self, key: Key) -> Option<u64> {
+        if let Some((Value::Number(number), _)) = self.0[key as usize] { Some(number) } else { None }
+    }
+
+    pub fn value(&self, key: Key) -> Value {
+        if let Kind::Text(_) = key.setting().kind {
+            Value::Text(self.text(key).into())
+        } else {
+            Value::Number(self.get(key))
+        }
+    }
+
+    pub fn text(&self, key: Key) -> &str {
+        if let Some((Value::Text(text), _)) = &self.0[key as usize] { text } else { key.setting().default }
+    }
+
+    pub fn choice(&self, key: Key) -> &'static str {
+        let Kind::Choice(words) = key.setting().kind else { unreachable!("the setting is not a choice") };
+        words[self.size(key)]
     }
 
     pub fn get(&self, key: Key) -> u64 {
         let setting = key.setting();
-        let default = || setting.kind.parse(setting.default).expect("defaults are allowed values");
+        let default = || setting.kind.parse_as_number(setting.default).expect("defaults are allowed values");
         // Whichever of the two fragment sizes was left alone gives way to the other.
         self.chosen(key).unwrap_or_else(|| match key {
             Key::EagerLimit => default().min(self.chosen(Key::MaxSendSize).unwrap_or(u64::MAX)),

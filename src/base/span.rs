@@ -3,7 +3,7 @@
 //! Such memory can change at any time, so no reference to it is ever made.
 #![allow(unsafe_code)]
 
-use super::cpu;
+use super::cpu::{self, BLOCK};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[derive(Clone, Copy, Debug)]
@@ -82,6 +82,78 @@ impl Span {
         (N <= self.len).then(|| unsafe { self.start.cast::<[u8; N]>().read() })
     }
 
+    /// The first two words, as they are at this moment.
+    #[inline(always)]
+    pub fn read_words(self) -> Option<[u64; 2]> {
+        // SAFETY: the span was vouched for and holds two aligned words.
+        self.holds_words(2).then(|| unsafe { [0, 1].map(|at| self.start.cast::<u64>().add(at).read_volatile()) })
+    }
+
+    #[inline(always)]
+    pub fn load_word(self) -> u64 {
+        assert!(self.holds_words(1));
+        // SAFETY: the span was vouched for and holds an aligned word.
+        unsafe { AtomicU64::from_ptr(self.start.cast()) }.load(std::sync::atomic::Ordering::Acquire)
+    }
+
+    #[inline(always)]
+    fn holds_words(self, count: usize) -> bool {
+        debug_assert!(self.start.cast::<u64>().is_aligned());
+        self.len >= 8 * count
+    }
+
+    #[inline(always)]
+    pub fn write_words(self, words: [u64; 2]) {
+        assert!(self.len >= BLOCK);
+        // SAFETY: the span was vouched for and holds two words.
+        unsafe { self.start.cast::<[u64; 2]>().write_unaligned(words) }
+    }
+
+    /// Of its whole blocks, as is `zero_blocks`. Both are for few of them, where a call or unrolling would not pay.
+    #[inline(always)]
+    pub fn sum_of_blocks(self) -> u32 {
+        let mut sum = 0;
+        for at in (0..self.len / BLOCK).map(|block| self.start.wrapping_add(block * BLOCK)) {
+            // SAFETY: the span was vouched for and holds the block.
+            sum += cpu::sum_of_bytes(unsafe { at.cast::<[u64; 2]>().read_unaligned() });
+            cpu::keep_loop();
+        }
+        sum
+    }
+
+    #[inline(always)]
+    pub fn zero_blocks(self) {
+        for at in (0..self.len / BLOCK).map(|block| self.start.wrapping_add(block * BLOCK)) {
+            // SAFETY: the span was vouched for and holds the block.
+            unsafe { at.cast::<[u64; 2]>().write_unaligned([0; 2]) };
+            cpu::keep_loop();
+        }
+    }
+
+    /// `len` bytes that `fill` writes. It must not keep the span.
+    pub fn filled(len: usize, fill: impl FnOnce(Span)) -> Vec<u8> {
+        let mut bytes = vec![0; len];
+        fill(Self { start: bytes.as_mut_ptr(), len });
+        bytes
+    }
+
+    pub fn to_vec(self) -> Vec<u8> {
+        Self::filled(self.len, |room| _ = room.append(self))
+    }
+
+    /// 8-aligned bytes that last as long as the vector, as does `aligned_copy`.
+    pub fn zeroed(len: usize) -> (Vec<u64>, Self) {
+        let mut words = vec![0u64; len.div_ceil(8)];
+        let span = Self { start: words.as_mut_ptr().cast(), len };
+        (words, span)
+    }
+
+    pub fn aligned_copy(bytes: &[u8]) -> (Vec<u64>, Self) {
+        let (words, span) = Self::zeroed(bytes.len());
+        span.append_bytes(bytes);
+        (words, span)
+    }
+
     /// The span as one word, if it has that size and alignment.
     pub fn as_atomic_u64(&self) -> Option<&AtomicU64> {
         // SAFETY: the span was vouched for, and its size and alignment are right.
@@ -102,16 +174,9 @@ impl Span {
 impl Span {
     /// An 8-aligned copy of `bytes` that lives for ever.
     pub fn leak(bytes: &[u8]) -> Self {
-        let words = vec![0u64; bytes.len().div_ceil(8)].leak();
-        let span = Self { start: words.as_mut_ptr().cast(), len: bytes.len() };
-        span.append_bytes(bytes);
+        let (words, span) = Self::aligned_copy(bytes);
+        std::mem::forget(words);
         span
-    }
-
-    pub fn to_vec(self) -> Vec<u8> {
-        let mut bytes = vec![0; self.len];
-        Self { start: bytes.as_mut_ptr(), len: self.len }.append(self);
-        bytes
     }
 }
 

@@ -5,6 +5,8 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 pub mod call;
+pub mod lists;
+pub mod memory;
 pub mod one_sided;
 pub mod open;
 pub mod peers;

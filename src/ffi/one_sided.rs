@@ -4,7 +4,7 @@ use super::call::{FERRULE_ORDER_ANY, call, call_back, checked_flags, ferrule_end
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, RegionHandle};
-use crate::transport::{Action, Atomic, AtomicOp, Completion, Endpoint, Outcome, Request};
+use crate::transport::{Action, Atomic, AtomicOp, Completion, Endpoint, Engine, Outcome, Request};
 use std::ffi::{c_int, c_uint, c_void};
 
 /// The memory will receive gets, or the results of atomics.
@@ -55,7 +55,8 @@ pub type ferrule_done_fn =
 
 /// Lets peers that are given the handle reach `size` bytes at `base`, in the ways that `access` names.
 ///
-/// They do so at any time, also while this process makes no calls. Registrations may overlap.
+/// They do so at any time, also while this process makes no calls. Registrations may overlap. Add peers on other
+/// hosts first: until then nothing is pinned, and memory that is not pinned is served by message, more slowly.
 ///
 /// Ownership: the memory must stay mapped, and writable if peers may write, until it is deregistered.
 /// Threads: the usual rule. Errors: INVALID.
@@ -73,14 +74,15 @@ pub unsafe extern "C" fn ferrule_register_mem(
             let (out, memory) = (required(handle, "handle")?, span(base, size, "base")?);
             let access = checked_flags(access, FERRULE_ACCESS_ALL)? as u8;
             out.write(ferrule_handle_t {
-                bytes: engine.enter().register(ferrule.member.user, memory, access).encode(),
+                bytes: engine.enter().register(ferrule.member.user, memory, access, None).encode(),
             });
             Ok(())
         })
     }
 }
 
-/// Ends a registration. Operations that peers start afterwards fail with OUT_OF_RANGE.
+/// Ends a registration. Operations that peers on this host start afterwards fail with OUT_OF_RANGE. One from another
+/// host may still reach the memory, for as long as that stays mapped and cached, or may end the connection.
 ///
 /// Ownership: the memory may be freed once the operations that peers started earlier have completed.
 /// Threads: the usual rule. Errors: INVALID.
@@ -97,19 +99,33 @@ unsafe fn region(handle: *const ferrule_handle_t, name: &str) -> Result<RegionHa
     RegionHandle::decode(unsafe { &required(handle, name)?.as_ref().bytes })
 }
 
-/// The arguments that all five operations share.
-struct Arguments {
-    endpoint: ferrule_endpoint_t,
-    local: (*const c_void, usize, *const ferrule_handle_t),
-    remote: (u64, *const ferrule_handle_t),
-    order: u8,
-    done: (ferrule_done_fn, *mut c_void),
+/// cbindgen:ignore
+// The arguments that all operations share.
+pub(super) struct Arguments {
+    pub endpoint: ferrule_endpoint_t,
+    pub local: (*const c_void, usize, *const ferrule_handle_t),
+    pub remote: (u64, *const ferrule_handle_t),
+    pub order: u8,
+    pub done: (ferrule_done_fn, *mut c_void),
 }
 
 /// # Safety
 /// The pointers must be NULL or as `ferrule_put` describes them.
 #[inline]
 unsafe fn submit(ferrule: *mut ferrule_t, action: Result<Action>, arguments: Arguments) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { submit_by(ferrule, action, arguments, Engine::submit) }
+}
+
+/// # Safety
+/// As for `submit`.
+#[inline]
+pub(super) unsafe fn submit_by(
+    ferrule: *mut ferrule_t,
+    action: Result<Action>,
+    arguments: Arguments,
+    start_it: impl FnOnce(&Engine, Endpoint, Request) -> Result<()>,
+) -> c_int {
     let Arguments {
         endpoint,
         local: (start, len, local_handle),
@@ -121,9 +137,11 @@ unsafe fn submit(ferrule: *mut ferrule_t, action: Result<Action>, arguments: Arg
     unsafe {
         call(ferrule, |ferrule, engine| {
             let local = span(start, len, "local")?;
-            if !local_handle.is_null() {
-                engine.enter().check_local(region(local_handle, "local_handle")?.key, local)?;
-            }
+            let local_key = (!local_handle.is_null())
+                .then(|| region(local_handle, "local_handle"))
+                .transpose()?
+                .map(|each| each.key);
+            local_key.map(|key| engine.enter().check_local(key, local)).transpose()?;
             let callback = callback.map(|callback| {
                 Callback::new(move |&Outcome { endpoint, status }| {
                     call_back(|| callback(context, endpoint.0, status as c_int))
@@ -131,7 +149,12 @@ unsafe fn submit(ferrule: *mut ferrule_t, action: Result<Action>, arguments: Arg
             });
             let completion = Completion { user: ferrule.member.user, callback };
             let (region, ordered) = (region(handle, "remote_handle")?, order != FERRULE_ORDER_ANY);
-            engine.submit(Endpoint(endpoint), Request { action: action?, local, address, region, ordered, completion })
+            let local_region = local_key.map(|key| key.index);
+            start_it(
+                engine,
+                Endpoint(endpoint),
+                Request { action: action?, local, local_region, address, region, ordered, completion },
+            )
         })
     }
 }
@@ -214,7 +237,8 @@ pub unsafe extern "C" fn ferrule_get(
 
 /// Applies `op` and `operand` to the aligned word at `remote_address`. Otherwise as `ferrule_put`.
 ///
-/// It is atomic with respect to every other atomic of ferrule's on that word, and to the owner's CPU atomics.
+/// It is atomic with respect to every other atomic of ferrule's of that width on that word, from any process. The
+/// owner's own CPU atomics count among those only with `atomic_domain=cpu`, or with no peer on another host.
 ///
 /// Ownership: the handle is copied. Threads: the usual rule. Errors: as for `ferrule_put`.
 #[unsafe(no_mangle)]

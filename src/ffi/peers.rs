@@ -13,7 +13,7 @@ pub struct ferrule_address_t {
     pub length: usize,
 }
 
-/// This engine's address. It holds a secret: whoever has it, and runs as the same user, can connect.
+/// This engine's address. It holds a secret: whoever has it can connect (on this host, only as the same user).
 ///
 /// Ownership: the bytes last until `ferrule_finalize`. Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
@@ -31,6 +31,7 @@ pub unsafe extern "C" fn ferrule_address(ferrule: *mut ferrule_t, address: *mut 
 /// Turns `count` addresses, which may include the engine's own, into endpoints. Nothing is connected until first use.
 ///
 /// An address that fails gets `FERRULE_NO_ENDPOINT`; the others are still added, and the first error is returned.
+/// The first peer on each other host is probed, which takes `probe_ms` if RDMA does not lead there.
 /// Adding a peer again gives the same endpoint and takes another reference.
 ///
 /// Ownership: the addresses are copied. Threads: the usual rule. Errors: INVALID, BAD_ADDRESS, UNREACHABLE.
@@ -60,7 +61,7 @@ pub unsafe extern "C" fn ferrule_add_procs(
 }
 
 fn add(ferrule: &ferrule_t, engine: &Engine, bytes: &[u8]) -> Result<Endpoint> {
-    let endpoint = engine.enter().add_peer(&Address::decode(bytes)?)?;
+    let endpoint = engine.add_peer(&Address::decode(bytes)?)?;
     if ferrule.member.verbose >= 1 {
         tell_user(format_args!("{} reaches {}", engine.address, engine.enter().describe(endpoint)?));
     }

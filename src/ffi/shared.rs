@@ -105,10 +105,12 @@ impl Member {
                 shared.users -= 1;
                 shared.users == 0
             });
-            if last.is_some() {
-                SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));
+            if last.is_none() {
+                return outcome;
             }
-            outcome
+            let closed = engine.close();
+            SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));
+            outcome.and(closed)
         })
     }
 }
@@ -116,8 +118,8 @@ impl Member {
 /// A later user may ask for threads, but cannot change what the engine was built with.
 fn adapt(engine: &Engine, wanted: &Settings) -> Result<()> {
     for key in KEYS.into_iter().filter(|key| ![Key::Threads, Key::Verbose].contains(key)) {
-        let current = engine.settings.get(key);
-        if let Some(value) = wanted.chosen(key).filter(|&value| value != current) {
+        let current = engine.settings.value(key);
+        if let Some(value) = wanted.is_chosen(key).then(|| wanted.value(key)).filter(|value| *value != current) {
             let name = key.setting().name;
             return Err(
                 Status::Setting.because(format!("{name} is {value}, but the engine is open already with {current}"))

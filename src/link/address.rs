@@ -19,6 +19,13 @@ pub struct Place {
     pub user: u32,
 }
 
+impl Place {
+    #[inline(always)]
+    pub fn can_share_with(&self, other: &Self) -> bool {
+        (self.boot, self.network_namespace) == (other.boot, other.network_namespace)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
     /// Random and public: it names the engine's sockets.
@@ -29,6 +36,8 @@ pub struct Address {
     /// In the process's own PID namespace, so only for messages.
     pub pid: u32,
     pub host_name: Box<str>,
+    /// Its RDMA ports, which only that link reads. Empty if it has none.
+    pub listing: Box<[u8]>,
 }
 
 impl Address {
@@ -48,6 +57,7 @@ impl Address {
             },
             pid: std::process::id(),
             host_name: printable(&host_name),
+            listing: Box::default(),
         })
     }
 
@@ -64,6 +74,8 @@ impl Address {
             &self.pid.to_le_bytes(),
             &[self.host_name.len() as u8],
             self.host_name.as_bytes(),
+            &(self.listing.len() as u16).to_le_bytes(),
+            &self.listing,
         ]
         .concat();
         bytes.extend(checksum(&bytes).to_le_bytes());
@@ -99,6 +111,7 @@ impl Address {
             },
             pid: reader.u32()?,
             host_name: reader.u8().and_then(|len| reader.bytes(len.into())).map(printable)?,
+            listing: reader.u16().and_then(|len| reader.bytes(len.into()))?.into(),
         })
     }
 }
@@ -114,7 +127,7 @@ fn checksum(bytes: &[u8]) -> u64 {
 }
 
 /// Host names end up in messages, and Open MPI 4.1 uses an error's text as a printf format.
-fn printable(name: &[u8]) -> Box<str> {
+pub fn printable(name: &[u8]) -> Box<str> {
     let harmless = |&byte: &u8| if byte.is_ascii_graphic() && byte != b'%' { byte as char } else { '?' };
     name.iter().take(LONGEST_HOST_NAME).map(harmless).collect()
 }
@@ -134,14 +147,14 @@ pub mod tests {
 
     pub fn example(id: u64) -> Address {
         let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5 };
-        Address { id, token: [0xaa; 16], place, pid: 6, host_name: "n1".into() }
+        Address { id, token: [0xaa; 16], place, pid: 6, host_name: "n1".into(), listing: Box::default() }
     }
 
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
         let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 3db3f0e1ae5b529f";
+                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 0000 51c13b78dd131227";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 
@@ -157,7 +170,7 @@ pub mod tests {
 
         #[test]
         fn only_the_exact_bytes_decode(id: u64, name: Vec<u8>, at: prop::sample::Index, flip in 1..=255u8) {
-            let address = Address { host_name: printable(&name), ..example(id) };
+            let address = Address { host_name: printable(&name), listing: name.clone().into(), ..example(id) };
             let bytes = address.encode();
             prop_assert_eq!(Address::decode(&bytes).unwrap(), address);
             let at = at.index(bytes.len());

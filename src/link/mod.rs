@@ -3,10 +3,12 @@
 pub mod address;
 #[cfg(test)]
 mod conformance;
+pub mod rdma;
 pub mod region;
+pub mod router;
 pub mod shm;
 
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use address::Address;
 use region::RegionHandle;
@@ -14,6 +16,9 @@ use std::time::Duration;
 
 /// The transport's number for a peer. It is not reused while the link `knows` it.
 pub type PeerIndex = usize;
+
+/// Numbers every queued send and operation in the order of submission.
+pub type Ticket = u64;
 
 /// Tags are below this.
 pub const TAGS: usize = 512;
@@ -55,16 +60,81 @@ pub enum Notice {
     Failed(PeerIndex, Error),
     /// The link holds nothing more for the peer.
     Forgotten(PeerIndex),
+    /// This engine has something to say about connecting. `answer` must follow.
+    Caller(Box<Address>),
+    /// A transfer is complete at its target. Those that fail end with their peer.
+    Transferred(PeerIndex, Ticket),
+    /// For the user, though nothing has failed.
+    Warning(String),
 }
 
+/// The atomics that adapters have, on 64 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WordOp {
+    Add(u64),
+    CompareSwap { compare: u64, swap: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Movement {
+    Put,
+    Get,
+    Word(WordOp),
+}
+
+/// An operation for the link to carry out by itself.
+pub struct Transfer<'a> {
+    pub ticket: Ticket,
+    pub movement: Movement,
+    /// The data; for an atomic, where the old value goes, or nothing.
+    pub local: Span,
+    /// The index of a registration that may hold `local`.
+    pub local_region: Option<u32>,
+    pub address: u64,
+    pub region: &'a RegionHandle,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    Started,
+    /// Ask again later.
+    Blocked,
+    /// It must go by message.
+    Declined,
+}
+
+/// docs/c-api.md says what each one counts.
+#[derive(Clone, Copy, Default)]
+pub struct LinkCounters {
+    pub work_requests: u64,
+    pub send_completions: u64,
+    pub receive_completions: u64,
+    pub control_messages: u64,
+    pub ring_fragments: u64,
+    pub fragments_coalesced: u64,
+    pub rdma_bytes: u64,
+    pub adapter_atomics: u64,
+    pub pins: u64,
+    pub pins_reused: u64,
+    pub pinned_bytes: u64,
+    pub connections: u64,
+}
+
+/// The methods with a body are those that a link may have no use for.
 pub trait Link {
     /// Says why, if the link cannot carry traffic to this address. Both ends come to the same verdict.
-    fn reaches(&self, address: &Address) -> Result<()>;
+    /// `false` means that it is finding out: ask again after `maintain`.
+    fn reaches(&mut self, address: &Address) -> Result<bool>;
+
+    /// Whether an adapter lies between us and this address.
+    fn is_remote(&self, _address: &Address) -> bool {
+        false
+    }
 
     fn knows(&self, peer: PeerIndex) -> bool;
 
     /// The path to a peer, in words.
-    fn describe(&self, peer: PeerIndex) -> String;
+    fn describe(&self, peer: PeerIndex, address: &Address) -> String;
 
     /// Reserves `len` bytes, has `fill` write them and commits them, connecting first if need be. After `true` the
     /// peer can get the fragment whatever this process does. After `false` there was no room and `fill` did not run.
@@ -73,11 +143,33 @@ pub trait Link {
     /// The commonest case of `send` on `Lane::Messages`, with nothing else in its code. It may decline for any reason.
     fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool;
 
+    /// Sends some of the first of these waiting messages as one, if that pays. Returns how many.
+    fn send_together(
+        &mut self,
+        _peer: PeerIndex,
+        _messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
+    ) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// How long the next fragment on `Lane::OneSided` may be, up to `wanted`. Fragments of 256 bytes need not ask.
+    #[inline(always)]
+    fn one_sided_room(&mut self, _peer: PeerIndex, wanted: usize) -> usize {
+        wanted
+    }
+
+    /// Takes in what has arrived, for `receive`. Returns whether there are notices that should not wait.
+    #[inline(always)]
+    fn poll(&mut self) -> bool {
+        false
+    }
+
     /// Whether `receive` has something to give.
     fn has_fragment(&mut self, lane: Lane) -> bool;
 
     /// Lets the link spend a hundred nanoseconds or so on making the next send faster.
-    fn use_idle_moment(&mut self);
+    #[inline(always)]
+    fn use_idle_moment(&mut self) {}
 
     /// The next fragment on a lane. It stays valid until `release`, which must come before the lane's next `receive`.
     fn receive(&mut self, lane: Lane) -> Option<Fragment>;
@@ -92,26 +184,55 @@ pub trait Link {
     fn release(&mut self, lane: Lane);
 
     /// A hint that a fragment of about this length for this peer is likely within a hundred nanoseconds.
-    fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize);
+    #[inline(always)]
+    fn expect_to_send(&mut self, _peer: PeerIndex, _lane: Lane, _len: usize) {}
 
     /// Whether a message from this peer has arrived and not been released.
     fn holds_message_from(&self, peer: PeerIndex) -> bool;
 
     /// Whether `copy_directly` is worth asking for this many bytes.
-    fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool;
+    fn may_copy_directly(&self, _peer: PeerIndex, _len: usize) -> bool {
+        false
+    }
 
     /// Moves all of `local` to or from the peer's memory with no help from the peer, or declines. A link that
     /// declines may have moved a part.
-    fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool;
+    fn copy_directly(
+        &mut self,
+        _peer: PeerIndex,
+        _way: Direction,
+        _local: Span,
+        _at: u64,
+        _region: &RegionHandle,
+    ) -> bool {
+        false
+    }
 
-    /// Tells peers that they may, or with `None` no longer may, reach a region of ours directly.
-    fn expose(&mut self, index: u32, region: Option<&RegionHandle>);
+    /// Takes an operation on pinned memory, connecting first if need be. `post_transfers` must follow a run of these.
+    fn start_transfer(&mut self, _to: Destination<'_>, _transfer: &Transfer<'_>) -> Result<Start> {
+        Ok(Start::Declined)
+    }
+
+    fn post_transfers(&mut self, _peer: PeerIndex) {}
+
+    /// Applies an atomic to a region of ours whose domain is an adapter, and gives the old value.
+    fn apply_in_adapter(&mut self, _region: &RegionHandle, _address: u64, _op: WordOp) -> Result<u64> {
+        Err(Status::Internal.into())
+    }
+
+    /// Lets peers, or one, reach a new region of ours directly, and adds to its handle what they need for that.
+    fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>);
+
+    fn conceal(&mut self, index: u32);
 
     /// Asks a peer that does not answer to serve its one-sided lane.
     fn nudge(&mut self, peer: PeerIndex);
 
     /// Asks the peer to wake this engine once it has made room.
-    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane);
+    fn wake_on_room(&mut self, _peer: PeerIndex, _lane: Lane) {}
+
+    /// Has the next arrival, or only the next one whose sender is waiting for an answer, wake the service thread.
+    fn watch(&mut self, _only_urgent: bool) {}
 
     /// Makes every later arrival wake a sleeper. `false` means that something has arrived already.
     fn prepare_to_sleep(&mut self) -> bool;
@@ -123,6 +244,18 @@ pub trait Link {
     fn maintain(&mut self, now: Duration);
 
     fn next_notice(&mut self) -> Option<Notice>;
+
+    /// Says which peer the last `Notice::Caller` is, and whether the transport still deals with it.
+    fn answer(&mut self, _peer: PeerIndex, _is_welcome: bool) {}
+
+    /// Starts or goes on closing. Returns whether all that was sent has arrived and peers know of the end.
+    fn leave(&mut self) -> bool {
+        true
+    }
+
+    fn counters(&self) -> LinkCounters {
+        LinkCounters::default()
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -2,16 +2,11 @@
 
 use crate::base::error::{Result, Status};
 use crate::base::wire::{Reader, digest, join};
+use crate::device::MOST_ADAPTERS;
+pub use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 
-/// The first 32 bytes are in use. Byte 2 is kept for the region's atomic domain (0, the owner's CPU), and the last
-/// 32 for eight adapters' keys.
 pub const HANDLE_BYTES: usize = 64;
 const VERSION: u8 = 1;
-
-/// What peers may do. The bits are those of Open MPI.
-pub const REMOTE_READ: u8 = 2;
-pub const REMOTE_WRITE: u8 = 4;
-pub const REMOTE_ATOMIC: u8 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RegionKey {
@@ -27,25 +22,49 @@ pub struct RegionHandle {
     pub access: u8,
     pub base: u64,
     pub len: u64,
+    /// The owner's adapter that applies every 64-bit atomic on the region, or `None` for the owner's CPU.
+    pub atomic_adapter: Option<u8>,
+    /// A bit for each of the owner's adapters on which it is pinned.
+    pinned_on: u8,
+    keys: [[u8; 4]; MOST_ADAPTERS],
 }
 
 impl RegionHandle {
+    /// Not pinned, and so served by message.
+    pub fn new(key: RegionKey, access: u8, base: u64, len: u64) -> Self {
+        Self { key, access, base, len, atomic_adapter: None, pinned_on: 0, keys: Default::default() }
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pinned_on != 0
+    }
+
+    pub fn key_on(&self, adapter: usize) -> Option<u32> {
+        self.keys.get(adapter).filter(|_| self.pinned_on & 1 << adapter != 0).copied().map(u32::from_le_bytes)
+    }
+
+    pub fn set_key(&mut self, adapter: usize, key: u32) {
+        (self.pinned_on, self.keys[adapter]) = (self.pinned_on | 1 << adapter, key.to_le_bytes());
+    }
+
     pub fn encode(&self) -> [u8; HANDLE_BYTES] {
         join(&[
-            &[VERSION, self.access, 0, 0],
+            &[VERSION, self.access, self.atomic_adapter.map_or(0, |adapter| adapter + 1), self.pinned_on],
             &self.key.index.to_le_bytes(),
             &self.key.generation.to_le_bytes(),
             &self.base.to_le_bytes(),
             &self.len.to_le_bytes(),
+            self.keys.as_flattened(),
         ])
     }
 
     #[inline]
     pub fn decode(bytes: &[u8; HANDLE_BYTES]) -> Result<Self> {
         let read = |mut reader: Reader<'_>| {
-            let [VERSION, access, 0, _] = reader.array()? else { return None };
+            let [VERSION, access, domain, pinned_on] = reader.array()? else { return None };
             let key = RegionKey { index: reader.u32()?, generation: reader.u64()? };
-            Some(Self { key, access, base: reader.u64()?, len: reader.u64()? })
+            let (base, len, keys) = (reader.u64()?, reader.u64()?, reader.0.as_chunks().0.try_into().ok()?);
+            Some(Self { key, access, base, len, atomic_adapter: domain.checked_sub(1), pinned_on, keys })
         };
         read(Reader(bytes)).ok_or_else(|| Status::Invalid.because("the bytes are not a ferrule registration handle"))
     }
@@ -76,9 +95,12 @@ mod tests {
 
     #[test]
     fn the_format_is_pinned() {
-        let handle = RegionHandle { key: RegionKey { index: 7, generation: 8 }, access: 6, base: 9, len: 10 };
+        let mut handle = RegionHandle::new(RegionKey { index: 7, generation: 8 }, 6, 9, 10);
+        handle.set_key(2, 11);
+        handle.atomic_adapter = Some(2);
         let mut golden = [0; HANDLE_BYTES];
         (golden[0], golden[1], golden[4], golden[8], golden[16], golden[24]) = (1, 6, 7, 8, 9, 10);
+        (golden[2], golden[3], golden[40]) = (3, 4, 11);
         assert_eq!(handle.encode(), golden);
         assert_eq!(RegionHandle::decode(&golden).unwrap(), handle);
         assert_eq!(handle.seal(), 4780234793082748029);
@@ -96,7 +118,7 @@ mod tests {
         fn ranges_are_checked_without_overflow(
             base in near_the_ends(), size in near_the_ends(), address in near_the_ends(), len in near_the_ends(),
         ) {
-            let handle = RegionHandle { key: RegionKey { index: 0, generation: 0 }, access: REMOTE_READ, base, len: size };
+            let handle = RegionHandle::new(RegionKey { index: 0, generation: 0 }, REMOTE_READ, base, size);
             let handle = RegionHandle::decode(&handle.encode()).unwrap();
             let inside = address >= base && u128::from(address) + u128::from(len) <= u128::from(base) + u128::from(size);
             let verdicts = [REMOTE_READ, REMOTE_WRITE].map(|access| handle.permits(address, len as usize, access));

@@ -33,6 +33,7 @@ pub struct Host {
     pub own_proc: unsafe extern "C" fn() -> *const Proc,
     pub register_variable: RegisterVariable,
     pub variable_source: unsafe extern "C" fn(c_int, *mut c_void, *mut c_int, *mut c_void) -> c_int,
+    pub find_variable: unsafe extern "C" fn(*const c_char, *mut c_int) -> c_int,
     pub modex: Modex,
 }
 
@@ -69,6 +70,7 @@ impl Host {
                 own_proc: symbols.find(c"opal_proc_local_get")?,
                 register_variable: symbols.find(c"mca_base_component_var_register")?,
                 variable_source: symbols.find(c"mca_base_var_get_value")?,
+                find_variable: symbols.find(c"mca_base_var_find_by_name")?,
                 modex: Modex::find(series, &symbols)?,
             })
         }
@@ -91,7 +93,7 @@ fn series_of(version: &str) -> Option<Series> {
 pub struct Symbols([*mut c_void; 2]);
 
 impl Symbols {
-    fn open() -> Self {
+    pub fn open() -> Self {
         // SAFETY: this loads nothing. The reference is kept, as ferrule goes on holding pointers into the library.
         let library = unsafe { libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
         Self([libc::RTLD_DEFAULT, library])

@@ -5,6 +5,7 @@
 
 mod btl;
 mod convertor;
+mod hooks;
 mod host;
 mod layout;
 mod modex;

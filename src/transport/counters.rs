@@ -1,19 +1,21 @@
 //! What an engine has done, by name.
 
 use super::Transport;
+use crate::link::Link;
 use std::ffi::CStr;
 
 macro_rules! counters {
-    (totals: $($total:ident),*; levels: $($level:ident($transport:ident) = $value:expr),*;) => {
+    (totals: $($total:ident),*; of_the_link: $($linked:ident),*; levels: $($level:ident($transport:ident) = $value:expr),*;) => {
         #[derive(Default)]
         pub struct Counters { $(pub $total: u64),* }
 
-        pub const COUNTER_NAMES: &[&CStr] = &[$(name(concat!(stringify!($total), "\0")),)* $(name(concat!(stringify!($level), "\0"))),*];
+        pub const COUNTER_NAMES: &[&CStr] = &[$(name(concat!(stringify!($total), "\0")),)* $(name(concat!(stringify!($linked), "\0")),)* $(name(concat!(stringify!($level), "\0"))),*];
 
-        impl<L, C> Transport<L, C> {
+        impl<L: Link, C> Transport<L, C> {
             /// In the order of `COUNTER_NAMES`.
             pub fn counters(&self) -> [u64; COUNTER_NAMES.len()] {
-                [$(self.counters.$total,)* $({ let $transport = self; $value as u64 }),*]
+                let link = self.link.counters();
+                [$(self.counters.$total,)* $(link.$linked,)* $({ let $transport = self; $value as u64 }),*]
             }
         }
     };
@@ -30,11 +32,13 @@ const fn name(terminated: &'static str) -> &'static CStr {
 counters! {
     totals: fragments_sent, bytes_sent, fragments_received, bytes_received, fragments_backlogged, puts, gets, atomics,
         single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost;
+    of_the_link: work_requests, send_completions, receive_completions, control_messages, ring_fragments,
+        fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, pinned_bytes, connections;
     levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),
         registrations(transport) = transport.regions.len();
 }
 
-impl<L, C> Transport<L, C> {
+impl<L: Link, C> Transport<L, C> {
     pub fn counters_as_text(&self) -> String {
         let pairs = COUNTER_NAMES.iter().zip(self.counters());
         pairs.map(|(name, value)| format!("{}={value}", name.to_string_lossy())).collect::<Vec<_>>().join(" ")

@@ -10,14 +10,15 @@ use crate::base::gate::{Gate, Guard};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
 use crate::link::address::{Address, random};
-use crate::link::shm::{Listener, Mailbox, ShmLink};
+use crate::link::router::Router;
+use crate::link::shm::{Listener, Mailbox};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 pub struct State {
-    transport: Transport<ShmLink, SystemClock>,
+    transport: Transport<Router, SystemClock>,
     /// Goes up by one as a callback starts, and again as it returns.
     pub(super) callback_edges: u64,
     /// How often the host has called progress. The service thread stays away while this moves.
@@ -35,7 +36,7 @@ impl State {
 }
 
 impl Deref for State {
-    type Target = Transport<ShmLink, SystemClock>;
+    type Target = Transport<Router, SystemClock>;
 
     #[inline(always)]
     fn deref(&self) -> &Self::Target {
@@ -67,10 +68,10 @@ impl Engine {
     /// # Safety
     /// Unless the `threads` setting is on or `allow_threads` has returned, calls must not overlap, except `wake`.
     pub unsafe fn open(settings: Settings) -> Result<(Arc<Self>, Service)> {
-        let address = Address::generate()?;
+        let mut address = Address::generate()?;
         let listener = Listener::open(&address)?;
-        let link = ShmLink::open(&address, &settings)?;
-        let mailbox = link.mailbox().clone();
+        let link = Router::open(&mut address, &settings)?;
+        let mailbox = link.shm.mailbox().clone();
         let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
         // SAFETY: the caller's promise. The service thread only visits.
         let gate = unsafe { Gate::new(State { transport, callback_edges: 0, polls: 0, activity: 0 }) };
@@ -110,6 +111,12 @@ impl Engine {
     #[inline(always)]
     pub fn submit(&self, to: Endpoint, request: Request) -> Result<()> {
         let accepted = self.enter().submit(to, request);
+        self.mailbox.wake_sleepers();
+        accepted
+    }
+
+    pub fn submit_list(&self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
+        let accepted = self.enter().submit_list(to, request, pieces);
         self.mailbox.wake_sleepers();
         accepted
     }

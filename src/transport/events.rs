@@ -66,6 +66,7 @@ pub struct Events {
     error_handlers: Vec<(User, ErrorHandler)>,
     /// For each user and peer, the first failure since the last flush.
     pub failures: Vec<(User, Outcome)>,
+    pub warnings: Vec<String>,
     pub completions_queued: u64,
     pub completions_run: u64,
 }
@@ -79,6 +80,7 @@ impl Default for Events {
             receivers,
             error_handlers: Vec::new(),
             failures: Vec::new(),
+            warnings: Vec::new(),
             completions_queued: 0,
             completions_run: 0,
         }
@@ -125,7 +127,7 @@ impl Events {
 pub struct ErrorEvent {
     handlers: Vec<ErrorHandler>,
     endpoint: Option<Endpoint>,
-    error: Error,
+    pub error: Error,
 }
 
 impl ErrorEvent {

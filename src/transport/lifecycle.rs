@@ -8,13 +8,15 @@ use crate::link::address::Address;
 use crate::link::{Link, Notice, PeerIndex};
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    /// Costs a table entry and no more: connections are made at first use.
-    pub fn add_peer(&mut self, address: &Address) -> Result<Endpoint> {
-        self.link.reaches(address).map_err(|error| error.within(format_args!("cannot reach {address}")))?;
-        let index = self.peers.find_or_insert(address);
+    /// Costs a table entry and no more: connections are made at first use. After `None`, maintain and ask again.
+    pub fn add_peer(&mut self, address: &Address) -> Result<Option<Endpoint>> {
+        if !self.link.reaches(address).map_err(|error| error.within(format_args!("cannot reach {address}")))? {
+            return Ok(None);
+        }
+        let index = self.peers.find_or_insert(address, self.link.is_remote(address));
         let peer = &mut self.peers[index];
         (peer.references, peer.dismissed) = (peer.references + 1, false);
-        Ok(peer.endpoint)
+        Ok(Some(peer.endpoint))
     }
 
     /// Queued work is still sent, and what the peer sends is still delivered.
@@ -33,21 +35,38 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     /// Lets the link take in a peer that called, whether or not it was added.
     pub fn admit(&mut self, address: &Address, attach: impl FnOnce(&mut L, PeerIndex) -> Result<()>) {
-        let peer = self.peers.find_or_insert(address);
+        let peer = self.peers.find_or_insert(address, false);
         if let Err(error) = attach(&mut self.link, peer) {
             self.fail_peer(peer, &error);
         }
     }
 
-    pub fn maintain(&mut self) {
+    /// Returns how many operations that ended.
+    pub fn maintain(&mut self) -> usize {
         self.link.maintain(self.clock.now());
+        self.take_notices()
+    }
+
+    /// Returns how many were news for the host.
+    #[inline(never)]
+    pub(super) fn take_notices(&mut self) -> usize {
+        let mut count = 0;
         while let Some(notice) = self.link.next_notice() {
+            count += usize::from(matches!(notice, Notice::Transferred(..)));
             match notice {
+                Notice::Transferred(peer, ticket) => self.finish_transfer(peer, ticket),
+                Notice::Warning(text) => self.events.warnings.push(text),
+                Notice::Caller(address) => {
+                    let peer = self.peers.find_or_insert(&address, true);
+                    self.link.answer(peer, self.peers[peer].fate.is_none());
+                    self.retire_if_unused(peer);
+                }
                 Notice::Closed(peer) => self.lose_peer(peer, &Status::PeerLost.because("it has finalized"), false),
                 Notice::Failed(peer, error) => self.lose_peer(peer, &error, !self.peers[peer].dismissed),
                 Notice::Forgotten(peer) => self.retire_if_unused(peer),
             }
         }
+        count
     }
 
     #[cold]
@@ -105,7 +124,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let peer = self.peers.get(endpoint)?;
         let mut text = match &peer.fate {
             Some(fate) => fate.error.to_string(),
-            None => format!("{}: {}", peer.address, self.link.describe(endpoint.index())),
+            None => format!("{}: {}", peer.address, self.link.describe(endpoint.index(), &peer.address)),
         };
         if let Some(work) = peer.work.as_ref().filter(|work| !work.is_idle()) {
             let (sends, operations) = (work.backlog.len(), work.origin.operations.len());

@@ -15,6 +15,8 @@ mod regions;
 mod send;
 mod service;
 #[cfg(test)]
+mod simulation;
+#[cfg(test)]
 mod tests;
 mod wait;
 
@@ -28,7 +30,7 @@ pub use service::Service;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;
-use crate::link::{Lane, Link, PeerIndex};
+use crate::link::{Lane, Link, PeerIndex, Ticket};
 use counters::Counters;
 use events::Events;
 use peers::Peers;
@@ -38,11 +40,8 @@ use regions::Regions;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct User(pub u32);
 
-/// Numbers every queued send and operation in the order of submission.
-type Ticket = u64;
-
 pub struct Transport<L, C> {
-    link: L,
+    pub link: L,
     clock: C,
     peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
@@ -73,13 +72,17 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// Whether a poll has anything to do besides delivering messages.
     #[inline(always)]
     pub fn has_chores(&mut self) -> bool {
-        self.events.are_waiting() | !self.busy.is_empty() || self.link.has_fragment(Lane::OneSided)
+        self.link.poll() | self.events.are_waiting() | !self.busy.is_empty() || self.link.has_fragment(Lane::OneSided)
     }
 
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
     #[inline(always)]
     pub fn advance(&mut self) -> usize {
+        let has_notices = self.link.poll();
         let mut moved = self.receive_one_sided();
+        if has_notices {
+            moved += self.take_notices();
+        }
         if !self.busy.is_empty() {
             moved += self.pump_busy_peers();
         }
@@ -103,6 +106,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 self.link.nudge(peer);
             }
         }
+        // Peers can be waiting for the same buffers, so each is first in turn.
+        let shift = self.busy.len().min(1);
+        self.busy.rotate_right(shift);
         moved
     }
 

@@ -9,7 +9,7 @@ use slab::Slab;
 use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 
-/// A peer's index, with a generation above it so that a stale number is caught. Never 0, and always below 2^62.
+/// A peer's index, with a generation above it so that a stale number is caught, and then `REMOTE`. Never 0, and always below 2^62.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub u64);
 
@@ -18,9 +18,16 @@ impl Endpoint {
     pub fn index(self) -> PeerIndex {
         self.0 as u32 as usize
     }
+
+    /// Whether it is reached through an adapter.
+    #[inline(always)]
+    pub fn is_remote(self) -> bool {
+        self.0 & REMOTE != 0
+    }
 }
 
-const GENERATIONS: u64 = (1 << 30) - 1;
+const GENERATIONS: u64 = (1 << 29) - 1;
+const REMOTE: u64 = 1 << 61;
 
 /// What is queued for a peer. Most peers never need it.
 #[derive(Default)]
@@ -112,9 +119,11 @@ impl Peers {
         self.find(endpoint).ok_or_else(|| unknown(endpoint))
     }
 
-    pub fn find_or_insert(&mut self, address: &Address) -> PeerIndex {
+    pub fn find_or_insert(&mut self, address: &Address, is_remote: bool) -> PeerIndex {
         *self.by_id.entry(address.id).or_insert_with(|| {
-            let endpoint = Endpoint((self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64);
+            let endpoint = Endpoint(
+                (u64::from(is_remote) * REMOTE) | (self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64,
+            );
             self.added += 1;
             let address = address.clone();
             self.table.insert(Peer {

@@ -1,11 +1,11 @@
 //! The memory that peers may reach.
 
-use super::{Transport, User};
+use super::{Endpoint, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::link::Link;
 use crate::link::region::{RegionHandle, RegionKey};
+use crate::link::{Lane, Link};
 use slab::Slab;
 
 struct Region {
@@ -33,6 +33,11 @@ impl Regions {
         self.table.get(key.index as usize).filter(|region| region.handle.key == key)
     }
 
+    #[inline]
+    pub fn handle(&self, key: RegionKey) -> Option<&RegionHandle> {
+        self.find(key).map(|region| &region.handle)
+    }
+
     /// The bytes that a peer asks for, if it may have them.
     #[inline]
     pub fn resolve(&self, key: RegionKey, address: u64, len: usize, access: u8) -> std::result::Result<Span, Status> {
@@ -45,14 +50,16 @@ impl Regions {
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    /// The memory must stay valid until it is deregistered.
-    pub fn register(&mut self, user: User, memory: Span, access: u8) -> RegionHandle {
+    /// The memory must stay valid until it is deregistered. Naming the one peer that will use it can spare pinning.
+    pub fn register(&mut self, user: User, memory: Span, access: u8, only_for: Option<Endpoint>) -> RegionHandle {
         let regions = &mut self.regions;
         regions.generation = regions.generation.wrapping_add(1);
         let key = RegionKey { index: regions.table.vacant_key() as u32, generation: regions.generation };
-        let handle = RegionHandle { key, access, base: memory.start().addr() as u64, len: memory.len() as u64 };
+        let mut handle = RegionHandle::new(key, access, memory.start().addr() as u64, memory.len() as u64);
+        let only_for =
+            only_for.and_then(|endpoint| self.peers.find(endpoint)).map(|peer| peer.destination(Lane::OneSided));
+        self.link.expose(&mut handle, memory, only_for);
         regions.table.insert(Region { handle, memory, user });
-        self.link.expose(key.index, Some(&handle));
         handle
     }
 
@@ -61,14 +68,14 @@ impl<L: Link, C: Clock> Transport<L, C> {
             .find(key)
             .ok_or_else(|| Status::Invalid.because("the handle is not a live registration of this process"))?;
         self.regions.table.remove(key.index as usize);
-        self.link.expose(key.index, None);
+        self.link.conceal(key.index);
         Ok(())
     }
 
     pub fn deregister_all(&mut self, user: User) {
         self.regions.table.retain(|_, region| {
             if region.user == user {
-                self.link.expose(region.handle.key.index, None);
+                self.link.conceal(region.handle.key.index);
             }
             region.user != user
         });

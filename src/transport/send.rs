@@ -145,15 +145,14 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let endpoint = self.peers[peer].endpoint;
         let Some((work, to)) = self.peers[peer].work_for(Lane::Messages) else { return Ok(0) };
         let mut sent = 0;
-        while let Some(queued) = work.backlog.front().filter(|_| sent < FRAGMENTS_PER_PUMP) {
-            if !try_send(&mut self.link, to, work, queued)? {
-                break;
+        while sent < FRAGMENTS_PER_PUMP
+            && let count @ 1.. = send_next(&mut self.link, to, work)?
+        {
+            for Queued { outgoing, .. } in work.backlog.drain(..count) {
+                self.counters.count_sent(outgoing.len());
+                self.events.finish(outgoing.completion, Outcome { endpoint, status: Status::Ok }, outgoing.disposal());
             }
-            let outgoing = &queued.outgoing;
-            self.counters.count_sent(outgoing.len());
-            self.events.finish(outgoing.completion, Outcome { endpoint, status: Status::Ok }, outgoing.disposal());
-            work.backlog.pop_front();
-            sent += 1;
+            sent += count;
         }
         Ok(sent)
     }
@@ -174,16 +173,19 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 }
 
-fn try_send(
-    link: &mut impl Link,
-    to: Destination<'_>,
-    work: &Work,
-    Queued { outgoing, ticket }: &Queued,
-) -> Result<bool> {
-    if outgoing.ordered && work.origin.operations.front().is_some_and(|oldest| oldest.ticket < *ticket) {
-        return Ok(false);
+/// Sends the first of the backlog, perhaps together with more. Returns how many went.
+#[inline]
+fn send_next(link: &mut impl Link, to: Destination<'_>, work: &Work) -> Result<usize> {
+    let oldest_operation = work.origin.operations.front().map_or(Ticket::MAX, |oldest| oldest.ticket);
+    let ready = work.backlog.iter().take_while(|queued| !queued.outgoing.ordered || queued.ticket < oldest_operation);
+    let Some(Queued { outgoing, .. }) = ready.clone().next() else { return Ok(0) };
+    if work.backlog.len() > 1
+        && let count @ 1.. =
+            link.send_together(to.peer, ready.map(|queued| (queued.outgoing.tag, queued.outgoing.parts)))?
+    {
+        return Ok(count);
     }
-    link.send(to, outgoing.tag, outgoing.len(), |room| outgoing.write(room))
+    link.send(to, outgoing.tag, outgoing.len(), |room| outgoing.write(room)).map(usize::from)
 }
 
 #[inline(always)]

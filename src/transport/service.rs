@@ -1,11 +1,14 @@
 //! The thread that answers while the host computes: it admits peers, serves one-sided requests, drains backlogs and
 //! notices deaths. It sleeps in the kernel, and never runs a host's callback.
-#![allow(unsafe_code)]
 
 use super::engine::{Engine, State};
 use crate::base::error::{Result, Status};
 use crate::base::gate::Visit;
+use crate::base::thread;
+use crate::base::warning::warn_once_on_this_host;
+use crate::link::Link;
 use crate::link::shm::{Listener, ring_bell};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
@@ -28,10 +31,10 @@ pub struct Service {
 impl Service {
     pub(super) fn start(engine: Arc<Engine>, listener: Listener) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
-        let mut worker = Worker { engine: engine.clone(), listener, polls_seen: 0, door_stuck_since: None };
+        let alarm = engine.enter().link.alarm.clone();
+        let mut worker = Worker { engine: engine.clone(), listener, alarm, polls_seen: 0, door_stuck_since: None };
         let stopped = stop.clone();
-        let builder = std::thread::Builder::new().name("ferrule".into()).stack_size(256 << 10);
-        let thread = with_signals_blocked(|| builder.spawn(move || worker.run_guarded(&stopped)))
+        let thread = thread::spawn("ferrule", move || worker.run_guarded(&stopped))
             .map_err(|error| Status::System.because(format!("cannot start the service thread: {error}")))?;
         Ok(Self { engine, stop, thread: Some(thread) })
     }
@@ -48,22 +51,10 @@ impl Drop for Service {
     }
 }
 
-/// A new thread inherits the mask, so the application's signals never land on it.
-fn with_signals_blocked<T>(action: impl FnOnce() -> T) -> T {
-    // SAFETY: a zeroed set is valid, and both calls get pointers to live sets.
-    unsafe {
-        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let result = action();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
-        result
-    }
-}
-
 struct Worker {
     engine: Arc<Engine>,
     listener: Listener,
+    alarm: Option<Arc<OwnedFd>>,
     polls_seen: u64,
     door_stuck_since: Option<Instant>,
 }
@@ -81,7 +72,7 @@ impl Worker {
         let engine = self.engine.clone();
         let mut unfinished = false;
         loop {
-            self.listener.wait(if unfinished { Duration::ZERO } else { TICK });
+            self.listener.wait(if unfinished { Duration::ZERO } else { TICK }, self.alarm.as_deref());
             let stopping = stop.load(Ordering::Acquire);
             let visit = engine.gate.visit();
             // Also when stopping: a peer that has our mailbox can tell that the end was orderly.
@@ -101,7 +92,7 @@ impl Worker {
         loop {
             match self.listener.next_greeting() {
                 Ok(Some(greeting)) => {
-                    visit.enter().admit(&greeting.from.clone(), |link, peer| link.admit(peer, greeting))
+                    visit.enter().admit(&greeting.from.clone(), |link, peer| link.shm.admit(peer, greeting))
                 }
                 Ok(None) => return self.door_stuck_since = None,
                 Err(error) => {
@@ -118,11 +109,14 @@ impl Worker {
     /// Returns whether it stopped only to look at the door.
     fn serve(&mut self, visit: &Visit<'_, State>) -> bool {
         let mut state = visit.enter();
-        state.maintain();
-        if self.engine.mailbox.has_sleepers() && !state.may_sleep() {
+        let done = state.maintain();
+        state.activity += done as u64;
+        state.events.warnings.drain(..).for_each(|text| warn_once_on_this_host(&text, &text));
+        let host_is_away = std::mem::replace(&mut self.polls_seen, state.polls) == state.polls;
+        state.link.watch(!host_is_away);
+        if self.engine.mailbox.has_sleepers() && (!state.may_sleep() || done > 0) {
             self.engine.mailbox.wake_sleepers();
         }
-        let host_is_away = std::mem::replace(&mut self.polls_seen, state.polls) == state.polls;
         let (start, mut last_work) = (Instant::now(), None);
         while state.polls == self.polls_seen {
             if start.elapsed() > LONGEST_ROUND {

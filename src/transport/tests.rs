@@ -1,7 +1,7 @@
 //! The transport's policy over a link with very little room.
 #![allow(unsafe_code)]
 
-mod fake_link;
+pub mod fake_link;
 
 use super::*;
 use crate::base::callback::Callback;
@@ -37,13 +37,13 @@ impl Rig {
             let link =
                 FakeLink { outgoing: outgoing.clone(), incoming: incoming.clone(), capacity, ..FakeLink::default() };
             let mut transport = Transport::new(link, FakeClock::default(), 0);
-            let peer = transport.add_peer(&example(1)).unwrap();
+            let peer = transport.add_peer(&example(1)).unwrap().unwrap();
             (transport, peer)
         };
         let ((origin, to), (mut target, _)) = (end(&there, &back), end(&back, &there));
         let memory = Span::leak(&[0; REGION]);
         memory.start().expose_provenance();
-        let region = target.register(USER, memory, 0xf);
+        let region = target.register(USER, memory, 0xf, None);
         Self { origin, target, to, memory, region, completed: Box::leak(Box::default()) }
     }
 
@@ -65,7 +65,9 @@ impl Rig {
 
     fn submit(&mut self, serial: usize, action: Action, local: Span, offset: usize, ordered: bool) {
         let (address, region, completion) = (self.region.base + offset as u64, self.region, self.completion(serial));
-        self.origin.submit(self.to, Request { action, local, address, region, ordered, completion }).unwrap();
+        self.origin
+            .submit(self.to, Request { action, local, local_region: None, address, region, ordered, completion })
+            .unwrap();
     }
 
     fn poll_origin(&mut self) -> usize {
@@ -190,7 +192,7 @@ fn a_get_whose_region_ends_midway_fails_and_the_next_still_works() {
     rig.submit(0, Action::Get, Span::leak(&[0; REGION]), 0, false);
     rig.target.advance();
     rig.target.deregister(rig.region.key).unwrap();
-    rig.region = rig.target.register(USER, rig.memory, 0xf);
+    rig.region = rig.target.register(USER, rig.memory, 0xf, None);
     rig.submit(1, add(1), Span::EMPTY, 0, false);
     rig.settle();
     assert_eq!(*rig.completed.borrow(), [(0, Status::OutOfRange), (1, Status::Ok)]);
@@ -226,7 +228,7 @@ fn a_death_fails_all_work_and_is_reported_once_after_the_last_message() {
     assert_eq!([rig.origin.next_error().is_some(), rig.origin.next_error().is_some()], [true, false]);
     rig.origin.delete_peer(rig.to).unwrap();
     assert_eq!((rig.origin.peers.len(), rig.origin.pool.blocks_in_use()), (0, 0));
-    assert_ne!(rig.origin.add_peer(&example(2)).unwrap(), rig.to);
+    assert_ne!(rig.origin.add_peer(&example(2)).unwrap(), Some(rig.to));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The calls that block: wait, flush, and a user's departure.
+//! The calls that block: wait, flush, adding a peer that must be probed, and closing.
 
 use super::User;
 use super::engine::{Engine, State};
@@ -7,6 +7,7 @@ use super::peers::Endpoint;
 use crate::base::error::{Result, Status};
 use crate::base::settings::Key;
 use crate::link::Link;
+use crate::link::address::Address;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,9 @@ const SPIN: Duration = Duration::from_micros(40);
 /// Naps start short, as a wake-up can be missed just after polling stops, and as silent targets need nudging.
 const FIRST_NAP: Duration = Duration::from_micros(200);
 const LONGEST_NAP: Duration = Duration::from_secs(10);
+const LONGEST_ATTENTIVE_NAP: Duration = Duration::from_millis(2);
+/// Longer than the link waits for a silent peer that is owed nothing.
+const LEAST_CLOSING_TIME: Duration = Duration::from_secs(3);
 
 impl State {
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.
@@ -118,6 +122,37 @@ impl Engine {
         }
         self.await_running_callback();
         outcome
+    }
+
+    /// Does the service thread's part until `outcome` gives something. No callback runs, so any call may do this.
+    fn attend_until<T>(&self, mut outcome: impl FnMut(&mut State) -> Option<T>) -> T {
+        let mut nap = SPIN;
+        loop {
+            let mut state = self.enter();
+            if let Some(outcome) = outcome(&mut state) {
+                return outcome;
+            }
+            drop(state);
+            std::thread::sleep(nap);
+            nap = (nap * 2).min(LONGEST_ATTENTIVE_NAP);
+            self.enter().maintain();
+            self.mailbox.wake_sleepers();
+        }
+    }
+
+    /// Takes up to `probe_ms` for the first peer on another host.
+    pub fn add_peer(&self, address: &Address) -> Result<Endpoint> {
+        self.attend_until(|state| state.add_peer(address).transpose())
+    }
+
+    /// After the last user has been dismissed: waits until what was sent has arrived, and peers know of the end.
+    pub fn close(&self) -> Result<()> {
+        let patience = Duration::from_millis(self.settings.get(Key::LingerMs)).max(LEAST_CLOSING_TIME);
+        let deadline = Instant::now() + patience;
+        let late = || Status::TimedOut.because("a peer did not acknowledge its last data at finalize (see linger_ms)");
+        self.attend_until(|state| {
+            state.link.leave().then_some(Ok(())).or_else(|| (Instant::now() > deadline).then(|| Err(late())))
+        })
     }
 
     /// Another thread may be in a callback that has just been withdrawn. This must not be called from one.

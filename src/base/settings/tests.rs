@@ -19,6 +19,15 @@ fn sizes_and_switches_are_read_as_typed() {
 }
 
 #[test]
+fn texts_keep_their_commas_and_choices_ignore_case() {
+    let settings =
+        Settings::parse("receive_queues=P,128, 64:S,2k,8, atomic_domain = CPU,registration_cache=no").unwrap();
+    assert_eq!(settings.text(Key::ReceiveQueues), "P,128, 64:S,2k,8");
+    assert_eq!([Key::AtomicDomain, Key::RegistrationCache].map(|key| settings.choice(key)), ["cpu", "off"]);
+    assert_eq!(error("atomic_domain=nic"), "atomic_domain is \"nic\", but must be one of auto, cpu, adapter");
+}
+
+#[test]
 fn errors_name_the_setting_the_value_and_what_is_allowed() {
     assert_eq!(error("eager_limit=1m"), "eager_limit is \"1m\", but must be a size from 256 to 65664 bytes");
     assert_eq!(error("threads=perhaps"), "threads is \"perhaps\", but must be on or off");
@@ -64,8 +73,8 @@ proptest! {
     ) {
         match Settings::parse(&text) {
             Ok(settings) => for key in KEYS {
-                let value = settings.get(key);
-                prop_assert_eq!(key.setting().kind.parse(&value.to_string()), Some(value));
+                let text = if let Kind::Choice(_) = key.setting().kind { settings.choice(key).into() } else { settings.value(key).to_string() };
+                prop_assert_eq!(key.setting().kind.parse(&text), Some(settings.value(key)));
             },
             Err(error) => prop_assert_eq!(error.status(), Status::Setting),
         }

@@ -45,9 +45,10 @@ impl Listener {
         [self.door.as_raw_fd(), self.bell.as_raw_fd()]
     }
 
-    /// Sleeps until a peer calls or rings, or the time is up.
-    pub fn wait(&self, longest: Duration) {
-        let sockets = [&self.door, &self.bell].into_iter().chain(self.callers.iter().map(|(socket, _)| socket));
+    /// Sleeps until a peer calls or rings, the other file is readable, or the time is up.
+    pub fn wait(&self, longest: Duration, other: Option<&OwnedFd>) {
+        let sockets =
+            [&self.door, &self.bell].into_iter().chain(other).chain(self.callers.iter().map(|(socket, _)| socket));
         let mut watched: Vec<PollFd<'_>> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
         if rustix::event::poll(&mut watched, Timespec::try_from(longest).ok().as_ref()).is_err() {
             std::thread::sleep(longest);

@@ -164,7 +164,7 @@ fn attach_inboxes(
 }
 
 impl Link for ShmLink {
-    fn reaches(&self, address: &Address) -> Result<()> {
+    fn reaches(&mut self, address: &Address) -> Result<bool> {
         let (here, there) = (self.own.address.place, address.place);
         let obstacle = if here.boot != there.boot {
             "it is on another host"
@@ -177,7 +177,7 @@ impl Link for ShmLink {
         } {
             "it belongs to another user"
         } else {
-            return Ok(());
+            return Ok(true);
         };
         Err(Status::Unreachable.because(obstacle))
     }
@@ -186,7 +186,7 @@ impl Link for ShmLink {
         self.connection(peer).is_some()
     }
 
-    fn describe(&self, peer: PeerIndex) -> String {
+    fn describe(&self, peer: PeerIndex, _: &Address) -> String {
         let refused = self.connection(peer).is_some_and(Connection::refuses_copies);
         match self.single_copy_min {
             Some(least) if !refused => format!("shared memory; put and get try single copy from {least} bytes"),
@@ -289,9 +289,15 @@ impl Link for ShmLink {
         connection.copy_directly(way, local, at, region)
     }
 
-    fn expose(&mut self, index: u32, region: Option<&RegionHandle>) {
+    fn expose(&mut self, handle: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {
         if self.single_copy_min.is_some() {
-            self.mailbox.set_seal(index, region);
+            self.mailbox.set_seal(handle.key.index, Some(handle));
+        }
+    }
+
+    fn conceal(&mut self, index: u32) {
+        if self.single_copy_min.is_some() {
+            self.mailbox.set_seal(index, None);
         }
     }
 

@@ -4,13 +4,16 @@ use super::{BTL, Btl, Role, errors, one_sided, procs, receive, send};
 use crate::base::error::{Result, Status, tell_user};
 use crate::base::settings::{Key, Settings};
 use crate::ffi::shared::{Member, contain};
+use crate::memory;
 use crate::ompi::host::{Host, Series};
 use crate::ompi::layout::*;
-use crate::ompi::parameters;
+use crate::ompi::{hooks, parameters};
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
+
+const REMOTE_EAGER_LIMIT: usize = 12 << 10;
 
 const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
@@ -88,18 +91,21 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
     if thread_multiple {
         settings.set(Key::Threads, "threads", "on")?;
     }
+    memory::offer_hooks(hooks::install);
     // SAFETY: the caller's promise.
     let member = unsafe { Member::join(settings) }?;
     let prepared = member.run(|engine| {
         host.modex.publish(&engine.address.encode())?;
-        Ok((engine.enter().add_peer(&engine.address)?, engine.settings.clone()))
+        let looks_abroad = engine.enter().link.absence.as_ref().is_none_or(|why| why.status() != Status::Unreachable);
+        Ok((engine.add_peer(&engine.address)?, engine.settings.clone(), looks_abroad))
     });
-    let (own_endpoint, settings) = prepared.inspect_err(|_| _ = member.leave())?;
+    let (own_endpoint, settings, looks_abroad) = prepared.inspect_err(|_| _ = member.leave())?;
     let btl = Box::into_raw(Box::new(Btl {
         member,
         host,
         max_send_size: settings.size(Key::MaxSendSize),
         own_endpoint,
+        looks_abroad,
         modules: [Role::Local, Role::OneSided].map(|role| UnsafeCell::new(module(role, host.series, &settings))),
         modules_open: AtomicU8::new(2),
         procs: procs::Procs::default(),
@@ -120,13 +126,18 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         Role::Local => (EXCLUSIVITY_HIGH + 1, 40_000, 0),
         Role::OneSided => (2048, 1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
     };
-    let pipeline_size = settings.size(Key::PipelineSize).min(settings.size(Key::MaxSendSize));
+    // Between hosts, longer messages are fetched without a copy, and what cannot be goes in the largest fragments.
+    let size = |key, remote: usize| {
+        let is_remote = role == Role::OneSided && !settings.is_chosen(key);
+        if is_remote { remote } else { settings.size(key) }.min(settings.size(Key::MaxSendSize))
+    };
+    let (eager_limit, pipeline_size) = (size(Key::EagerLimit, REMOTE_EAGER_LIMIT), size(Key::PipelineSize, 64 << 10));
     // 0 would not mean "no limit" but a loop without end.
     let unlimited = isize::MAX as usize;
     Module {
         component: &raw const mca_btl_ferrule_component,
-        eager_limit: settings.size(Key::EagerLimit),
-        rendezvous_eager_limit: pipeline_size,
+        eager_limit,
+        rendezvous_eager_limit: if role == Role::Local { pipeline_size } else { eager_limit.min(pipeline_size) },
         max_send_size: pipeline_size,
         pipeline_send_length: 0,
         pipeline_fragment_size: unlimited,

@@ -2,7 +2,7 @@
 //!
 //! Open MPI's flags are per module, and ob1 uses get wherever the module it sends on offers it. So the *local* module
 //! only sends, and outranks vader and sm. The *one-sided* module reaches every peer, this process included, which is
-//! what osc/rdma needs. Its low rank keeps ob1 from using it, except for self-sends when btl/self is not loaded.
+//! what osc/rdma needs. ob1 uses it only where nothing outranks it: between hosts, and for self-sends without btl/self.
 
 mod component;
 mod errors;
@@ -30,6 +30,8 @@ struct Btl {
     host: &'static Host,
     max_send_size: usize,
     own_endpoint: Endpoint,
+    /// Whether there is an adapter, or a fault to tell of if one is needed.
+    looks_abroad: bool,
     modules: [UnsafeCell<Module>; 2],
     modules_open: AtomicU8,
     procs: procs::Procs,
@@ -51,6 +53,12 @@ impl Btl {
     #[inline(always)]
     fn module(&self, role: Role) -> *mut Module {
         self.modules[role as usize].get()
+    }
+
+    /// The module that carries a peer's messages.
+    #[inline(always)]
+    fn role_for(&self, peer: Endpoint) -> Role {
+        if peer.is_remote() || peer == self.own_endpoint { Role::OneSided } else { Role::Local }
     }
 
     /// Calls the engine. An error is shown to the user and becomes Open MPI's code.

@@ -10,10 +10,13 @@ use crate::transport::{Action, Atomic, AtomicOp, Completion, Outcome, Request};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
+/// Open MPI's further bits say what kind of memory it is.
+const ALL_RIGHTS: u8 = 0xf;
+
 /// Open MPI copies the handle's bytes to peers. `endpoint` may be -1, for any.
 pub unsafe extern "C" fn register_mem(
     _: *mut Module,
-    _: HostEndpoint,
+    endpoint: HostEndpoint,
     base: *mut u8,
     size: usize,
     access: u32,
@@ -24,7 +27,10 @@ pub unsafe extern "C" fn register_mem(
         let btl = Btl::get();
         btl.run(|engine| {
             handle = Box::into_raw(Box::new(
-                engine.enter().register(btl.member.user, Span::new(base, size), access as u8).encode(),
+                engine
+                    .enter()
+                    .register(btl.member.user, Span::new(base, size), access as u8 & ALL_RIGHTS, Some(endpoint.peer()))
+                    .encode(),
             ));
             Ok(SUCCESS)
         });
@@ -74,7 +80,11 @@ unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
             let region = RegionHandle::decode(handle.as_ref().ok_or(Status::Invalid)?)?;
             let completion = Completion { user: btl.member.user, callback: Some(callback) };
             let (local, ordered) = (Span::new(start, len), order != NO_ORDER.into());
-            engine.submit(endpoint.peer(), Request { action, local, address, region, ordered, completion })
+            let local_handle = local_handle.as_ref().filter(|_| endpoint.peer().is_remote());
+            let local_region =
+                local_handle.and_then(|handle| RegionHandle::decode(handle).ok()).map(|each| each.key.index);
+            engine
+                .submit(endpoint.peer(), Request { action, local, local_region, address, region, ordered, completion })
         });
         accepted.inspect_err(|error| fail(btl, error)).map_or(ERROR, |()| SUCCESS)
     }

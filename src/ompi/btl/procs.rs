@@ -1,7 +1,8 @@
 //! Deciding which of Open MPI's processes ferrule reaches.
 
 use super::{Btl, Role};
-use crate::base::error::{Result, Status, tell_user};
+use crate::base::error::{Error, Result, Status, tell_user};
+use crate::base::warning::warn_once_on_this_host;
 use crate::link::address::Address;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
 use crate::transport::{Endpoint, Engine};
@@ -40,22 +41,45 @@ impl Btl {
         unsafe { (*(self.host.own_proc)()).name }
     }
 
-    fn reach(&self, engine: &Engine, name: ProcName, on_this_node: bool) -> Result<Endpoint> {
-        let elsewhere = || Status::Unreachable.because("it is on another host");
+    /// `None` if the peer is for the other module.
+    fn reach(&self, engine: &Engine, role: Role, name: ProcName, on_this_node: bool) -> Option<Result<Endpoint>> {
+        let elsewhere = || Some(Err(Status::Unreachable.because("it is on another host")));
         if name == self.own_name() {
-            return engine.enter().add_peer(&engine.address);
-        } else if name.job == self.own_name().job && !on_this_node {
+            // btl/self copies a self-send only once.
+            return (role == Role::OneSided).then(|| engine.add_peer(&engine.address));
+        } else if name.job == self.own_name().job && !on_this_node && !(self.looks_abroad && role == Role::OneSided) {
             // Looking its address up could cost a round trip to its host.
-            return Err(elsewhere());
+            return if self.looks_abroad { None } else { elsewhere() };
         }
-        let bytes =
-            self.host.modex.look_up(name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"))?;
-        let address = Address::decode(&bytes)?;
+        let bytes = self.host.modex.look_up(name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
+        let address = match bytes.and_then(|bytes| Address::decode(&bytes)) {
+            Ok(address) => address,
+            Err(error) => return Some(Err(error)),
+        };
+        if !engine.address.place.can_share_with(&address.place) {
+            let reach = || engine.add_peer(&address).inspect_err(|error| self.warn(engine, &address, error));
+            return (role == Role::OneSided).then(reach);
+        }
         // Open MPI does not always know where another job's processes run.
-        if !on_this_node && address.host_name != engine.address.host_name {
-            return Err(elsewhere());
+        if on_this_node || address.host_name == engine.address.host_name {
+            Some(engine.add_peer(&address))
+        } else {
+            elsewhere()
         }
-        engine.enter().add_peer(&address)
+    }
+
+    /// Says once why RDMA is not used where the user will expect it. A peer without ports speaks for itself.
+    fn warn(&self, engine: &Engine, peer: &Address, error: &Error) {
+        // SAFETY: the name is a C string, and the index is ours.
+        let has_tcp = unsafe { (self.host.find_variable)(c"btl_tcp_if_include".as_ptr(), &mut 0) } == SUCCESS;
+        let own = &engine.address;
+        // When the job goes on, the other host sees the same and need not say it too.
+        let is_ours_to_say =
+            own.listing.is_empty() || !has_tcp || (!peer.listing.is_empty() && own.host_name <= peer.host_name);
+        if self.looks_abroad && is_ours_to_say {
+            let sequel = if has_tcp { ". TCP is used instead" } else { "" };
+            warn_once_on_this_host("unreachable", &format!("{own} {error}{sequel}"));
+        }
     }
 
     fn tell_path(&self, engine: &Engine, peer: ProcName, reached: &Result<Endpoint>) {
@@ -84,13 +108,13 @@ pub unsafe extern "C" fn add_procs(
                 let proc = *procs.add(at);
                 let name = (*proc).name;
                 *endpoints.add(at) = HostEndpoint::NONE;
-                // btl/self copies a self-send only once.
-                if role == Role::Local && name == btl.own_name() {
+                let Some(reached) = btl.reach(engine, role, name, (*proc).locality & PROC_ON_HOST != 0) else {
                     continue;
-                }
-                let reached = btl.reach(engine, name, (*proc).locality & PROC_ON_HOST != 0);
+                };
                 let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);
-                if role == Role::Local && (btl.member.verbose >= 1 || other_version) {
+                // Each peer is told of once, by the module that would carry its messages.
+                let is_told_here = role == reached.as_ref().map_or(Role::OneSided, |&endpoint| btl.role_for(endpoint));
+                if is_told_here && name != btl.own_name() && (btl.member.verbose >= 1 || other_version) {
                     btl.tell_path(engine, name, &reached);
                 }
                 let Ok(endpoint) = reached else { continue };

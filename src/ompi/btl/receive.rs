@@ -47,7 +47,7 @@ unsafe fn route<Function>(btl: &Btl, batch: &Batch) -> Option<(Role, Function, *
     if function.is_none() {
         no_callback(btl, batch.tag as u8);
     }
-    Some((if batch.endpoint == btl.own_endpoint { Role::OneSided } else { Role::Local }, function?, data))
+    Some((btl.role_for(batch.endpoint), function?, data))
 }
 
 #[inline(always)]

@@ -2,9 +2,7 @@
 //! 5.0's own types are exercised by the MPI tests, as conda-forge ships no such headers.
 
 use super::*;
-use std::io::Write;
 use std::mem::offset_of;
-use std::process::{Command, Stdio};
 
 macro_rules! fields {
     ($ours:ty = $theirs:literal: $($field:ident $name:literal),*) => {
@@ -80,17 +78,10 @@ fn claims() -> Vec<(String, i64)> {
     .concat()
 }
 
-/// The compiler's complaints about the claims.
 fn complaints(claims: &[(String, i64)]) -> String {
-    let mut source = "#include <stddef.h>\n#include \"opal_config.h\"\n#include \"opal/mca/btl/btl.h\"\n\
-                      #include \"opal/mca/pmix/pmix.h\"\n#define CAN(op) MCA_BTL_ATOMIC_SUPPORTS_##op\n"
-        .to_owned();
-    source.extend(claims.iter().map(|(theirs, ours)| format!("_Static_assert(({theirs}) == {ours}, \"{theirs}\");\n")));
-    let mut compiler = Command::new("mpicc.openmpi");
-    let compiler = compiler.args(["-fsyntax-only", "-w", "-x", "c", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped());
-    let mut compiler = compiler.spawn().expect("libopenmpi-dev is installed");
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    String::from_utf8(compiler.wait_with_output().unwrap().stderr).unwrap()
+    let preamble = "#include \"opal_config.h\"\n#include \"opal/mca/btl/btl.h\"\n#include \"opal/mca/pmix/pmix.h\"\n\
+                    #define CAN(op) MCA_BTL_ATOMIC_SUPPORTS_##op";
+    crate::base::c_claims::complaints("mpicc.openmpi", preamble, claims)
 }
 
 #[test]

@@ -1,6 +1,8 @@
-//! Atomic operations on a word, by its owner's CPU.
+//! Atomic operations on a word, by its owner's CPU or by an adapter.
 
+use crate::base::error::Result;
 use crate::base::span::Span;
+use crate::link::WordOp;
 use std::sync::atomic::Ordering::SeqCst;
 
 /// The numbers are part of the C ABI and of the wire format.
@@ -41,6 +43,32 @@ pub struct Atomic {
 }
 
 impl Atomic {
+    /// As an adapter can do it. No adapter is asked for 32 bits, so the owner's CPU does all of those.
+    pub fn in_one_step(&self) -> Option<WordOp> {
+        match self.op {
+            AtomicOp::Add if self.width == 8 => Some(WordOp::Add(self.operand)),
+            AtomicOp::CompareSwap if self.width == 8 => {
+                Some(WordOp::CompareSwap { compare: self.compare, swap: self.operand })
+            }
+            _ => None,
+        }
+    }
+
+    /// On 64 bits, by an adapter's operations, starting from a guess at the word. Returns the old value.
+    pub fn apply_in_steps(&self, mut guess: u64, mut apply: impl FnMut(WordOp) -> Result<u64>) -> Result<u64> {
+        if let Some(op) = self.in_one_step() {
+            return apply(op);
+        }
+        loop {
+            let (_memory, word) = Span::aligned_copy(&guess.to_ne_bytes());
+            self.apply(word);
+            match apply(WordOp::CompareSwap { compare: guess, swap: word.load_word() })? {
+                old if old == guess => return Ok(old),
+                old => guess = old,
+            }
+        }
+    }
+
     /// Returns the old value, or `None` if `word` is not an aligned word.
     pub fn apply(&self, word: Span) -> Option<u64> {
         macro_rules! apply {

@@ -3,6 +3,7 @@
 //! A target answers requests in order, so a reply always belongs to the oldest operation and carries no number.
 
 mod atomic;
+mod operation;
 mod origin;
 mod race;
 mod target;
@@ -18,14 +19,22 @@ use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::link::region::RegionHandle;
-use crate::link::{Fragment, Lane, Link};
+use crate::link::{Fragment, Lane, Link, PeerIndex};
 use wire::Message;
 
 /// The most unanswered requests to one peer, and so the most replies that a target has to queue.
 const WINDOW: usize = 256;
 /// The most data in one fragment.
 const CHUNK: usize = 16 << 10;
+/// Any link has room for this much data in a fragment.
+const SMALL_CHUNK: usize = 128;
 const FRAGMENTS_PER_POLL: usize = 64;
+
+/// How many of `len` bytes go in the next fragment, after fixed fields of `head` bytes.
+#[inline(always)]
+fn chunk(link: &mut impl Link, peer: PeerIndex, head: usize, len: usize) -> usize {
+    if len <= SMALL_CHUNK { len } else { link.one_sided_room(peer, head + len.min(CHUNK)) - head }
+}
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -39,6 +48,8 @@ pub struct Request {
     pub action: Action,
     /// The data; for an atomic, where the old value goes, or nothing.
     pub local: Span,
+    /// The index of a registration that may hold it.
+    pub local_region: Option<u32>,
     pub address: u64,
     pub region: RegionHandle,
     /// It starts only once the operations submitted before it have completed.

@@ -1,99 +1,37 @@
-//! The side that asks: queueing operations, issuing them in order, and matching replies to them.
+//! The side that asks: queueing operations, issuing them in order, and ending them as replies and notices come.
 
+use super::operation::{Operation, Step, Way};
 use super::race::Race;
-use super::wire::{Demand, Message, Place, Reply};
-use super::{Action, CHUNK, Request, WINDOW};
+use super::wire::Reply;
+use super::{Action, Request, WINDOW};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
-use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
-use crate::link::{Destination, Direction, Lane, Link, PeerIndex};
-use crate::transport::events::{Disposal, Outcome};
+use crate::base::span::Span;
+use crate::link::{Lane, Link, PeerIndex, Ticket};
+use crate::transport::Transport;
+use crate::transport::events::{Completion, Disposal, Events, Outcome};
 use crate::transport::peers::Endpoint;
-use crate::transport::{Ticket, Transport};
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// A direct copy holds the engine, so a long one is made a slice for each poll.
-const DIRECT_SLICE: usize = 4 << 20;
 const STEPS_PER_PUMP: usize = 64;
 /// A polling target answers far sooner than this. One that does not is computing, and its service thread must.
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
 
-pub struct Operation {
-    pub request: Request,
-    pub ticket: Ticket,
-    /// Bytes of a put sent, or of a get received.
-    moved: usize,
-    by_message: bool,
-    /// When it began, if it is timed for the race.
-    started: Option<Duration>,
-}
-
-enum Step {
-    Blocked,
-    Partial,
-    /// A slice was copied directly and there is more.
-    Yield,
-    /// The request has gone, and a reply will end it.
-    Issued,
-    Complete,
-}
-
-impl Operation {
-    pub fn remaining(&self) -> usize {
-        self.request.local.len() - self.moved
-    }
-
-    #[inline(always)]
-    fn step(&mut self, link: &mut impl Link, to: Destination<'_>, copied: &mut u64) -> Result<Step> {
-        let Request { action, local, address, region, .. } = &self.request;
-        let (rest, place) = (local.skip(self.moved), Place { key: region.key, address: address + self.moved as u64 });
-        let way = if matches!(action, Action::Get) { Direction::Get } else { Direction::Put };
-        if !self.by_message {
-            let slice = rest.take(DIRECT_SLICE);
-            if link.copy_directly(to.peer, way, slice, place.address, region) {
-                self.moved += slice.len();
-                *copied += slice.len() as u64;
-                return Ok(if self.remaining() == 0 { Step::Complete } else { Step::Yield });
-            }
-        }
-        let (demand, sent, step) = match *action {
-            Action::Put if rest.len() > CHUNK => {
-                (Demand::Put { data: rest.take(CHUNK), last: false }, CHUNK, Step::Partial)
-            }
-            Action::Put => (Demand::Put { data: rest, last: true }, rest.len(), Step::Issued),
-            Action::Get => (Demand::Get { len: rest.len() as u64 }, 0, Step::Issued),
-            Action::Atomic(atomic) => (Demand::Atomic(atomic), 0, Step::Issued),
-        };
-        self.by_message = true;
-        if !Message::Request(place, demand).send(link, to)? {
-            return Ok(Step::Blocked);
-        }
-        self.moved += sent;
-        Ok(step)
-    }
-}
-
 #[derive(Default)]
 pub struct Origin {
-    /// Oldest first. The first `issued` wait for replies.
+    /// Oldest first. The first `issued` are under way.
     pub operations: VecDeque<Operation>,
     issued: usize,
+    /// How many of them go by message, and so need the target's attention.
+    by_message: usize,
     /// When the target is to be nudged, and the delay that led there. Any movement clears it.
     nudge: Option<(Duration, Duration)>,
     race: Race,
 }
 
 impl Origin {
-    /// Takes out an operation that has ended.
-    #[inline]
-    fn retire(&mut self, at: usize, clock: &impl Clock) {
-        if let Some(Operation { started: Some(started), request, by_message, .. }) = self.operations.remove(at) {
-            self.race.record(request.local.len(), by_message, clock.now() - started);
-        }
-    }
-
     pub fn has_unsent(&self) -> bool {
         self.issued < self.operations.len()
     }
@@ -101,7 +39,7 @@ impl Origin {
     /// Whether the target has been silent for long enough that it should be nudged now.
     #[inline]
     pub fn is_overdue(&mut self, clock: &impl Clock) -> bool {
-        if self.operations.is_empty() {
+        if self.by_message == 0 {
             return false;
         }
         let now = clock.now();
@@ -112,29 +50,39 @@ impl Origin {
         }
         now >= due
     }
-}
 
-impl Request {
-    #[inline]
-    fn check(&self) -> Result<()> {
-        let (len, access) = match self.action {
-            Action::Put => (self.local.len(), REMOTE_WRITE),
-            Action::Get => (self.local.len(), REMOTE_READ),
-            Action::Atomic(atomic) if self.address.is_multiple_of(atomic.width.into()) => {
-                (atomic.width.into(), REMOTE_ATOMIC)
-            }
-            Action::Atomic(_) => {
-                return Err(Status::Invalid.because("an atomic's address must be a multiple of its size"));
-            }
+    /// Ends an operation, and any list that was waiting only for it.
+    #[inline(always)]
+    fn end(&mut self, at: usize, outcome: Outcome, events: &mut Events, clock: &impl Clock) {
+        let Operation { ref request, way, is_in_list, started, .. } = self.operations[at];
+        events.finish(request.completion, outcome, Disposal::Nothing);
+        if let Some(started) = started {
+            self.race.record(request.local.len(), way == Way::Messages, clock.now() - started);
+        }
+        if at == 0 {
+            self.operations.pop_front()
+        } else {
+            self.operations.remove(at)
         };
-        let (address, region) = (self.address, &self.region);
-        match region.permits(address, len, access) {
-            Status::Ok if address.checked_add(len as u64).is_some() => Ok(()),
-            Status::Access => Err(Status::Access.into()),
-            _ => Err(Status::OutOfRange.because(format!(
-                "{len} bytes at {address:#x} are outside the registration of {} bytes at {:#x}",
-                region.len, region.base
-            ))),
+        self.issued -= usize::from(at < self.issued);
+        self.by_message -= usize::from(way == Way::Messages);
+        if is_in_list
+            && outcome.status != Status::Ok
+            && let Some(end) = self.operations.range_mut(at..).find(|later| !later.is_in_list)
+        {
+            end.way = Way::EndOfList(outcome.status);
+        }
+        self.end_lists(outcome.endpoint, events);
+    }
+
+    #[inline(always)]
+    fn end_lists(&mut self, endpoint: Endpoint, events: &mut Events) {
+        while self.issued > 0
+            && let Some(&Operation { way: Way::EndOfList(status), ref request, .. }) = self.operations.front()
+        {
+            events.finish(request.completion, Outcome { endpoint, status }, Disposal::Nothing);
+            self.operations.pop_front();
+            self.issued -= 1;
         }
     }
 }
@@ -143,21 +91,54 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// Accepts an operation, which then completes exactly once, or refuses it.
     #[inline]
     pub fn submit(&mut self, to: Endpoint, request: Request) -> Result<()> {
+        let peer = self.admit_request(to, &request, request.local.len())?;
+        self.queue(to, request, false);
+        self.start_work(peer);
+        Ok(())
+    }
+
+    /// The same for a put or get of these local pieces, which lie one after another at the target.
+    pub fn submit_list(&mut self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
+        let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
+        let peer = self.admit_request(to, &request, len)?;
+        let mut piece = Request { completion: Completion { callback: None, ..request.completion }, ..request };
+        for &local in pieces.iter().filter(|local| local.len() > 0) {
+            self.queue(to, Request { local, ..piece }, true);
+            (piece.address, piece.ordered) = (piece.address + local.len() as u64, false);
+        }
+        let (request, ticket) = (Request { local: Span::EMPTY, ordered: false, ..request }, self.take_ticket());
+        let end =
+            Operation { request, ticket, moved: 0, way: Way::EndOfList(Status::Ok), is_in_list: false, started: None };
+        self.peers[peer].work().origin.operations.push_back(end);
+        self.start_work(peer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit_request(&mut self, to: Endpoint, request: &Request, len: usize) -> Result<PeerIndex> {
         let peer = self.living_peer(to)?;
-        request.check()?;
+        request.check(len)?;
         *match request.action {
             Action::Put => &mut self.counters.puts,
             Action::Get => &mut self.counters.gets,
             Action::Atomic(_) => &mut self.counters.atomics,
         } += 1;
+        Ok(peer)
+    }
+
+    #[inline(always)]
+    fn queue(&mut self, to: Endpoint, request: Request, is_in_list: bool) {
         let (ticket, len) = (self.take_ticket(), request.local.len());
-        let has_choice = !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(peer, len);
-        let origin = &mut self.peers[peer].work().origin;
-        let started = (has_choice && origin.operations.is_empty()).then(|| self.clock.now());
-        let by_message = !has_choice || origin.race.prefers_messages(len, started.is_some());
-        origin.operations.push_back(Operation { request, ticket, moved: 0, by_message, started });
-        self.start_work(peer);
-        Ok(())
+        let origin = &mut self.peers[to.index()].work().origin;
+        let (mut way, mut started) = (Way::Messages, None);
+        if to.is_remote() {
+            way = if request.region.is_pinned() { Way::Adapter } else { way };
+        } else if !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(to.index(), len) {
+            started = (origin.operations.is_empty() && !is_in_list).then(|| self.clock.now());
+            way = if origin.race.prefers_messages(len, started.is_some()) { way } else { Way::Direct };
+        }
+        origin.by_message += usize::from(way == Way::Messages);
+        origin.operations.push_back(Operation { request, ticket, moved: 0, way, is_in_list, started });
     }
 
     #[inline]
@@ -170,34 +151,43 @@ impl<L: Link, C: Clock> Transport<L, C> {
             if steps == STEPS_PER_PUMP || origin.issued == WINDOW || (next.request.ordered && origin.issued > 0) {
                 break;
             }
-            let step = next.step(&mut self.link, to, &mut self.counters.single_copy_bytes)?;
-            if let Step::Blocked = step {
-                break;
+            let way = next.way;
+            let step = next.step(&mut self.link, to, &mut self.counters.single_copy_bytes);
+            origin.by_message += usize::from(next.way != way);
+            // Another way's progress says nothing of whether the target is answering earlier requests.
+            let is_answering = next.way == Way::Messages || origin.issued == 0;
+            match step? {
+                Step::Blocked => break,
+                Step::Yield => return Ok(steps + 1),
+                Step::Issued => origin.issued += 1,
+                Step::Complete => origin.end(origin.issued, outcome, &mut self.events, &self.clock),
+                Step::Partial => {}
             }
             steps += 1;
-            // A direct copy says nothing of whether the target is answering earlier requests.
-            if next.by_message || origin.issued == 0 {
-                origin.nudge = None;
-            }
-            match step {
-                Step::Issued => origin.issued += 1,
-                Step::Complete => {
-                    self.events.finish(next.request.completion, outcome, Disposal::Nothing);
-                    origin.retire(origin.issued, &self.clock);
-                }
-                Step::Yield => break,
-                Step::Partial | Step::Blocked => {}
-            }
+            origin.nudge = origin.nudge.filter(|_| !is_answering);
+            origin.end_lists(outcome.endpoint, &mut self.events);
+        }
+        if steps > 0 && outcome.endpoint.is_remote() {
+            self.link.post_transfers(peer);
         }
         Ok(steps)
     }
 
-    /// Returns whether the reply fits the oldest operation.
+    pub(in crate::transport) fn finish_transfer(&mut self, peer: PeerIndex, ticket: Ticket) {
+        let outcome = Outcome { endpoint: self.peers[peer].endpoint, status: Status::Ok };
+        let origin = &mut self.peers[peer].work().origin;
+        if let Some(at) = origin.operations.iter().take(origin.issued).position(|each| each.ticket == ticket) {
+            origin.end(at, outcome, &mut self.events, &self.clock);
+        }
+    }
+
+    /// Returns whether the reply fits the oldest operation that went by message.
     #[inline]
     pub(super) fn take_reply(&mut self, peer: PeerIndex, reply: Reply) -> bool {
         let endpoint = self.peers[peer].endpoint;
         let origin = &mut self.peers[peer].work().origin;
-        let Some(oldest) = origin.operations.front_mut().filter(|_| origin.issued > 0) else { return false };
+        let Some(at) = (0..origin.issued).find(|&at| origin.operations[at].way == Way::Messages) else { return false };
+        let oldest = &mut origin.operations[at];
         origin.nudge = None;
         let status = match (reply, oldest.request.action) {
             (Reply::Data(data), Action::Get) if data.len() <= oldest.remaining() => {
@@ -216,9 +206,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             }
             (Reply::Done { status, .. }, _) => status,
         };
-        self.events.finish(oldest.request.completion, Outcome { endpoint, status }, Disposal::Nothing);
-        origin.retire(0, &self.clock);
-        origin.issued -= 1;
+        origin.end(at, Outcome { endpoint, status }, &mut self.events, &self.clock);
         true
     }
 

@@ -1,9 +1,10 @@
 //! The side that is asked: checking each request against the registrations, carrying it out, and replying.
 
 use super::wire::{Demand, Message, Place, Reply};
-use super::{CHUNK, WINDOW};
+use super::{WINDOW, chunk};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
+use crate::base::span::Span;
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use crate::link::{Lane, Link, PeerIndex};
 use crate::transport::Transport;
@@ -52,9 +53,14 @@ impl<L: Link, C: Clock> Transport<L, C> {
             }
             Demand::Get { len } => Owed::Data { place, len: len as usize },
             Demand::Atomic(atomic) => {
-                match resolve(atomic.width.into(), REMOTE_ATOMIC)
-                    .and_then(|word| atomic.apply(word).ok_or(Status::Invalid))
-                {
+                let guarded = self.regions.handle(place.key).filter(|region| region.atomic_adapter.is_some());
+                let apply = |word: Span| match guarded {
+                    Some(region) if word.as_atomic_u64().is_some() => atomic
+                        .apply_in_steps(word.load_word(), |op| self.link.apply_in_adapter(region, place.address, op))
+                        .map_err(|error| error.status()),
+                    _ => atomic.apply(word).ok_or(Status::Invalid),
+                };
+                match resolve(atomic.width.into(), REMOTE_ATOMIC).and_then(apply) {
                     Ok(value) => Owed::Done { status: Status::Ok, value },
                     Err(status) => Owed::Done { status, value: 0 },
                 }
@@ -73,7 +79,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             let reply = match *owed {
                 Owed::Done { status, value } => Reply::Done { status, value },
                 Owed::Data { place, len } => match self.regions.resolve(place.key, place.address, len, REMOTE_READ) {
-                    Ok(data) => Reply::Data(data.take(CHUNK)),
+                    Ok(data) => Reply::Data(data.take(chunk(&mut self.link, peer, 0, len))),
                     Err(status) => Reply::Done { status, value: 0 },
                 },
             };

@@ -15,7 +15,7 @@ const DONE: u16 = 4;
 const DATA: u16 = 5;
 
 /// Every request begins with its place, and two bytes that only atomics use.
-const PLACE_BYTES: usize = 24;
+pub const PLACE_BYTES: usize = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {

@@ -40,15 +40,15 @@ fn view(bytes: &[u8]) -> Span {
 }
 
 impl Link for FakeLink {
-    fn reaches(&self, _: &Address) -> Result<()> {
-        Ok(())
+    fn reaches(&mut self, _: &Address) -> Result<bool> {
+        Ok(true)
     }
 
     fn knows(&self, _: PeerIndex) -> bool {
         false
     }
 
-    fn describe(&self, _: PeerIndex) -> String {
+    fn describe(&self, _: PeerIndex, _: &Address) -> String {
         "fake".into()
     }
 
@@ -121,11 +121,9 @@ impl Link for FakeLink {
         false
     }
 
-    fn use_idle_moment(&mut self) {}
     fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
-    fn expect_to_send(&mut self, _: PeerIndex, _: Lane, _: usize) {}
-    fn expose(&mut self, _: u32, _: Option<&RegionHandle>) {}
-    fn wake_on_room(&mut self, _: PeerIndex, _: Lane) {}
+    fn expose(&mut self, _: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {}
+    fn conceal(&mut self, _: u32) {}
     fn give_up(&mut self, _: PeerIndex, _: &Address) {}
     fn maintain(&mut self, _: Duration) {}
 }

@@ -1,0 +1,107 @@
+//! The one table of settings, behind the MCA parameters, the C API, the environment and docs/settings.md.
+
+use super::LARGEST_FRAGMENT;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Switch,
+    Number {
+        least: u64,
+        most: u64,
+    },
+    Bytes {
+        least: u64,
+        most: u64,
+    },
+    Choice(&'static [&'static str]),
+    /// Whoever uses it parses it. This says what is allowed.
+    Text(&'static str),
+}
+
+pub struct Setting {
+    pub name: &'static str,
+    pub kind: Kind,
+    pub default: &'static str,
+    pub help: &'static str,
+}
+
+macro_rules! settings {
+    ($($id:ident $name:literal = $default:literal, $kind:expr, $help:literal;)*) => {
+        #[derive(Clone, Copy, PartialEq, Eq)]
+        pub enum Key { $($id),* }
+        pub const KEYS: [Key; TABLE.len()] = [$(Key::$id),*];
+        pub const TABLE: &[Setting] = &[$(Setting { name: $name, kind: $kind, default: $default, help: $help }),*];
+    };
+}
+
+const FRAGMENT: Kind = Kind::Bytes { least: 256, most: LARGEST_FRAGMENT as u64 };
+
+const PORTS: Kind = Kind::Text("a list of adapter or adapter:port");
+const NETWORKS: Kind = Kind::Text("a list of networks, such as 192.0.2.0/24");
+const MILLISECONDS: Kind = Kind::Number { least: 1, most: 86_400_000 };
+
+settings! {
+    Verbose "verbose" = "0", Kind::Number { least: 0, most: 100 },
+        "1 prints the path to each peer; 2 also prints the counters at the end";
+    Threads "threads" = "off", Kind::Switch,
+        "Allow calls from several threads at once. MPI_THREAD_MULTIPLE turns it on";
+    EagerLimit "eager_limit" = "65664", FRAGMENT,
+        "Largest message, with its header, that Open MPI sends without a handshake. Between hosts, 12288 unless set";
+    MaxSendSize "max_send_size" = "65664", FRAGMENT,
+        "Largest fragment, with its header";
+    PipelineSize "pipeline_size" = "32800", FRAGMENT,
+        "Size of the fragments in which Open MPI sends longer messages, up to max_send_size";
+    SingleCopy "single_copy" = "on", Kind::Switch,
+        "Let put and get copy straight between processes where the kernel allows it";
+    SingleCopyMin "single_copy_min" = "1k", Kind::Bytes { least: 1, most: 1 << 40 },
+        "Smallest put or get that may use single copy";
+    SingleCopySends "single_copy_sends" = "off", Kind::Switch,
+        "Have Open MPI fetch messages above eager_limit with get instead of pipelining them";
+    LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },
+        "How many milliseconds finalize waits for peers that have stopped taking queued data";
+    Rdma "rdma" = "on", Kind::Switch,
+        "Use RDMA adapters for peers that do not share memory";
+    IfInclude "if_include" = "", PORTS,
+        "Use only these ports";
+    IfExclude "if_exclude" = "", PORTS,
+        "Use all ports but these";
+    IpaddrInclude "ipaddr_include" = "", NETWORKS,
+        "On RoCE and iWARP, use only addresses in these networks";
+    IpaddrExclude "ipaddr_exclude" = "", NETWORKS,
+        "On RoCE and iWARP, use no address in these networks";
+    GidIndex "gid_index" = "auto", Kind::Text("auto, or a number from 0 to 255"),
+        "The one entry of each port's GID table to use";
+    Mtu "mtu" = "auto", Kind::Text("auto, a power of two from 256 to 4096, or its code from 1 to 5"),
+        "Largest MTU. Each connection takes the least of this and its two ports'";
+    Pkey "pkey" = "0", Kind::Number { least: 0, most: 0xffff },
+        "Partition key. 0 takes the first in each port's table";
+    ServiceLevel "service_level" = "0", Kind::Number { least: 0, most: 15 },
+        "InfiniBand service level";
+    TrafficClass "traffic_class" = "0", Kind::Number { least: 0, most: 255 },
+        "Traffic class, which on RoCE v2 and iWARP is the IP type of service";
+    IbTimeout "ib_timeout" = "17", Kind::Number { least: 1, most: 31 },
+        "An adapter waits 4.096 microseconds times 2 to this power for an acknowledgement";
+    IbRetryCount "ib_retry_count" = "6", Kind::Number { least: 0, most: 7 },
+        "How often it then sends again before the peer is lost";
+    ProbeMs "probe_ms" = "4000", MILLISECONDS,
+        "How many milliseconds another host's ports have to answer a probe";
+    ConnectTimeoutMs "connect_timeout_ms" = "30000", MILLISECONDS,
+        "How many milliseconds a peer has to complete a connection";
+    ReceiveQueues "receive_queues" = "S,256,1024,1008,128,64:S,2048,512,496,64,32:S,12288,256,248,32,8:S,65664,128,124,16,2",
+        Kind::Text("queues such as P,128,64:S,64k,256"),
+        "Sizes and counts of receive buffers, for each peer (P) or shared (S)";
+    MemoryBudget "memory_budget" = "32m", Kind::Bytes { least: 256 << 10, most: 1 << 40 },
+        "Most pinned memory for ferrule's own buffers. It is also held to half of the memlock limit";
+    MaxEagerRdma "max_eager_rdma" = "16", Kind::Number { least: 0, most: 1024 },
+        "How many peers may write small messages straight into a ring";
+    EagerRdmaThreshold "eager_rdma_threshold" = "16", Kind::Number { least: 1, most: 1 << 30 },
+        "How many small messages a peer sends before it is offered a ring";
+    MaxHwMsgSize "max_hw_msg_size" = "1g", Kind::Bytes { least: 4096, most: 1 << 31 },
+        "Puts and gets are split at this size, or at the port's limit if that is lower";
+    AtomicDomain "atomic_domain" = "auto", Kind::Choice(&["auto", "cpu", "adapter"]),
+        "Who applies atomics to memory registered here. With auto, the adapter if it has them and there is one port";
+    RegistrationCache "registration_cache" = "auto", Kind::Choice(&["auto", "userfaultfd", "hooks", "off"]),
+        "How the registration cache learns of released memory. With auto, the first of the two that works";
+    RegistrationBudget "registration_budget" = "1g", Kind::Bytes { least: 0, most: 1 << 50 },
+        "Most application memory that stays pinned while not in use";
+}

@@ -1,0 +1,108 @@
+//! What every device must do, between two queue pairs of its first port.
+
+use super::port::{Contact, Route};
+use super::*;
+use std::time::{Duration, Instant};
+
+const HALF: usize = 8192;
+
+fn until<D: Device, T>(device: &mut D, mut outcome: impl FnMut(&mut D) -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    loop {
+        if let Some(outcome) = outcome(device) {
+            return outcome;
+        }
+        assert!(Instant::now() < deadline, "the device does not answer");
+        device.pause();
+    }
+}
+
+/// The ids, failures and lengths of the next completions, by id.
+fn completions(device: &mut impl Device, cq: Cq, count: usize) -> Vec<(u64, Option<Failure>, u32)> {
+    let mut found = Vec::new();
+    until(device, |device| {
+        let mut batch = Completions::new();
+        device.poll(cq, &mut batch);
+        // Only a receive's length means anything.
+        found.extend(batch.iter().map(|each| (each.id, each.failure, if each.id >= 100 { each.len } else { 0 })));
+        (found.len() >= count).then_some(())
+    });
+    found.sort_by_key(|&(id, ..)| id);
+    found
+}
+
+pub fn run(device: &mut impl Device) {
+    let (port, adapter) = (device.ports()[0].clone(), device.adapters()[0].clone());
+    let route =
+        Route { port: 0, gid: 0, to: Contact { gid: port.gids[0].bytes, lid: port.lid, service: port.service } };
+    device.send_datagram(&route, &[7; LARGEST_DATAGRAM]);
+    assert!(
+        matches!(until(device, Device::next_event), Event::Datagram { port: 0, bytes } if bytes == [7; LARGEST_DATAGRAM])
+    );
+
+    let memory = device.allocate(2 * HALF).unwrap();
+    assert_eq!(memory.to_vec(), [0; 2 * HALF]);
+    let registration = device.register(0, memory, LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC).unwrap();
+    let piece = |at: usize, len: usize| Piece::new(memory.skip(at).take(len), registration.local_key);
+    let far = |at: usize| Remote { address: piece(HALF + at, 0).address, key: registration.remote_key };
+    let (cq, srq) = (device.create_cq(0, 64).unwrap(), device.create_srq(0, 4).unwrap());
+    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, pieces: 2, receives };
+    let [caller, called] =
+        [Receives::Own { depth: 2 }, Receives::Shared(srq)].map(|each| device.create_qp(spec(each)).unwrap());
+    device
+        .post_receives(Receiver::Shared(srq), [(100, piece(HALF, 100)), (101, piece(HALF + 100, 100))].into_iter())
+        .unwrap();
+    device.post_receives(Receiver::Own(caller.qp), [(102, piece(0, 8))].into_iter()).unwrap();
+    let partner = |other: NewQp, is_caller| Partner {
+        route,
+        number: other.number,
+        mtu: port.mtu,
+        reads: 2,
+        secret: 5,
+        is_caller,
+    };
+    device.join(called.qp, &partner(caller, false)).unwrap();
+    if !device.join(caller.qp, &partner(called, true)).unwrap() {
+        until(device, |device| {
+            matches!(device.next_event()?, Event::Joined { number, .. } if number == caller.number).then_some(())
+        });
+    }
+
+    let mut post = |id, verb, pieces: &[Piece], inline, signalled| {
+        device.post(caller.qp, Work { id, verb, pieces, inline, signalled }).unwrap()
+    };
+    memory.append_bytes(b"inline").append_bytes(b"gathered");
+    post(1, Verb::Send, &[piece(0, 6)], true, false);
+    memory.append_bytes(b"reused");
+    post(2, Verb::UrgentSend, &[piece(6, 8), piece(0, 6)], false, true);
+    post(3, Verb::Write(far(1000)), &[piece(0, 5000)], false, false);
+    post(4, Verb::Read(far(1006)), &[piece(6000, 8)], false, true);
+    assert_eq!(completions(device, cq, 4), [(2, None, 0), (4, None, 0), (100, None, 6), (101, None, 14)]);
+    let text = |at: usize, len: usize| memory.skip(at).take(len).to_vec();
+    assert_eq!([text(HALF, 6), text(HALF + 100, 14), text(6000, 8)].concat(), b"inlinegatheredreusedgathered");
+
+    if adapter.has_atomics {
+        for (id, verb) in
+            [(5, Verb::FetchAdd(far(7000), 40)), (6, Verb::CompareSwap { at: far(7000), compare: 40, swap: 9 })]
+        {
+            device
+                .post(caller.qp, Work { id, verb, pieces: &[piece(7000, 8)], inline: false, signalled: true })
+                .unwrap();
+        }
+        assert_eq!(completions(device, cq, 2), [(5, None, 0), (6, None, 0)]);
+        assert_eq!([7000, HALF + 7000].map(|at| memory.skip(at).load_word()), [40, 9]);
+    }
+
+    device.halt(caller.qp);
+    assert_eq!(completions(device, cq, 1), [(102, Some(Failure::Flushed), 0)]);
+    [caller, called].into_iter().for_each(|each| device.destroy_qp(each.qp));
+    device.deregister(registration);
+    device.free(memory);
+}
+
+#[test]
+fn the_simulator_conforms() {
+    for is_iwarp in [false, true] {
+        run(&mut sim::Sim::new(&Default::default(), sim::Traits::roomy(is_iwarp)));
+    }
+}

@@ -1,0 +1,238 @@
+//! The second seam: verbs-shaped queues and regions on all of a process's adapters.
+//!
+//! Memory is named by address and key, as a network card sees it. Whoever posts work keeps that memory registered
+//! until the work has completed or its queue pair has been halted.
+
+#[cfg(test)]
+mod conformance;
+pub mod options;
+pub mod port;
+#[cfg(test)]
+pub mod sim;
+pub mod verbs;
+
+use crate::base::error::{Error, Result};
+use crate::base::span::Span;
+use port::{Port, Route};
+
+/// A registration handle has room for this many keys.
+pub const MOST_ADAPTERS: usize = 8;
+pub const MOST_PIECES: usize = 8;
+pub const LARGEST_DATAGRAM: usize = 256;
+
+/// Rights on registered memory. The bits are those of Open MPI.
+pub const LOCAL_WRITE: u8 = 1;
+pub const REMOTE_READ: u8 = 2;
+pub const REMOTE_WRITE: u8 = 4;
+pub const REMOTE_ATOMIC: u8 = 8;
+
+#[derive(Clone, Debug)]
+pub struct Adapter {
+    pub name: String,
+    /// The most work requests in a send or receive queue.
+    pub queue_depth: usize,
+    /// 0 if there are no shared receive queues.
+    pub shared_depth: usize,
+    pub cq_depth: usize,
+    pub write_pieces: usize,
+    pub read_pieces: usize,
+    pub largest_message: usize,
+    /// The most reads and atomics in flight on a queue pair, in either direction.
+    pub reads: u8,
+    pub has_atomics: bool,
+    /// Then a completion does not mean delivery, and a read's sink needs `REMOTE_WRITE`.
+    pub is_iwarp: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registration {
+    pub id: u32,
+    pub local_key: u32,
+    pub remote_key: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cq(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Srq(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Qp(pub u32);
+
+#[derive(Clone, Copy)]
+pub enum Receives {
+    Own { depth: usize },
+    Shared(Srq),
+}
+
+/// A reliable connected queue pair to create.
+#[derive(Clone, Copy)]
+pub struct QpSpec {
+    pub port: u8,
+    pub cq: Cq,
+    pub send_depth: usize,
+    pub pieces: usize,
+    pub receives: Receives,
+}
+
+#[derive(Clone, Copy)]
+pub struct NewQp {
+    pub qp: Qp,
+    /// What peers and completions call it. It is unique on its adapter.
+    pub number: u32,
+    pub largest_inline: usize,
+}
+
+/// The other end of a queue pair, and what both ends have agreed on.
+#[derive(Clone, Copy)]
+pub struct Partner {
+    pub route: Route,
+    pub number: u32,
+    pub mtu: u8,
+    pub reads: u8,
+    pub secret: u64,
+    /// Whether this end calls. The other must have joined before.
+    pub is_caller: bool,
+}
+
+/// Registered bytes, laid out as `ibv_sge`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Piece {
+    pub address: u64,
+    pub len: u32,
+    pub key: u32,
+}
+
+impl Piece {
+    #[inline(always)]
+    pub fn new(memory: Span, key: u32) -> Self {
+        Self { address: memory.start().expose_provenance() as u64, len: memory.len() as u32, key }
+    }
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Verb {
+    Send,
+    /// It wakes a receiver that is armed only for these.
+    UrgentSend,
+    Write(Remote),
+    Read(Remote),
+    FetchAdd(Remote, u64),
+    CompareSwap {
+        at: Remote,
+        compare: u64,
+        swap: u64,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Work<'a> {
+    pub id: u64,
+    pub verb: Verb,
+    pub pieces: &'a [Piece],
+    /// The bytes are copied during the call.
+    pub inline: bool,
+    /// Other work has a completion only if it fails, and holds its slot until later work's completion is polled.
+    pub signalled: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Receiver {
+    Own(Qp),
+    Shared(Srq),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Failure {
+    #[error("the connection broke")]
+    Flushed,
+    #[error("it does not answer: it has died, or the link is down")]
+    NoAnswer,
+    #[error("its adapter refused an access, as it does when a registration has ended")]
+    Refused,
+    #[error("a work request failed with ibv_wc_status {0}")]
+    Other(u32),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Completion {
+    pub id: u64,
+    pub failure: Option<Failure>,
+    /// Of a receive.
+    pub len: u32,
+    pub qp_number: u32,
+}
+
+const COMPLETIONS_PER_POLL: usize = 16;
+pub type Completions = arrayvec::ArrayVec<Completion, COMPLETIONS_PER_POLL>;
+
+pub enum Event {
+    Datagram { port: u8, bytes: Vec<u8> },
+    Joined { adapter: usize, number: u32 },
+    QpFailed { adapter: usize, number: u32, cause: Error },
+    AdapterFailed { adapter: usize, cause: Error },
+}
+
+/// Dropping a device frees all that was made through it.
+pub trait Device {
+    fn adapters(&self) -> &[Adapter];
+
+    fn ports(&self) -> &[Port];
+
+    /// How many bytes this process may pin, if that is limited.
+    fn pin_limit(&self) -> Option<usize>;
+
+    /// Zeroed pages.
+    fn allocate(&mut self, len: usize) -> Result<Span>;
+
+    fn free(&mut self, memory: Span);
+
+    /// May refuse any memory.
+    fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration>;
+
+    fn deregister(&mut self, registration: Registration);
+
+    fn create_cq(&mut self, adapter: usize, depth: usize) -> Result<Cq>;
+
+    /// Fills `into`, which must be empty, as far as it can.
+    fn poll(&mut self, cq: Cq, into: &mut Completions);
+
+    /// Has the next completion, or only the next urgent or failed one, wake whoever sleeps on the device.
+    fn arm(&mut self, cq: Cq, only_urgent: bool);
+
+    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq>;
+
+    fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp>;
+
+    /// `false` means that `Event::Joined` or `Event::QpFailed` will tell. The end that is called may send once it
+    /// has received.
+    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool>;
+
+    fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()>;
+
+    /// Takes each buffer with the id of its completion.
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()>;
+
+    /// Stops the queue pair's access to memory. What was posted completes as flushed.
+    fn halt(&mut self, qp: Qp);
+
+    fn destroy_qp(&mut self, qp: Qp);
+
+    /// Never waits, and may lose the datagram.
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8]);
+
+    /// May make system calls, so it is not for every poll.
+    fn next_event(&mut self) -> Option<Event>;
+
+    /// Lets a software device run while its caller spins.
+    fn pause(&mut self);
+}

@@ -1,0 +1,368 @@
+//! The simulated network and its adapters. Each step does one small thing, chosen by the seed.
+
+use crate::base::error::Status;
+use crate::base::span::Span;
+use crate::device::port::{Contact, Route};
+use crate::device::{Adapter, Completion, Event, Failure, Partner, Piece, QpSpec, Receives, Remote, Verb, Work};
+use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use fastrand::Rng;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+pub struct Host {
+    adapter: Adapter,
+    pub events: VecDeque<Event>,
+    /// An armed completion queue has fired.
+    is_alarmed: bool,
+    /// The queue pair whose atomic has read its word and not yet written it.
+    atomic_under_way: Option<usize>,
+}
+
+impl Host {
+    pub fn new(adapter: Adapter) -> Self {
+        Self { adapter, events: VecDeque::new(), is_alarmed: false, atomic_under_way: None }
+    }
+}
+
+pub struct Region {
+    pub host: usize,
+    pub adapter: usize,
+    pub memory: Span,
+    pub access: u8,
+}
+
+#[derive(Default)]
+pub struct CompletionQueue {
+    pub host: usize,
+    pub depth: usize,
+    /// Each with its queue pair, and how many of its send slots polling it frees.
+    pub entries: VecDeque<(Completion, usize, usize)>,
+    pub armed_only_for_urgent: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct ReceiveQueue {
+    pub depth: usize,
+    pub posted: VecDeque<(u64, Piece)>,
+}
+
+pub struct Request {
+    id: u64,
+    verb: Verb,
+    pieces: Vec<Piece>,
+    signalled: bool,
+    /// Read as late as is allowed.
+    data: Option<Vec<u8>>,
+    /// What of a write has not landed.
+    unlanded: Option<Vec<Range<usize>>>,
+    old_word: Option<u64>,
+}
+
+impl Request {
+    pub fn new(Work { id, verb, pieces, signalled, .. }: Work<'_>) -> Self {
+        Self { id, verb, pieces: pieces.into(), signalled, data: None, unlanded: None, old_word: None }
+    }
+
+    fn is_answered(&self) -> bool {
+        !matches!(self.verb, Verb::Send | Verb::UrgentSend | Verb::Write(_))
+    }
+}
+
+pub struct QueuePair {
+    pub host: usize,
+    number: u32,
+    pub spec: QpSpec,
+    pub receives: usize,
+    partner: Option<(usize, Partner)>,
+    is_halted: bool,
+    has_received: bool,
+    /// The first `executed` have taken effect, and the first `completed` have been reported.
+    requests: VecDeque<Request>,
+    executed: usize,
+    completed: usize,
+    pub slots_in_use: usize,
+    unreported: usize,
+}
+
+impl QueuePair {
+    pub fn new(host: usize, number: u32, spec: QpSpec, receives: usize) -> Self {
+        let (partner, is_halted, has_received, requests, executed, completed, slots_in_use, unreported) =
+            Default::default();
+        Self {
+            host,
+            number,
+            spec,
+            receives,
+            partner,
+            is_halted,
+            has_received,
+            requests,
+            executed,
+            completed,
+            slots_in_use,
+            unreported,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Fabric {
+    pub random: Rng,
+    /// In 256ths.
+    pub datagram_loss: u8,
+    /// A bit for each rail whose ports are active but lead nowhere.
+    pub unplugged: u8,
+    pub hosts: Vec<Host>,
+    pub regions: BTreeMap<u32, Region>,
+    pub last_key: u32,
+    pub cqs: Vec<CompletionQueue>,
+    pub receive_queues: Vec<ReceiveQueue>,
+    pub qps: Vec<QueuePair>,
+    /// The queue pairs that have requests.
+    busy: Vec<usize>,
+    /// Events on their way to a host, in no order.
+    travelling: Vec<(usize, Event)>,
+}
+
+/// The host and the rail.
+fn locate(contact: &Contact) -> (usize, u8) {
+    (contact.gid.to_bits() as u16 as usize, (contact.gid.to_bits() >> 16) as u8)
+}
+
+impl Fabric {
+    pub fn add_receive_queue(&mut self, queue: ReceiveQueue) -> usize {
+        self.receive_queues.push(queue);
+        self.receive_queues.len() - 1
+    }
+
+    /// Whether the host's service thread would wake.
+    pub fn take_alarm(&mut self, host: usize) -> bool {
+        std::mem::take(&mut self.hosts[host].is_alarmed) || !self.hosts[host].events.is_empty()
+    }
+
+    pub fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
+        let (host, port) = locate(&route.to);
+        if port == route.port && self.unplugged & 1 << port == 0 {
+            for _ in 0..1 + usize::from(self.random.u8(..) < self.datagram_loss) {
+                let is_lost = self.random.u8(..) < self.datagram_loss;
+                self.travelling.extend((!is_lost).then(|| (host, Event::Datagram { port, bytes: bytes.into() })));
+            }
+        }
+    }
+
+    pub fn join(&mut self, qp: usize, partner: Partner) {
+        let name = (locate(&partner.route.to), partner.number);
+        let other =
+            self.qps.iter().position(|each| ((each.host, each.spec.port), each.number) == name).expect("it exists");
+        self.qps[qp].partner = Some((other, partner));
+        if partner.is_caller {
+            let (back, theirs) = self.qps[other].partner.expect("the end that is called has joined");
+            assert_eq!(
+                (back, theirs.mtu, theirs.reads, theirs.secret),
+                (qp, partner.mtu, partner.reads, partner.secret)
+            );
+            if self.is_iwarp(qp) {
+                self.tell_both(qp, other, |adapter, number| Event::Joined { adapter, number });
+            }
+        }
+    }
+
+    fn tell_both(&mut self, one: usize, other: usize, event: impl Fn(usize, u32) -> Event) {
+        for QueuePair { host, spec, number, .. } in [&self.qps[one], &self.qps[other]] {
+            self.travelling.push((*host, event(spec.port.into(), *number)));
+        }
+    }
+
+    fn is_iwarp(&self, qp: usize) -> bool {
+        self.hosts[self.qps[qp].host].adapter.is_iwarp
+    }
+
+    pub fn post(&mut self, qp: usize, mut request: Request, inline: bool) {
+        request.data = inline.then(|| self.gather(qp, &request.pieces));
+        let pair = &mut self.qps[qp];
+        let (_, partner) = pair.partner.expect("the queue pair is joined");
+        let reads = pair.requests.range(pair.completed..).filter(|each| each.is_answered()).count();
+        assert!(
+            pair.slots_in_use < pair.spec.send_depth && request.pieces.len() <= pair.spec.pieces,
+            "a send queue overflows"
+        );
+        assert!(!request.is_answered() || reads < partner.reads.into(), "too many reads are in flight");
+        pair.slots_in_use += 1;
+        pair.requests.push_back(request);
+        if pair.is_halted {
+            self.halt(qp, None);
+        } else if pair.requests.len() == 1 {
+            self.busy.push(qp);
+        }
+    }
+
+    fn resolve(&self, qp: usize, key: u32, address: u64, len: usize, access: u8) -> Span {
+        let (pair, region) = (&self.qps[qp], self.regions.get(&key).expect("the key is of a live registration"));
+        assert!((region.host, region.adapter) == (pair.host, pair.spec.port.into()), "the key is another adapter's");
+        assert!(region.access & access == access, "the registration lacks a right");
+        region.memory.part_at(address, len).expect("the access is inside the registration")
+    }
+
+    fn remote(&self, qp: usize, at: Remote, len: usize, access: u8) -> Span {
+        if len == 0 { Span::EMPTY } else { self.resolve(qp, at.key ^ 1, at.address, len, access) }
+    }
+
+    fn gather(&self, qp: usize, pieces: &[Piece]) -> Vec<u8> {
+        let part = |piece: &Piece| self.resolve(qp, piece.key, piece.address, piece.len as usize, 0).to_vec();
+        pieces.iter().map(part).collect::<Vec<_>>().concat()
+    }
+
+    fn scatter(&self, qp: usize, pieces: &[Piece], mut bytes: &[u8], access: u8) {
+        for piece in pieces.iter().filter(|piece| piece.len > 0) {
+            let part = bytes.split_off(..bytes.len().min(piece.len as usize)).unwrap();
+            self.resolve(qp, piece.key, piece.address, piece.len as usize, access).append_bytes(part);
+        }
+        assert!(bytes.is_empty(), "a buffer is too short");
+    }
+
+    fn complete(&mut self, qp: usize, id: u64, failure: Option<Failure>, len: usize, slots: usize, is_urgent: bool) {
+        let cq = &mut self.cqs[self.qps[qp].spec.cq.0 as usize];
+        cq.entries.push_back((Completion { id, failure, len: len as u32, qp_number: self.qps[qp].number }, qp, slots));
+        assert!(cq.entries.len() <= cq.depth, "a completion queue overflows");
+        let fires = |only_urgent: &mut bool| !*only_urgent || is_urgent || failure.is_some();
+        self.hosts[cq.host].is_alarmed |= cq.armed_only_for_urgent.take_if(fires).is_some();
+    }
+
+    pub fn halt(&mut self, qp: usize, mut first_failure: Option<Failure>) {
+        let pair = &mut self.qps[qp];
+        let (requests, was_halted) = (std::mem::take(&mut pair.requests), std::mem::replace(&mut pair.is_halted, true));
+        let (completed, partner) = (std::mem::take(&mut pair.completed), pair.partner);
+        pair.executed = 0;
+        let own = matches!(pair.spec.receives, Receives::Own { .. });
+        let unused = if own { std::mem::take(&mut self.receive_queues[pair.receives].posted) } else { VecDeque::new() };
+        for request in requests.range(completed..) {
+            self.complete(qp, request.id, first_failure.take().or(Some(Failure::Flushed)), 0, 1, false);
+        }
+        unused.into_iter().for_each(|(id, _)| self.complete(qp, id, Some(Failure::Flushed), 0, 0, false));
+        self.busy.retain(|&each| each != qp);
+        self.hosts.iter_mut().for_each(|host| _ = host.atomic_under_way.take_if(|each| *each == qp));
+        if let Some((other, _)) = partner.filter(|_| self.is_iwarp(qp) && !was_halted) {
+            self.tell_both(qp, other, |adapter, number| Event::QpFailed {
+                adapter,
+                number,
+                cause: Status::PeerLost.into(),
+            });
+        }
+    }
+
+    pub fn remove_host(&mut self, host: usize) {
+        for qp in (0..self.qps.len()).filter(|&qp| self.qps[qp].host == host).collect::<Vec<_>>() {
+            self.halt(qp, None);
+        }
+        self.regions.retain(|_, region| region.host != host);
+    }
+
+    /// Returns whether there was anything to do.
+    pub fn step(&mut self) -> bool {
+        let choices = self.busy.len() + self.travelling.len();
+        let Some(choice) = self.random.choice(0..choices) else { return false };
+        let Some(&qp) = self.busy.get(choice) else {
+            let (host, event) = self.travelling.swap_remove(choice - self.busy.len());
+            self.hosts[host].events.push_back(event);
+            return true;
+        };
+        let pair = &self.qps[qp];
+        let is_early = self.is_iwarp(qp) && pair.requests.get(pair.completed).is_some_and(|next| !next.is_answered());
+        if pair.executed == pair.requests.len() || ((pair.completed < pair.executed || is_early) && self.random.bool())
+        {
+            self.report(qp);
+        } else {
+            self.execute(qp);
+        }
+        let pair = &mut self.qps[qp];
+        if pair.executed > 0 && pair.completed > 0 {
+            pair.requests.pop_front();
+            (pair.executed, pair.completed) = (pair.executed - 1, pair.completed - 1);
+        }
+        if pair.requests.is_empty() {
+            self.busy.retain(|&each| each != qp);
+        }
+        true
+    }
+
+    fn read_data(&mut self, qp: usize, at: usize) {
+        let request = &self.qps[qp].requests[at];
+        if request.data.is_none() && !request.is_answered() {
+            self.qps[qp].requests[at].data = Some(self.gather(qp, &request.pieces));
+        }
+    }
+
+    fn report(&mut self, qp: usize) {
+        self.read_data(qp, self.qps[qp].completed);
+        let pair = &mut self.qps[qp];
+        let &Request { id, signalled, .. } = &pair.requests[pair.completed];
+        (pair.completed, pair.unreported) = (pair.completed + 1, pair.unreported + 1);
+        if signalled {
+            let slots = std::mem::take(&mut pair.unreported);
+            self.complete(qp, id, None, 0, slots, false);
+        }
+    }
+
+    fn execute(&mut self, qp: usize) {
+        let (at, (other, partner)) = (self.qps[qp].executed, self.qps[qp].partner.expect("it was checked"));
+        if self.qps[other].is_halted || self.unplugged & 1 << self.qps[qp].spec.port != 0 {
+            return self.halt(qp, Some(Failure::NoAnswer));
+        } else if self.is_iwarp(qp) && !partner.is_caller && !self.qps[qp].has_received {
+            return assert!(!self.qps[other].requests.is_empty(), "on iWARP the caller sends first");
+        }
+        assert!(self.qps[other].partner.is_some_and(|(back, _)| back == qp), "the other end is not ready");
+        self.qps[other].has_received = true;
+        self.read_data(qp, at);
+        let mut request = std::mem::replace(&mut self.qps[qp].requests[at], Request::new(PLACEHOLDER));
+        self.qps[qp].executed += usize::from(self.take_effect(qp, other, &mut request));
+        self.qps[qp].requests[at] = request;
+    }
+
+    /// Returns whether the request has had all of its effect.
+    fn take_effect(&mut self, qp: usize, other: usize, request: &mut Request) -> bool {
+        let data = request.data.as_deref().unwrap_or_default();
+        match request.verb {
+            Verb::Send | Verb::UrgentSend => {
+                let posted = &mut self.receive_queues[self.qps[other].receives].posted;
+                let (id, buffer) = posted.pop_front().expect("a send finds a posted receive");
+                self.scatter(other, &[buffer], data, LOCAL_WRITE);
+                self.complete(other, id, None, data.len(), 0, matches!(request.verb, Verb::UrgentSend));
+            }
+            Verb::Write(to) => {
+                let unlanded = request.unlanded.get_or_insert_with(|| {
+                    let mut cuts =
+                        [0, self.random.usize(..=data.len().min(20)), self.random.usize(..=data.len()), data.len()];
+                    cuts.sort();
+                    cuts.windows(2).map(|pair| pair[0]..pair[1]).collect()
+                });
+                let part = unlanded.swap_remove(self.random.usize(..unlanded.len()));
+                self.remote(other, to, data.len(), REMOTE_WRITE).skip(part.start).append_bytes(&data[part]);
+                return unlanded.is_empty();
+            }
+            Verb::Read(from) => {
+                let len = request.pieces.iter().map(|piece| piece.len as usize).sum();
+                let sink = if self.is_iwarp(qp) { REMOTE_WRITE } else { LOCAL_WRITE };
+                self.scatter(qp, &request.pieces, &self.remote(other, from, len, REMOTE_READ).to_vec(), sink);
+            }
+            Verb::FetchAdd(at, _) | Verb::CompareSwap { at, .. } => {
+                // It reads at one step and writes at a later one. Only the adapter's other atomics wait in between.
+                let (word, host) = (self.remote(other, at, 8, REMOTE_ATOMIC), self.qps[other].host);
+                if *self.hosts[host].atomic_under_way.get_or_insert(qp) != qp {
+                    return false;
+                }
+                let Some(old) = request.old_word.replace(word.load_word()) else { return false };
+                let new = match request.verb {
+                    Verb::FetchAdd(_, operand) => old.wrapping_add(operand),
+                    Verb::CompareSwap { compare, swap, .. } if compare == old => swap,
+                    _ => old,
+                };
+                word.append_bytes(&new.to_ne_bytes());
+                self.scatter(qp, &request.pieces, &old.to_ne_bytes(), LOCAL_WRITE);
+                self.hosts[host].atomic_under_way = None;
+            }
+        }
+        true
+    }
+}
+
+const PLACEHOLDER: Work<'static> = Work { id: 0, verb: Verb::Send, pieces: &[], inline: false, signalled: false };

@@ -1,0 +1,239 @@
+//! A seeded fabric for tests. It is as unhelpful as verbs allows, and panics at any misuse.
+//!
+//! This file is what callers see. `fabric.rs` moves the bytes, a step at a time.
+
+mod fabric;
+
+pub use fabric::Fabric;
+
+use super::port::{Gid, Port, Protocol, Route, as_gid};
+use super::{
+    Adapter, Completions, Cq, Device, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Piece, Qp, QpSpec,
+};
+use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use fabric::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Request};
+use std::cell::{RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::rc::Rc;
+
+#[derive(Clone, Debug)]
+pub struct Traits {
+    pub adapter: Adapter,
+    /// Each has an adapter and a subnet of its own.
+    pub rails: u8,
+    pub largest_inline: usize,
+    pub pin_limit: Option<usize>,
+    /// It registers only memory that it has allocated.
+    pub refuses_the_hosts_memory: bool,
+}
+
+impl Traits {
+    pub fn roomy(is_iwarp: bool) -> Self {
+        let adapter = Adapter {
+            name: "sim".into(),
+            queue_depth: 4096,
+            shared_depth: 4096,
+            cq_depth: 32767,
+            write_pieces: 4,
+            read_pieces: if is_iwarp { 1 } else { 4 },
+            largest_message: 1 << 30,
+            reads: 16,
+            has_atomics: !is_iwarp,
+            is_iwarp,
+        };
+        Self { adapter, rails: 1, largest_inline: 128, pin_limit: None, refuses_the_hosts_memory: false }
+    }
+}
+
+pub struct Sim {
+    fabric: Rc<RefCell<Fabric>>,
+    host: usize,
+    traits: Traits,
+    adapters: Vec<Adapter>,
+    ports: Vec<Port>,
+    allocations: BTreeMap<usize, Vec<u64>>,
+}
+
+impl Sim {
+    pub fn new(fabric: &Rc<RefCell<Fabric>>, traits: Traits) -> Self {
+        let host = fabric.borrow().hosts.len();
+        let protocol = if traits.adapter.is_iwarp { Protocol::Iwarp } else { Protocol::RoceV2 };
+        let port = |rail: u8| {
+            let bytes = as_gid(Ipv4Addr::from_bits(10 << 24 | u32::from(rail) << 16 | host as u32).into());
+            let (name, gids) = (format!("sim{rail}:1").into(), vec![Gid { bytes, protocol, index: 1, prefix: 112 }]);
+            Port {
+                name,
+                adapter: rail,
+                lid: 0,
+                mtu: 3 + (host % 3) as u8,
+                distance: 10,
+                gigabits: 100,
+                service: 1,
+                gids,
+            }
+        };
+        let (adapters, ports) =
+            (vec![traits.adapter.clone(); traits.rails.into()], (0..traits.rails).map(port).collect());
+        fabric.borrow_mut().hosts.push(Host::new(traits.adapter.clone()));
+        Self { fabric: fabric.clone(), host, traits, adapters, ports, allocations: BTreeMap::new() }
+    }
+
+    fn fabric(&self) -> RefMut<'_, Fabric> {
+        self.fabric.borrow_mut()
+    }
+
+    pub fn registrations(&self) -> usize {
+        self.fabric().regions.values().filter(|region| region.host == self.host).count()
+    }
+}
+
+/// As when a process ends.
+impl Drop for Sim {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.fabric().remove_host(self.host);
+        }
+    }
+}
+
+impl Device for Sim {
+    fn adapters(&self) -> &[Adapter] {
+        &self.adapters
+    }
+
+    fn ports(&self) -> &[Port] {
+        &self.ports
+    }
+
+    fn pin_limit(&self) -> Option<usize> {
+        self.traits.pin_limit
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Span> {
+        let (words, memory) = Span::zeroed(len);
+        self.allocations.insert(memory.start().addr(), words);
+        Ok(memory)
+    }
+
+    fn free(&mut self, memory: Span) {
+        assert!(
+            self.fabric().regions.values().all(|region| region.memory.start() != memory.start()),
+            "it is registered"
+        );
+        self.allocations.remove(&memory.start().addr()).expect("it was allocated");
+    }
+
+    fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration> {
+        assert!(memory.len() > 0 && (access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0 || access & LOCAL_WRITE != 0));
+        let (mut fabric, host) = (self.fabric(), self.host);
+        let pinned: usize =
+            fabric.regions.values().filter(|each| each.host == host).map(|each| each.memory.len()).sum();
+        if self.traits.pin_limit.is_some_and(|limit| pinned + memory.len() > limit)
+            || (self.traits.refuses_the_hosts_memory && !self.allocations.contains_key(&memory.start().addr()))
+        {
+            return Err(Status::NoMemory.because("cannot pin it"));
+        }
+        fabric.last_key += 2;
+        let id = fabric.last_key;
+        fabric.regions.insert(id, Region { host, adapter, memory, access });
+        Ok(Registration { id, local_key: id, remote_key: id + 1 })
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.fabric().regions.remove(&registration.id).expect("it was registered");
+    }
+
+    fn create_cq(&mut self, _: usize, depth: usize) -> Result<Cq> {
+        assert!(depth <= self.traits.adapter.cq_depth);
+        let cqs = &mut self.fabric().cqs;
+        cqs.push(CompletionQueue { host: self.host, depth, ..CompletionQueue::default() });
+        Ok(Cq(cqs.len() as u32 - 1))
+    }
+
+    fn poll(&mut self, cq: Cq, into: &mut Completions) {
+        let fabric = &mut *self.fabric();
+        while !into.is_full()
+            && let Some((completion, qp, slots)) = fabric.cqs[cq.0 as usize].entries.pop_front()
+        {
+            fabric.qps[qp].slots_in_use -= slots;
+            into.push(completion);
+        }
+    }
+
+    fn arm(&mut self, cq: Cq, only_urgent: bool) {
+        self.fabric().cqs[cq.0 as usize].armed_only_for_urgent = Some(only_urgent);
+    }
+
+    fn create_srq(&mut self, _: usize, depth: usize) -> Result<Srq> {
+        assert!(depth <= self.traits.adapter.shared_depth);
+        Ok(Srq(self.fabric().add_receive_queue(ReceiveQueue { depth, ..ReceiveQueue::default() }) as u32))
+    }
+
+    fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
+        let (mut fabric, limits) = (self.fabric(), &self.traits.adapter);
+        assert!(spec.send_depth <= limits.queue_depth && spec.pieces <= limits.write_pieces.max(limits.read_pieces));
+        let receives = match spec.receives {
+            Receives::Shared(srq) => srq.0 as usize,
+            Receives::Own { depth } => {
+                assert!(depth <= limits.queue_depth);
+                fabric.add_receive_queue(ReceiveQueue { depth, ..ReceiveQueue::default() })
+            }
+        };
+        // Hosts and adapters hand out the same numbers, as real ones do.
+        let number =
+            17 + fabric.qps.iter().filter(|each| (each.host, each.spec.port) == (self.host, spec.port)).count() as u32;
+        fabric.qps.push(QueuePair::new(self.host, number, spec, receives));
+        Ok(NewQp { qp: Qp(fabric.qps.len() as u32 - 1), number, largest_inline: self.traits.largest_inline })
+    }
+
+    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+        assert!(partner.reads <= self.traits.adapter.reads && partner.mtu <= partner.route.source(&self.ports).0.mtu);
+        self.fabric().join(qp.0 as usize, *partner);
+        Ok(!self.traits.adapter.is_iwarp)
+    }
+
+    fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
+        let (limits, len) = (&self.traits.adapter, work.pieces.iter().map(|piece| piece.len as usize).sum::<usize>());
+        let most_pieces = if let Verb::Read(_) = work.verb { limits.read_pieces } else { limits.write_pieces };
+        assert!(work.pieces.len() <= most_pieces && (!work.inline || len <= self.traits.largest_inline));
+        assert!(len <= limits.largest_message || matches!(work.verb, Verb::Send));
+        assert!(limits.has_atomics || !matches!(work.verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }));
+        self.fabric().post(qp.0 as usize, Request::new(work), work.inline);
+        Ok(())
+    }
+
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+        let fabric = &mut *self.fabric();
+        let queue = match to {
+            Receiver::Own(qp) => &mut fabric.receive_queues[fabric.qps[qp.0 as usize].receives],
+            Receiver::Shared(srq) => &mut fabric.receive_queues[srq.0 as usize],
+        };
+        queue.posted.extend(buffers);
+        assert!(queue.posted.len() <= queue.depth, "a receive queue overflows");
+        Ok(())
+    }
+
+    fn halt(&mut self, qp: Qp) {
+        self.fabric().halt(qp.0 as usize, None);
+    }
+
+    fn destroy_qp(&mut self, qp: Qp) {
+        self.halt(qp);
+    }
+
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
+        assert!(bytes.len() <= LARGEST_DATAGRAM);
+        self.fabric().send_datagram(route, bytes);
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        self.fabric().hosts[self.host].events.pop_front()
+    }
+
+    fn pause(&mut self) {
+        self.fabric().step();
+    }
+}

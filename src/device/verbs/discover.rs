@@ -1,0 +1,145 @@
+//! Opening every adapter that has a port fit for use.
+
+use super::bindings::ibv_device;
+use super::context::{Context, Wiring, name_of};
+use super::datagrams::Datagrams;
+use super::host::{self, IpAddress};
+use super::iwarp::Manager;
+use super::library::Ibverbs;
+use super::{Endpoint, Verbs};
+use crate::base::error::{Error, Result, Status};
+use crate::device::options::Options;
+use crate::device::port::{Gid, MOST_PORTS, Port, Protocol};
+use crate::device::{Adapter, MOST_ADAPTERS};
+use rustix::event::{EventfdFlags, epoll, eventfd};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+/// Less than this cannot hold one connection's queues.
+const LEAST_PINNED: usize = 1 << 20;
+
+impl Verbs {
+    /// The status is `Unreachable` if there is simply nothing to use, which is no fault.
+    pub fn open(options: Options) -> Result<Self> {
+        if !host::has_adapters() {
+            return Err(Status::Unreachable.because("there is no RDMA adapter"));
+        }
+        let calls = Ibverbs::get()?;
+        let failed = |errno| Error::system("create an event file", errno);
+        let mut verbs = Self::new(
+            options,
+            epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?,
+            eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map_err(failed)?,
+        );
+        verbs.watch(&*verbs.waker)?;
+        let (addresses, mut obstacles, mut count) = (host::ip_addresses(), Vec::new(), 0);
+        // SAFETY: the list has `count` devices, which are used only until it is freed.
+        unsafe {
+            let list = (calls.ibv_get_device_list)(&mut count);
+            if !list.is_null() {
+                for &device in std::slice::from_raw_parts(list, count as usize) {
+                    if let Err(error) = verbs.add_adapter(calls, device, &addresses, &mut obstacles) {
+                        obstacles.push(error.within(name_of(device)));
+                    }
+                }
+                (calls.ibv_free_device_list)(list);
+            }
+        }
+        obstacles.iter().for_each(|obstacle| log::info!("not using {obstacle}"));
+        if verbs.ports.is_empty() {
+            return Err(explain(&obstacles, verbs.options.is_particular()));
+        }
+        Ok(verbs)
+    }
+
+    /// # Safety
+    /// As for `Context::open`.
+    unsafe fn add_adapter(
+        &mut self,
+        calls: &'static Ibverbs,
+        device: *mut ibv_device,
+        addresses: &[IpAddress],
+        obstacles: &mut Vec<Error>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let name = unsafe { name_of(device) };
+        if self.adapters.len() == MOST_ADAPTERS || !(1..=u8::MAX).any(|port| self.options.allows_port(&name, port)) {
+            return Err(Status::Unreachable.because("it is left out by if_include, if_exclude or the limit of 8"));
+        }
+        // SAFETY: the caller's promise.
+        let (context, mut adapter, ports) = unsafe { Context::open(calls, device) }?;
+        let (context, ports_before) = (Arc::new(context), self.ports.len());
+        context.files().into_iter().try_for_each(|file| self.watch(file))?;
+        for number in (1..=ports).filter(|&number| self.options.allows_port(&name, number)).collect::<Vec<_>>() {
+            let surveyed = context.survey(&mut adapter, number, &self.options, addresses);
+            let added = surveyed.and_then(|(port, wiring)| self.add_port(&context, &adapter, port, wiring, addresses));
+            obstacles.extend(added.err().map(|error| error.within(format_args!("{name}:{number}"))));
+        }
+        if self.ports.len() > ports_before {
+            self.adapters.push(adapter);
+            self.contexts.push(context);
+        }
+        Ok(())
+    }
+
+    fn add_port(
+        &mut self,
+        context: &Arc<Context>,
+        adapter: &Adapter,
+        port: Port,
+        wiring: Wiring,
+        addresses: &[IpAddress],
+    ) -> Result<()> {
+        if let Some(limit) = host::pin_limit().filter(|&limit| limit < LEAST_PINNED) {
+            return Err(host::too_little_may_be_pinned(limit).within("RDMA needs 1024 KiB"));
+        }
+        let port = Port { adapter: self.adapters.len() as u8, ..port };
+        if !adapter.is_iwarp {
+            let datagrams = Datagrams::open(context.clone(), wiring)?;
+            self.push(Port { service: datagrams.number(), ..port }, wiring, Endpoint::Queue(Box::new(datagrams)));
+            return Ok(());
+        }
+        let mut manager = match self.manager.take() {
+            Some(manager) => manager,
+            None => Manager::open().and_then(|manager| self.watch(manager.file()).map(|()| manager))?,
+        };
+        let before = self.ports.len();
+        let outcome = addresses.iter().try_for_each(|at| {
+            let gid = Gid { bytes: at.address, protocol: Protocol::Iwarp, index: 0, prefix: at.prefix };
+            if !gid.is_link_local()
+                && self.options.allows_gid(&gid)
+                && let Some((socket, service)) = manager.listen(at, &adapter.name, wiring.number)?
+            {
+                self.watch(&socket)?;
+                self.push(Port { service, gids: vec![gid], ..port.clone() }, wiring, Endpoint::Socket(socket));
+            }
+            Ok(())
+        });
+        self.manager = Some(manager);
+        let found = self.ports.len() > before;
+        outcome.and(found.then_some(()).ok_or_else(|| Status::Unreachable.because("it has no usable IP address")))
+    }
+
+    fn push(&mut self, port: Port, wiring: Wiring, endpoint: Endpoint) {
+        if self.ports.len() < MOST_PORTS {
+            self.ports.push(port);
+            self.endpoints.push((wiring, endpoint));
+        }
+    }
+
+    fn watch(&self, file: impl AsFd) -> Result<()> {
+        rustix::io::ioctl_fionbio(&file, true)
+            .and_then(|()| epoll::add(&self.epoll, &file, epoll::EventData::new_u64(0), epoll::EventFlags::IN))
+            .map_err(|errno| Error::system("watch an adapter's events", errno))
+    }
+}
+
+/// Why no port can be used. A fault comes first, as it is what the user can mend.
+fn explain(obstacles: &[Error], was_asked_for: bool) -> Error {
+    if let Some(fault) = obstacles.iter().find(|obstacle| obstacle.status() != Status::Unreachable) {
+        return fault.clone();
+    }
+    let reasons = obstacles.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+    let reasons = if reasons.is_empty() { "libibverbs finds no adapter that it can open" } else { &reasons };
+    if was_asked_for { Status::System } else { Status::Unreachable }.because(format!("no port is usable ({reasons})"))
+}

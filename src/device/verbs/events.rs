@@ -1,0 +1,83 @@
+//! Collecting what the kernel has to tell: asynchronous events, datagrams and rdma_cm's steps.
+
+use super::bindings::*;
+use super::context::Context;
+use super::iwarp::receive_datagrams;
+use super::{Endpoint, Verbs};
+use crate::base::error::Status;
+use crate::device::Event;
+use rustix::event::{Timespec, epoll};
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+
+impl Verbs {
+    pub(super) fn collect_events(&mut self) {
+        let mut ready = [MaybeUninit::uninit()];
+        if epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default())).is_ok_and(|(ready, _)| ready.is_empty()) {
+            return;
+        }
+        let _ = rustix::io::read(&self.waker, &mut [0u8; 8]);
+        for (adapter, context) in self.contexts.iter().enumerate() {
+            context.dismiss_completion_events();
+            while let Some(event) = context.next_async_event(adapter, &self.adapters[adapter].name) {
+                self.events.extend(event);
+            }
+        }
+        for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
+            let deliver = |bytes| self.events.push_back(Event::Datagram { port: port as u8, bytes });
+            match endpoint {
+                Endpoint::Queue(datagrams) => datagrams.attend(deliver),
+                Endpoint::Socket(socket) => receive_datagrams(socket, deliver),
+            }
+        }
+        if let Some(manager) = &mut self.manager {
+            manager.attend(|event| self.events.push_back(event));
+        }
+    }
+}
+
+impl Context {
+    /// They have done their job by waking a thread.
+    fn dismiss_completion_events(&self) {
+        let mut cq = null_mut();
+        // SAFETY: the channel is open, and each event is acknowledged on the queue that it names.
+        unsafe {
+            while (self.calls.ibv_get_cq_event)(self.channel.raw(), &mut cq, &mut null_mut()) == 0 {
+                (self.calls.ibv_ack_cq_events)(cq, 1);
+            }
+        }
+    }
+
+    /// The inner `None` is an event that needs nothing done.
+    fn next_async_event(&self, adapter: usize, name: &str) -> Option<Option<Event>> {
+        let mut event = ibv_async_event::default();
+        let failed = |what: &str| Status::System.because(format!("{name} reports {what}"));
+        // SAFETY: the context is open, the kind says what the element is, and that lives until it is acknowledged.
+        unsafe {
+            ((self.calls.ibv_get_async_event)(self.context.raw(), &mut event) == 0).then_some(())?;
+            let of_qp =
+                |what| Some(Event::QpFailed { adapter, number: (*event.element.qp).qp_num, cause: failed(what) });
+            let of_adapter = |what| Some(Event::AdapterFailed { adapter, cause: failed(what) });
+            let meaning = match event.event_type {
+                IBV_EVENT_QP_FATAL => of_qp("a fatal error of the queue pair"),
+                IBV_EVENT_QP_REQ_ERR => of_qp("an invalid request from it"),
+                IBV_EVENT_QP_ACCESS_ERR => of_qp("an access of it outside any registration"),
+                IBV_EVENT_CQ_ERR => of_adapter("an error of a completion queue"),
+                IBV_EVENT_SRQ_ERR => of_adapter("an error of a shared receive queue"),
+                IBV_EVENT_DEVICE_FATAL => of_adapter("a fatal error"),
+                // Connections outlast a short outage, and a long one fails their work.
+                kind @ (IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE) => {
+                    let state = if kind == IBV_EVENT_PORT_ERR { "down" } else { "up" };
+                    log::warn!("{name}:{} is {state}", event.element.port_num);
+                    None
+                }
+                other => {
+                    log::debug!("{name} reports event {other}");
+                    None
+                }
+            };
+            (self.calls.ibv_ack_async_event)(&mut event);
+            Some(meaning)
+        }
+    }
+}

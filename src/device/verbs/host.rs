@@ -1,0 +1,84 @@
+//! What the kernel says about adapters and addresses outside of verbs.
+
+use crate::base::error::{Error, Status};
+use crate::device::port::as_gid;
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use std::ffi::CStr;
+use std::net::{IpAddr, Ipv6Addr};
+
+pub fn has_adapters() -> bool {
+    let entries = std::fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
+    entries.into_iter().any(|entry| entry.file_name().to_string_lossy().starts_with("uverbs"))
+}
+
+pub fn attribute(adapter: &str, path: &str) -> Option<String> {
+    Some(std::fs::read_to_string(format!("/sys/class/infiniband/{adapter}/{path}")).ok()?.trim().into())
+}
+
+/// From the core that this thread runs on. Unknown counts as local, which is 10.
+pub fn distance_to(adapter: &str) -> u8 {
+    let look_up = || {
+        let there: usize = attribute(adapter, "device/numa_node")?.parse().ok()?;
+        let nodes = std::fs::read_dir(format!("/sys/devices/system/cpu/cpu{}", rustix::thread::sched_getcpu())).ok()?;
+        let here = nodes.flatten().find(|entry| entry.file_name().to_string_lossy().starts_with("node"))?;
+        std::fs::read_to_string(here.path().join("distance")).ok()?.split_whitespace().nth(there)?.parse().ok()
+    };
+    look_up().unwrap_or(10)
+}
+
+pub fn pin_limit() -> Option<usize> {
+    // The capability counts only in the first user namespace.
+    let is_first = || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+    let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK)) && is_first();
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt).map(|bytes| bytes as usize)
+}
+
+pub fn too_little_may_be_pinned(limit: usize) -> Error {
+    let fix = "raise `ulimit -l` (memlock) where the ranks are started";
+    Status::NoMemory.because(format!("only {} KiB of memory may be locked; {fix}", limit >> 10))
+}
+
+pub struct IpAddress {
+    pub interface: String,
+    pub address: Ipv6Addr,
+    /// Of 128 bits.
+    pub prefix: u8,
+}
+
+/// Those of interfaces that are up.
+pub fn ip_addresses() -> Vec<IpAddress> {
+    let (mut first, mut found) = (std::ptr::null_mut(), Vec::new());
+    // SAFETY: the list is read between the two calls, and each address has its family's type.
+    unsafe {
+        if libc::getifaddrs(&mut first) != 0 {
+            return found;
+        }
+        for entry in std::iter::successors(first.as_ref(), |entry| entry.ifa_next.as_ref()) {
+            if let (Some(address), Some(mask)) = (read_ip(entry.ifa_addr), read_ip(entry.ifa_netmask))
+                && entry.ifa_flags & libc::IFF_UP as u32 != 0
+            {
+                // An alias such as "eth0:1" is on eth0.
+                let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
+                let interface = name.split(':').next().unwrap_or_default().into();
+                let prefix = 128 - as_gid(mask).to_bits().trailing_zeros() as u8;
+                found.push(IpAddress { interface, address: as_gid(address), prefix });
+            }
+        }
+        libc::freeifaddrs(first);
+    }
+    found
+}
+
+/// # Safety
+/// `address` must be NULL or valid for its family.
+unsafe fn read_ip(address: *const libc::sockaddr) -> Option<IpAddr> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        match address.as_ref()?.sa_family.into() {
+            libc::AF_INET => Some((*address.cast::<libc::sockaddr_in>()).sin_addr.s_addr.to_ne_bytes().into()),
+            libc::AF_INET6 => Some((*address.cast::<libc::sockaddr_in6>()).sin6_addr.s6_addr.into()),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,299 @@
+//! Real adapters, through libibverbs and librdmacm.
+#![allow(unsafe_code)]
+
+mod bindings;
+mod context;
+mod datagrams;
+mod discover;
+mod events;
+mod host;
+mod iwarp;
+mod library;
+mod queues;
+#[cfg(test)]
+mod tests;
+
+use super::options::Options;
+use super::port::{Contact, Gid, Port, Protocol, Route};
+use super::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Piece, Qp, QpSpec};
+use super::{Receiver, Receives, Registration, Srq, Work};
+use crate::base::error::{Error, Result};
+use crate::base::span::Span;
+use bindings::*;
+use context::{Context, Owned, Wiring};
+use host::{pin_limit, too_little_may_be_pinned};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use slab::Slab;
+use std::collections::{HashMap, VecDeque};
+use std::net::UdpSocket;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+/// Enough for a header and a short message. More would make every slot of every send queue larger.
+const WANTED_INLINE: u32 = 128;
+const HOP_LIMIT: u8 = 64;
+/// Credits keep receivers from ever being short of buffers, so a refusal is a fault, and is not retried for ever.
+const RECEIVER_NOT_READY_RETRIES: u8 = 6;
+/// 0.64 ms.
+const RECEIVER_NOT_READY_TIMER: u8 = 12;
+
+/// Memory of its own mapping.
+struct Pages(Span);
+
+impl Pages {
+    fn map(len: usize) -> Result<Self> {
+        // SAFETY: the mapping is new, and lasts until it is dropped.
+        unsafe {
+            let start =
+                mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+            let start = start.map_err(|errno| Error::system("allocate memory for an adapter", errno))?;
+            // Before Linux 5.12, a fork would leave the adapter with the child's copy.
+            let _ = madvise(start, len, Advice::LinuxDontFork);
+            Ok(Self(Span::new(start.cast(), len)))
+        }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: it was mapped by `map`, and its users have gone.
+        let _ = unsafe { munmap(self.0.start().cast(), self.0.len()) };
+    }
+}
+
+/// Where a port's datagrams come and go.
+enum Endpoint {
+    Queue(Box<datagrams::Datagrams>),
+    Socket(UdpSocket),
+}
+
+/// The fields are in the order in which they must be dropped.
+pub struct Verbs {
+    /// Each with its port.
+    qps: Slab<(Owned<ibv_qp>, u8)>,
+    manager: Option<iwarp::Manager>,
+    endpoints: Vec<(Wiring, Endpoint)>,
+    srqs: Vec<Owned<ibv_srq>>,
+    cqs: Vec<Owned<ibv_cq>>,
+    regions: Slab<Owned<ibv_mr>>,
+    pages: HashMap<usize, Pages>,
+    contexts: Vec<Arc<Context>>,
+    adapters: Vec<Adapter>,
+    ports: Vec<Port>,
+    options: Options,
+    events: VecDeque<Event>,
+    epoll: Arc<OwnedFd>,
+    waker: Arc<OwnedFd>,
+}
+
+fn address_vector(wiring: Wiring, from: &Gid, to: &Contact, options: &Options) -> ibv_ah_attr {
+    let grh = ibv_global_route {
+        dgid: ibv_gid { raw: to.gid.octets() },
+        flow_label: 0,
+        sgid_index: from.index,
+        hop_limit: HOP_LIMIT,
+        traffic_class: options.traffic_class,
+    };
+    // A port without a LID, such as a virtual function's, is reached by its GID.
+    let is_global = (from.protocol != Protocol::InfiniBand || to.lid == 0).into();
+    ibv_ah_attr {
+        grh,
+        is_global,
+        dlid: to.lid,
+        sl: options.service_level,
+        port_num: wiring.number,
+        ..Default::default()
+    }
+}
+
+impl Verbs {
+    fn new(options: Options, epoll: OwnedFd, waker: OwnedFd) -> Self {
+        let (qps, manager, endpoints, srqs, cqs, regions, pages, contexts, adapters, ports, events) =
+            Default::default();
+        let (epoll, waker) = (Arc::new(epoll), Arc::new(waker));
+        Self {
+            qps,
+            manager,
+            endpoints,
+            srqs,
+            cqs,
+            regions,
+            pages,
+            contexts,
+            adapters,
+            ports,
+            options,
+            events,
+            epoll,
+            waker,
+        }
+    }
+
+    /// Readable when `next_event` has something to do, or an armed queue has a completion.
+    pub fn alarm(&self) -> Arc<OwnedFd> {
+        self.epoll.clone()
+    }
+
+    /// A queue pair, its adapter and its port's wiring.
+    fn locate(&self, qp: Qp) -> (&Owned<ibv_qp>, usize, Wiring) {
+        let (qp, port) = &self.qps[qp.0 as usize];
+        (qp, self.ports[usize::from(*port)].adapter.into(), self.endpoints[usize::from(*port)].0)
+    }
+}
+
+impl Device for Verbs {
+    fn adapters(&self) -> &[Adapter] {
+        &self.adapters
+    }
+
+    fn ports(&self) -> &[Port] {
+        &self.ports
+    }
+
+    fn pin_limit(&self) -> Option<usize> {
+        pin_limit()
+    }
+
+    fn allocate(&mut self, len: usize) -> Result<Span> {
+        let pages = Pages::map(len)?;
+        Ok(self.pages.entry(pages.0.start().addr()).or_insert(pages).0)
+    }
+
+    fn free(&mut self, memory: Span) {
+        self.pages.remove(&memory.start().addr());
+    }
+
+    fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration> {
+        let region = self.contexts[adapter].register(memory, access)?;
+        // SAFETY: the region is alive.
+        let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *region.raw() };
+        Ok(Registration { id: self.regions.insert(region) as u32, local_key, remote_key })
+    }
+
+    fn deregister(&mut self, registration: Registration) {
+        self.regions.remove(registration.id as usize);
+    }
+
+    fn create_cq(&mut self, adapter: usize, depth: usize) -> Result<Cq> {
+        self.cqs.push(self.contexts[adapter].create_cq(depth)?);
+        Ok(Cq(self.cqs.len() as u32 - 1))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, cq: Cq, into: &mut Completions) {
+        self.cqs[cq.0 as usize].poll(into);
+    }
+
+    fn arm(&mut self, cq: Cq, only_urgent: bool) {
+        self.cqs[cq.0 as usize].arm(only_urgent);
+    }
+
+    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq> {
+        let Context { calls, domain, .. } = &*self.contexts[adapter];
+        let mut spec = ibv_srq_init_attr::default();
+        (spec.attr.max_wr, spec.attr.max_sge) = (depth as u32, 1);
+        // SAFETY: the domain is open, and outlives the queue.
+        self.srqs.push(unsafe {
+            let srq = (calls.ibv_create_srq)(domain.raw(), &mut spec);
+            Owned::new(srq, calls.ibv_destroy_srq, "create a shared receive queue")?
+        });
+        Ok(Srq(self.srqs.len() as u32 - 1))
+    }
+
+    fn create_qp(&mut self, QpSpec { port, cq, send_depth, pieces, receives }: QpSpec) -> Result<NewQp> {
+        let adapter = usize::from(self.ports[usize::from(port)].adapter);
+        let (context, cq) = (&self.contexts[adapter], self.cqs[cq.0 as usize].raw());
+        let (srq, max_recv_wr) = match receives {
+            Receives::Own { depth } => (std::ptr::null_mut(), depth.max(1) as u32),
+            Receives::Shared(srq) => (self.srqs[srq.0 as usize].raw(), 0),
+        };
+        let (max_send_wr, max_send_sge, max_recv_sge) = (send_depth as u32, pieces as u32, srq.is_null().into());
+        let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: WANTED_INLINE };
+        let spec = ibv_qp_init_attr { send_cq: cq, recv_cq: cq, srq, cap, qp_type: IBV_QPT_RC, ..Default::default() };
+        let (qp, largest_inline) = context.create_qp(spec)?;
+        let Wiring { number: port_num, partition_index: pkey_index } = self.endpoints[usize::from(port)].0;
+        let atomics = if self.adapters[adapter].has_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics;
+        let attributes = ibv_qp_attr { port_num, pkey_index, qp_access_flags, ..Default::default() };
+        let partition = if self.adapters[adapter].is_iwarp { 0 } else { IBV_QP_PKEY_INDEX };
+        context.move_qp(&qp, IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | partition)?;
+        Ok(NewQp { number: qp.number(), qp: Qp(self.qps.insert((qp, port)) as u32), largest_inline })
+    }
+
+    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+        let ((qp, adapter, wiring), (_, from)) = (self.locate(qp), partner.route.source(&self.ports));
+        if self.adapters[adapter].is_iwarp {
+            let (name, from) = ((adapter, qp.number()), from.bytes);
+            let manager = self.manager.as_mut().expect("an iWARP port has a manager");
+            return manager.join(name, from, partner, self.options.traffic_class).map(|()| false);
+        }
+        let first_packet = partner.secret as u32 & 0xff_ffff;
+        let attributes = ibv_qp_attr {
+            ah_attr: address_vector(wiring, from, &partner.route.to, &self.options),
+            path_mtu: partner.mtu.into(),
+            dest_qp_num: partner.number,
+            rq_psn: first_packet,
+            sq_psn: first_packet,
+            max_dest_rd_atomic: partner.reads,
+            max_rd_atomic: partner.reads,
+            min_rnr_timer: RECEIVER_NOT_READY_TIMER,
+            rnr_retry: RECEIVER_NOT_READY_RETRIES,
+            timeout: self.options.timeout,
+            retry_cnt: self.options.retries,
+            ..Default::default()
+        };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        let receiving = path | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
+        let sending = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.contexts[adapter].move_qp(qp, IBV_QPS_RTR, attributes, receiving)?;
+        self.contexts[adapter].move_qp(qp, IBV_QPS_RTS, attributes, sending).map(|()| true)
+    }
+
+    #[inline(always)]
+    fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
+        self.qps[qp.0 as usize].0.post(&mut queues::translate(work))
+    }
+
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+        match to {
+            Receiver::Own(qp) => self.qps[qp.0 as usize].0.post_receives(buffers),
+            Receiver::Shared(srq) => self.srqs[srq.0 as usize].post_receives(buffers),
+        }
+    }
+
+    fn halt(&mut self, qp: Qp) {
+        let (qp, adapter, _) = self.locate(qp);
+        let name = (adapter, qp.number());
+        // An adapter that cannot do even this has stopped already.
+        let _ = self.contexts[adapter].move_qp(qp, IBV_QPS_ERR, ibv_qp_attr::default(), 0);
+        self.manager.iter_mut().for_each(|manager| manager.disconnect(name));
+    }
+
+    fn destroy_qp(&mut self, qp: Qp) {
+        let (found, adapter, _) = self.locate(qp);
+        let name = (adapter, found.number());
+        self.qps.remove(qp.0 as usize);
+        self.manager.iter_mut().for_each(|manager| manager.forget(name));
+    }
+
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
+        let (_, from) = route.source(&self.ports);
+        match &mut self.endpoints[usize::from(route.port)].1 {
+            Endpoint::Queue(datagrams) => datagrams.send(route, from, &self.options, &self.waker, bytes),
+            Endpoint::Socket(socket) => {
+                _ = socket.send_to(bytes, iwarp::socket_address(route.to.gid, route.to.service as u16))
+            }
+        }
+    }
+
+    fn next_event(&mut self) -> Option<Event> {
+        if self.events.is_empty() {
+            self.collect_events();
+        }
+        self.events.pop_front()
+    }
+
+    fn pause(&mut self) {
+        std::thread::yield_now();
+    }
+}

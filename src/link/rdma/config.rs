@@ -1,0 +1,65 @@
+//! The link's settings, and what the memory budget leaves of them.
+
+use super::layout::{self, QueueSpec};
+use crate::base::error::Result;
+use crate::base::settings::{Key, Settings};
+use crate::device::Device;
+use std::time::Duration;
+
+#[derive(Clone)]
+pub struct Config {
+    pub queues: Vec<QueueSpec>,
+    /// For the link's own pinned buffers.
+    pub budget: usize,
+    pub registration_budget: usize,
+    pub ring_threshold: u32,
+    pub most_rings: usize,
+    pub atomic_domain: &'static str,
+    pub probe_time: Duration,
+    pub connect_time: Duration,
+    /// Whether the user is still to be told if the queues are cut down. Defaults give way silently.
+    warns_of_cuts: bool,
+    /// What sets the budget.
+    limited_by: String,
+}
+
+impl Config {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        let queues = layout::parse(settings.text(Key::ReceiveQueues));
+        let budget = settings.size(Key::MemoryBudget);
+        Ok(Self {
+            queues: queues.map_err(|rule| settings.refuse(Key::ReceiveQueues, &rule))?,
+            budget,
+            registration_budget: settings.size(Key::RegistrationBudget),
+            ring_threshold: settings.get(Key::EagerRdmaThreshold) as u32,
+            most_rings: settings.size(Key::MaxEagerRdma),
+            atomic_domain: settings.choice(Key::AtomicDomain),
+            probe_time: Duration::from_millis(settings.get(Key::ProbeMs)),
+            connect_time: Duration::from_millis(settings.get(Key::ConnectTimeoutMs)),
+            warns_of_cuts: settings.is_chosen(Key::ReceiveQueues) || settings.is_chosen(Key::MemoryBudget),
+            limited_by: format!("memory_budget ({} KiB)", budget >> 10),
+        })
+    }
+
+    /// Half of what may be pinned is left for the host's buffers, and half of the budget for sending.
+    /// Returns whether the queues were cut down.
+    pub fn fit(&mut self, device: &impl Device) -> bool {
+        if let Some(limit) = device.pin_limit().filter(|limit| limit / 2 < self.budget) {
+            (self.budget, self.limited_by) = (limit / 2, format!("`ulimit -l` ({} KiB)", limit >> 10));
+        }
+        layout::shrink_to(&mut self.queues, self.budget / 2)
+    }
+
+    /// Gives the warning at most once.
+    pub fn warning_of_cut(&mut self, queues: &[QueueSpec]) -> Option<String> {
+        std::mem::take(&mut self.warns_of_cuts)
+            .then(|| format!("receive_queues does not fit {}; using {}", self.limited_by, layout::spell(queues)))
+    }
+
+    /// The adapter through which atomics on newly registered memory go, unless it is the CPU.
+    pub fn atomic_adapter(&self, device: &impl Device) -> Option<usize> {
+        let has_one_rail = device.ports().iter().all(|port| port.name == device.ports()[0].name);
+        let wanted = self.atomic_domain == "adapter" || (self.atomic_domain == "auto" && has_one_rail);
+        device.adapters().iter().position(|adapter| wanted && adapter.has_atomics)
+    }
+}

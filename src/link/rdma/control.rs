@@ -1,0 +1,297 @@
+//! Control messages: credits that found no ride, requests for more, the ring's offer, and goodbyes.
+//!
+//! They have buffers and tokens that data cannot use. Each says all that there is to say, so at most one is ever
+//! waiting. The last control credit is spent only on a message that returns some, so the two ends cannot both run out.
+
+use super::Site;
+use super::connection::{Connection, Stage};
+use super::pinned::Buffer;
+use super::ring;
+use super::wire::{
+    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, MOST_LINES, RING, RING_OPEN, WANT_ACK,
+};
+use crate::base::error::Status;
+use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
+
+pub const CONTROL_CREDITS: u8 = 8;
+
+/// Masks have a bit for each line.
+#[derive(Default)]
+pub struct ControlState {
+    pub is_needed: bool,
+    /// The next one wakes the peer's service thread.
+    pub is_urgent: bool,
+    pub credits: u8,
+    pub due: u8,
+    /// One for each credit, used in turn.
+    pub slots: Vec<Buffer>,
+    messages_sent: usize,
+    pub messages_received: u32,
+    /// To be sent once.
+    flags: u8,
+    returned: [u16; MOST_LINES],
+    recall: u8,
+
+    /// Where a send has lacked a credit, and none has gone since.
+    pub awaited: u8,
+    /// Where we have said so, and no credit has come since.
+    pub asked: u8,
+    their_full: u8,
+    pub told_full: u8,
+    pub they_want: u8,
+    /// Where a recall is unanswered, or was answered since the last tick.
+    pub recalled: u8,
+
+    pub our_ring_is_open: bool,
+    their_ring_is_open: bool,
+    /// The `sent` up to which we have asked for an acknowledgement.
+    ack_asked_at: u32,
+    /// Whether one of the next two is set.
+    pub has_duties: bool,
+    ack_wanted_at: Option<u32>,
+    pub their_last: Option<u32>,
+    pub has_said_goodbye: bool,
+    /// What had come from the peer when it was last nudged.
+    nudged_at: Option<u32>,
+}
+
+impl ControlState {
+    fn raise(&mut self, flags: u8) {
+        (self.flags, self.is_needed, self.is_urgent) = (self.flags | flags, true, true);
+    }
+
+    pub fn recall(&mut self, line: usize) {
+        if self.recalled & 1 << line == 0 {
+            (self.recall, self.recalled) = (self.recall | 1 << line, self.recalled | 1 << line);
+            self.raise(0);
+        }
+    }
+}
+
+/// Whether a count that wraps has reached another.
+#[inline(always)]
+pub fn has_reached(count: u32, mark: u32) -> bool {
+    count.wrapping_sub(mark) as i32 >= 0
+}
+
+impl Connection {
+    pub fn open(&mut self, site: &mut Site<impl Device>) {
+        (self.stage, self.control.credits) = (Stage::Open, CONTROL_CREDITS);
+        // Until it has heard of the peer's queues, there is no point in asking for more.
+        self.control.their_full = u8::MAX;
+        for line in 0..self.lines.len() {
+            if self.lines[line].inflow.is_shared() {
+                self.give_first_share(site, line);
+            }
+        }
+        self.control.raise(0);
+    }
+
+    /// Changes with everything that comes from the peer.
+    pub fn arrivals(&self) -> u32 {
+        self.received.wrapping_add(self.control.messages_received)
+    }
+
+    fn wanted(&self) -> u8 {
+        let lacking = (0..self.lines.len()).fold(0, |mask, line| mask | u8::from(self.credits[line] == 0) << line);
+        lacking & self.control.awaited & !self.control.asked & !self.control.their_full
+    }
+
+    /// A send has found no credit on this line.
+    #[cold]
+    pub fn await_credit(&mut self, site: &mut Site<impl Device>, line: usize) {
+        self.control.awaited |= 1 << line;
+        self.control.is_needed |= self.wanted() != 0;
+        self.send_control(site);
+    }
+
+    pub fn ask_for_ack(&mut self, site: &mut Site<impl Device>) {
+        if self.unacked.back().is_some_and(|&(last, _)| {
+            !has_reached(self.control.ack_asked_at, last) || !has_reached(self.sent, self.control.ack_asked_at)
+        }) {
+            self.control.ack_asked_at = self.sent;
+            self.control.raise(WANT_ACK);
+            self.send_control(site);
+        }
+    }
+
+    /// One is enough until the peer has shown a sign of life.
+    pub fn nudge(&mut self, site: &mut Site<impl Device>) {
+        if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {
+            self.control.raise(0);
+            self.send_control(site);
+        }
+    }
+
+    pub fn say_goodbye(&mut self, site: &mut Site<impl Device>) {
+        if self.is_open() && self.staged.is_none() && !std::mem::replace(&mut self.control.has_said_goodbye, true) {
+            self.control.raise(GOODBYE);
+            self.send_control(site);
+        }
+    }
+
+    /// Sends one if it is needed and can go. Whatever frees a control credit or a token calls this again.
+    #[inline(always)]
+    pub fn send_control(&mut self, site: &mut Site<impl Device>) {
+        if self.control.is_needed {
+            self.try_control(site);
+        }
+    }
+
+    #[inline(never)]
+    fn try_control(&mut self, site: &mut Site<impl Device>) {
+        let state = &self.control;
+        if state.credits <= u8::from(state.due == 0) || !self.lines[0].has_token(0) {
+            return;
+        }
+        let mut message = Control { want: self.wanted(), sent: self.sent, ..Control::default() };
+        for line in 0..self.lines.len() {
+            message.credits[line] = self.take_due(site, line);
+            message.full |= u8::from(self.lines[line].inflow.share == self.lines[line].inflow.most) << line;
+        }
+        message.credits[RING] = std::mem::take(&mut self.ring_due);
+        message.ring = self.reader.as_ref().map(ring::Reader::place).unwrap_or_default();
+        let state = &mut self.control;
+        message.flags = std::mem::take(&mut state.flags) | if state.our_ring_is_open { RING_OPEN } else { 0 };
+        message.control_credits = std::mem::take(&mut state.due);
+        (message.recall, message.returned) = (std::mem::take(&mut state.recall), std::mem::take(&mut state.returned));
+        (state.asked, state.told_full, state.is_needed) = (state.asked | message.want, message.full, false);
+        (state.credits, state.messages_sent) = (state.credits - 1, state.messages_sent + 1);
+        let verb =
+            if std::mem::take(&mut state.is_urgent) || message.want != 0 { Verb::UrgentSend } else { Verb::Send };
+
+        let slot = state.slots[state.messages_sent % state.slots.len()];
+        self.ack_sent = self.received;
+        slot.memory.write_words(Header::new(CONTROL, Control::BYTES, 0, self.received, Grant::new(0, 0)).0);
+        message.write(slot.memory.skip(HEADER_BYTES));
+        site.counters.control_messages += 1;
+        // An engine that is leaving must know that its last words have gone.
+        let must_signal = state.has_said_goodbye || self.stage != Stage::Open;
+        self.lines[0].post(site, verb, &[slot.piece(HEADER_BYTES + Control::BYTES)], must_signal);
+    }
+
+    pub fn take_control(&mut self, site: &mut Site<impl Device>, message: &Control) {
+        let state = &mut self.control;
+        state.messages_received = state.messages_received.wrapping_add(1);
+        state.credits = state.credits.saturating_add(message.control_credits).min(CONTROL_CREDITS);
+        state.due += 1;
+        state.is_needed |= state.due >= CONTROL_CREDITS / 2;
+        if !self.is_open() {
+            return;
+        }
+        self.control.their_full = message.full;
+        for line in (0..self.lines.len()).chain([RING]) {
+            self.take_grant(line, message.credits[line]);
+        }
+        for line in 0..self.lines.len() {
+            self.trade_shares(site, message, line);
+        }
+        self.follow_ring(site, message);
+        if message.flags & WANT_ACK != 0 {
+            (self.control.ack_wanted_at, self.control.has_duties) = (Some(message.sent), true);
+        }
+        if message.flags & GOODBYE != 0 {
+            (self.control.their_last, self.control.has_duties) = (Some(message.sent), true);
+        }
+        if message.flags & FAREWELL != 0 && self.control.has_said_goodbye {
+            self.part(site);
+        }
+        self.control.is_needed |= self.wanted() != 0;
+        self.do_duties(site);
+    }
+
+    #[inline(always)]
+    pub fn take_grant(&mut self, line: usize, count: u16) {
+        if count > 0 {
+            self.credits[line] = self.credits[line].wrapping_add(count);
+            self.control.asked &= !(1 << line);
+        }
+    }
+
+    fn trade_shares(&mut self, site: &mut Site<impl Device>, message: &Control, line: usize) {
+        if message.recall & 1 << line != 0 {
+            // A credit that a send is waiting for is kept, or two peers could pass it back and forth unused.
+            let kept = self.credits[line].min(u16::from(self.control.awaited >> line & 1));
+            let idle = std::mem::replace(&mut self.credits[line], kept) - kept;
+            self.control.returned[line] = self.control.returned[line].saturating_add(idle);
+            self.control.is_needed |= idle > 0;
+            self.control.is_urgent |= idle > 0;
+        }
+        let (inflow, returned) = (&mut self.lines[line].inflow, message.returned[line]);
+        if !inflow.is_shared() {
+            return;
+        } else if returned > inflow.granted {
+            return site.fail(self.peer, Status::Protocol.because("it returned credits that it did not have"));
+        } else if returned > 0 {
+            inflow.granted -= returned;
+            self.control.recalled &= !(1 << line);
+            self.narrow(site, line, returned);
+        }
+        if message.want & 1 << line != 0 {
+            self.control.they_want |= 1 << line;
+            self.widen(site, line);
+        }
+    }
+
+    fn follow_ring(&mut self, site: &mut Site<impl Device>, message: &Control) {
+        let is_open = message.flags & RING_OPEN != 0;
+        let was_open = std::mem::replace(&mut self.control.their_ring_is_open, is_open);
+        // The answer follows our last write on the same line, and so wakes the peer if that write has not.
+        self.control.is_needed |= was_open && !is_open;
+        if is_open && !was_open && self.writer.is_none() && site.room_in_budget() >= ring::BYTES {
+            self.writer = site
+                .pin(self.adapter, ring::BYTES, LOCAL_WRITE)
+                .ok()
+                .map(|mirror| ring::Writer::new(mirror, message.ring));
+        }
+        self.review_writing();
+    }
+
+    pub fn review_writing(&mut self) {
+        self.may_write = self.control.their_ring_is_open && self.writer.is_some() && self.staged.is_none();
+    }
+
+    /// For a peer that sends often.
+    #[cold]
+    pub fn open_ring(&mut self, site: &mut Site<impl Device>) {
+        if self.reader.is_none() && site.rings.len() < site.config.most_rings && site.room_in_budget() >= ring::BYTES {
+            self.reader = site.pin(self.adapter, ring::BYTES, LOCAL_WRITE | REMOTE_WRITE).ok().map(ring::Reader::new);
+            if self.reader.is_some() {
+                self.ring_due = ring::CREDITS;
+                site.rings.push(self.peer);
+            }
+        }
+        self.small_arrivals = 0;
+        self.set_ring_open(site, self.reader.is_some());
+    }
+
+    pub fn set_ring_open(&mut self, site: &mut Site<impl Device>, is_open: bool) {
+        if std::mem::replace(&mut self.control.our_ring_is_open, is_open) != is_open {
+            // A writer that goes on to compute must still answer that it has stopped.
+            self.control.is_urgent |= !is_open;
+            self.control.is_needed = true;
+            self.send_control(site);
+        }
+    }
+
+    /// Answers what had to wait for fragments that were still on their way.
+    #[cold]
+    pub fn do_duties(&mut self, site: &mut Site<impl Device>) {
+        let state = &mut self.control;
+        state.is_needed |= state.ack_wanted_at.take_if(|count| has_reached(self.received, *count)).is_some();
+        state.has_duties = state.ack_wanted_at.is_some() || state.their_last.is_some();
+        if state.their_last == Some(self.received) && self.stage == Stage::Open {
+            if !state.has_said_goodbye {
+                state.raise(FAREWELL);
+            }
+            self.part(site);
+        }
+        self.send_control(site);
+    }
+
+    fn part(&mut self, site: &Site<impl Device>) {
+        (self.stage, self.credits) = (Stage::Parted(site.now), Default::default());
+    }
+}
+
+const _: () = assert!(MOST_LINES < 8, "masks are bytes, and a grant has three bits for its line");

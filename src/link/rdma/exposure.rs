@@ -1,0 +1,113 @@
+//! The host's registrations as adapters see them, and the owner's own way to words that an adapter guards.
+//!
+//! An adapter's atomics are not coherent with the CPU's. So where a region's domain is an adapter, an atomic that
+//! comes by message goes through that adapter too, on a queue pair that is joined to itself.
+
+use super::Site;
+use super::pinned::Chunk;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::device::port::{Contact, Route};
+use crate::device::{Completions, Cq, Device, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
+use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE};
+use crate::link::WordOp;
+use crate::link::region::RegionHandle;
+use crate::memory::Lease;
+
+pub struct Exposure {
+    memory: Span,
+    /// For each adapter that could pin it, with the rights given there.
+    leases: Vec<(usize, u8, Lease)>,
+}
+
+pub struct Loopback {
+    qp: Qp,
+    cq: Cq,
+    result: Chunk,
+}
+
+impl<D: Device> Site<D> {
+    /// Pins the memory on one adapter or on all, as far as it can, and puts the keys in the handle.
+    pub fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only: Option<usize>) {
+        let mut leases = Vec::new();
+        for adapter in (0..self.device.adapters().len()).filter(|&each| only.is_none_or(|only| only == each)) {
+            let is_domain = handle.access & REMOTE_ATOMIC != 0
+                && self.atomic_adapter == Some(adapter)
+                && self.has_loopback(adapter);
+            let access = handle.access & if is_domain { u8::MAX } else { !REMOTE_ATOMIC };
+            let access = access | if access & (REMOTE_WRITE | REMOTE_ATOMIC) != 0 { LOCAL_WRITE } else { 0 };
+            let Some(lease) = self.cache.lease(&mut self.device, adapter, memory, access) else { continue };
+            if access & !LOCAL_WRITE != 0 {
+                handle.set_key(adapter, lease.registration.remote_key);
+            }
+            handle.atomic_adapter = handle.atomic_adapter.or(is_domain.then_some(adapter as u8));
+            leases.push((adapter, access, lease));
+        }
+        self.exposures.insert(handle.key.index, Exposure { memory, leases });
+    }
+
+    pub fn conceal(&mut self, index: u32) {
+        for (_, _, lease) in self.exposures.remove(&index).into_iter().flat_map(|exposure| exposure.leases) {
+            self.cache.give_back(&mut self.device, lease);
+        }
+    }
+
+    /// The key of a registration of the host's, if it holds this memory with these rights.
+    pub fn local_key(&self, index: u32, adapter: usize, memory: Span, access: u8) -> Option<u32> {
+        let exposure = self.exposures.get(&index)?;
+        exposure.memory.part_at(memory.start().addr() as u64, memory.len())?;
+        let (_, _, lease) = exposure.leases.iter().find(|(on, given, _)| *on == adapter && given & access == access)?;
+        Some(lease.registration.local_key)
+    }
+
+    fn has_loopback(&mut self, adapter: usize) -> bool {
+        if self.loopback.is_none() {
+            self.loopback =
+                self.open_loopback(adapter).inspect_err(|error| log::warn!("atomics stay with the CPU: {error}")).ok();
+            self.atomic_adapter = self.atomic_adapter.filter(|_| self.loopback.is_some());
+        }
+        self.loopback.is_some()
+    }
+
+    fn open_loopback(&mut self, adapter: usize) -> Result<Loopback> {
+        let ports = self.device.ports();
+        let port = ports.iter().position(|port| usize::from(port.adapter) == adapter).ok_or(Status::Internal)?;
+        let (to, mtu) = (Contact { gid: ports[port].gids[0].bytes, lid: ports[port].lid, service: 0 }, ports[port].mtu);
+        let (port, cq) = (port as u8, self.device.create_cq(adapter, 4)?);
+        let new = self.device.create_qp(QpSpec {
+            port,
+            cq,
+            send_depth: 2,
+            pieces: 1,
+            receives: Receives::Own { depth: 0 },
+        })?;
+        let route = Route { port, gid: 0, to };
+        self.device.join(new.qp, &Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true })?;
+        Ok(Loopback { qp: new.qp, cq, result: self.pin(adapter, 8, LOCAL_WRITE)? })
+    }
+
+    /// Waits for the adapter, which takes a few microseconds, or fails when its retries run out.
+    pub fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
+        let key = region.atomic_adapter.and_then(|adapter| region.key_on(adapter.into()));
+        let (key, Loopback { qp, cq, result }) = key.zip(self.loopback.as_ref()).ok_or(Status::Internal)?;
+        let (verb, pieces) =
+            (op.verb(Remote { address, key }), [Piece::new(result.memory.take(8), result.registration.local_key)]);
+        self.device.post(*qp, Work { id: 0, verb, pieces: &pieces, inline: false, signalled: true })?;
+        self.counters.adapter_atomics += 1;
+        let mut completions = Completions::new();
+        for polls in 0u64.. {
+            self.device.poll(*cq, &mut completions);
+            if !completions.is_empty() {
+                break;
+            } else if polls > 200 {
+                self.device.pause();
+            }
+        }
+        match completions[0].failure {
+            None => Ok(result.memory.load_word()),
+            Some(failure) => {
+                Err(Status::System.because(format!("an atomic through our own adapter failed: {failure}")))
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! One queue pair of a connection, with its send-queue tokens, and the ids that completions come back with.
+
+use super::Site;
+use super::inflow::Inflow;
+use crate::device::{Device, NewQp, Piece, Verb, Work};
+use crate::link::PeerIndex;
+
+const MOST_UNSIGNALLED: u32 = 32;
+/// Tokens that only control messages may take.
+pub const CONTROL_TOKENS: u32 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Send,
+    OwnBuffer,
+    SharedBuffer,
+}
+
+/// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the line (3) and a number (32),
+/// which is a buffer's index, or the count of requests posted on the line.
+#[derive(Clone, Copy)]
+pub struct WorkId(pub u64);
+
+impl WorkId {
+    pub fn base(owner: usize, origin: Origin, line: usize) -> Self {
+        Self((owner as u64) << 37 | (origin as u64) << 35 | (line as u64) << 32)
+    }
+
+    #[inline(always)]
+    pub fn with(self, number: u32) -> u64 {
+        self.0 | u64::from(number)
+    }
+
+    pub fn owner(self) -> usize {
+        (self.0 >> 37) as usize
+    }
+
+    pub fn origin(self) -> Origin {
+        [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Send][(self.0 >> 35) as usize & 3]
+    }
+
+    pub fn line(self) -> usize {
+        (self.0 >> 32) as usize & 7
+    }
+
+    pub fn number(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+pub struct Line {
+    pub qp: NewQp,
+    id: WorkId,
+    pub depth: u32,
+    pub posted: u32,
+    pub completed: u32,
+    /// When `posted` reaches this, the request is signalled.
+    next_signal: u32,
+    signal_every: u32,
+    /// The largest fragment that the peer's buffers take, or 0 if it has none on this line.
+    pub their_size: usize,
+    pub inflow: Inflow,
+}
+
+impl Line {
+    pub fn new(qp: NewQp, peer: PeerIndex, index: usize, depth: usize, inflow: Inflow) -> Self {
+        // So a queue that is half full always has a completion coming.
+        let signal_every = (depth as u32 / 2 - 1).clamp(1, MOST_UNSIGNALLED);
+        let (id, depth) = (WorkId::base(peer, Origin::Send, index), depth as u32);
+        Self { qp, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, inflow }
+    }
+
+    /// Whether more than `kept` are free.
+    #[inline(always)]
+    pub fn has_token(&self, kept: u32) -> bool {
+        self.posted.wrapping_sub(self.completed) + kept < self.depth
+    }
+
+    /// Takes a token. A failure ends the connection at the next poll.
+    #[inline(always)]
+    pub fn post(&mut self, site: &mut Site<impl Device>, verb: Verb, pieces: &[Piece], must_signal: bool) {
+        self.posted = self.posted.wrapping_add(1);
+        let signalled = must_signal || self.posted == self.next_signal;
+        if signalled {
+            self.next_signal = self.posted.wrapping_add(self.signal_every);
+        }
+        let inline = matches!((verb, pieces), (Verb::Send | Verb::UrgentSend | Verb::Write(_), [only]) if only.len as usize <= self.qp.largest_inline);
+        site.counters.work_requests += 1;
+        if let Err(error) =
+            site.device.post(self.qp.qp, Work { id: self.id.with(self.posted), verb, pieces, inline, signalled })
+        {
+            site.fail(self.id.owner(), error);
+        }
+    }
+}

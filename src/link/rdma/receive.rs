@@ -1,0 +1,260 @@
+//! Taking fragments in from the rings and the queues, putting each peer's in order, and freeing their room.
+//!
+//! Nothing here needs the host, so acknowledgements and one-sided messages get through while its messages wait.
+
+use super::connection::{Connection, Stage};
+use super::control::has_reached;
+use super::line::{Origin, WorkId};
+use super::wire::{BUNDLE, CONTROL, Control, Header, PART, split_bundle, split_tag};
+use super::{RdmaLink, Site, ring};
+use crate::base::error::Status;
+use crate::base::settings::LARGEST_FRAGMENT;
+use crate::base::span::Span;
+use crate::device::{Completion, Completions, Cq, Device};
+use crate::link::{Fragment, Lane};
+
+/// Where a fragment lies.
+#[derive(Clone, Copy)]
+pub enum Home {
+    /// In a buffer that a later fragment frees.
+    Bundle,
+    Ring(ring::Position),
+    Buffer {
+        line: u8,
+        index: u16,
+    },
+    /// On the heap. It keeps its last part's buffer, so that credits bound these too.
+    Assembled {
+        line: u8,
+        index: u16,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub fragment: Fragment,
+    pub home: Home,
+}
+
+impl Connection {
+    #[inline(always)]
+    fn take_header(&mut self, site: &mut Site<impl Device>, header: Header) {
+        // Lines overtake one another, so an old acknowledgement is no fault.
+        if header.ack().wrapping_sub(self.acked) <= self.sent.wrapping_sub(self.acked) {
+            self.acked = header.ack();
+            if !self.unacked.is_empty() {
+                self.free_acknowledged(site);
+            }
+        }
+        self.take_grant(header.grant().line(), header.grant().count());
+    }
+
+    #[inline(always)]
+    fn absorb(&mut self, site: &mut Site<impl Device>, header: Header, data: Span, home: Home) {
+        self.take_header(site, header);
+        let arrival = Arrival { fragment: Fragment { peer: self.peer, tag: header.tag(), data }, home };
+        let is_plain = split_tag(header.tag()).is_some_and(|(lane, _)| lane == Lane::Messages as usize);
+        if is_plain
+            && header.sequence() == self.received as u16
+            && self.early.is_empty()
+            && self.partial.is_empty()
+            && !self.control.has_duties
+        {
+            self.received = self.received.wrapping_add(1);
+            site.lanes[Lane::Messages as usize].push_back(arrival);
+        } else {
+            self.absorb_in_general(site, header.sequence(), arrival);
+        }
+    }
+
+    #[inline(never)]
+    fn absorb_in_general(&mut self, site: &mut Site<impl Device>, sequence: u16, arrival: Arrival) {
+        let ahead = sequence.wrapping_sub(self.received as u16);
+        let mut next = (ahead == 0).then_some(arrival);
+        if ahead > 0
+            && let Some(twin) = self.early.insert(self.received.wrapping_add(ahead.into()), arrival)
+        {
+            self.reject(site, twin);
+        }
+        while let Some(arrival) = next {
+            self.received = self.received.wrapping_add(1);
+            if self.unpack(site, arrival).is_none() {
+                self.reject(site, arrival);
+            }
+            next = self.early.remove(&self.received);
+        }
+        if self.control.has_duties {
+            self.do_duties(site);
+        }
+    }
+
+    #[cold]
+    fn reject(&mut self, site: &mut Site<impl Device>, arrival: Arrival) {
+        site.fail(self.peer, Status::Protocol.because("it sent a malformed or repeated fragment"));
+        self.release(site, arrival);
+    }
+
+    /// Queues for the host what the next fragment holds. `None` if it is malformed, and then nothing was queued.
+    fn unpack(&mut self, site: &mut Site<impl Device>, arrival: Arrival) -> Option<()> {
+        let Arrival { fragment: fragment @ Fragment { tag, data, .. }, home } = arrival;
+        let messages = &mut site.lanes[Lane::Messages as usize];
+        match (split_tag(tag), home) {
+            (Some((0, _)), _) if self.partial.is_empty() => messages.push_back(arrival),
+            (Some((0, _)), Home::Buffer { line, index }) => {
+                self.add_part(data)?;
+                let (whole, data) = Span::aligned_copy(&std::mem::take(&mut self.partial));
+                self.assembled.push_back(whole);
+                messages.push_back(Arrival {
+                    fragment: Fragment { data, ..fragment },
+                    home: Home::Assembled { line, index },
+                });
+            }
+            (Some((lane, tag)), Home::Buffer { .. }) => {
+                site.lanes[lane].push_back(Arrival { fragment: Fragment { tag, ..fragment }, home })
+            }
+            (None, Home::Buffer { .. }) if tag == PART => {
+                self.add_part(data)?;
+                self.release(site, arrival);
+            }
+            (None, Home::Buffer { .. }) if tag == BUNDLE => {
+                let (before, mut rest) = (messages.len(), data);
+                while let Some((tag, data, after)) = split_bundle(rest) {
+                    rest = after;
+                    let home = if rest.len() == 0 { home } else { Home::Bundle };
+                    messages.push_back(Arrival { fragment: Fragment { tag, data, ..fragment }, home });
+                }
+                if rest.len() > 0 || messages.len() == before {
+                    messages.truncate(before);
+                    return None;
+                }
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    fn add_part(&mut self, data: Span) -> Option<()> {
+        (self.partial.len() + data.len() <= LARGEST_FRAGMENT).then(|| self.partial.extend(data.to_vec()))
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, site: &mut Site<impl Device>, Arrival { fragment, home }: Arrival) {
+        match (home, &mut self.reader) {
+            (Home::Ring(at), Some(reader)) => {
+                reader.clear(at, fragment.data.len());
+                self.ring_due += ring::units(fragment.data.len());
+                if self.ring_due >= ring::WINDOW {
+                    self.control.is_needed = true;
+                    self.send_control(site);
+                }
+            }
+            _ => self.release_buffer(site, home),
+        }
+    }
+
+    #[inline(never)]
+    fn release_buffer(&mut self, site: &mut Site<impl Device>, home: Home) {
+        let (Home::Buffer { line, index } | Home::Assembled { line, index }) = home else { return };
+        if let Home::Assembled { .. } = home {
+            self.assembled.pop_front();
+        }
+        self.free_buffer(site, line.into(), index);
+        self.send_control(site);
+    }
+
+    #[inline(always)]
+    pub fn poll_ring(&mut self, site: &mut Site<impl Device>) {
+        while let Some((header, data, at)) =
+            self.reader.as_mut().filter(|reader| reader.stirs()).and_then(ring::Reader::take)
+        {
+            self.absorb(site, header, data, Home::Ring(at));
+        }
+    }
+
+    fn take_received(&mut self, site: &mut Site<impl Device>, line: usize, index: u16, completion: &Completion) {
+        let bytes = self.buffers(site, line).all[usize::from(index)].memory.take(completion.len as usize);
+        let is_usable = completion.failure.is_none() && !matches!(self.stage, Stage::Halted(_));
+        let read = Header::read(bytes).filter(|_| is_usable);
+        if self.stage == Stage::Called && read.is_some() {
+            self.open(site);
+        }
+        if let Some((header, data)) = read.filter(|(header, _)| line == 0 && header.tag() == CONTROL)
+            && let Some(message) = Control::read(data).filter(|_| self.control.due < super::control::CONTROL_CREDITS)
+        {
+            self.buffers(site, line).unposted.push(index);
+            self.take_header(site, header);
+            self.take_control(site, &message);
+            return self.send_control(site);
+        }
+        let granted = &mut self.lines[line].inflow.granted;
+        let had_credit = *granted > 0;
+        *granted -= u16::from(had_credit);
+        match read {
+            Some((header, data)) if had_credit => {
+                let is_small = line > 0
+                    && (header.len() <= ring::LARGEST || header.tag() == BUNDLE)
+                    && split_tag(header.tag()).is_none_or(|(lane, _)| lane == 0);
+                self.absorb(site, header, data, Home::Buffer { line: line as u8, index });
+                self.small_arrivals += u32::from(is_small && !self.control.our_ring_is_open);
+                if self.small_arrivals >= site.config.ring_threshold && self.is_open() {
+                    self.open_ring(site);
+                }
+                return;
+            }
+            _ if had_credit => self.free_buffer(site, line, index),
+            _ => self.buffers(site, line).unposted.push(index),
+        }
+        if is_usable {
+            site.fail(self.peer, Status::Protocol.because("it sent a damaged fragment, or one without a credit"));
+        }
+    }
+
+    fn take_sent(&mut self, site: &mut Site<impl Device>, line: usize, count: u32) {
+        if has_reached(count, self.lines[line].completed) {
+            self.lines[line].completed = count;
+        }
+        self.send_control(site);
+        if line + 1 == self.lines.len() {
+            self.finish_transfers(site);
+        }
+    }
+}
+
+impl<D: Device> RdmaLink<D> {
+    /// Goes on until the queue is empty, so that it can be armed without missing anything.
+    #[inline(never)]
+    pub(super) fn take_completions(&mut self, cq: Cq, completions: &mut Completions) {
+        while !completions.is_empty() {
+            completions.iter().for_each(|completion| self.take_completion(completion));
+            let was_full = completions.is_full();
+            completions.clear();
+            if was_full {
+                self.site.device.poll(cq, completions);
+            }
+        }
+    }
+
+    fn take_completion(&mut self, completion: &Completion) {
+        let (site, id) = (&mut self.site, WorkId(completion.id));
+        let peer = match id.origin() {
+            Origin::SharedBuffer => site.owners.get(&(id.owner(), completion.qp_number)).copied(),
+            _ => Some(id.owner()),
+        };
+        let Some(connection) = peer.and_then(|peer| self.connections.get_mut(peer)?.as_mut()) else {
+            if id.origin() == Origin::SharedBuffer {
+                site.shared_queue(id.owner(), id.line()).buffers.unposted.push(id.number() as u16);
+            }
+            return;
+        };
+        if let Some(failure) = completion.failure.filter(|_| !matches!(connection.stage, Stage::Halted(_))) {
+            site.fail(connection.peer, Status::PeerLost.because(failure));
+        }
+        if id.origin() != Origin::Send {
+            site.counters.receive_completions += 1;
+            connection.take_received(site, id.line(), id.number() as u16, completion);
+        } else if completion.failure.is_none() {
+            site.counters.send_completions += 1;
+            connection.take_sent(site, id.line(), id.number());
+        }
+    }
+}

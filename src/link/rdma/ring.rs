@@ -1,0 +1,170 @@
+//! The eager ring: small messages that a peer writes straight into our memory, with no receive and no completion.
+//!
+//! An adapter may land a write's bytes in any order. The ring is zero wherever no record lies, so a byte that has not
+//! landed can only make a record's sum smaller, and can only make its check, the sum's complement, smaller too. The
+//! two agree exactly when all has landed (a Berger code).
+//!
+//! The writer builds each record at the same place in a mirror, which is its copy until the credits come back.
+
+use super::pinned::Chunk;
+use super::wire::{HEADER_BYTES, Header};
+use crate::base::cpu::{BLOCK, sum_of_bytes};
+use crate::base::span::Span;
+use crate::device::{Piece, Remote};
+use std::sync::atomic::{Ordering::Acquire, fence};
+
+/// Room, and so credit, is counted in cache lines.
+const UNIT: usize = 64;
+const UNITS: usize = 512;
+pub const LARGEST: usize = 2048 + UNIT - HEADER_BYTES;
+/// A record that begins near the end runs on past it, and the same number of units at the start go unused.
+pub const BYTES: usize = UNITS * UNIT + HEADER_BYTES + LARGEST;
+/// In a full ring, the reader would come round to a record that it has not released.
+pub const CREDITS: u16 = UNITS as u16 - 1;
+/// This many gather before a message is sent only for them.
+pub const WINDOW: u16 = UNITS as u16 / 4;
+
+#[inline(always)]
+pub fn units(len: usize) -> u16 {
+    ((HEADER_BYTES + len + UNIT - 1) / UNIT) as u16
+}
+
+#[derive(Clone, Copy)]
+pub struct Position(u16);
+
+impl Position {
+    #[inline(always)]
+    fn offset(self) -> usize {
+        usize::from(self.0) % UNITS * UNIT
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, len: usize) -> Self {
+        std::mem::replace(self, Self(self.0.wrapping_add(units(len))))
+    }
+}
+
+/// A ring or its mirror, whose size is known, so that records need no further checks.
+pub struct Memory(pub Chunk);
+
+impl Memory {
+    /// The header and the blocks of a record of this length.
+    #[inline(always)]
+    fn record(&self, at: Position, len: usize) -> (Span, Span) {
+        let record = self.0.memory.part(0, BYTES).expect("it was made so").skip(at.offset());
+        (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)))
+    }
+}
+
+#[inline(always)]
+fn check(Header([first, second]): Header, blocks: Span) -> u32 {
+    !(sum_of_bytes([first >> 32, second]) + blocks.sum_of_blocks())
+}
+
+pub struct Writer {
+    pub mirror: Memory,
+    ring: Remote,
+    next: Position,
+}
+
+impl Writer {
+    pub fn new(mirror: Chunk, ring: Remote) -> Self {
+        Self { mirror: Memory(mirror), ring, next: Position(0) }
+    }
+
+    /// Builds the next record, of up to `LARGEST` bytes, and says what to write where.
+    #[inline(always)]
+    pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
+        let at = self.next.advance(len);
+        let (head, blocks) = self.mirror.record(at, len);
+        blocks.skip(len & !(BLOCK - 1)).zero_blocks();
+        fill(blocks.take(len));
+        head.write_words([header.0[0] | u64::from(check(header, blocks)), header.0[1]]);
+        let piece =
+            Piece { len: (HEADER_BYTES + len) as u32, ..Piece::new(head, self.mirror.0.registration.local_key) };
+        (piece, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
+    }
+}
+
+pub struct Reader {
+    pub memory: Memory,
+    next: Position,
+}
+
+impl Reader {
+    pub fn new(memory: Chunk) -> Self {
+        Self { memory: Memory(memory), next: Position(0) }
+    }
+
+    pub fn place(&self) -> Remote {
+        Remote {
+            address: self.memory.0.memory.start().expose_provenance() as u64,
+            key: self.memory.0.registration.remote_key,
+        }
+    }
+
+    /// Whether anything of the next record has landed.
+    #[inline(always)]
+    pub fn stirs(&self) -> bool {
+        self.memory.record(self.next, 0).0.load_word() != 0
+    }
+
+    /// The next record, if all of it has landed. It stays until it is cleared.
+    #[inline(always)]
+    pub fn take(&mut self) -> Option<(Header, Span, Position)> {
+        let header = Header(self.memory.record(self.next, 0).0.read_words()?);
+        let (_, blocks) = self.memory.record(self.next, header.len());
+        if header.len() > LARGEST || header.0[0] as u32 != check(header, blocks) {
+            return None;
+        }
+        fence(Acquire);
+        Some((header, blocks.take(header.len()), self.next.advance(header.len())))
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self, at: Position, len: usize) {
+        let (head, blocks) = self.memory.record(at, len);
+        head.write_words([0; 2]);
+        blocks.zero_blocks();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::wire::Grant;
+    use super::*;
+    use crate::device::Registration;
+    use proptest::prelude::*;
+
+    fn chunk(filler: u8) -> Chunk {
+        Chunk {
+            memory: Span::leak(&[filler; BYTES]),
+            registration: Registration { id: 0, local_key: 0, remote_key: 0 },
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::seeded(300))]
+
+        #[test]
+        fn a_record_is_taken_exactly_when_its_last_nonzero_byte_lands(
+            (data, order) in prop::collection::vec(prop_oneof![Just(0), Just(255), any::<u8>()], 0..100)
+                .prop_flat_map(|data| (Just(data.clone()), Just((0..HEADER_BYTES + data.len()).collect::<Vec<_>>()).prop_shuffle())),
+            start in 0..UNITS as u16,
+        ) {
+            let (mut writer, mut reader) = (Writer::new(chunk(0xee), Remote::default()), Reader::new(chunk(0)));
+            (writer.next, reader.next) = (Position(start), Position(start));
+            let header = Header::new(1, data.len(), 2, 3, Grant::new(0, 0));
+            let (piece, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
+            let record = writer.mirror.0.memory.part_at(piece.address, piece.len as usize).unwrap().to_vec();
+            for at in order.into_iter().filter(|&at| record[at] != 0) {
+                prop_assert!(reader.take().is_none());
+                reader.memory.0.memory.skip(to.address as usize + at).append_bytes(&[record[at]]);
+            }
+            let (_, taken, position) = reader.take().unwrap();
+            prop_assert_eq!(taken.to_vec(), data);
+            reader.clear(position, taken.len());
+            prop_assert!(reader.memory.0.memory.to_vec().iter().all(|&byte| byte == 0));
+        }
+    }
+}

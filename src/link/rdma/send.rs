@@ -1,0 +1,200 @@
+//! Sending a fragment: to the ring if it can, otherwise on the line with the smallest buffers that hold it.
+
+use super::Site;
+use super::connection::Connection;
+use super::line::CONTROL_TOKENS;
+use super::ring;
+use super::wire::{BUNDLE, Grant, HEADER_BYTES, Header, PART, RING, append_bundled, bundled_bytes, tag_on};
+use crate::base::error::Result;
+use crate::base::span::Span;
+use crate::device::{Device, Verb};
+use crate::link::{LARGEST_ONE_SIDED_FRAGMENT, Lane};
+
+/// Copying longer messages once more would cost what coalescing them saves.
+const LARGEST_BUNDLED: usize = 512;
+const LARGEST_BUNDLE: usize = 8 << 10;
+
+/// A message too long for the peer's buffers, which goes in parts.
+pub struct Staged {
+    tag: u16,
+    bytes: Vec<u8>,
+    sent: usize,
+}
+
+impl Connection {
+    /// Numbers the next fragment, and has an acknowledgement and some credits ride with it.
+    #[inline(always)]
+    fn next_header(&mut self, site: &mut Site<impl Device>, tag: u16, len: usize) -> Header {
+        let grant =
+            if self.ripe == 0 { Grant::new(RING, std::mem::take(&mut self.ring_due)) } else { self.grant_ripe(site) };
+        let sequence = self.sent;
+        (self.sent, self.ack_sent) = (sequence.wrapping_add(1), self.received);
+        Header::new(tag, len, sequence as u16, self.received, grant)
+    }
+
+    #[inline(never)]
+    fn grant_ripe(&mut self, site: &mut Site<impl Device>) -> Grant {
+        let line = self.ripe.trailing_zeros() as usize;
+        Grant::new(line, self.take_due(site, line))
+    }
+
+    #[inline(always)]
+    pub fn fits_ring(&self, len: usize) -> bool {
+        self.may_write
+            && len <= ring::LARGEST
+            && self.credits[RING] >= ring::units(len)
+            && self.lines[0].has_token(CONTROL_TOKENS)
+    }
+
+    /// Only after `fits_ring`.
+    #[inline(always)]
+    pub fn write_to_ring(&mut self, site: &mut Site<impl Device>, tag: u16, len: usize, fill: impl FnOnce(Span)) {
+        self.credits[RING] -= ring::units(len);
+        let header = self.next_header(site, tag, len);
+        let (piece, to) = self.writer.as_mut().expect("the fragment fits the ring").build(header, len, fill);
+        site.counters.ring_fragments += 1;
+        self.lines[0].post(site, Verb::Write(to), &[piece], false);
+    }
+
+    /// See `Link::send`.
+    #[inline]
+    pub fn send(
+        &mut self,
+        site: &mut Site<impl Device>,
+        lane: Lane,
+        tag: u16,
+        len: usize,
+        fill: impl FnOnce(Span),
+    ) -> Result<bool> {
+        let fitting = |first| (first..self.lines.len()).filter(|&line| len.max(1) <= self.lines[line].their_size);
+        let line = match lane {
+            _ if !self.is_open() => return Ok(false),
+            Lane::Messages if self.fits_ring(len) => {
+                self.write_to_ring(site, tag, len, fill);
+                return Ok(true);
+            }
+            Lane::Messages if self.staged.is_some() => return Ok(false),
+            Lane::Messages => match fitting(1).next() {
+                Some(line) => line,
+                None => return self.stage_parts(site, tag, len, fill),
+            },
+            Lane::OneSided => {
+                fitting(0).find(|&line| self.is_ready(line)).or(fitting(0).next()).expect("see `one_sided_room`")
+            }
+        };
+        self.send_on(site, line, tag_on(lane, tag), len, fill)
+    }
+
+    fn is_ready(&self, line: usize) -> bool {
+        self.credits[line] > 0 && self.lines[line].has_token(CONTROL_TOKENS)
+    }
+
+    fn send_on(
+        &mut self,
+        site: &mut Site<impl Device>,
+        line: usize,
+        tag: u16,
+        len: usize,
+        fill: impl FnOnce(Span),
+    ) -> Result<bool> {
+        if !self.is_ready(line) {
+            self.await_credit(site, line);
+            return Ok(false);
+        }
+        let Some(buffer) = site.take_buffer(self.adapter, len)? else { return Ok(false) };
+        self.credits[line] -= 1;
+        self.control.awaited &= !(1 << line);
+        buffer.memory.write_words(self.next_header(site, tag, len).0);
+        fill(buffer.memory.skip(HEADER_BYTES).take(len));
+        self.unacked.push_back((self.sent, buffer));
+        self.lines[line].post(site, Verb::Send, &[buffer.piece(HEADER_BYTES + len)], false);
+        Ok(true)
+    }
+
+    /// The longest one-sided fragment, up to `wanted`, that can go now, or else that always can in the end: a host
+    /// that is computing frees no buffers but line 0's.
+    pub fn one_sided_room(&mut self, site: &mut Site<impl Device>, wanted: usize) -> usize {
+        let wanted = wanted.min(LARGEST_ONE_SIDED_FRAGMENT);
+        let size = |line: usize| self.lines[line].their_size.min(wanted);
+        let room = (0..self.lines.len()).filter(|&line| line == 0 || self.is_ready(line)).map(size).max().unwrap_or(0);
+        let best = (0..self.lines.len()).rev().max_by_key(|&line| size(line)).unwrap_or(0);
+        if size(best) > room && self.is_open() {
+            self.await_credit(site, best);
+        }
+        room
+    }
+
+    fn widest_line(&self) -> usize {
+        (1..self.lines.len()).max_by_key(|&line| self.lines[line].their_size).unwrap_or(1)
+    }
+
+    #[cold]
+    fn stage_parts(
+        &mut self,
+        site: &mut Site<impl Device>,
+        tag: u16,
+        len: usize,
+        fill: impl FnOnce(Span),
+    ) -> Result<bool> {
+        if !self.is_ready(self.widest_line()) {
+            self.await_credit(site, self.widest_line());
+            return Ok(false);
+        }
+        self.staged = Some(Staged { tag, bytes: Span::filled(len, fill), sent: 0 });
+        self.send_staged(site)?;
+        Ok(true)
+    }
+
+    pub fn send_staged(&mut self, site: &mut Site<impl Device>) -> Result<()> {
+        let line = self.widest_line();
+        while let Some(mut staged) = self.staged.take() {
+            let rest = &staged.bytes[staged.sent..];
+            let part = &rest[..rest.len().min(self.lines[line].their_size)];
+            let tag = if part.len() < rest.len() { PART } else { staged.tag };
+            if !self.send_on(site, line, tag, part.len(), |room| _ = room.append_bytes(part))? {
+                self.staged = Some(staged);
+                site.stalled.insert(self.peer);
+                break;
+            }
+            staged.sent += part.len();
+            self.staged = (tag == PART).then_some(staged);
+        }
+        self.review_writing();
+        Ok(())
+    }
+
+    /// See `Link::send_together`.
+    pub fn send_together(
+        &mut self,
+        site: &mut Site<impl Device>,
+        messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
+    ) -> Result<usize> {
+        let room = |line: usize| self.lines[line].their_size.min(LARGEST_BUNDLE);
+        let ready = (1..self.lines.len()).rev().filter(|&line| self.is_ready(line) && self.staged.is_none());
+        let Some(line) = ready.max_by_key(|&line| room(line)) else { return Ok(0) };
+        let (mut count, mut len) = (0, 0);
+        for size in messages.clone().map(|(_, parts)| parts[0].len() + parts[1].len()) {
+            if size > LARGEST_BUNDLED || len + bundled_bytes(size) > room(line) {
+                break;
+            }
+            (count, len) = (count + 1, len + bundled_bytes(size));
+        }
+        // A buffer no larger than it takes.
+        let line = (1..=line).find(|&line| self.is_ready(line) && len <= self.lines[line].their_size).unwrap_or(line);
+        let fill = |room| _ = messages.take(count).fold(room, |room, (tag, parts)| append_bundled(room, tag, parts));
+        let count = if count > 1 && self.send_on(site, line, BUNDLE, len, fill)? { count } else { 0 };
+        site.counters.fragments_coalesced += count as u64;
+        Ok(count)
+    }
+
+    /// Frees the copies of what has arrived.
+    #[inline(never)]
+    pub fn free_acknowledged(&mut self, site: &mut Site<impl Device>) {
+        while let Some(&(_, buffer)) =
+            self.unacked.front().filter(|(count, _)| super::control::has_reached(self.acked, *count))
+        {
+            site.stations[self.adapter].send_buffers.give_back(buffer);
+            self.unacked.pop_front();
+        }
+    }
+}

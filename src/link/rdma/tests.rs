@@ -1,0 +1,142 @@
+//! The link on the simulated fabric: its books, for the simulation to check, and the links' conformance suite.
+
+use super::connection::Stage;
+use super::control::CONTROL_CREDITS;
+use super::wire::RING;
+use super::*;
+use crate::base::settings::Settings;
+use crate::device::sim::{Fabric, Sim, Traits};
+use crate::link::address::tests::example;
+use crate::link::conformance::{Pair, conformance};
+use crate::memory::Watcher;
+use std::cell::RefCell;
+use std::ops::Range;
+use std::rc::Rc;
+
+/// For tests that release no memory while its link lives.
+struct NothingIsReleased;
+
+impl Watcher for NothingIsReleased {
+    fn watch(&mut self, _: Range<usize>) -> bool {
+        true
+    }
+
+    fn is_settled(&mut self) -> bool {
+        true
+    }
+
+    fn drain(&mut self, _: &mut dyn FnMut(Range<usize>)) {}
+}
+
+pub fn open(fabric: &Rc<RefCell<Fabric>>, traits: Traits, settings: &str, id: u64) -> (RdmaLink<Sim>, Address) {
+    let mut address = Address { token: [id as u8; 16], host_name: format!("host{id}").into(), ..example(id) };
+    let config = Config::read(&Settings::parse(settings).unwrap()).unwrap();
+    let watcher = Box::new(|| Some(Box::new(NothingIsReleased) as Box<dyn Watcher>));
+    (RdmaLink::open(Sim::new(fabric, traits), config, watcher, &mut address), address)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum CreditBug {
+    /// The sender gets one that no buffer stands for.
+    Forged,
+    /// One that was given never comes.
+    Lost,
+}
+
+impl RdmaLink<Sim> {
+    /// Returns whether there was a connection to plant it in.
+    pub fn plant(&mut self, bug: CreditBug) -> bool {
+        let Some(connection) = self.connections.iter_mut().flatten().find(|each| each.credits[1] > 0) else {
+            return false;
+        };
+        match bug {
+            CreditBug::Forged => connection.credits[1] += 1,
+            CreditBug::Lost => connection.credits[1] -= 1,
+        }
+        true
+    }
+
+    /// With nothing in flight, every credit, token, buffer and lease is where it belongs.
+    pub fn audit<'a>(&self, other_end: impl Fn(PeerIndex) -> (&'a Self, PeerIndex)) {
+        let mut shares = vec![[0; wire::MOST_LINES]; self.site.stations.len()];
+        for ours in self.connections.iter().flatten().filter(|each| each.stage == Stage::Open) {
+            let (link, index) = other_end(ours.peer);
+            let theirs = link.connection(index).unwrap();
+            assert_eq!((ours.sent, ours.acked), (theirs.received, theirs.received));
+            assert_eq!(ours.control.credits + theirs.control.due, CONTROL_CREDITS, "control credits are conserved");
+            assert_eq!(ours.credits[RING] + theirs.ring_due, if theirs.reader.is_some() { ring::CREDITS } else { 0 });
+            assert!(ours.transfers.is_idle() && ours.transfers.reads_left == ours.terms.reads);
+            assert!(ours.early.is_empty() && ours.partial.is_empty() && ours.assembled.is_empty());
+            for (at, line) in ours.lines.iter().enumerate() {
+                assert_eq!(theirs.credits[at], line.inflow.granted, "credits are conserved");
+                assert_eq!(line.inflow.granted + line.inflow.due, line.inflow.share, "credits are conserved");
+                assert!(line.has_token(line.depth / 2), "tokens come back");
+                shares[ours.adapter][at] += usize::from(line.inflow.share) * usize::from(line.inflow.is_shared());
+            }
+        }
+        for (station, shares) in self.site.stations.iter().zip(shares) {
+            assert_eq!(station.send_buffers.in_use(), 0);
+            for (queue, shares) in
+                station.shared.iter().zip(shares).filter_map(|(queue, shares)| Some((queue.as_ref()?, shares)))
+            {
+                assert_eq!(queue.spare + shares, queue.buffers.all.len(), "shared buffers are conserved");
+            }
+        }
+        assert!(self.site.rings.len() <= self.site.config.most_rings);
+        assert!(!self.site.exposures.is_empty() || self.site.cache.leases() == 0);
+    }
+}
+
+/// Two links that are connected, with every share as large as it gets.
+struct Ends<const IS_IWARP: bool> {
+    fabric: Rc<RefCell<Fabric>>,
+    ends: [(RdmaLink<Sim>, Address); 2],
+}
+
+impl<const IS_IWARP: bool> Ends<IS_IWARP> {
+    fn settle(&mut self) {
+        loop {
+            for (link, _) in &mut self.ends {
+                link.maintain(Duration::ZERO);
+                while let Some(notice) = link.next_notice() {
+                    assert!(matches!(notice, Notice::Caller(_)));
+                    link.answer(0, true);
+                }
+            }
+            if std::iter::from_fn(|| self.fabric.borrow_mut().step().then_some(())).count() == 0 {
+                return;
+            }
+        }
+    }
+}
+
+impl<const IS_IWARP: bool> Default for Ends<IS_IWARP> {
+    fn default() -> Self {
+        let fabric = Rc::default();
+        let settings = "receive_queues=P,256,32:P,20k,16,15,1 eager_rdma_threshold=4";
+        let ends = [1, 2].map(|id| open(&fabric, Traits::roomy(IS_IWARP), settings, id));
+        let mut pair = Self { fabric, ends };
+        let address = pair.ends[1].1.clone();
+        while !pair.sender().0.reaches(&address).unwrap() {}
+        pair.sender().0.call(0, &address).unwrap();
+        pair
+    }
+}
+
+impl<const IS_IWARP: bool> Pair for Ends<IS_IWARP> {
+    type Link = RdmaLink<Sim>;
+
+    fn sender(&mut self) -> (&mut Self::Link, &Address) {
+        self.settle();
+        let [(link, _), (_, address)] = &mut self.ends;
+        (link, address)
+    }
+
+    fn receiver(&mut self) -> &mut Self::Link {
+        self.settle();
+        &mut self.ends[1].0
+    }
+}
+
+conformance!(over_roce, Ends<false>);
+conformance!(over_iwarp, Ends<true>);

@@ -1,0 +1,208 @@
+//! What travels on a connection: the header of every fragment, and control messages. docs/wire-formats.md has tables.
+
+use super::layout::MOST_QUEUES;
+use crate::base::span::Span;
+use crate::base::wire::Reader;
+use crate::device::Remote;
+use crate::link::{Lane, TAGS};
+
+/// A line is a queue pair with the receive queue at each end. Line 0 has small buffers, and carries control messages,
+/// writes to the ring, and one-sided messages while the host leaves the other lines' buffers full.
+pub const MOST_LINES: usize = MOST_QUEUES + 1;
+/// Credits are counted for each line, and then for the ring.
+pub const RING: usize = MOST_LINES;
+pub const HEADER_BYTES: usize = 16;
+
+/// The bits of a header's tag above the host's.
+const ONE_SIDED: u16 = TAGS as u16;
+/// The front of a message too long for any buffer. The next fragment on its lane goes on from it.
+pub const PART: u16 = 2 * ONE_SIDED;
+/// Several messages, each after a word with its length and tag, and padded to whole words.
+pub const BUNDLE: u16 = 4 * ONE_SIDED;
+pub const CONTROL: u16 = 6 * ONE_SIDED;
+pub const BUNDLED_HEADER_BYTES: usize = 8;
+
+#[inline(always)]
+pub fn tag_on(lane: Lane, tag: u16) -> u16 {
+    tag | (lane as u16 * ONE_SIDED)
+}
+
+/// The lane and the host's tag, unless it is one of the link's own tags.
+#[inline(always)]
+pub fn split_tag(tag: u16) -> Option<(usize, u16)> {
+    (tag < PART).then_some((usize::from(tag / ONE_SIDED), tag % ONE_SIDED))
+}
+
+/// Credits for one line or the ring, riding in a header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant(u16);
+
+impl Grant {
+    /// `count` is below 8192.
+    #[inline(always)]
+    pub fn new(line: usize, count: u16) -> Self {
+        Self(count << 3 | line as u16)
+    }
+
+    #[inline(always)]
+    pub fn line(self) -> usize {
+        usize::from(self.0 & 7)
+    }
+
+    #[inline(always)]
+    pub fn count(self) -> u16 {
+        self.0 >> 3
+    }
+}
+
+/// Two words. The low half of the first is zero, except in the ring, where it holds the check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header(pub [u64; 2]);
+
+impl Header {
+    /// `ack` counts the fragments that have been received in order.
+    #[inline(always)]
+    pub fn new(tag: u16, len: usize, sequence: u16, ack: u32, grant: Grant) -> Self {
+        let first = (len as u64) << 32 | u64::from(tag) << 52;
+        Self([first, u64::from(ack) | u64::from(sequence) << 32 | u64::from(grant.0) << 48])
+    }
+
+    /// Also gives the bytes that it heads.
+    #[inline]
+    pub fn read(bytes: Span) -> Option<(Self, Span)> {
+        let header = Self(bytes.read_words()?);
+        Some((header, bytes.part(HEADER_BYTES, header.len())?))
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0[0] >> 32) as usize & 0xf_ffff
+    }
+
+    #[inline(always)]
+    pub fn tag(self) -> u16 {
+        (self.0[0] >> 52) as u16
+    }
+
+    #[inline(always)]
+    pub fn ack(self) -> u32 {
+        self.0[1] as u32
+    }
+
+    #[inline(always)]
+    pub fn sequence(self) -> u16 {
+        (self.0[1] >> 32) as u16
+    }
+
+    #[inline(always)]
+    pub fn grant(self) -> Grant {
+        Grant((self.0[1] >> 48) as u16)
+    }
+}
+
+/// Writes one message of a bundle, and returns the room after it.
+pub fn append_bundled(room: Span, tag: u16, parts: [Span; 2]) -> Span {
+    let len = parts[0].len() + parts[1].len();
+    room.append_bytes(&(len as u64 | u64::from(tag) << 32).to_le_bytes()).append(parts[0]).append(parts[1]);
+    room.skip(bundled_bytes(len))
+}
+
+pub fn bundled_bytes(len: usize) -> usize {
+    BUNDLED_HEADER_BYTES + len.next_multiple_of(8)
+}
+
+/// The first message of a bundle, its tag, and the rest.
+pub fn split_bundle(bundle: Span) -> Option<(u16, Span, Span)> {
+    let word = u64::from_le_bytes(bundle.read()?);
+    let (len, tag) = (word as u32 as usize, word >> 32);
+    let data = bundle.part(BUNDLED_HEADER_BYTES, len).filter(|_| tag < TAGS as u64)?;
+    Some((tag as u16, data, bundle.skip(bundled_bytes(len))))
+}
+
+/// The sender has finalized, after `sent` fragments.
+pub const GOODBYE: u8 = 1;
+/// It has received all up to the goodbye.
+pub const FAREWELL: u8 = 2;
+/// It needs to hear when its `sent` fragments have arrived, as it keeps a copy of each until then.
+pub const WANT_ACK: u8 = 4;
+/// It polls its ring. Without this it may be asleep, and only a send can wake it.
+pub const RING_OPEN: u8 = 8;
+
+/// All that one end has to tell the other at some moment. Masks have a bit for each line.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Control {
+    pub flags: u8,
+    /// Shared queues of which the sender needs more credits.
+    pub want: u8,
+    /// Shared queues whose unused credits it asks to have back.
+    pub recall: u8,
+    /// Queues of which it will not give more, so that asking is useless.
+    pub full: u8,
+    pub control_credits: u8,
+    pub sent: u32,
+    pub ring: Remote,
+    pub credits: [u16; MOST_LINES + 1],
+    /// In answer to a recall.
+    pub returned: [u16; MOST_LINES],
+}
+
+impl Control {
+    pub const BYTES: usize = 51;
+
+    pub fn write(&self, room: Span) {
+        let room = room.append_bytes(&[self.flags, self.want, self.recall, self.full, self.control_credits]);
+        let room = room.append_bytes(&self.sent.to_le_bytes()).append_bytes(&self.ring.address.to_le_bytes());
+        let room = room.append_bytes(&self.ring.key.to_le_bytes());
+        self.credits.iter().chain(&self.returned).fold(room, |room, count| room.append_bytes(&count.to_le_bytes()));
+    }
+
+    pub fn read(bytes: Span) -> Option<Self> {
+        let bytes = bytes.read::<{ Self::BYTES }>()?;
+        let mut reader = Reader(&bytes);
+        let ([flags, want, recall, full, control_credits], sent) = (reader.array()?, reader.u32()?);
+        let ring = Remote { address: reader.u64()?, key: reader.u32()? };
+        let mut control = Self { flags, want, recall, full, control_credits, sent, ring, ..Self::default() };
+        for count in control.credits.iter_mut().chain(&mut control.returned) {
+            *count = reader.u16()?;
+        }
+        Some(control)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[test]
+    fn the_formats_are_pinned() {
+        let header = Header::new(tag_on(Lane::OneSided, 3), 0x1_0002, 0x0405, 0x0607_0809, Grant::new(RING, 0x100));
+        assert_eq!(header.0, [0x2031_0002_0000_0000, 0x0807_0405_0607_0809]);
+        assert_eq!((split_tag(header.tag()), header.len(), header.sequence()), (Some((1, 3)), 0x1_0002, 0x0405));
+        assert_eq!([PART, BUNDLE, CONTROL], [0x400, 0x800, 0xc00]);
+
+        let (ring, credits, returned) = (Remote { address: 7, key: 8 }, [9; 8], [10; 7]);
+        let control =
+            Control { flags: 1, want: 2, recall: 3, full: 4, control_credits: 5, sent: 6, ring, credits, returned };
+        let bytes = Span::leak(&[0; Control::BYTES]);
+        control.write(bytes);
+        let fixed = [1, 2, 3, 4, 5, 6, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
+        assert_eq!(bytes.to_vec(), [&fixed[..], &[9, 0].repeat(8), &[10, 0].repeat(7)].concat());
+        assert_eq!((Control::read(bytes), Control::read(bytes.skip(1))), (Some(control), None));
+
+        let bundle = Span::leak(&[0; 16]);
+        assert_eq!(append_bundled(bundle, 0x102, [Span::leak(&[5]), Span::leak(&[6])]).len(), 0);
+        assert_eq!(bundle.to_vec(), [2, 0, 0, 0, 2, 1, 0, 0, 5, 6, 0, 0, 0, 0, 0, 0]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::base::seeded(3000))]
+
+        #[test]
+        fn nothing_read_lies_outside(bytes in prop::collection::vec(prop_oneof![3 => Just(0u8), 1 => 0..40u8], 0..60)) {
+            let bytes = Span::leak(&bytes);
+            let parts = [Header::read(bytes).map(|(_, data)| data), split_bundle(bytes).map(|(_, data, _)| data)];
+            prop_assert!(parts.into_iter().flatten().all(|data| bytes.part_at(data.start().addr() as u64, data.len()).is_some()));
+        }
+    }
+}

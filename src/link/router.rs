@@ -1,0 +1,268 @@
+//! The link that the engine uses: shared memory for the peers that can have it, and RDMA for the rest.
+
+use super::address::{Address, Place};
+use super::rdma::{Config, RdmaLink};
+use super::region::RegionHandle;
+use super::shm::ShmLink;
+use super::{
+    Destination, Direction, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, WordOp,
+};
+use crate::base::error::{Error, Result, Status};
+use crate::base::settings::{Key, Settings};
+use crate::base::span::Span;
+use crate::device::options::Options;
+use crate::device::verbs::Verbs;
+use crate::memory::watcher_for;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub struct Router {
+    pub shm: ShmLink,
+    rdma: Option<Box<RdmaLink<Verbs>>>,
+    /// Set by the first connection. Until then a poll does not look at the adapters.
+    is_active: bool,
+    /// For each lane, whether the last fragment received came by RDMA.
+    from_rdma: [bool; 2],
+    place: Place,
+    /// Why there is no RDMA. The status is `Unreachable` unless something is wrong.
+    pub absence: Option<Error>,
+    /// Readable when the adapters need the service thread.
+    pub alarm: Option<Arc<OwnedFd>>,
+}
+
+impl Router {
+    /// Adds the RDMA ports to the address.
+    pub fn open(address: &mut Address, settings: &Settings) -> Result<Self> {
+        let (options, config) = (Options::read(settings)?, Config::read(settings)?);
+        let device = if settings.is_on(Key::Rdma) {
+            Verbs::open(options)
+        } else {
+            Err(Status::Unreachable.because("rdma is off"))
+        };
+        let (alarm, absence) = (device.as_ref().ok().map(Verbs::alarm), device.as_ref().err().cloned());
+        let rdma = device.ok().map(|device| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
+        let shm = ShmLink::open(address, settings)?;
+        Ok(Self { shm, rdma, is_active: false, from_rdma: [false; 2], place: address.place, absence, alarm })
+    }
+
+    #[inline(always)]
+    fn active(&mut self) -> Option<&mut RdmaLink<Verbs>> {
+        if self.is_active { self.rdma.as_deref_mut() } else { None }
+    }
+
+    /// The RDMA link, if this address is one for it.
+    #[inline(always)]
+    fn rdma_to(&mut self, address: &Address) -> Option<&mut RdmaLink<Verbs>> {
+        let rdma = self.rdma.as_deref_mut().filter(|_| !self.place.can_share_with(&address.place))?;
+        self.is_active = true;
+        Some(rdma)
+    }
+
+    /// The RDMA link, if the lane's fragment in hand is its.
+    #[inline(always)]
+    fn holder(&mut self, lane: Lane) -> Option<&mut RdmaLink<Verbs>> {
+        if self.from_rdma[lane as usize] { self.rdma.as_deref_mut() } else { None }
+    }
+}
+
+/// Calls that name a peer by its index go to both links, as one that does not know the peer does nothing.
+impl Link for Router {
+    fn reaches(&mut self, address: &Address) -> Result<bool> {
+        let near = self.shm.reaches(address);
+        match (&mut self.rdma, &self.absence) {
+            _ if self.place.can_share_with(&address.place) => near,
+            (Some(rdma), _) => rdma.reaches(address),
+            (None, Some(absence)) => near.map_err(|far| far.status().because(format!("{far}, and here {absence}"))),
+            (None, None) => near,
+        }
+    }
+
+    fn is_remote(&self, address: &Address) -> bool {
+        !self.place.can_share_with(&address.place)
+    }
+
+    fn knows(&self, peer: PeerIndex) -> bool {
+        self.shm.knows(peer) || self.rdma.as_ref().is_some_and(|rdma| rdma.knows(peer))
+    }
+
+    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
+        let rdma = self.rdma.as_ref().filter(|_| self.is_remote(address));
+        rdma.map_or_else(|| self.shm.describe(peer, address), |rdma| rdma.describe(peer, address))
+    }
+
+    #[inline(always)]
+    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        match self.rdma_to(to.address) {
+            Some(rdma) => apart(|| rdma.send(to, tag, len, fill)),
+            None => self.shm.send(to, tag, len, fill),
+        }
+    }
+
+    #[inline(always)]
+    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+        self.shm.send_quickly(peer, tag, parts)
+            || self.active().is_some_and(|rdma| apart(|| rdma.send_quickly(peer, tag, parts)))
+    }
+
+    fn send_together(
+        &mut self,
+        peer: PeerIndex,
+        messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
+    ) -> Result<usize> {
+        self.active().map_or(Ok(0), |rdma| rdma.send_together(peer, messages))
+    }
+
+    #[inline(always)]
+    fn one_sided_room(&mut self, peer: PeerIndex, wanted: usize) -> usize {
+        self.active().map_or(wanted, |rdma| rdma.one_sided_room(peer, wanted))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self) -> bool {
+        self.active().is_some_and(|rdma| apart(|| rdma.poll()))
+    }
+
+    #[inline(always)]
+    fn has_fragment(&mut self, lane: Lane) -> bool {
+        self.shm.has_fragment(lane) || self.active().is_some_and(|rdma| rdma.has_fragment(lane))
+    }
+
+    #[inline(always)]
+    fn use_idle_moment(&mut self) {
+        self.shm.use_idle_moment();
+    }
+
+    /// The two take turns while both have something.
+    #[inline(always)]
+    fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        if self.is_active
+            && let Some(rdma) = &mut self.rdma
+        {
+            let from_rdma = &mut self.from_rdma[lane as usize];
+            if let Some(fragment) = rdma.receive(lane).filter(|_| !*from_rdma || !self.shm.has_fragment(lane)) {
+                *from_rdma = true;
+                return Some(fragment);
+            }
+            *from_rdma = false;
+        }
+        self.shm.receive(lane)
+    }
+
+    #[inline(always)]
+    fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
+        if !self.from_rdma[lane as usize] {
+            self.shm.receive_alike(lane, tag, run);
+        }
+    }
+
+    #[inline(always)]
+    fn is_drained(&self, lane: Lane) -> bool {
+        let rdma = self.rdma.as_ref().filter(|_| self.from_rdma[lane as usize]);
+        rdma.map_or_else(|| self.shm.is_drained(lane), |rdma| rdma.is_drained(lane))
+    }
+
+    #[inline(always)]
+    fn release(&mut self, lane: Lane) {
+        match self.holder(lane) {
+            Some(rdma) => apart(move || rdma.release(lane)),
+            None => self.shm.release(lane),
+        }
+    }
+
+    #[inline(always)]
+    fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
+        if !self.from_rdma[lane as usize] {
+            self.shm.expect_to_send(peer, lane, len);
+        }
+    }
+
+    fn holds_message_from(&self, peer: PeerIndex) -> bool {
+        self.shm.holds_message_from(peer) || self.rdma.as_ref().is_some_and(|rdma| rdma.holds_message_from(peer))
+    }
+
+    #[inline(always)]
+    fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
+        self.shm.may_copy_directly(peer, len)
+    }
+
+    fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
+        self.shm.copy_directly(peer, way, local, at, region)
+    }
+
+    fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
+        self.rdma_to(to.address).map_or(Ok(Start::Declined), |rdma| rdma.start_transfer(to, transfer))
+    }
+
+    fn post_transfers(&mut self, peer: PeerIndex) {
+        self.active().into_iter().for_each(|rdma| rdma.post_transfers(peer));
+    }
+
+    fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
+        self.rdma.as_mut().ok_or(Status::Internal)?.apply_in_adapter(region, address, op)
+    }
+
+    fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
+        self.shm.expose(handle, memory, only_for);
+        if only_for.is_none_or(|to| self.is_remote(to.address)) {
+            self.rdma.iter_mut().for_each(|rdma| rdma.expose(handle, memory, only_for));
+        }
+    }
+
+    fn conceal(&mut self, index: u32) {
+        self.shm.conceal(index);
+        self.rdma.iter_mut().for_each(|rdma| rdma.conceal(index));
+    }
+
+    fn nudge(&mut self, peer: PeerIndex) {
+        self.shm.nudge(peer);
+        self.active().into_iter().for_each(|rdma| rdma.nudge(peer));
+    }
+
+    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
+        self.shm.wake_on_room(peer, lane);
+    }
+
+    fn watch(&mut self, only_urgent: bool) {
+        self.active().into_iter().for_each(|rdma| rdma.watch(only_urgent));
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        self.shm.prepare_to_sleep() && self.active().is_none_or(Link::prepare_to_sleep)
+    }
+
+    fn give_up(&mut self, peer: PeerIndex, address: &Address) {
+        match self.rdma_to(address) {
+            Some(rdma) => rdma.give_up(peer, address),
+            None => self.shm.give_up(peer, address),
+        }
+    }
+
+    fn maintain(&mut self, now: Duration) {
+        self.shm.maintain(now);
+        self.rdma.iter_mut().for_each(|rdma| rdma.maintain(now));
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.shm.next_notice().or_else(|| self.rdma.as_mut()?.next_notice())
+    }
+
+    fn answer(&mut self, peer: PeerIndex, is_welcome: bool) {
+        self.is_active = true;
+        self.rdma.iter_mut().for_each(|rdma| rdma.answer(peer, is_welcome));
+    }
+
+    fn leave(&mut self) -> bool {
+        self.rdma.as_mut().is_none_or(|rdma| rdma.leave())
+    }
+
+    fn counters(&self) -> LinkCounters {
+        self.rdma.as_ref().map(|rdma| rdma.counters()).unwrap_or_default()
+    }
+}
+
+/// Keeps RDMA's code, and the registers that it needs, out of the path of shared memory.
+#[inline(never)]
+fn apart<T>(action: impl FnOnce() -> T) -> T {
+    action()
+}

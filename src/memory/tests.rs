@@ -1,0 +1,158 @@
+//! The cache against a model, and the watchers against the kernel.
+#![allow(unsafe_code)]
+
+use super::releases::Releases;
+use super::*;
+use crate::base::span::Span;
+use crate::device::sim::{Sim, Traits};
+use crate::device::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
+use proptest::prelude::*;
+use std::collections::HashMap;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+const PAGE: usize = 4096;
+
+struct Told(Arc<Releases>);
+
+impl Watcher for Told {
+    fn watch(&mut self, _: Range<usize>) -> bool {
+        true
+    }
+
+    fn is_settled(&mut self) -> bool {
+        true
+    }
+
+    fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
+        self.0.drain(released);
+    }
+}
+
+fn device(pin_limit: Option<usize>) -> Sim {
+    Sim::new(&Default::default(), Traits { pin_limit, ..Traits::roomy(false) })
+}
+
+fn told(budget: usize) -> (Cache, Arc<Releases>) {
+    let releases = Arc::new(Releases::new());
+    let watcher = Box::new(Told(releases.clone()));
+    (Cache::new(Box::new(|| Some(watcher)), budget, usize::MAX), releases)
+}
+
+/// Returns whether it was a hit.
+fn touch(cache: &mut Cache, device: &mut Sim, memory: Span) -> bool {
+    let hits = cache.hits;
+    let lease = cache.lease(device, 0, memory, REMOTE_READ).unwrap();
+    cache.give_back(device, lease);
+    cache.hits > hits
+}
+
+proptest! {
+    #![proptest_config(crate::base::seeded(300))]
+
+    #[test]
+    fn a_lease_is_never_stale_short_or_too_generous(
+        budget in 0..200usize,
+        steps in prop::collection::vec((0..4u8, 0..64usize, 1..32usize, prop::sample::select(&[0, REMOTE_READ, REMOTE_WRITE | LOCAL_WRITE][..])), 1..200),
+    ) {
+        let ((mut cache, releases), mut device, (_words, memory)) = (told(budget), device(None), Span::zeroed(96));
+        let (mut released_at, mut made, mut held) = ([0; 96], HashMap::new(), Vec::new());
+        for (time, (step, start, len, access)) in (1..).zip(steps) {
+            match step {
+                0 => {
+                    releases.report(memory.start().addr() + start..memory.start().addr() + start + len);
+                    released_at[start..start + len].fill(time);
+                }
+                1 if !held.is_empty() => cache.give_back(&mut device, held.swap_remove(start % held.len())),
+                _ => {
+                    let lease = cache.lease(&mut device, 0, memory.skip(start).take(len), access).unwrap();
+                    let (made_at, extent, rights) = made.entry(lease.registration.id).or_insert((time, start..start + len, access));
+                    prop_assert!(extent.start <= start && start + len <= extent.end && (access == 0 || access == *rights));
+                    prop_assert!(released_at[extent.clone()].iter().all(|at| at < made_at));
+                    held.push(lease);
+                }
+            }
+        }
+        held.into_iter().for_each(|lease| cache.give_back(&mut device, lease));
+        prop_assert!(cache.bytes <= budget && cache.leases() == 0);
+        cache.evict_all(&mut device);
+        prop_assert_eq!((device.registrations(), cache.bytes), (0, 0));
+    }
+}
+
+#[test]
+fn the_least_recently_used_goes_first_and_a_refusal_evicts() {
+    let ((mut cache, _), mut device, (_words, memory)) = (told(20), device(Some(25)), Span::zeroed(100));
+    let hits = [0, 10, 0, 20, 0, 10].map(|at| touch(&mut cache, &mut device, memory.skip(at).take(10)));
+    assert_eq!(hits, [false, false, true, false, true, false]);
+    let (mut cache, mut device) = (told(1000).0, self::device(Some(25)));
+    assert!([0, 20, 40].iter().all(|&at| !touch(&mut cache, &mut device, memory.skip(at).take(20))));
+    assert!(cache.lease(&mut device, 0, memory, 0).is_none());
+}
+
+#[test]
+fn more_releases_than_slots_empty_the_cache() {
+    let ((mut cache, releases), mut device, (_words, memory)) = (told(100), device(None), Span::zeroed(8));
+    assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
+    (0..1000).for_each(|at| releases.report(at..at + 1));
+    assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
+}
+
+fn map(at: *mut u8, pages: usize, rights: i32, flags: i32) -> *mut u8 {
+    // SAFETY: the tests map only anew, or over their own mappings.
+    unsafe { libc::mmap(at.cast(), pages * PAGE, rights, flags | libc::MAP_ANONYMOUS, -1, 0).cast() }
+}
+
+fn mappings_within(start: *mut u8, pages: usize) -> usize {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let starts = maps.lines().map(|line| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap());
+    starts.filter(|each| (start.addr()..start.addr() + pages * PAGE).contains(each)).count()
+}
+
+/// Where a sandbox forbids userfaultfd, this checks that nothing is cached. The rig's kernel allows it.
+#[test]
+fn the_kernel_reports_every_kind_of_release() {
+    use libc::*;
+    const WRITABLE: i32 = PROT_READ | PROT_WRITE;
+    let is_allowed = userfault::Userfault::of_this_process().is_some();
+    assert!(is_allowed || std::env::var_os("RIG_DEVICE").is_none());
+    let settings = Settings::parse("registration_cache=userfaultfd").unwrap();
+    let (mut cache, mut device) = (Cache::new(watcher_for(&settings), usize::MAX, usize::MAX), device(None));
+    // Guard pages keep other tests' memory out of the watched mapping.
+    let start = map(null_mut(), 20, PROT_NONE, MAP_PRIVATE).wrapping_add(PAGE);
+    let (middle, elsewhere) = (start.wrapping_add(3 * PAGE), start.wrapping_add(12 * PAGE));
+    // SAFETY: each call is on the test's own mapping, which is never read through the span.
+    let (memory, releases): (Span, [&dyn Fn() -> i64; 3]) = unsafe {
+        (
+            Span::new(start.add(2 * PAGE + 1), 3 * PAGE),
+            [
+                &|| syscall(SYS_madvise, middle, PAGE, MADV_DONTNEED),
+                &|| map(middle, 1, WRITABLE, MAP_PRIVATE | MAP_FIXED).addr() as i64,
+                &|| {
+                    syscall(SYS_mremap, middle, PAGE, PAGE, MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, elsewhere)
+                },
+            ],
+        )
+    };
+    let mut settles_as_hit = |cache: &mut Cache| {
+        (0..100).any(|_| {
+            touch(cache, &mut device, memory) || {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+                false
+            }
+        })
+    };
+    for release in releases {
+        map(start, 8, WRITABLE, MAP_PRIVATE | MAP_FIXED);
+        assert_eq!(settles_as_hit(&mut cache), is_allowed);
+        assert_eq!(mappings_within(start, 8), 1, "watching splits no mapping");
+        let misses = cache.misses;
+        assert!(release() >= 0);
+        settles_as_hit(&mut cache);
+        assert!(cache.misses > misses);
+    }
+    for (rights, flags) in [(WRITABLE, MAP_SHARED), (PROT_READ, MAP_PRIVATE)] {
+        map(middle, 1, rights, flags | MAP_FIXED);
+        assert!(!settles_as_hit(&mut cache), "only private, writable memory is cached");
+    }
+}

@@ -1,0 +1,134 @@
+//! One put, get or atomic at its origin, and each step that moves it on.
+
+use super::wire::{Demand, Message, PLACE_BYTES, Place};
+use super::{Action, Request, chunk};
+use crate::base::error::{Result, Status};
+use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::link::{Destination, Direction, Link, Movement, Start, Ticket, Transfer};
+use std::time::Duration;
+
+/// A direct copy holds the engine, so a long one is made a slice for each poll.
+const DIRECT_SLICE: usize = 4 << 20;
+
+/// The first two fall back on messages.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Direct,
+    Adapter,
+    Messages,
+    /// It moves nothing, but follows the pieces of a list, and ends with their status when they have ended.
+    EndOfList(Status),
+}
+
+pub struct Operation {
+    pub request: Request,
+    pub ticket: Ticket,
+    /// Bytes of a put sent, or of a get received.
+    pub moved: usize,
+    pub way: Way,
+    pub is_in_list: bool,
+    /// When it began, if it is timed for the race.
+    pub started: Option<Duration>,
+}
+
+pub enum Step {
+    Blocked,
+    Partial,
+    /// A slice was copied directly and there is more.
+    Yield,
+    /// It is under way, and a reply or the link will end it.
+    Issued,
+    Complete,
+}
+
+impl Operation {
+    pub fn remaining(&self) -> usize {
+        self.request.local.len() - self.moved
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self, link: &mut impl Link, to: Destination<'_>, copied: &mut u64) -> Result<Step> {
+        if self.way != Way::Messages {
+            if let Some(step) = self.step_unaided(link, to, copied)? {
+                return Ok(step);
+            }
+            self.way = Way::Messages;
+        }
+        let Request { action, local, address, region, .. } = &self.request;
+        let (rest, place) = (local.skip(self.moved), Place { key: region.key, address: address + self.moved as u64 });
+        let (demand, sent, step) = match *action {
+            Action::Put => {
+                let data = rest.take(chunk(link, to.peer, PLACE_BYTES, rest.len()));
+                let last = data.len() == rest.len();
+                (Demand::Put { data, last }, data.len(), if last { Step::Issued } else { Step::Partial })
+            }
+            Action::Get => (Demand::Get { len: rest.len() as u64 }, 0, Step::Issued),
+            Action::Atomic(atomic) => (Demand::Atomic(atomic), 0, Step::Issued),
+        };
+        if !Message::Request(place, demand).send(link, to)? {
+            return Ok(Step::Blocked);
+        }
+        self.moved += sent;
+        Ok(step)
+    }
+
+    /// `None` if the target must help after all.
+    #[inline(never)]
+    fn step_unaided(&mut self, link: &mut impl Link, to: Destination<'_>, copied: &mut u64) -> Result<Option<Step>> {
+        let Request { action, local, local_region, address, ref region, .. } = self.request;
+        if let Way::EndOfList(_) = self.way {
+            return Ok(Some(Step::Issued));
+        } else if self.way == Way::Direct {
+            let way = if matches!(action, Action::Get) { Direction::Get } else { Direction::Put };
+            let slice = local.skip(self.moved).take(DIRECT_SLICE);
+            if !link.copy_directly(to.peer, way, slice, address + self.moved as u64, region) {
+                return Ok(None);
+            }
+            self.moved += slice.len();
+            *copied += slice.len() as u64;
+            return Ok(Some(if self.remaining() == 0 { Step::Complete } else { Step::Yield }));
+        }
+        let movement = match action {
+            Action::Put => Movement::Put,
+            Action::Get => Movement::Get,
+            Action::Atomic(atomic) => match atomic.in_one_step() {
+                Some(op) => Movement::Word(op),
+                None => return Ok(None),
+            },
+        };
+        Ok(
+            match link
+                .start_transfer(to, &Transfer { ticket: self.ticket, movement, local, local_region, address, region })?
+            {
+                Start::Started => Some(Step::Issued),
+                Start::Blocked => Some(Step::Blocked),
+                Start::Declined => None,
+            },
+        )
+    }
+}
+
+impl Request {
+    #[inline]
+    pub(super) fn check(&self, len: usize) -> Result<()> {
+        let (len, access) = match self.action {
+            Action::Put => (len, REMOTE_WRITE),
+            Action::Get => (len, REMOTE_READ),
+            Action::Atomic(atomic) if self.address.is_multiple_of(atomic.width.into()) => {
+                (atomic.width.into(), REMOTE_ATOMIC)
+            }
+            Action::Atomic(_) => {
+                return Err(Status::Invalid.because("an atomic's address must be a multiple of its size"));
+            }
+        };
+        let (address, region) = (self.address, &self.region);
+        match region.permits(address, len, access) {
+            Status::Ok if address.checked_add(len as u64).is_some() => Ok(()),
+            Status::Access => Err(Status::Access.into()),
+            _ => Err(Status::OutOfRange.because(format!(
+                "{len} bytes at {address:#x} are outside the registration of {} bytes at {:#x}",
+                region.len, region.base
+            ))),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Particular stories on the simulated fabric.
+
+use super::*;
+use crate::base::error::Status;
+use crate::link::LinkCounters;
+
+fn world(count: usize, traits: Traits, settings: &str) -> World {
+    World::new(1, vec![(traits, settings.into()); count])
+}
+
+fn two_rails() -> Traits {
+    Traits { rails: 2, ..Traits::roomy(false) }
+}
+
+impl World {
+    fn counters(&self, at: usize) -> LinkCounters {
+        self.nodes[at].transport.link.counters()
+    }
+
+    /// Both hosts poll, as under MPI.
+    fn ping_pong(&mut self, round_trips: usize) {
+        for from in (0..2 * round_trips).map(|turn| turn % 2) {
+            self.nodes[from].send(1 - from, 8);
+            let before = self.nodes[1 - from].received[from];
+            while self.nodes[1 - from].received[from] == before {
+                self.drain_fabric();
+                self.nodes.iter_mut().for_each(|node| _ = node.serve() + node.poll(1));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_small_message_in_steady_state_is_one_unsignalled_write() {
+    let mut world = world(2, two_rails(), "");
+    world.add(0, 1).and(world.add(1, 0)).unwrap();
+    world.ping_pong(50);
+    let before = world.counters(0);
+    world.ping_pong(1600);
+    let after = world.counters(0);
+    assert_eq!(
+        [after.work_requests - before.work_requests, after.receive_completions - before.receive_completions],
+        [1600, 0]
+    );
+    assert!(after.send_completions - before.send_completions <= 100 && after.pinned_bytes < 1 << 20);
+}
+
+#[test]
+fn waiting_messages_are_coalesced_and_shared_queues_grow() {
+    let mut world = world(2, Traits::roomy(false), "max_eager_rdma=0");
+    world.add(0, 1).unwrap();
+    (0..5000).for_each(|_| world.nodes[0].send(1, 60));
+    world.finish_traffic();
+    let (sender, pinned) = (world.counters(0), world.counters(1).pinned_bytes);
+    assert!(sender.fragments_coalesced > 4000 && sender.work_requests < 1000);
+    (0..500).for_each(|_| world.nodes[0].send(1, 65536));
+    world.finish_traffic();
+    assert!(world.counters(1).pinned_bytes > pinned);
+    world.audit();
+}
+
+#[test]
+fn a_port_that_leads_nowhere_is_skipped() {
+    let mut world = world(2, two_rails(), "");
+    world.fabric.borrow_mut().unplugged = 1;
+    world.add(0, 1).and(world.add(1, 0)).unwrap();
+    world.ping_pong(1);
+    assert!(
+        world.nodes[0]
+            .transport
+            .dump(None)
+            .unwrap()
+            .contains("RoCE v2 from sim1:1 GID 1 (10.1.0.0) to 10.1.0.1, MTU 1024")
+    );
+}
+
+#[test]
+fn with_no_way_through_both_ends_say_so_and_name_what_they_tried() {
+    let mut world = world(2, two_rails(), "");
+    world.fabric.borrow_mut().unplugged = 3;
+    for (from, to) in [(0, 1), (1, 0)] {
+        let error = world.add(from, to).unwrap_err();
+        let hosts = world.nodes.iter().map(|node| &*node.address.host_name);
+        for word in hosts.chain(["sim0:1", "sim1:1", "GID 1 (10.1.0.1)", "Check the cables"]) {
+            assert!(error.status() == Status::Unreachable && error.to_string().contains(word), "{word}: {error}");
+        }
+    }
+    let before = world.clock.0.get();
+    assert!(world.add(0, 1).is_err() && world.clock.0.get() == before, "the verdict is remembered");
+}
+
+#[test]
+fn a_caller_without_the_token_gets_nowhere() {
+    let mut world = world(2, Traits::roomy(false), "connect_timeout_ms=1000");
+    world.add(0, 1).unwrap();
+    let index = world.nodes[0].endpoints[1].unwrap().index();
+    world.nodes[0].transport.peers[index].address.token[0] ^= 1;
+    world.nodes[0].expects_errors = true;
+    world.nodes[0].send(1, 8);
+    world.calm("the refusal", |world| world.nodes[0].is_idle());
+    assert!(world.nodes[0].errors[0].contains("did not connect within 1000 ms"), "{:?}", world.nodes[0].errors);
+    assert_eq!((world.counters(1).connections, world.nodes[1].transport.peers.len()), (0, 0));
+}
+
+#[test]
+fn a_peer_that_computes_for_minutes_is_not_dead() {
+    let mut world = world(2, Traits::roomy(true), "receive_queues=P,128,2");
+    world.add(0, 1).unwrap();
+    world.nodes[1].is_computing = true;
+    (0..100).for_each(|_| world.nodes[0].send(1, 2000));
+    (0..30).for_each(|_| world.wait(Duration::from_secs(20)));
+    world.finish_traffic();
+    world.audit();
+}
+
+#[test]
+fn a_death_at_any_moment_fails_all_work_once_and_frees_everything() {
+    for seed in 0..200 {
+        let mut world = World::new(
+            seed,
+            plan::hosts(&mut Rng::with_seed(seed))
+                .into_iter()
+                .map(|(traits, text)| (traits, text + " connect_timeout_ms=15000"))
+                .collect(),
+        );
+        world.storm(100 + 2 * seed as usize, None);
+        // Its memory stays, as others' checks point into it.
+        let dead = world.nodes.pop().unwrap();
+        world.fabric.borrow_mut().remove_host(world.nodes.len());
+        world.nodes.iter_mut().for_each(|node| (node.is_computing, node.expects_errors) = (false, true));
+        world.calm("failing", |world| world.nodes.iter().all(Node::is_idle));
+        world.wait(Duration::from_secs(20));
+        for node in &world.nodes {
+            assert!(
+                node.errors.len() <= 1 && node.errors.iter().all(|text| text.contains(&*dead.address.host_name)),
+                "{seed}: {:?}",
+                node.errors
+            );
+            assert!(node.transport.link.counters().connections < world.nodes.len() as u64, "{seed}");
+        }
+        world.audit_links();
+    }
+}
+
+#[test]
+fn the_budget_overrides_the_queues_with_one_warning() {
+    let mut world = world(4, Traits::roomy(false), "receive_queues=P,64k,256 memory_budget=2m");
+    for from in 1..4 {
+        world.add(from, 0).unwrap();
+        (0..50).for_each(|_| world.nodes[from].send(0, 65536));
+    }
+    world.finish_traffic();
+    assert_eq!(
+        world.nodes[0].transport.events.warnings,
+        ["receive_queues does not fit memory_budget (2048 KiB); using P,65536,16,0,8"]
+    );
+    assert!(world.counters(0).pinned_bytes <= 2 << 20);
+}

@@ -1,0 +1,210 @@
+//! Whole transports over the RDMA link on the simulated fabric.
+//!
+//! A seed picks the settings, the adapters and the traffic. A stormy phase is followed by calm ones in which all must
+//! finish. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
+#![allow(unsafe_code)]
+
+mod cases;
+mod node;
+mod plan;
+
+use crate::device::sim::{Fabric, Traits};
+use crate::link::Link;
+use crate::link::rdma::tests::CreditBug;
+use crate::transport::tests::fake_link::FakeClock;
+use fastrand::Rng;
+use node::Node;
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+const TICK: Duration = Duration::from_millis(250);
+/// Ticks without any progress after which a phase has failed.
+const PATIENCE: usize = 100;
+
+struct World {
+    random: Rng,
+    fabric: Rc<RefCell<Fabric>>,
+    clock: FakeClock,
+    nodes: Vec<Node>,
+}
+
+impl World {
+    fn new(seed: u64, hosts: Vec<(Traits, String)>) -> Self {
+        let (fabric, clock) = (Rc::new(RefCell::new(Fabric::default())), FakeClock::default());
+        let mut random = Rng::with_seed(seed);
+        fabric.borrow_mut().random = random.fork();
+        let count = hosts.len();
+        let node = |(number, (traits, settings)): (usize, (Traits, String))| {
+            Node::new(&fabric, &clock, traits, &settings, (number, count), random.fork())
+        };
+        let nodes = hosts.into_iter().enumerate().map(node).collect();
+        Self { random, fabric, clock, nodes }
+    }
+
+    fn pass(&self, time: Duration) {
+        self.clock.0.set(self.clock.0.get() + time);
+    }
+
+    fn drain_fabric(&self) -> usize {
+        std::iter::from_fn(|| self.fabric.borrow_mut().step().then_some(())).count()
+    }
+
+    fn add(&mut self, from: usize, to: usize) -> crate::base::error::Result<()> {
+        let address = self.nodes[to].address.clone();
+        loop {
+            if let Some(endpoint) = self.nodes[from].transport.add_peer(&address)? {
+                self.nodes[from].endpoints[to] = Some(endpoint);
+                return Ok(());
+            }
+            self.drain_fabric();
+            self.nodes.iter_mut().for_each(|node| _ = node.serve());
+            self.pass(Duration::from_millis(10));
+        }
+    }
+
+    fn start_something(&mut self, from: usize) {
+        let to = (from + self.random.usize(1..self.nodes.len())) % self.nodes.len();
+        // Many go to one node, which has few buffers to share.
+        let to = if from != 0 && self.random.bool() { 0 } else { to };
+        if self.nodes[from].endpoints[to].is_none() {
+            self.add(from, to).unwrap();
+        }
+        let window = self.nodes[to].window();
+        self.nodes[from].start_something(to, window);
+    }
+
+    fn storm(&mut self, steps: usize, mut bug: Option<CreditBug>) {
+        let eagerness = self.random.u8(1..8);
+        for _ in 0..steps {
+            let at = self.random.usize(..self.nodes.len());
+            match self.random.u8(..32) {
+                roll if roll < eagerness && !self.nodes[at].is_computing => self.start_something(at),
+                8..16 if !self.nodes[at].is_computing => _ = self.nodes[at].poll(self.random.usize(..40)),
+                16 => _ = self.nodes[at].serve(),
+                17 if self.random.u8(..8) == 0 => self.nodes[at].is_computing ^= true,
+                18 if self.random.u8(..8) == 0 => _ = self.nodes[at].transport.link.prepare_to_sleep(),
+                19 => {
+                    let microseconds = 1 << self.random.u8(..16);
+                    self.pass(Duration::from_micros(microseconds));
+                }
+                _ => (0..self.random.u8(..12)).for_each(|_| _ = self.fabric.borrow_mut().step()),
+            }
+            bug.take_if(|bug| self.nodes[at].transport.link.plant(*bug));
+        }
+    }
+
+    /// Hosts that are not computing sleep between wake-ups, and time passes only when nothing else can happen.
+    fn calm(&mut self, what: &str, is_over: impl Fn(&mut Self) -> bool) {
+        let (mut idle_ticks, mut awake) = (0, vec![true; self.nodes.len()]);
+        for _ in 0..1_000_000 {
+            let mut progress = 0;
+            for (at, node) in self.nodes.iter_mut().enumerate() {
+                if self.fabric.borrow_mut().take_alarm(at) | std::mem::take(&mut awake[at]) {
+                    progress += node.serve() + node.poll_until_asleep();
+                }
+            }
+            idle_ticks *= usize::from(progress == 0);
+            if self.drain_fabric() > 0 || progress > 0 {
+                continue;
+            }
+            for node in self.nodes.iter_mut().filter(|node| !node.is_computing) {
+                assert_eq!(node.deliver(1), 0, "a sleeper was not woken for a message");
+            }
+            if is_over(self) {
+                return;
+            }
+            idle_ticks += 1;
+            let state =
+                || self.nodes.iter().map(|node| node.transport.dump(None).unwrap()).collect::<Vec<_>>().join("\n");
+            assert!(idle_ticks < PATIENCE, "{what} did not finish:\n{}", state());
+            self.pass(TICK);
+            awake.fill(true);
+        }
+        panic!("{what} goes on for ever");
+    }
+
+    fn finish_traffic(&mut self) {
+        self.calm("one-sided work on computing hosts", |world| world.nodes.iter().all(Node::has_no_operations));
+        self.nodes.iter_mut().for_each(|node| node.is_computing = false);
+        self.calm("the traffic", |World { nodes, .. }| {
+            nodes.iter().enumerate().all(|(at, node)| node.is_done(|to| nodes[to].received[at]))
+        });
+    }
+
+    fn wait(&mut self, time: Duration) {
+        let end = self.clock.0.get() + time;
+        self.calm("waiting", |world| world.clock.0.get() >= end);
+    }
+
+    fn audit(&mut self) {
+        // Quiet peers acknowledge at their second tick.
+        self.wait(3 * TICK);
+        for (at, node) in self.nodes.iter().enumerate() {
+            node.check_word(self.nodes.iter().map(|origin| &origin.atomics[at]));
+        }
+        self.audit_links();
+    }
+
+    fn audit_links(&mut self) {
+        self.nodes.iter_mut().for_each(|node| _ = node.transport.link.poll());
+        self.nodes.iter_mut().for_each(Node::close_window);
+        for node in &self.nodes {
+            node.transport.link.audit(|peer| {
+                let other =
+                    self.nodes.iter().find(|other| other.address.id == node.transport.peers[peer].address.id).unwrap();
+                let back = other.transport.peers.iter().find(|each| each.address.id == node.address.id).unwrap();
+                (&other.transport.link, back.endpoint.index())
+            });
+        }
+    }
+
+    /// Some finalize together and some later. Nobody reports an error, and all connections end.
+    fn part(&mut self) {
+        for is_last_round in [false, true] {
+            let leaving: Vec<usize> = (0..self.nodes.len()).filter(|_| is_last_round || self.random.bool()).collect();
+            self.calm("leaving", |world| {
+                leaving.iter().filter(|&&at| !world.nodes[at].transport.link.leave()).count() == 0
+            });
+        }
+        self.calm("closing", |world| world.nodes.iter().all(|node| node.transport.link.counters().connections == 0));
+    }
+}
+
+fn run(seed: u64, bug: Option<CreditBug>) -> World {
+    let mut random = Rng::with_seed(seed);
+    let mut world = World::new(seed, plan::hosts(&mut random));
+    world.fabric.borrow_mut().datagram_loss = *random.choice(&[0, 0, 30, 70]).unwrap();
+    world.storm(1 << random.u8(6..13), bug);
+    world.finish_traffic();
+    world.audit();
+    world
+}
+
+fn run_seeds(half: u64) {
+    let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "4000".into());
+    let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
+    for seed in (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half) {
+        let outcome = std::panic::catch_unwind(|| run(seed, None).part());
+        assert!(outcome.is_ok(), "seed {seed} fails; run it alone with FERRULE_SEEDS={seed}..{}", seed + 1);
+    }
+}
+
+#[test]
+fn even_seeds() {
+    run_seeds(0);
+}
+
+#[test]
+fn odd_seeds() {
+    run_seeds(1);
+}
+
+#[test]
+fn a_planted_credit_bug_is_caught() {
+    for bug in [CreditBug::Forged, CreditBug::Lost] {
+        let complaints = (0..30).filter_map(|seed| std::panic::catch_unwind(|| drop(run(seed, Some(bug)))).err());
+        let count = complaints.count();
+        assert!(count >= 10, "{bug:?} was caught with only {count} seeds of 30");
+    }
+}

@@ -1,0 +1,56 @@
+//! What a seed picks: hosts with their adapters and settings, from the roomy to the smallest that is legal.
+
+use crate::device::sim::Traits;
+use fastrand::Rng;
+
+fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())]
+}
+
+fn queue(random: &mut Rng) -> String {
+    let (size, count) = (pick(random, &[32, 100, 256, 2048, 12288, 65664]), pick(random, &[1, 1, 2, 3, 8, 64]));
+    let (kind, low, window) = (pick(random, &['P', 'S']), random.usize(..count), random.usize(1..=count));
+    format!("{kind},{size},{count},{low},{window},{}", random.usize(..=count))
+}
+
+fn settings(random: &mut Rng) -> String {
+    let mut text = format!(
+        "eager_rdma_threshold={} max_eager_rdma={} atomic_domain={} memory_budget={} registration_budget={}",
+        pick(random, &[1, 4, 16]),
+        pick(random, &[0, 1, 16, 16]),
+        pick(random, &["auto", "auto", "cpu", "adapter"]),
+        pick(random, &["256k", "1m", "32m"]),
+        pick(random, &["0", "64k", "1g"]),
+    );
+    if random.u8(..4) > 0 {
+        let count = pick(random, &[1, 1, 2, 3, 6]);
+        text += &format!(" receive_queues={}", (0..count).map(|_| queue(random)).collect::<Vec<_>>().join(":"));
+    }
+    // Datagrams can be lost many times in a row.
+    text + " probe_ms=60000 connect_timeout_ms=600000"
+}
+
+fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
+    let mut traits = Traits { rails, ..Traits::roomy(is_iwarp) };
+    let adapter = &mut traits.adapter;
+    adapter.queue_depth = pick(random, &[16, 40, 4096]);
+    adapter.shared_depth = pick(random, &[0, 4, 4096, 4096]);
+    adapter.cq_depth = pick(random, &[256, 32767]);
+    adapter.write_pieces = pick(random, &[1, 4]);
+    adapter.read_pieces = adapter.read_pieces.min(adapter.write_pieces);
+    adapter.largest_message = pick(random, &[4096, 1 << 30]);
+    adapter.reads = pick(random, &[1, 2, 16, 16, u8::from(!is_iwarp)]);
+    adapter.has_atomics &= random.u8(..4) > 0;
+    traits.largest_inline = pick(random, &[0, 80, 128]);
+    traits.pin_limit = pick(random, &[None, None, Some(4 << 20)]);
+    traits.refuses_the_hosts_memory = random.u8(..6) == 0;
+    traits
+}
+
+pub fn hosts(random: &mut Rng) -> Vec<(Traits, String)> {
+    let (count, is_iwarp, rails) = (pick(random, &[2, 2, 3, 5]), random.u8(..3) == 0, pick(random, &[1, 1, 2]));
+    let (common, differ) = ((traits(random, is_iwarp, rails), settings(random)), random.bool());
+    (0..count)
+        .map(|_| if differ { (traits(random, is_iwarp, rails), settings(random)) } else { common.clone() })
+        .collect()
+}
