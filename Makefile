@@ -9,7 +9,7 @@ TOOLS = "$$FERRULE_CACHE/venv/bin"
 UNIT_TESTS = cargo test --locked --lib --no-run && timeout 600 cargo test --locked --lib -q
 HEADER = cargo run --locked -q --profile test --example generate-header
 
-.PHONY: all demo check test lint bench install uninstall header clean help
+.PHONY: all demo check test lint bench install uninstall header bindings clean help
 .NOTPARALLEL:
 
 all: ## Build the library, the plugin and the header under build/
@@ -49,6 +49,7 @@ bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet ma
 	python3 bench/sweep.py build/sweep.svg
 	cc -O2 -Wall -Wextra -Werror bench/idle_poll.c -o build/idle_poll -Iinclude -Lbuild/lib -lferrule
 	LD_LIBRARY_PATH=build/lib build/idle_poll
+	python3 bench/cost.py
 
 install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 	@if command -v cargo >/dev/null || [ ! -e build/lib/libferrule.so.1 ]; then $(MAKE) --no-print-directory all; fi
@@ -59,6 +60,9 @@ uninstall: ## Remove what install put there
 
 header: ## Regenerate include/ferrule.h from the sources
 	$(HEADER) >include/ferrule.h.new && mv include/ferrule.h.new include/ferrule.h
+
+bindings: ## Regenerate the Rust types of rdma-core's headers; needs bindgen
+	scripts/generate_bindings.sh >bindings.new && mv bindings.new src/device/verbs/bindings.rs
 
 clean: ## Remove build/ and Cargo's output
 	rm -rf build

@@ -16,6 +16,8 @@ PLUGINS = LIBRARIES / "ferrule/openmpi"
 CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
 STRICT = ["-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 WITH_FERRULE = [f"-I{ROOT}/include", f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lferrule"]
+MESSAGE_CASES = ["sizes", "datatypes", "collectives", "many_to_one", "buffered_send_at_the_end"]
+WINDOW_CASES = ["created", "allocated", "dynamic", "counters", "sleeping_targets"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("FERRULE_", "OMPI_MCA_"))}
 ENVIRONMENT |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
 
@@ -43,6 +45,7 @@ def build(name, *arguments, compiler="cc"):
     return PROGRAMS / name
 
 
+@functools.cache
 def harness():
     return build("harness", *sorted(TESTS.glob("abi/*.c")), *WITH_FERRULE)
 
@@ -56,6 +59,15 @@ def counters(text):
     """For each process, what it printed at verbose=2."""
     lines = re.findall(r"ferrule: counters of .*?: (.*)", text)
     return [{name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", line)} for line in lines]
+
+
+def total(found, name):
+    return sum(each[name] for each in found)
+
+
+def libraries(mpi):
+    """Both series have the same soname, so Debian's programs run under either."""
+    return ["-x", f"LD_LIBRARY_PATH={mpi.folder.parent / 'lib'}"] if mpi.name == "5.0" else []
 
 
 @dataclass(frozen=True)

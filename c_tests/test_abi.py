@@ -1,14 +1,18 @@
-"""The C harness. A case's traits: `root` needs root, `valgrind` also runs under it, `any_link` suits every link."""
+"""The C harness on one host.
+
+A case's traits: `root` needs root, `valgrind` also runs under it, `any_link` also runs between the two guests, and
+`rdma` runs only there.
+"""
 
 import os
 
 import pytest
 from support import harness, harness_cases, run
 
-NEED_ROOT = harness_cases("root")
+NEED_ROOT, NEED_RDMA = harness_cases("root"), harness_cases("rdma")
 
 
-@pytest.mark.parametrize("case", harness_cases())
+@pytest.mark.parametrize("case", [case for case in harness_cases() if case not in NEED_RDMA])
 def test_case(case):
     if case in NEED_ROOT and os.geteuid():
         pytest.skip("needs root")

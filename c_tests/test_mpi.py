@@ -3,15 +3,9 @@
 import shlex
 
 import pytest
-from support import PLUGINS, SERIES, TESTS, WITH_FERRULE, build, counters, run
+from support import MESSAGE_CASES, PLUGINS, SERIES, TESTS, WINDOW_CASES, WITH_FERRULE, build, counters, run, total
 
 MIB = 1 << 20
-MESSAGE_CASES = ["sizes", "datatypes", "collectives", "many_to_one", "buffered_send_at_the_end"]
-WINDOW_CASES = ["created", "allocated", "dynamic", "counters", "sleeping_targets"]
-
-
-def total(found, name):
-    return sum(each[name] for each in found)
 
 
 @pytest.mark.parametrize("ranks", [2, 5])

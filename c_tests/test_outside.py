@@ -5,12 +5,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from support import CACHE, counters, run
-
-
-def libraries(mpi):
-    """Both series have the same soname, so Debian's programs run under either."""
-    return ["-x", f"LD_LIBRARY_PATH={mpi.folder.parent / 'lib'}"] if mpi.name == "5.0" else []
+from support import CACHE, counters, libraries, run
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])

@@ -248,16 +248,24 @@ struct ferrule_descriptor_t;
 typedef struct ferrule_t ferrule_t;
 
 /**
+ * A peer. It is a number, not a pointer, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
+ */
+typedef uint64_t ferrule_endpoint_t;
+
+/**
+ * A piece of a fragment.
+ */
+typedef struct ferrule_segment_t {
+  void *address;
+  size_t length;
+} ferrule_segment_t;
+
+/**
  * A registration. It is plain bytes of a size that never changes, for the host to pass to peers by any means.
  */
 typedef struct ferrule_handle_t {
   uint8_t bytes[64];
 } ferrule_handle_t;
-
-/**
- * A peer. It is a number, not a pointer, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
- */
-typedef uint64_t ferrule_endpoint_t;
 
 /**
  * Says that a put, get or atomic has ended. With `FERRULE_OK` it is complete at the target and any result is in place.
@@ -325,14 +333,6 @@ typedef void (*ferrule_receive_fn)(void *context,
 typedef void (*ferrule_error_fn)(void *context, ferrule_endpoint_t endpoint, int status, const char *text);
 
 /**
- * A piece of a fragment.
- */
-typedef struct ferrule_segment_t {
-  void *address;
-  size_t length;
-} ferrule_segment_t;
-
-/**
  * Says that a send has ended. With `FERRULE_OK` the peer can get the bytes, whatever this process does next.
  *
  * Without `FERRULE_SEND_OWNERSHIP` the descriptor is the caller's again, to free or to send anew, even from here.
@@ -385,9 +385,54 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Gathers `count` local pieces, and writes them one after another from `remote_address` on. Otherwise as `ferrule_put`.
+ *
+ * Ownership: the list is copied. The pieces must stay unchanged until the operation has ended.
+ * Threads: the usual rule. Errors: as for `ferrule_put`.
+ */
+int ferrule_putv(struct ferrule_t *ferrule,
+                 ferrule_endpoint_t endpoint,
+                 const struct ferrule_segment_t *pieces,
+                 size_t count,
+                 uint64_t remote_address,
+                 const struct ferrule_handle_t *remote_handle,
+                 uint32_t flags,
+                 uint8_t order,
+                 ferrule_done_fn callback,
+                 void *context);
+
+/**
+ * Reads from `remote_address` on, and scatters the bytes over `count` local pieces. Otherwise as `ferrule_get`.
+ *
+ * Ownership: the list is copied. The pieces must be left alone until the operation has ended.
+ * Threads: the usual rule. Errors: as for `ferrule_put`.
+ */
+int ferrule_getv(struct ferrule_t *ferrule,
+                 ferrule_endpoint_t endpoint,
+                 const struct ferrule_segment_t *pieces,
+                 size_t count,
+                 uint64_t remote_address,
+                 const struct ferrule_handle_t *remote_handle,
+                 uint32_t flags,
+                 uint8_t order,
+                 ferrule_done_fn callback,
+                 void *context);
+
+/**
+ * For a host that intercepts munmap, mremap, madvise, brk and the like: these addresses are about to lose their pages.
+ *
+ * Setting `registration_cache=hooks` promises that every release is reported so. It lets registrations be cached
+ * where userfaultfd is forbidden.
+ *
+ * Ownership: nothing changes hands. Threads: any, at any time, also inside an allocator. Errors: none.
+ */
+void ferrule_memory_released(const void *base, size_t size);
+
+/**
  * Lets peers that are given the handle reach `size` bytes at `base`, in the ways that `access` names.
  *
- * They do so at any time, also while this process makes no calls. Registrations may overlap.
+ * They do so at any time, also while this process makes no calls. Registrations may overlap. Add peers on other
+ * hosts first: until then nothing is pinned, and memory that is not pinned is served by message, more slowly.
  *
  * Ownership: the memory must stay mapped, and writable if peers may write, until it is deregistered.
  * Threads: the usual rule. Errors: INVALID.
@@ -399,7 +444,8 @@ int ferrule_register_mem(struct ferrule_t *ferrule,
                          struct ferrule_handle_t *handle);
 
 /**
- * Ends a registration. Operations that peers start afterwards fail with OUT_OF_RANGE.
+ * Ends a registration. Operations that peers on this host start afterwards fail with OUT_OF_RANGE. One from another
+ * host may still reach the memory, for as long as that stays mapped and cached, or may end the connection.
  *
  * Ownership: the memory may be freed once the operations that peers started earlier have completed.
  * Threads: the usual rule. Errors: INVALID.
@@ -449,7 +495,8 @@ int ferrule_get(struct ferrule_t *ferrule,
 /**
  * Applies `op` and `operand` to the aligned word at `remote_address`. Otherwise as `ferrule_put`.
  *
- * It is atomic with respect to every other atomic of ferrule's on that word, and to the owner's CPU atomics.
+ * It is atomic with respect to every other atomic of ferrule's of that width on that word, from any process. The
+ * owner's own CPU atomics count among those only with `atomic_domain=cpu`, or with no peer on another host.
  *
  * Ownership: the handle is copied. Threads: the usual rule. Errors: as for `ferrule_put`.
  */
@@ -555,7 +602,7 @@ int ferrule_counter(struct ferrule_t *ferrule, const char *name, uint64_t *value
 int ferrule_dump(struct ferrule_t *ferrule, ferrule_endpoint_t endpoint, int fd);
 
 /**
- * This engine's address. It holds a secret: whoever has it, and runs as the same user, can connect.
+ * This engine's address. It holds a secret: whoever has it can connect (on this host, only as the same user).
  *
  * Ownership: the bytes last until `ferrule_finalize`. Threads: the usual rule. Errors: INVALID.
  */
@@ -565,6 +612,7 @@ int ferrule_address(struct ferrule_t *ferrule, struct ferrule_address_t *address
  * Turns `count` addresses, which may include the engine's own, into endpoints. Nothing is connected until first use.
  *
  * An address that fails gets `FERRULE_NO_ENDPOINT`; the others are still added, and the first error is returned.
+ * The first peer on each other host is probed, which takes `probe_ms` if RDMA does not lead there.
  * Adding a peer again gives the same endpoint and takes another reference.
  *
  * Ownership: the addresses are copied. Threads: the usual rule. Errors: INVALID, BAD_ADDRESS, UNREACHABLE.

@@ -73,14 +73,26 @@ fi
 if [[ $goal == check || $goal == test ]]; then
     need python3-venv python3 -c 'import ensurepip'
     need shellcheck command -v shellcheck
+    need librdmacm-dev cc -E -include rdma/rdma_cma.h -x c /dev/null
 fi
 if [[ $goal == test ]]; then
     need netpipe-openmpi command -v NPopenmpi
     need hpcc command -v hpcc
-    need valgrind command -v valgrind
     need g++ command -v g++
     need pkg-config command -v pkg-config
+    need libjemalloc2 compgen -G '/usr/lib/*/libjemalloc.so.2'
+fi
+if [[ $goal == test || $goal == bench ]]; then
+    need valgrind command -v valgrind
     need iproute2 command -v ip
+    need qemu-system-x86 command -v qemu-system-x86_64
+    need busybox-static dpkg -s busybox-static
+    need ibverbs-providers test -e /etc/libibverbs.d/rxe.driver
+    need librdmacm1 compgen -G '/usr/lib/*/librdmacm.so.1'
+    need libelf1 compgen -G '/usr/lib/*/libelf.so.1'
+    need cpio command -v cpio
+    need kmod command -v kmod
+    need xz-utils command -v xz
 fi
 if [[ $goal == bench ]]; then
     need mpich command -v mpirun.mpich
@@ -91,4 +103,4 @@ install_missing
 case $goal in check | test | bench) mkdir -p "$FERRULE_CACHE" ;; esac
 case $goal in check | test) install_python_tools ;; esac
 case $goal in test) install_mpi4py_tests ;; esac
-case $goal in test | bench) install_open_mpi_5 ;; esac
+case $goal in test | bench) install_open_mpi_5 && "$here/../c_tests/rig/prepare.sh" "$FERRULE_CACHE/rig" ;; esac

@@ -91,6 +91,35 @@ CASE(a_sleeping_target_is_served_in_the_background, 2, "valgrind") {
     finish();
 }
 
+CASE(lists_are_gathered_and_scattered, 2, "valgrind any_link") {
+    enum { SIZE = 90000 };
+    static char memory[SIZE], local[SIZE], packed[SIZE];
+    static const size_t lengths[] = {1, 0, 700, 30000, 8, 3, 3, 3, 3, 3, 3, 3, 3, 5000, 40000};
+    ferrule_segment_t pieces[COUNT(lengths)];
+    size_t total = 0;
+    for (size_t each = 0; each < COUNT(lengths); total += lengths[each++])
+        pieces[each] = (ferrule_segment_t){local + SIZE - total - lengths[each] - each, lengths[each]};
+    start(NULL);
+    share_window(memory, SIZE, FERRULE_ACCESS_ALL, windows);
+    struct window *there = &windows[!rank];
+    fill(packed, total, rank);
+    for (size_t each = 0, at = 0; each < COUNT(pieces); at += lengths[each++]) memcpy(pieces[each].address, packed + at, lengths[each]);
+    OK(ferrule_putv(engine, peers[!rank], pieces, COUNT(pieces), there->base + 1, &there->handle, 0, FERRULE_ORDER_ANY, NULL, NULL));
+    OK(ferrule_flush(engine, peers[!rank]));
+    barrier();
+    CHECK(holds(memory + 1, total, !rank) && !memory[0] && !memory[total + 1]);
+    memset(local, 0, SIZE);
+    OK(ferrule_getv(engine, peers[!rank], pieces, COUNT(pieces), there->base + 1, &there->handle, 0, FERRULE_ORDER_ANY, NULL, NULL));
+    OK(ferrule_getv(engine, peers[!rank], NULL, 0, there->base, &there->handle, 0, FERRULE_ORDER_ANY, NULL, NULL));
+    OK(ferrule_flush(engine, peers[!rank]));
+    for (size_t each = 0, at = 0; each < COUNT(pieces); at += lengths[each++]) CHECK(!memcmp(pieces[each].address, packed + at, lengths[each]));
+    GIVES(ferrule_putv(engine, peers[!rank], pieces, COUNT(pieces), there->base + SIZE - total + 1, &there->handle, 0, 0, NULL, NULL),
+          FERRULE_ERR_OUT_OF_RANGE);
+    GIVES(ferrule_putv(engine, peers[!rank], NULL, 1, there->base, &there->handle, 0, 0, NULL, NULL), FERRULE_ERR_INVALID);
+    CHECK(counter("puts") == 1 && counter("gets") == 2);
+    finish();
+}
+
 static void count_status(void *counts, ferrule_endpoint_t endpoint, int status) {
     CHECK(endpoint == peers[1]);
     ((unsigned *)counts)[-status]++;

@@ -116,6 +116,7 @@ pub struct LinkCounters {
     pub adapter_atomics: u64,
     pub pins: u64,
     pub pins_reused: u64,
+    pub connections_made: u64,
     pub pinned_bytes: u64,
     pub connections: u64,
 }

@@ -33,7 +33,7 @@ counters! {
     totals: fragments_sent, bytes_sent, fragments_received, bytes_received, fragments_backlogged, puts, gets, atomics,
         single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost;
     of_the_link: work_requests, send_completions, receive_completions, control_messages, ring_fragments,
-        fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, pinned_bytes, connections;
+        fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, pinned_bytes, connections;
     levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),
         registrations(transport) = transport.regions.len();
 }

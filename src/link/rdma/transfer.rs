@@ -51,6 +51,7 @@ pub struct Transfers {
 }
 
 impl Transfers {
+    #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.posted.is_empty()
     }

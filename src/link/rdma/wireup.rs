@@ -67,6 +67,7 @@ impl<D: Device> RdmaLink<D> {
         self.connections.resize_with(self.connections.len().max(peer + 1), || None);
         let connection = self.connections[peer].insert(Box::new(Connection::new(&self.site, peer, route, secret)));
         self.site.counters.connections += 1;
+        self.site.counters.connections_made += 1;
         connection.create_lines(&mut self.site, lines)?;
         Ok((connection, &mut self.site))
     }

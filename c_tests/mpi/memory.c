@@ -1,0 +1,170 @@
+/* Buffers that change under the registration cache. Rank 0 sends, and rank 1 checks every byte. */
+#include "job.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+enum { SIZE = 256 * KIB, WRITABLE = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
+
+static char *map(void *at, size_t size, int flags) { return mmap(at, size, WRITABLE, PRIVATE | flags, -1, 0); }
+
+/* Both ranks do the same to their buffers, so a stale source and a stale destination both show. */
+static void pass_with_tag(char *buffer, size_t size, unsigned seed, int tag) {
+    if (!rank) MPI_Send(fill(buffer, size, seed), size, MPI_BYTE, 1, tag, WORLD);
+    else MPI_Recv(buffer, size, MPI_BYTE, 0, tag, WORLD, MPI_STATUS_IGNORE);
+    CHECK(holds(buffer, size, seed));
+}
+
+static void pass(char *buffer, size_t size) {
+    static unsigned serial;
+    pass_with_tag(buffer, size, ++serial, 0);
+}
+
+static void reused(void) {
+    char *buffer = map(NULL, SIZE, 0);
+    for (int step = 0; step < 10; step++) pass(buffer, SIZE);
+}
+
+static void released(void) {
+    char *buffer = map(NULL, 2 * SIZE, 0), *other = buffer + SIZE;
+    pass(buffer, SIZE);
+    CHECK(!madvise(buffer + 8 * KIB, 4 * KIB, MADV_DONTNEED));
+    pass(buffer, SIZE);
+    CHECK(!munmap(buffer, SIZE) && map(buffer, SIZE, MAP_FIXED) == buffer);
+    pass(buffer, SIZE);
+    CHECK(map(buffer, SIZE, MAP_FIXED) == buffer);
+    pass(buffer, SIZE);
+    CHECK(mremap(buffer, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, other) == other && map(buffer, SIZE, MAP_FIXED) == buffer);
+    pass(buffer, SIZE);
+    pass(other, SIZE);
+    CHECK(!munmap(buffer, SIZE));
+    for (int step = 0; step < 2; step++) {
+        int segment = shmget(IPC_PRIVATE, SIZE, 0600);
+        CHECK(shmat(segment, buffer, SHM_REMAP) == buffer && !shmctl(segment, IPC_RMID, NULL));
+        pass(buffer, SIZE);
+        CHECK(!shmdt(buffer));
+    }
+    char *heap = NULL;
+    for (size_t size = SIZE; size <= 4 * SIZE; size *= 2) pass(heap = realloc(heap, size), size);
+    free(heap);
+    pass(malloc(SIZE), SIZE);
+}
+
+/* No library's hook sees these. */
+static long raw(long number, long a, long b, long c, long d, long e, long f) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    __asm__ volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9) : "rcx", "r11", "memory");
+    return number;
+}
+
+static void released_by_raw_calls(void) {
+    char *buffer = map(NULL, SIZE, 0);
+    long at = (long)buffer;
+    pass(buffer, SIZE);
+    CHECK(!raw(SYS_madvise, at, SIZE, MADV_DONTNEED, 0, 0, 0));
+    pass(buffer, SIZE);
+    CHECK(!raw(SYS_munmap, at, SIZE, 0, 0, 0, 0) && raw(SYS_mmap, at, SIZE, WRITABLE, PRIVATE | MAP_FIXED, -1, 0) == at);
+    pass(buffer, SIZE);
+    /* The top of the heap goes and comes back, behind malloc's back. */
+    char *top = sbrk(SIZE + 8 * KIB);
+    long end = (long)sbrk(0);
+    pass(top + 4 * KIB, SIZE);
+    CHECK(sbrk(0) == (void *)end && raw(SYS_brk, (long)top, 0, 0, 0, 0, 0) == (long)top && raw(SYS_brk, end, 0, 0, 0, 0, 0) == end);
+    pass(top + 4 * KIB, SIZE);
+}
+
+static void released_while_a_part_is_in_flight(void) {
+    char *buffer = map(NULL, 2 * SIZE, 0);
+    MPI_Request request;
+    pass(buffer, 2 * SIZE);
+    if (!rank) MPI_Isend(fill(buffer, SIZE, 5), SIZE, MPI_BYTE, 1, 1, WORLD, &request);
+    CHECK(!munmap(buffer + SIZE, SIZE) && map(buffer + SIZE, SIZE, MAP_FIXED));
+    MPI_Barrier(WORLD);
+    if (rank) MPI_Irecv(buffer, SIZE, MPI_BYTE, 0, 1, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(holds(buffer, SIZE, 5));
+    pass(buffer, 2 * SIZE);
+}
+
+static void read_only(void) {
+    char *buffer = map(NULL, SIZE, 0);
+    for (unsigned step = 0; step < 2; step++) {
+        /* At first these are the kernel's shared page of zeros. */
+        CHECK(!mprotect(buffer, SIZE, PROT_READ));
+        char *in = memset(malloc(SIZE), 1, SIZE);
+        MPI_Sendrecv(buffer, SIZE, MPI_BYTE, !rank, 2, in, SIZE, MPI_BYTE, !rank, 2, WORLD, MPI_STATUS_IGNORE);
+        CHECK(!memcmp(in, buffer, SIZE) && !mprotect(buffer, SIZE, WRITABLE));
+        fill(buffer, SIZE, 3);
+    }
+}
+
+static void forked(void) {
+    char *block = fill(malloc(SIZE / 4 + 200), SIZE / 4 + 200, 1), *buffer = block + 100;
+    int status, gate[2];
+    pass(buffer, SIZE / 4);
+    CHECK(!pipe(gate));
+    pid_t child = fork();
+    if (!child) _exit(read(gate[0], &status, 1) != 1 || !holds(block, 100, 1));
+    pass(buffer, SIZE / 4);
+    CHECK(write(gate[1], "", 1) == 1 && waitpid(child, &status, 0) == child && !status);
+    CHECK(!system("true") && !pclose(popen("true", "r")));
+    pass(buffer, SIZE / 4);
+}
+
+/* One thread's munmap frees the very addresses that another's mmap gets and sends. */
+static void *map_pass_and_unmap(void *tag) {
+    for (unsigned step = 0; step < 30; step++) {
+        char *buffer = map(NULL, 32 * KIB, 0);
+        pass_with_tag(buffer, 32 * KIB, step * 8 + (uintptr_t)tag, (uintptr_t)tag);
+        CHECK(!munmap(buffer, 32 * KIB));
+        free(memset(malloc(MIB + step), 0, 8 * KIB));
+    }
+    return NULL;
+}
+
+static void threads(void) {
+    pthread_t all[4];
+    for (uintptr_t each = 0; each < COUNT(all); each++) pthread_create(&all[each], NULL, map_pass_and_unmap, (void *)each + 1);
+    for (size_t each = 0; each < COUNT(all); each++) pthread_join(all[each], NULL);
+}
+
+/* Checks a word in each page, as the guests are slow. */
+static void mark(uint64_t *words, size_t size, uint64_t seed, bool check) {
+    for (size_t at = 0; at < size / 8; at += 511) {
+        if (check) EQUAL(words[at], at + seed);
+        words[at] = at + seed;
+    }
+}
+
+static void larger_than_may_be_pinned(void) {
+    enum { HUGE = 256 * MIB, PART = 16 * MIB };
+    uint64_t *words = (uint64_t *)map(NULL, HUGE, 0), *end = words + (HUGE - PART) / 8, old;
+    MPI_Win window;
+    if (!rank) mark(words, HUGE, 1, false), MPI_Send(words, HUGE, MPI_BYTE, 1, 0, WORLD);
+    else MPI_Recv(words, HUGE, MPI_BYTE, 0, 0, WORLD, MPI_STATUS_IGNORE), mark(words, HUGE, 1, true);
+    MPI_Win_create(words, HUGE, 1, MPI_INFO_NULL, WORLD, &window);
+    if (!rank) {
+        mark(words, PART, 2, false);
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 1, 0, window);
+        MPI_Put(words, PART, MPI_BYTE, 1, HUGE - PART, PART, MPI_BYTE, window);
+        MPI_Win_flush(1, window);
+        MPI_Get(end, PART, MPI_BYTE, 1, HUGE - PART, PART, MPI_BYTE, window);
+        MPI_Fetch_and_op(&(uint64_t){0}, &old, MPI_UINT64_T, 1, 511 * 8, MPI_SUM, window);
+        MPI_Win_unlock(1, window);
+        EQUAL(old, 512);
+    }
+    MPI_Win_free(&window);
+    mark(end, PART, 2, true);
+}
+
+int main(int, char **names) {
+    static const struct test_case cases[] = {
+        NAMED(reused),    NAMED(released), NAMED(released_by_raw_calls), NAMED(released_while_a_part_is_in_flight),
+        NAMED(read_only), NAMED(forked),   NAMED(threads),               NAMED(larger_than_may_be_pinned),
+    };
+    return run_cases(names, cases, COUNT(cases));
+}

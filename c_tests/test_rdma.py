@@ -1,0 +1,215 @@
+"""Real verbs, on Soft-RoCE (rxe) and software iWARP (siw) between two guests."""
+
+import json
+import re
+
+import pytest
+from support import MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
+from two_hosts import TwoHosts
+
+MIB = 1 << 20
+OLD, NEW = SERIES
+CACHE_CASES = ["reused", "released", "released_while_a_part_is_in_flight", "read_only", "forked", "threads"]
+NOWHERE = "tc qdisc replace dev {} root netem loss 100%"
+# Someone else's files are readable, as the checkout may be in root's home.
+AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--securebits=+no_setuid_fixup"]
+AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
+
+only_rxe = pytest.mark.parametrize("rig", ["rxe"], indirect=True)
+on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
+
+
+@pytest.fixture(scope="module")
+def rig(request):
+    with TwoHosts(request.param) as hosts:
+        yield hosts
+
+
+def said(done):
+    """ferrule's lines, apart from what verbose adds."""
+    return re.findall(r"^ferrule: (?!counters of|rank \d+ to rank)(.*)", done.stderr, re.MULTILINE)
+
+
+def paths(done):
+    return sorted(re.findall(r"rank \d+ to rank \d+: (?:process .*?: )?(.*)", done.stderr))
+
+
+def carried(rig, mpi, ranks, program, *cases, **options):
+    """Runs a job that must go over RDMA without a word, and returns it."""
+    done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
+    assert len(done.counters) == ranks and total(done.counters, "work_requests") and not said(done), done.stderr
+    return done
+
+
+@on_both
+def test_the_device_and_the_kernels_watcher(rig):
+    built = run("cargo", "test", "--locked", "--lib", "--no-run", "--message-format=json", cwd=ROOT, limit=280).stdout
+    program = [path for line in built.splitlines() if (path := json.loads(line).get("executable"))][-1]
+    assert "2 passed" in rig.run(program, "an_adapter_conforms", "the_kernel_reports").stdout
+
+
+@on_both
+@pytest.mark.parametrize("case", harness_cases("any_link") + harness_cases("rdma"))
+def test_harness(rig, case):
+    assert rig.run(harness(), case, "rsh", "b").stderr == ""
+
+
+@on_both
+def test_messages_with_two_ranks_a_host(rig, mpi):
+    done = carried(rig, mpi, 4, "messages", *MESSAGE_CASES)
+    assert total(done.counters, "rdma_bytes") > 100 * MIB and total(done.counters, "ring_fragments")
+    protocol = {"rxe": "RoCE v2 from rxe0:1 GID 1", "siw": "iWARP from siw0:1"}[rig.device]
+    assert [sum(path.startswith(way) for path in paths(done)) for way in (protocol, "shared memory")] == [8, 4]
+
+
+@on_both
+def test_windows_with_two_ranks_a_host(rig, mpi):
+    found = carried(rig, mpi, 4, "windows", *WINDOW_CASES).counters
+    assert all(each["rdma_bytes"] for each in found) and total(found, "atomics") and not total(found, "adapter_atomics")
+
+
+@only_rxe
+@pytest.mark.parametrize(("mpi", "ranks", "single"), [(OLD, 4, 1), (NEW, 2, 1), (NEW, 4, 0)], ids=["4.1", "5.0", "locked"])
+def test_windows_with_the_adapters_atomics(rig, mpi, ranks, single):
+    options = {"btl_ferrule_if_include": "rxe0", "osc_rdma_acc_single_intrinsic": single}
+    assert total(carried(rig, mpi, ranks, "windows", *WINDOW_CASES[3:], **options).counters, "adapter_atomics") > 40
+
+
+@on_both
+def test_netpipe_integrity(rig, mpi):
+    done = rig.mpirun(mpi, 2, *libraries(mpi), "NPopenmpi", "-i", "-n", 2, "-u", 1 << 20)
+    assert done.stderr.count("Integrity check passed") > 30 and "failed" not in done.stderr
+    assert all(each["rdma_bytes"] > MIB and each["pins_reused"] for each in done.counters) and done.counters
+
+
+@on_both
+def test_eight_threads_make_first_contact_and_100_000_sends_stay_in_order(rig):
+    mpi = NEW if rig.device == "rxe" else OLD
+    found = carried(rig, mpi, 2, "messages", "threads", "flood", mpi_add_procs_cutoff=0).counters
+    assert total(found, "fragments_received") > 200_000 and total(found, "fragments_coalesced")
+
+
+@on_both
+@pytest.mark.parametrize("queues", ["P,128,1:P,4k,2", "S,128,2:S,4k,1"], ids=["own", "shared"])
+def test_8_ranks_with_tiny_queues_flood_a_sleeper_and_each_other(rig, queues):
+    mpi = NEW if (rig.device == "rxe") == queues.startswith("P") else OLD
+    options = {"btl_ferrule_receive_queues": queues, "btl_ferrule_memory_budget": "256k", "mpi_add_procs_cutoff": 0}
+    carried(rig, mpi, 8, "messages", "many_to_one", "collectives", **options)
+
+
+@only_rxe
+def test_only_the_peers_in_use_are_connected(rig):
+    found = carried(rig, OLD, 8, "messages", "datatypes", btl_ferrule_registration_budget=0).counters
+    assert all(each["connections_made"] == 2 and each["pinned_bytes"] < 4 * MIB for each in found)
+
+
+@on_both
+def test_the_cache_never_goes_stale(rig):
+    mpi = NEW if rig.device == "rxe" else OLD
+    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls").counters
+    assert all(each["pins_reused"] >= 9 for each in found)
+
+
+@only_rxe
+def test_the_cache_with_open_mpis_hooks(rig, mpi):
+    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, btl_ferrule_registration_cache="hooks").counters
+    assert all(each["pins_reused"] >= 9 for each in found)
+
+
+@only_rxe
+def test_without_hooks_or_userfaultfd_nothing_is_cached(rig):
+    options = {"btl_ferrule_registration_cache": "hooks", "memory": "^patcher"}
+    assert not total(carried(rig, OLD, 2, "memory", "reused", "released", **options).counters, "pins_reused")
+
+
+@only_rxe
+def test_the_cache_with_another_allocator(rig):
+    done = rig.mpirun(NEW, 2, "-x", "LD_PRELOAD=libjemalloc.so.2", NEW.program("memory"), "threads", "released")
+    assert total(done.counters, "rdma_bytes") and "LD_PRELOAD" not in done.stderr
+
+
+def with_memlock(rig, mpi, kib, *arguments, **options):
+    limited = ["prlimit", f"--memlock={kib << 10}", *AS_NOBODY]
+    return rig.mpirun(mpi, 2, *limited, *arguments, **options)
+
+
+@only_rxe
+@pytest.mark.parametrize(("mpi", "kib"), [(NEW, 8192), (OLD, 65536)], ids=["8192", "65536"])
+def test_256_mib_under_a_small_memlock_limit(rig, mpi, kib):
+    done = with_memlock(rig, mpi, kib, mpi.program("memory"), "reused", "larger_than_may_be_pinned", limit=240)
+    assert not said(done) and total(done.counters, "requests_served") and total(done.counters, "pins_reused")
+
+
+@only_rxe
+def test_a_memlock_limit_too_small_to_start_is_named(rig):
+    done = with_memlock(rig, OLD, 64, OLD.program("messages"), "collectives", btl="self,tcp,ferrule", btl_tcp_if_include="ctl")
+    assert len(said(done)) == 2, "each host speaks for itself"
+    assert all("only 64 KiB of memory may be locked; raise `ulimit -l`" in line for line in said(done))
+
+
+@on_both
+def test_ports_that_lead_nowhere_leave_the_job_to_tcp_with_one_warning(rig):
+    mpi, options = NEW if rig.device == "rxe" else OLD, {"btl": "self,tcp,ferrule", "btl_tcp_if_include": "ctl"}
+    with rig.rewired(f"{NOWHERE.format('r0')}; {NOWHERE.format('r1')}", ""):
+        done = rig.mpirun(mpi, 4, mpi.program("messages"), "collectives", btl_ferrule_probe_ms=1500, **options)
+    (warning,) = said(done)
+    assert all(word in warning for word in ["a has", "b has", f"{rig.device}1:1", "(198.51.100.2)", "Check the cables"])
+    assert warning.endswith("TCP is used instead") and not total(done.counters, "work_requests")
+
+
+# What each guest does to its rails, and the address on b that must be chosen.
+WIRINGS = {
+    "an unconnected port": (NOWHERE.format("r0"), "", "198.51.100.2"),
+    "a port that is down": ("", "ip link set r0 down", "198.51.100.2"),
+    "swapped names and different MTUs": ("", "rails=(r1 r0); ip link set r0 mtu 1500", "192.0.2.2"),
+    "tables in another order": (
+        "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0; ip address add 192.0.2.1/25 dev r0",
+        "ip address add 203.0.113.129/30 dev r0",
+        "192.0.2.2",
+    ),
+    "routed subnets": (
+        *2
+        * [
+            "rails=(r0); ip address flush dev r0 scope global; ip address add 203.0.113.$((N * 64 + 1))/26 dev r0;"
+            "ip route add 203.0.113.0/24 via 203.0.113.$((193 - N * 64)) dev r0 onlink"
+        ],
+        "203.0.113.129",
+    ),
+    "two ports in one subnet": (
+        *2 * ["ip address flush dev r1 scope global; ip address add 192.0.2.$((N + 10))/25 dev r1"],
+        "192.0.2.",
+    ),
+}
+
+
+@on_both
+@pytest.mark.parametrize("wiring", WIRINGS)
+def test_the_route_is_found_with_no_settings(rig, wiring):
+    on_a, on_b, address = WIRINGS[wiring]
+    with rig.rewired(on_a, on_b):
+        done = rig.run("env", "FERRULE_VERBOSE=1", harness(), "every_size_between_all_ranks_and_to_self", "rsh", "b")
+    assert re.search(rf"on a reaches process \d+ on b: .* to {address}", done.stderr), done.stderr
+
+
+@only_rxe
+def test_set_up_and_traffic_survive_loss(rig):
+    with rig.rewired("rails=(r0); tc qdisc replace dev r0 root netem loss 3%"):
+        settings = ["env", "FERRULE_IB_TIMEOUT=14", "FERRULE_MTU=4k"]
+        rig.run(*settings, harness(), "a_callback_may_send_and_poll_but_not_block", "rsh", "b", *settings)
+
+
+@on_both
+def test_packet_settings_reach_the_wire(rig):
+    settings = ["env", "FERRULE_TRAFFIC_CLASS=96", "FERRULE_SERVICE_LEVEL=3", "FERRULE_PKEY=0xffff"]
+    # Only packets with that type of service land in the first band.
+    bands = "tc qdisc replace dev r0 root handle 1: prio bands 3 priomap" + " 2" * 16
+    with rig.rewired(f"{bands}; tc filter add dev r0 parent 1: protocol ip u32 match ip tos 96 0xfc flowid 1:1"):
+        rig.run(*settings, harness(), "a_callback_may_send_and_poll_but_not_block", "rsh", "b", *settings)
+        counts = rig.run("tc", "-s", "class", "show", "dev", "r0").stdout
+    assert int(re.search(r"class prio 1:1 .*?(\d+) pkt", counts, re.DOTALL)[1]) > 100
+
+
+@only_rxe
+def test_a_partition_that_no_port_is_in_is_named(rig):
+    done = rig.mpirun(NEW, 2, NEW.program("messages"), "collectives", btl_ferrule_pkey=5, check=False)
+    assert done.returncode and "rxe0:1: it is not in the partition that pkey names" in said(done)[0]
