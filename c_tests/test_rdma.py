@@ -129,8 +129,7 @@ def test_the_cache_with_another_allocator(rig):
 
 
 def with_memlock(rig, mpi, kib, *arguments, **options):
-    limited = ["prlimit", f"--memlock={kib << 10}", *AS_NOBODY]
-    return rig.mpirun(mpi, 2, *limited, *arguments, **options)
+    return rig.mpirun(mpi, 2, *arguments, prefix=["prlimit", f"--memlock={kib << 10}", *AS_NOBODY], **options)
 
 
 @only_rxe

@@ -98,11 +98,14 @@ class TwoHosts:
             self.run("bash", "-c", both, "-", "", "")
 
     def mpirun(self, mpi, ranks, *arguments, limit=120, check=True, prefix=(), **parameters):
-        """Even ranks run on a, and odd ones on b. Each prints its counters."""
+        """Even ranks run on a, and odd ones on b. Each prints its counters. The prefix starts the launcher on both."""
+        script = self.folder / "agent"
+        script.write_text(f'#!/bin/bash\ncommand=${{*:2}}\nexec rsh "$1" {shlex.join(prefix)} sh -c "${{command@Q}}"\n')
+        script.chmod(0o755)
         option = "--mca" if mpi.name == "4.1" else "--prtemca"
         agent = "plm_rsh_agent" if mpi.name == "4.1" else "plm_ssh_agent"
         hosts = ["--host", f"a:{ranks // 2},b:{ranks // 2}", "--map-by", "node"]
-        hosts += [option, agent, "/run/rig/rsh", option, "oob_tcp_if_include", "ctl"]
+        hosts += [option, agent, "/run/rig/agent" if prefix else "/run/rig/rsh", option, "oob_tcp_if_include", "ctl"]
         parameters = {"mpi_yield_when_idle": 1, "btl_ferrule_verbose": 2, "osc": "rdma,sm"} | parameters
         done = self.run(*prefix, *mpi.command(ranks, *hosts, *arguments, **parameters), limit=limit, check=check)
         done.counters = counters(done.stderr)

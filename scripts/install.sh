@@ -9,7 +9,7 @@ release=${CARGO_TARGET_DIR:-target}/release
 plugins=lib/ferrule/openmpi
 
 if [[ $1 == uninstall ]]; then
-    rm -f "$root"/{lib/libferrule.{so,so.1,a},"$plugins"/mca_btl_ferrule.so,include/ferrule.h,lib/pkgconfig/ferrule.pc}
+    rm -f "$root"/{lib/libferrule.{so,so.1,a},"$plugins"/mca_{btl,mtl}_ferrule.so,include/ferrule.h,lib/pkgconfig/ferrule.pc}
     for folder in "$root/$plugins" "$root/lib/ferrule"; do
         [[ ! -d $folder ]] || rmdir --ignore-fail-on-non-empty "$folder"
     done
@@ -23,7 +23,7 @@ install -C -m 755 "$release/libferrule.so" "$root/lib/libferrule.so.1"
 install -C -m 644 "$release/libferrule.a" "$root/lib/"
 install -C -m 644 include/ferrule.h "$root/include/"
 ln -sfn libferrule.so.1 "$root/lib/libferrule.so"
-ln -sfn ../../libferrule.so.1 "$root/$plugins/mca_btl_ferrule.so"
+for kind in btl mtl; do ln -sfn ../../libferrule.so.1 "$root/$plugins/mca_${kind}_ferrule.so"; done
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 {
     printf '%s\n' "$prefix" | sed 's/[ #\\"'\'']/\\&/g; s/^/prefix=/'

@@ -1,6 +1,6 @@
 //! ferrule moves bytes between processes, for C programs and for unmodified Open MPI.
 //!
-//! The layers, each importing only those after it: `ompi`, `ffi`, `transport`, `link`, `memory`, `device`, `base`.
+//! The layers, each importing only those after it: `ompi`, `ffi`, `engine`, `tagged`, `transport`, `link`, `memory`, `device`, `base`.
 //! docs/architecture.md explains them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
@@ -10,6 +10,8 @@ compile_error!("ferrule needs 64-bit little-endian Linux");
 mod base;
 /// cbindgen:ignore
 mod device;
+/// cbindgen:ignore
+mod engine;
 pub mod ffi;
 /// cbindgen:ignore
 mod link;
@@ -17,5 +19,7 @@ mod link;
 mod memory;
 /// cbindgen:ignore
 mod ompi;
+/// cbindgen:ignore
+mod tagged;
 /// cbindgen:ignore
 mod transport;

@@ -24,9 +24,11 @@ pub enum Status {
     InCallback = -14,
     TimedOut = -15,
     Internal = -16,
+    Truncated = -17,
+    Cancelled = -18,
 }
 
-const TEXTS: [(Status, &CStr); 17] = [
+const TEXTS: [(Status, &CStr); 19] = [
     (Status::Ok, c"success"),
     (Status::Invalid, c"invalid argument"),
     (Status::Busy, c"no room at the moment; nothing was sent"),
@@ -44,6 +46,8 @@ const TEXTS: [(Status, &CStr); 17] = [
     (Status::InCallback, c"not allowed inside a callback"),
     (Status::TimedOut, c"the peer did not take the data in time"),
     (Status::Internal, c"internal error in ferrule"),
+    (Status::Truncated, c"the message was longer than the buffer"),
+    (Status::Cancelled, c"the receive was cancelled"),
 ];
 
 impl Status {

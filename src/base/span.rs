@@ -137,6 +137,24 @@ impl Span {
         bytes
     }
 
+    /// Lets `reader` use these items as a source. It must not keep the span.
+    #[inline(always)]
+    pub fn lend<Item: Into<u64>, T>(items: &[Item], reader: impl FnOnce(Span) -> T) -> T {
+        reader(Self { start: items.as_ptr().cast_mut().cast(), len: size_of_val(items) })
+    }
+
+    #[inline(always)]
+    pub fn copy_to(self, bytes: &mut [u8]) {
+        Self { start: bytes.as_mut_ptr(), len: bytes.len() }.append(self);
+    }
+
+    pub fn push_onto(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        Self { start: bytes.spare_capacity_mut().as_mut_ptr().cast(), len: self.len }.append(self);
+        // SAFETY: that many more bytes have just been written.
+        unsafe { bytes.set_len(bytes.len() + self.len) };
+    }
+
     pub fn to_vec(self) -> Vec<u8> {
         Self::filled(self.len, |room| _ = room.append(self))
     }

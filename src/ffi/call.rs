@@ -4,7 +4,7 @@ use super::shared::Member;
 use super::status::remember;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
-use crate::transport::Engine;
+use crate::engine::{Engine};
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
@@ -121,5 +121,28 @@ pub(super) fn checked_flags(flags: u32, known: u32) -> Result<u32> {
     match flags & !known {
         0 => Ok(flags),
         unknown => Err(Status::Invalid.because(format!("flags {unknown:#x} mean nothing in this call"))),
+    }
+}
+
+/// A caller's struct that begins with its size, and so may be shorter or longer than ours.
+pub(super) struct Growable<T>(Span, std::marker::PhantomData<T>);
+
+impl<T> Growable<T> {
+    /// # Safety
+    /// `pointer` must be NULL, or valid for as many bytes as it says until the result has been used.
+    pub unsafe fn at(pointer: *mut T, name: &str) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let room = unsafe { Span::new(pointer.cast(), required(pointer, name)?.cast::<usize>().read().min(size_of::<T>())) };
+        if room.len() < size_of::<usize>() {
+            return Err(Status::Invalid.because(format!("set `{name}->size` to the size of its struct")));
+        }
+        Ok(Self(room, std::marker::PhantomData))
+    }
+
+    /// `value` is told how many of its bytes fit.
+    pub fn write(self, value: impl FnOnce(usize) -> T) {
+        let value = value(self.0.len());
+        // SAFETY: the room is no longer than the value.
+        self.0.append(unsafe { Span::new((&raw const value).cast(), self.0.len()) });
     }
 }

@@ -11,7 +11,9 @@ pub mod one_sided;
 pub mod open;
 pub mod peers;
 pub mod progress;
+pub mod requests;
 pub mod send;
 /// cbindgen:ignore
 pub(crate) mod shared;
 pub mod status;
+pub mod tagged;

@@ -1,13 +1,12 @@
 //! Opening and closing, and what an open engine says about itself.
 
 use super::call::{
-    FERRULE_ALL_ENDPOINTS, FERRULE_TAG_COUNT, call, ferrule_endpoint_t, ferrule_t, refuse_in_callback, required,
+    FERRULE_ALL_ENDPOINTS, FERRULE_TAG_COUNT, Growable, call, ferrule_endpoint_t, ferrule_t, refuse_in_callback, required,
 };
 use super::shared::{Member, contain};
 use super::status::remember;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
-use crate::base::span::Span;
 use crate::transport::{COUNTER_NAMES, Endpoint};
 use std::ffi::{CStr, c_char, c_int};
 use std::fs::File;
@@ -25,6 +24,8 @@ pub const FERRULE_CAN_GET: u32 = 4;
 pub const FERRULE_CAN_ATOMICS: u32 = 8;
 /// One-sided operations complete while their target makes no calls.
 pub const FERRULE_CAN_PASSIVE_TARGET: u32 = 16;
+/// It has the `ferrule_tagged_` calls.
+pub const FERRULE_CAN_TAGGED: u32 = 32;
 
 /// What an engine can do.
 #[repr(C)]
@@ -71,7 +72,8 @@ pub unsafe extern "C" fn ferrule_open(settings: *const c_char, ferrule: *mut *mu
 
 /// Finishes this user's queued work, runs its remaining completion callbacks, and closes its handle.
 ///
-/// Fragments that arrive for its tags from now on are dropped, and its registrations end. It gives up on a peer that
+/// Fragments that arrive for its tags from now on are dropped, and its registrations and requests end.
+/// It gives up on a peer that
 /// takes nothing for `linger_ms`. The last user out frees everything, descriptors still held included.
 ///
 /// Ownership: the handle is gone afterwards, whatever the result, except after IN_CALLBACK.
@@ -98,12 +100,7 @@ pub unsafe extern "C" fn ferrule_limits(ferrule: *mut ferrule_t, limits: *mut fe
     // SAFETY: the pointers are NULL or valid, and no more is written than the caller's `size`.
     unsafe {
         call(ferrule, |ferrule, engine| {
-            let out = required(limits, "limits")?;
-            let size = out.cast::<usize>().read().min(size_of::<ferrule_limits_t>());
-            if size < size_of::<usize>() {
-                return Err(Status::Invalid.because("set `limits->size` to sizeof(ferrule_limits_t)"));
-            }
-            let filled = ferrule_limits_t {
+            Growable::at(limits, "limits")?.write(|size| ferrule_limits_t {
                 size,
                 eager_limit: engine.settings.size(Key::EagerLimit),
                 max_send_size: ferrule.max_send_size,
@@ -114,9 +111,8 @@ pub unsafe extern "C" fn ferrule_limits(ferrule: *mut ferrule_t, limits: *mut fe
                     | FERRULE_CAN_PUT
                     | FERRULE_CAN_GET
                     | FERRULE_CAN_ATOMICS
-                    | FERRULE_CAN_PASSIVE_TARGET,
-            };
-            Span::new(out.as_ptr().cast(), size).append(Span::new((&raw const filled).cast(), size));
+                    | FERRULE_CAN_PASSIVE_TARGET | FERRULE_CAN_TAGGED,
+            });
             Ok(())
         })
     }

@@ -2,8 +2,8 @@
 
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{KEYS, Key, Settings};
-use crate::base::span::Span;
-use crate::transport::{Endpoint, Engine, Service, User};
+use crate::engine::{Engine, Service};
+use crate::transport::User;
 use parking_lot::Mutex;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,6 +16,8 @@ struct Shared {
     epoch: u32,
     users: usize,
     admitted: u32,
+    /// The highest of any user.
+    verbose: u64,
 }
 
 static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
@@ -64,10 +66,11 @@ impl Member {
                 // SAFETY: the caller's promise.
                 let (engine, service) = unsafe { Engine::open(settings) }?;
                 SOCKETS.iter().zip(engine.sockets).for_each(|(slot, socket)| slot.store(socket, Relaxed));
-                slot.insert(Shared { engine, _service: service, epoch, users: 0, admitted: 0 })
+                slot.insert(Shared { engine, _service: service, epoch, users: 0, admitted: 0, verbose })
             }
         };
-        (shared.users, shared.admitted) = (shared.users + 1, shared.admitted.wrapping_add(1));
+        (shared.users, shared.admitted) = (shared.users + 1, shared.admitted % User::LAST + 1);
+        shared.verbose = shared.verbose.max(verbose);
         Ok(Self { engine: shared.engine.clone(), user: User(shared.admitted), verbose, epoch })
     }
 
@@ -87,26 +90,24 @@ impl Member {
         }
     }
 
-    /// See `Transport::send_quickly`. Whatever makes it decline, the ordinary way of sending then reports.
+    /// For a quick way that may decline. Whatever makes it, the ordinary way then reports.
     #[inline(always)]
-    pub fn send_quickly(&self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
-        self.epoch == EPOCH.load(Relaxed) && contain_panic(|| self.engine.send_quickly(to, tag, parts)).unwrap_or(false)
+    pub fn attempt(&self, action: impl FnOnce(&Engine) -> bool) -> bool {
+        self.epoch == EPOCH.load(Relaxed) && contain_panic(#[inline(always)] || action(&self.engine)).unwrap_or(false)
     }
 
     /// Drains the user's work and gives up its share. No other call may follow.
     pub fn leave(&self) -> Result<()> {
         self.run(|engine| {
             let outcome = engine.dismiss(self.user);
-            if self.verbose >= 2 {
-                tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
-            }
             let mut slot = SHARED.lock();
             let last = slot.take_if(|shared| {
                 shared.users -= 1;
                 shared.users == 0
             });
-            if last.is_none() {
-                return outcome;
+            let Some(last) = last else { return outcome };
+            if last.verbose >= 2 {
+                tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
             }
             let closed = engine.close();
             SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));

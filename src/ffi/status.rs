@@ -38,6 +38,10 @@ pub const FERRULE_ERR_IN_CALLBACK: c_int = -14;
 pub const FERRULE_ERR_TIMED_OUT: c_int = -15;
 /// A bug in ferrule, or the handle was opened before a fork. Every later call with the handle fails too.
 pub const FERRULE_ERR_INTERNAL: c_int = -16;
+/// A tagged message was longer than its receive's buffer, which holds the first bytes.
+pub const FERRULE_ERR_TRUNCATED: c_int = -17;
+/// A tagged receive was cancelled, and its buffer is untouched.
+pub const FERRULE_ERR_CANCELLED: c_int = -18;
 
 thread_local! {
     /// cbindgen:ignore

@@ -1,6 +1,7 @@
 //! Finding the running Open MPI, and declining one whose layouts are not known.
 
-use super::layout::{CLASS_SIZES, Class, Component, Convertor, Proc};
+use super::layout::{CLASS_SIZES, Class, Proc, ProcName};
+use super::layout::mtl::{Convert, Object};
 use super::modex::Modex;
 use crate::base::error::{Result, Status};
 use once_cell::sync::OnceCell;
@@ -13,7 +14,9 @@ pub enum Series {
 }
 
 type RegisterVariable = unsafe extern "C" fn(
-    *const Component,
+    *const c_char,
+    *const c_char,
+    *const c_char,
     *const c_char,
     *const c_char,
     c_int,
@@ -28,9 +31,9 @@ type RegisterVariable = unsafe extern "C" fn(
 pub struct Host {
     pub series: Series,
     pub triggers: *const c_void,
-    pub pack: unsafe extern "C" fn(*mut Convertor, *mut libc::iovec, *mut u32, *mut usize) -> i32,
+    pub pack: Convert,
     pub set_bit: unsafe extern "C" fn(*mut c_void, c_int) -> c_int,
-    pub own_proc: unsafe extern "C" fn() -> *const Proc,
+    own_proc: unsafe extern "C" fn() -> *const Proc,
     pub register_variable: RegisterVariable,
     pub variable_source: unsafe extern "C" fn(c_int, *mut c_void, *mut c_int, *mut c_void) -> c_int,
     pub find_variable: unsafe extern "C" fn(*const c_char, *mut c_int) -> c_int,
@@ -48,18 +51,22 @@ impl Host {
         HOST.get_or_init(Self::find).as_ref().map_err(Clone::clone)
     }
 
+    pub fn own_name(&self) -> ProcName {
+        // SAFETY: Open MPI always has a local process.
+        unsafe { (*(self.own_proc)()).name }
+    }
+
+    /// Such as "rank 0 to rank 1".
+    pub fn name_pair(&self, peer: ProcName) -> String {
+        let job = if peer.job == self.own_name().job { String::new() } else { format!(" of job {:#x}", peer.job) };
+        format!("rank {} to rank {}{job}", self.own_name().rank, peer.rank)
+    }
+
     fn find() -> Result<Self> {
         let symbols = Symbols::open();
         let version = symbols.version()?;
         let series = series_of(&version).ok_or_else(|| unsupported(format!("this is {version}")))?;
-        for (class, sizes) in CLASS_SIZES {
-            // SAFETY: the symbol is a class, whose layout is the same in every build.
-            let size = unsafe { (*symbols.find::<*const Class>(class)?).instance_size };
-            if !sizes[series as usize].contains(&size) {
-                let class = class.to_string_lossy();
-                return Err(unsupported(format!("in this {version}, {class} has size {size}, as in a debug build")));
-            }
-        }
+        symbols.check_sizes(series, &CLASS_SIZES)?;
         // SAFETY: each field's type is that of its symbol in both series.
         unsafe {
             Ok(Self {
@@ -68,7 +75,7 @@ impl Host {
                 pack: symbols.find(c"opal_convertor_pack")?,
                 set_bit: symbols.find(c"opal_bitmap_set_bit")?,
                 own_proc: symbols.find(c"opal_proc_local_get")?,
-                register_variable: symbols.find(c"mca_base_component_var_register")?,
+                register_variable: symbols.find(c"mca_base_var_register")?,
                 variable_source: symbols.find(c"mca_base_var_get_value")?,
                 find_variable: symbols.find(c"mca_base_var_find_by_name")?,
                 modex: Modex::find(series, &symbols)?,
@@ -77,7 +84,27 @@ impl Host {
     }
 }
 
-fn unsupported(found: String) -> crate::base::error::Error {
+/// Drops a reference, and destroys the object if it was the last.
+///
+/// # Safety
+/// The object must be Open MPI's, and no other thread may be using it.
+#[inline(always)]
+pub unsafe fn release(object: *mut Object) {
+    // SAFETY: the caller's promise; a class's list of destructors ends with NULL.
+    unsafe {
+        (*object).references -= 1;
+        if (*object).references == 0 {
+            let mut next = (*(*object).class).destructors;
+            while let Some(destructor) = *next {
+                destructor(object.cast());
+                next = next.add(1);
+            }
+            libc::free(object.cast());
+        }
+    }
+}
+
+pub fn unsupported(found: String) -> crate::base::error::Error {
     Status::System.because(format!("{found}; ferrule supports Open MPI 4.1 and 5.0, built without --enable-debug"))
 }
 
@@ -109,6 +136,18 @@ impl Symbols {
         let found = found.ok_or_else(|| unsupported(format!("the MPI library has no {}", name.to_string_lossy())))?;
         // SAFETY: the caller's promise.
         Ok(unsafe { std::mem::transmute_copy(&found) })
+    }
+
+    pub fn check_sizes(&self, series: Series, classes: &[(&CStr, [&[usize]; 2])]) -> Result<()> {
+        for (class, sizes) in classes {
+            // SAFETY: the symbol is a class, whose layout is the same in every build.
+            let size = unsafe { (*self.find::<*const Class>(class)?).instance_size };
+            if !sizes[series as usize].contains(&size) {
+                let (class, version) = (class.to_string_lossy(), self.version()?);
+                return Err(unsupported(format!("in this {version}, {class} has size {size}, as in a debug build")));
+            }
+        }
+        Ok(())
     }
 
     /// Such as "Open MPI v4.1.4".

@@ -3,6 +3,8 @@
 //! `host` checks the sizes against the running library, and the tests below check the fields against real headers.
 //! Fields that ferrule does not use are padding.
 
+pub mod mtl;
+
 use std::ffi::{c_char, c_int, c_void};
 
 pub const SUCCESS: c_int = 0;
@@ -72,7 +74,7 @@ pub struct Class {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ProcName {
     pub job: u32,
     pub rank: u32,
@@ -88,7 +90,9 @@ pub struct Proc {
 
 #[repr(C)]
 pub struct Datatype {
-    _before: [usize; 4],
+    _object: [usize; 2],
+    pub flags: u16,
+    pub size: usize,
     pub true_lower_bound: isize,
 }
 
@@ -99,7 +103,9 @@ pub struct Convertor {
     pub total: usize,
     _remote_total: usize,
     pub datatype: *const Datatype,
-    _counts: [usize; 3],
+    _description: usize,
+    pub count: usize,
+    _stack_size: usize,
     pub base: *const u8,
     _stack: [usize; 5],
     pub converted: usize,
@@ -154,8 +160,10 @@ pub type ErrorCallback = unsafe extern "C" fn(*mut Module, i32, *const Proc, *co
 pub type Done =
     Option<unsafe extern "C" fn(*mut Module, HostEndpoint, *mut u8, *mut Handle, *mut c_void, *mut c_void, c_int)>;
 
+pub type Query = unsafe extern "C" fn(*mut *mut c_void, *mut c_int) -> c_int;
+
 #[repr(C)]
-pub struct Component {
+pub struct Component<Calls> {
     pub mca_version: [c_int; 3],
     pub project: [u8; 16],
     pub project_version: [c_int; 3],
@@ -163,9 +171,15 @@ pub struct Component {
     pub framework_version: [c_int; 3],
     pub name: [u8; 64],
     pub version: [c_int; 3],
-    pub open_close_query: [usize; 3],
+    pub open_and_close: [usize; 2],
+    pub query: Option<Query>,
     pub register: unsafe extern "C" fn() -> c_int,
     pub flags_and_metadata: [u32; 17],
+    pub calls: Calls,
+}
+
+#[repr(C)]
+pub struct BtlCalls {
     pub init: unsafe extern "C" fn(*mut c_int, bool, bool) -> *mut *mut Module,
     pub progress: unsafe extern "C" fn() -> c_int,
 }
@@ -175,7 +189,7 @@ pub type Entry = *const ();
 
 #[repr(C)]
 pub struct Module {
-    pub component: *const Component,
+    pub component: *const Component<BtlCalls>,
     pub eager_limit: usize,
     pub rendezvous_eager_limit: usize,
     pub max_send_size: usize,

@@ -4,9 +4,11 @@
 #![allow(unsafe_code)]
 
 mod btl;
+mod component;
 mod convertor;
 mod hooks;
 mod host;
 mod layout;
 mod modex;
+mod mtl;
 mod parameters;

@@ -1,13 +1,14 @@
 //! Publishing this process's address and looking up others'. In Open MPI these are macros, different in each series.
 
-use super::host::{Series, Symbols};
+use super::host::{Series, Symbols, release};
+use super::parameters::Family;
 use super::layout::{Aligned, OPAL_BYTE_OBJECT, OpalPmix, OpalValue, PMIX_BYTE_OBJECT, PmixProc, PmixValue, ProcName};
 use super::layout::{SCOPE_GLOBAL, SUCCESS};
 use crate::base::error::{Result, Status};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-const KEY: &CStr = c"ferrule.address";
+const KEYS: [&CStr; 2] = [c"ferrule.btl", c"ferrule.mtl"];
 
 pub enum Modex {
     Opal(*const OpalPmix),
@@ -34,20 +35,20 @@ impl Modex {
     }
 
     /// Open MPI commits it later.
-    pub fn publish(&self, address: &[u8]) -> Result<()> {
+    pub fn publish(&self, family: Family, address: &[u8]) -> Result<()> {
         let (bytes, size) = (address.as_ptr(), address.len());
         // SAFETY: both functions copy the value, and read only the fields that are set here.
         let code = unsafe {
             match *self {
                 Self::Opal(table) => (*table).put.map_or(-1, |put| {
-                    let (key, kind, size) = (KEY.as_ptr(), OPAL_BYTE_OBJECT, Aligned(size as c_int));
+                    let (key, kind, size) = (KEYS[family as usize].as_ptr(), OPAL_BYTE_OBJECT, Aligned(size as c_int));
                     put(
                         SCOPE_GLOBAL.into(),
                         &mut OpalValue { class: null(), list_item: [0; 4], key, kind, size, bytes, rest: [0; 8] },
                     )
                 }),
                 Self::Pmix { put, .. } => {
-                    put(SCOPE_GLOBAL, KEY.as_ptr(), &mut PmixValue { kind: PMIX_BYTE_OBJECT, bytes, size, rest: 0 })
+                    put(SCOPE_GLOBAL, KEYS[family as usize].as_ptr(), &mut PmixValue { kind: PMIX_BYTE_OBJECT, bytes, size, rest: 0 })
                 }
             }
         };
@@ -58,8 +59,8 @@ impl Modex {
         }
     }
 
-    /// `None` if that process does not use ferrule.
-    pub fn look_up(&self, name: ProcName) -> Option<Vec<u8>> {
+    /// `None` if that process does not use that component.
+    pub fn look_up(&self, family: Family, name: ProcName) -> Option<Vec<u8>> {
         // SAFETY: on success each function gives a value of our own from malloc, which is read by its kind and freed.
         unsafe {
             let copy =
@@ -67,16 +68,16 @@ impl Modex {
             match *self {
                 Self::Opal(table) => {
                     let mut found = null_mut();
-                    let code = (*table).get?(&name, KEY.as_ptr(), null_mut(), &mut found);
+                    let code = (*table).get?(&name, KEYS[family as usize].as_ptr(), null_mut(), &mut found);
                     let value = found.as_ref().filter(|_| code == SUCCESS)?;
                     let address = (value.kind == OPAL_BYTE_OBJECT).then(|| copy(value.bytes, value.size.0 as usize));
-                    release(found);
+                    release(found.cast());
                     address?
                 }
                 Self::Pmix { get, namespace_of, .. } => {
                     let (mut proc, mut found) = (PmixProc { namespace: [0; 256], rank: name.rank }, null_mut());
                     let named = namespace_of(proc.namespace.as_mut_ptr(), name.job) == SUCCESS;
-                    let got = named && get(&proc, KEY.as_ptr(), null(), 0, &mut found) == SUCCESS;
+                    let got = named && get(&proc, KEYS[family as usize].as_ptr(), null(), 0, &mut found) == SUCCESS;
                     let value = found.as_ref().filter(|value| got && value.kind == PMIX_BYTE_OBJECT)?;
                     let address = copy(value.bytes, value.size);
                     libc::free(value.bytes.cast_mut().cast());
@@ -85,19 +86,5 @@ impl Modex {
                 }
             }
         }
-    }
-}
-
-/// # Safety
-/// `value` must be an object from Open MPI with no other reference.
-unsafe fn release(value: *mut OpalValue) {
-    // SAFETY: the caller's promise; a class's list of destructors ends with NULL.
-    unsafe {
-        let mut next = (*(*value).class).destructors;
-        while let Some(destructor) = *next {
-            destructor(value.cast());
-            next = next.add(1);
-        }
-        libc::free(value.cast());
     }
 }

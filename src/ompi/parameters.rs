@@ -1,69 +1,93 @@
 //! The settings as MCA parameters. All are registered as strings, so that ferrule's own parser reads them.
+//!
+//! There is one engine, so each setting holds for both components, under either name.
 
 use super::host::Host;
-use super::layout::{Component, INFO_LEVEL_1, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
+use super::layout::{INFO_LEVEL_1, SUCCESS, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{KEYS, Key, Settings};
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
-use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+#[derive(Clone, Copy)]
+pub enum Family {
+    Btl,
+    Mtl,
+}
+
+impl Family {
+    pub const fn name(self) -> &'static str {
+        ["btl", "mtl"][self as usize]
+    }
+
+    fn parameter(self, key: Key) -> CString {
+        CString::new(format!("{}_ferrule_{}", self.name(), key.setting().name)).expect("no NUL")
+    }
+}
 
 /// Open MPI keeps each parameter's current text here.
-static VALUES: [AtomicPtr<c_char>; KEYS.len()] = [const { AtomicPtr::new(null_mut()) }; KEYS.len()];
-static INDICES: [AtomicI32; KEYS.len()] = [const { AtomicI32::new(-1) }; KEYS.len()];
+static VALUES: [[AtomicPtr<c_char>; KEYS.len()]; 2] = [const { [const { AtomicPtr::new(null_mut()) }; KEYS.len()] }; 2];
 
-pub fn register(host: &Host, component: *const Component) -> Result<()> {
-    for key in KEYS {
-        let setting = key.setting();
+pub fn register(host: &Host, family: Family) -> Result<()> {
+    for key in KEYS.into_iter().filter(|&key| look_up(host, &family.parameter(key)).is_none()) {
+        let (setting, project) = (key.setting(), ["opal", "ompi"][family as usize]);
         let help = format!("{} ({})", setting.help, setting.kind.allowed());
-        let [name, help, default] =
-            [setting.name, &help, setting.default].map(|text| CString::new(text).expect("no NUL"));
-        let value = &VALUES[key as usize];
-        value.store(default.as_ptr().cast_mut(), Relaxed);
-        // SAFETY: Open MPI copies all three texts, and replaces the value with its own copy.
+        let texts = [project, family.name(), "ferrule", setting.name, &help, setting.default];
+        let texts = texts.map(|text| CString::new(text).expect("no NUL"));
+        let [project, framework, component, name, help, default] = texts.each_ref().map(|text| text.as_ptr());
+        let value = &VALUES[family as usize][key as usize];
+        value.store(default.cast_mut(), Relaxed);
+        // SAFETY: Open MPI copies all the texts, and replaces the value with its own copy.
         let index = unsafe {
             let (kind, level, scope) = (VARIABLE_STRING, INFO_LEVEL_1, VARIABLE_SCOPE_READONLY);
-            (host.register_variable)(
-                component,
-                name.as_ptr(),
-                help.as_ptr(),
-                kind,
-                null(),
-                0,
-                0,
-                level,
-                scope,
-                value.as_ptr(),
-            )
+            (host.register_variable)(project, framework, component, name, help, kind, null(), 0, 0, level, scope, value.as_ptr())
         };
-        INDICES[key as usize].store(index, Relaxed);
         if index < 0 {
-            return Err(
-                Status::System.because(format!("Open MPI refused the parameter {} (error {index})", setting.name))
-            );
+            return Err(Status::System.because(format!("Open MPI refused the parameter {} (error {index})", setting.name)));
         }
     }
     Ok(())
 }
 
-/// The parameters that the user has set.
+/// The parameters that the user has set. The MTL's name wins.
 pub fn read(host: &Host) -> Result<Settings> {
     let mut settings = Settings::default();
-    for key in KEYS.into_iter().filter(|&key| was_set(host, key)) {
-        let value = VALUES[key as usize].load(Relaxed);
-        if !value.is_null() {
-            // SAFETY: the text is Open MPI's, and lasts while the component is open.
-            let text = unsafe { CStr::from_ptr(value) }.to_string_lossy();
-            settings.set(key, &format!("btl_ferrule_{}", key.setting().name), &text)?;
+    for family in [Family::Btl, Family::Mtl] {
+        // The other component may not be loaded.
+        register(host, family)?;
+        for (key, name) in KEYS.map(|key| (key, family.parameter(key))) {
+            if let Some(text) = text_of(host, &name).filter(|_| look_up(host, &name).is_some_and(|(_, is_set)| is_set)) {
+                settings.set(key, &name.to_string_lossy(), &text)?;
+            }
         }
     }
     Ok(settings)
 }
 
-fn was_set(host: &Host, key: Key) -> bool {
+/// Where a registered parameter's value lies, and whether anybody has set it.
+fn look_up(host: &Host, name: &CStr) -> Option<(*const c_void, bool)> {
     const FROM_DEFAULT: c_int = 0;
-    let mut source = FROM_DEFAULT;
-    // SAFETY: the outputs that are not wanted may be NULL.
-    unsafe { (host.variable_source)(INDICES[key as usize].load(Relaxed), null_mut(), &mut source, null_mut()) };
-    source != FROM_DEFAULT
+    let (mut index, mut value, mut source) = (0, null::<c_void>(), FROM_DEFAULT);
+    // SAFETY: the outputs are ours, and the one that is not wanted may be NULL.
+    let is_found = unsafe {
+        (host.find_variable)(name.as_ptr(), &mut index) == SUCCESS
+            && (host.variable_source)(index, (&raw mut value).cast(), &mut source, null_mut()) == SUCCESS
+    };
+    (is_found && !value.is_null()).then_some((value, source != FROM_DEFAULT))
+}
+
+/// The parameter must be a string.
+pub fn text_of(host: &Host, name: &CStr) -> Option<String> {
+    // SAFETY: the text is Open MPI's, and lasts while the parameter is registered.
+    unsafe {
+        let text = *look_up(host, name)?.0.cast::<*const c_char>();
+        (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into())
+    }
+}
+
+/// The parameter must be an int.
+pub fn number_of(host: &Host, name: &CStr) -> Option<c_int> {
+    // SAFETY: the value lasts while the parameter is registered.
+    look_up(host, name).map(|(value, _)| unsafe { *value.cast() })
 }

@@ -31,7 +31,9 @@ const fn name(terminated: &'static str) -> &'static CStr {
 // docs/c-api.md says what each one counts.
 counters! {
     totals: fragments_sent, bytes_sent, fragments_received, bytes_received, fragments_backlogged, puts, gets, atomics,
-        single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost;
+        single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost,
+        tiny_messages, tiny_bytes, short_messages, short_bytes, eager_messages, eager_bytes, rendezvous_messages,
+        rendezvous_bytes, starved_messages, unexpected_messages, unexpected_bytes;
     of_the_link: work_requests, send_completions, receive_completions, control_messages, ring_fragments,
         fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, pinned_bytes, connections;
     levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),

@@ -21,6 +21,22 @@ pub struct Batch {
     pub delivered: Cell<usize>,
 }
 
+impl Batch {
+    #[inline(always)]
+    pub fn restart(&mut self, endpoint: Endpoint, Fragment { tag, data, .. }: Fragment) {
+        (self.endpoint, self.tag, self.delivered) = (endpoint, tag, Cell::new(0));
+        self.messages.clear();
+        self.messages.push(data);
+    }
+}
+
+/// For the tagged engine, which takes it under the gate.
+#[derive(Clone, Copy)]
+pub enum News {
+    Ended(usize, Status),
+    Lost(Endpoint),
+}
+
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub endpoint: Endpoint,
@@ -66,6 +82,7 @@ pub struct Events {
     error_handlers: Vec<(User, ErrorHandler)>,
     /// For each user and peer, the first failure since the last flush.
     pub failures: Vec<(User, Outcome)>,
+    pub news: Vec<News>,
     pub warnings: Vec<String>,
     pub completions_queued: u64,
     pub completions_run: u64,
@@ -80,6 +97,7 @@ impl Default for Events {
             receivers,
             error_handlers: Vec::new(),
             failures: Vec::new(),
+            news: Vec::new(),
             warnings: Vec::new(),
             completions_queued: 0,
             completions_run: 0,
@@ -90,7 +108,9 @@ impl Default for Events {
 impl Events {
     #[inline]
     pub fn finish(&mut self, completion: Completion, outcome: Outcome, disposal: Disposal) {
-        if outcome.status != Status::Ok {
+        if let Some(number) = completion.user.0.checked_sub(User::LAST + 1) {
+            return self.news.push(News::Ended(number as usize, outcome.status));
+        } else if outcome.status != Status::Ok && completion.user != User::ENGINE {
             self.note_failure(completion.user, outcome);
         }
         if completion.callback.is_some() || !matches!(disposal, Disposal::Nothing) {
@@ -112,7 +132,7 @@ impl Events {
 
     #[inline(always)]
     pub fn are_waiting(&self) -> bool {
-        !self.finished.is_empty() || !self.errors.is_empty()
+        self.finished.len() | self.errors.len() | self.news.len() != 0
     }
 
     pub fn owes_callback_to(&self, user: User) -> bool {
@@ -207,10 +227,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// Starts a batch anew with the next message, if there is one. `release_messages` must follow.
     #[inline(always)]
     pub fn next_message(&mut self, batch: &mut Batch) -> bool {
-        let Some(Fragment { peer, tag, data }) = self.link.receive(Lane::Messages) else { return false };
-        (batch.endpoint, batch.tag, batch.delivered) = (self.peers[peer].endpoint, tag, Cell::new(0));
-        batch.messages.clear();
-        batch.messages.push(data);
+        let Some(fragment) = self.link.receive(Lane::Messages) else { return false };
+        batch.restart(self.endpoint_of(fragment.peer), fragment);
         true
     }
 

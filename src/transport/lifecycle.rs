@@ -1,6 +1,6 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
-use super::Transport;
+use super::{News, Transport};
 use super::peers::{Endpoint, Fate};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status};
@@ -31,6 +31,32 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     pub fn check_endpoint(&self, endpoint: Endpoint) -> Result<()> {
         self.peers.get(endpoint).map(drop)
+    }
+
+    #[inline(always)]
+    pub fn check_alive(&mut self, endpoint: Endpoint) -> Result<()> {
+        self.living_peer(endpoint).map(drop)
+    }
+
+    /// One that has been forgotten counts too.
+    #[inline]
+    pub fn is_lost(&self, endpoint: Endpoint) -> bool {
+        self.peers.find(endpoint).is_none_or(|peer| peer.fate.is_some())
+    }
+
+    /// For whoever has begun to wait for a peer that may be lost already.
+    #[inline]
+    pub fn repeat_loss(&mut self, endpoint: Endpoint) {
+        self.events.news.extend(self.is_lost(endpoint).then_some(News::Lost(endpoint)));
+    }
+
+    pub fn holds_message_from(&self, endpoint: Endpoint) -> bool {
+        self.peers.find(endpoint).is_some() && self.link.holds_message_from(endpoint.index())
+    }
+
+    #[inline(always)]
+    pub fn endpoint_of(&self, peer: PeerIndex) -> Endpoint {
+        self.peers[peer].endpoint
     }
 
     /// Lets the link take in a peer that called, whether or not it was added.
@@ -70,7 +96,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     #[cold]
-    pub(super) fn fail_peer(&mut self, peer: PeerIndex, cause: &Error) {
+    pub fn fail_peer(&mut self, peer: PeerIndex, cause: &Error) {
         self.link.give_up(peer, &self.peers[peer].address);
         self.lose_peer(peer, cause, true);
     }
@@ -78,12 +104,14 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// Fails all that is queued for a peer. A loss that is not `notable` is reported only once it costs something.
     fn lose_peer(&mut self, index: PeerIndex, cause: &Error, notable: bool) {
         let peer = &mut self.peers[index];
+        let (is_news, endpoint) = (peer.fate.is_none(), peer.endpoint);
         let fate = peer.fate.get_or_insert_with(|| Fate {
             error: cause.within(format_args!("lost {}", peer.address)),
             reported: false,
         });
         let status = fate.error.status();
         let failed = self.fail_operations(index, status) + self.fail_backlog(index, None, status);
+        self.events.news.extend(is_news.then_some(News::Lost(endpoint)));
         if notable || failed > 0 {
             self.report_loss(index);
         }

@@ -1,37 +1,30 @@
 //! Endpoints, descriptors, one-sided operations and progress, above any link.
 //!
 //! `Transport` is the state and the policy. It makes no system call and runs no callback: it hands out events.
-//! `Engine` puts it behind the gate, runs the callbacks outside it, and owns the service thread.
 
 mod counters;
-mod engine;
 mod events;
 mod fence;
 mod lifecycle;
 mod one_sided;
 mod peers;
-mod progress;
 mod regions;
 mod send;
-mod service;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
-mod tests;
-mod wait;
+pub mod tests;
 
-pub use counters::COUNTER_NAMES;
-pub use engine::Engine;
-pub use events::{Batch, Completion, ErrorHandler, Outcome};
+pub use counters::{COUNTER_NAMES, Counters};
+pub use events::{Batch, Completion, ErrorHandler, News, Outcome};
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use peers::Endpoint;
 pub use send::{Outgoing, Sent};
-pub use service::Service;
+pub use fence::Fence;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;
 use crate::link::{Lane, Link, PeerIndex, Ticket};
-use counters::Counters;
 use events::Events;
 use peers::Peers;
 use regions::Regions;
@@ -40,16 +33,28 @@ use regions::Regions;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct User(pub u32);
 
+impl User {
+    /// The layer above, for work of its own whose failure is no news.
+    pub const ENGINE: Self = Self(0);
+    /// Those who open the engine are numbered from 1 to this.
+    pub const LAST: u32 = (1 << 31) - 1;
+
+    /// The work of such a user ends as `News::Ended` with this number, and needs no callback.
+    pub fn for_news(number: usize) -> Self {
+        Self(Self::LAST + 1 + number as u32)
+    }
+}
+
 pub struct Transport<L, C> {
     pub link: L,
     clock: C,
     peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
     busy: Vec<PeerIndex>,
-    events: Events,
+    pub events: Events,
     pool: Pool,
     regions: Regions,
-    counters: Counters,
+    pub counters: Counters,
     next_ticket: Ticket,
 }
 

@@ -140,6 +140,23 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(Sent::Done)
     }
 
+    /// Sends a few words of the engine's own, now or from the backlog. For a peer that has gone they are dropped.
+    pub fn send_note<const N: usize>(&mut self, to: Endpoint, tag: u16, words: [u64; N]) {
+        let bytes = words.map(u64::to_le_bytes);
+        let (len, write) = (size_of_val(&bytes), |room: Span| _ = room.append_bytes(bytes.as_flattened()));
+        if self.is_lost(to) || self.send_now(to, tag, len, false, write).unwrap_or(true) {
+            return;
+        }
+        let queued = self.take_block(len).and_then(|block| {
+            write(block.payload());
+            let (parts, completion) = ([block.payload().take(len), Span::EMPTY], Completion { user: User::ENGINE, callback: None });
+            let (ordered, engine_frees, always_call_back) = (false, true, false);
+            let outgoing = Outgoing { block, parts, tag, ordered, engine_frees, always_call_back, completion };
+            self.send(to, outgoing).inspect_err(|_| self.pool.give_back(block))
+        });
+        queued.map_or_else(|error| self.fail_peer(to.index(), &error), drop);
+    }
+
     #[inline]
     pub(super) fn drain_backlog(&mut self, peer: PeerIndex) -> Result<usize> {
         let endpoint = self.peers[peer].endpoint;
@@ -157,19 +174,20 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(sent)
     }
 
-    /// Fails one user's queued sends, or everyone's.
+    /// Fails one user's queued sends, or everyone's. Returns how many were not mere notes.
     pub(super) fn fail_backlog(&mut self, peer: PeerIndex, only: Option<User>, status: Status) -> usize {
         let outcome = Outcome { endpoint: self.peers[peer].endpoint, status };
         let Some(work) = &mut self.peers[peer].work else { return 0 };
-        let before = work.backlog.len();
+        let mut failed = 0;
         work.backlog.retain(|Queued { outgoing, .. }| {
             let spared = only.is_some_and(|user| user != outgoing.completion.user);
             if !spared {
+                failed += usize::from(outgoing.completion.user != User::ENGINE);
                 self.events.finish(outgoing.completion, outcome, outgoing.disposal());
             }
             spared
         });
-        before - work.backlog.len()
+        failed
     }
 }
 

@@ -36,6 +36,8 @@ macro_rules! settings {
 
 const FRAGMENT: Kind = Kind::Bytes { least: 256, most: LARGEST_FRAGMENT as u64 };
 
+const SHORT: Kind = Kind::Bytes { least: 0, most: 64 << 10 };
+const EAGER: Kind = Kind::Bytes { least: 0, most: 16 << 20 };
 const PORTS: Kind = Kind::Text("a list of adapter or adapter:port");
 const NETWORKS: Kind = Kind::Text("a list of networks, such as 192.0.2.0/24");
 const MILLISECONDS: Kind = Kind::Number { least: 1, most: 86_400_000 };
@@ -56,9 +58,22 @@ settings! {
     SingleCopyMin "single_copy_min" = "1k", Kind::Bytes { least: 1, most: 1 << 40 },
         "Smallest put or get that may use single copy";
     SingleCopySends "single_copy_sends" = "off", Kind::Switch,
-        "Have Open MPI fetch messages above eager_limit with get instead of pipelining them";
+        "On one host, fetch messages above the eager limits with get instead of pipelining them";
     LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },
         "How many milliseconds finalize waits for peers that have stopped taking queued data";
+    TinyLimit "tiny_limit" = "40", Kind::Bytes { least: 0, most: 40 },
+        "Largest tagged message that travels inside its header";
+    ShortLimit "short_limit" = "8k", SHORT, "Largest tagged message in one fragment, on one host";
+    SendEagerLimit "send_eager_limit" = "128k", EAGER,
+        "Largest tagged message that a blocking send sends without a handshake, on one host";
+    IsendEagerLimit "isend_eager_limit" = "128k", EAGER, "The same for a non-blocking send";
+    RdmaShortLimit "rdma_short_limit" = "12272", SHORT, "As short_limit, between hosts";
+    RdmaSendEagerLimit "rdma_send_eager_limit" = "48k", EAGER, "As send_eager_limit, between hosts";
+    RdmaIsendEagerLimit "rdma_isend_eager_limit" = "12272", EAGER,
+        "As isend_eager_limit, between hosts. It is lower, as a get needs nothing more of its sender";
+    UnexpectedLimit "unexpected_limit" = "64m", Kind::Bytes { least: 0, most: 1 << 40 },
+        "Most data held for tagged messages that came before their receive";
+    Direct "direct" = "on", Kind::Switch, "Let MPI's sends and receives reach the MTL without passing through pml/cm";
     Rdma "rdma" = "on", Kind::Switch,
         "Use RDMA adapters for peers that do not share memory";
     IfInclude "if_include" = "", PORTS,

@@ -3,11 +3,11 @@
 use super::{BTL, Btl, Role, errors, one_sided, procs, receive, send};
 use crate::base::error::{Result, Status, tell_user};
 use crate::base::settings::{Key, Settings};
-use crate::ffi::shared::{Member, contain};
-use crate::memory;
+use crate::ffi::shared::contain;
 use crate::ompi::host::{Host, Series};
 use crate::ompi::layout::*;
-use crate::ompi::{hooks, parameters};
+use crate::ompi::component::{decline, describe, join, leave};
+use crate::ompi::parameters::Family;
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
@@ -15,49 +15,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 const REMOTE_EAGER_LIMIT: usize = 12 << 10;
 
-const fn padded<const N: usize>(text: &str) -> [u8; N] {
-    let mut bytes = [0; N];
-    bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
-    bytes
-}
-
-const fn number(text: &str) -> c_int {
-    match c_int::from_str_radix(text, 10) {
-        Ok(number) => number,
-        Err(_) => unreachable!(),
-    }
-}
-
 #[unsafe(no_mangle)]
-static mut mca_btl_ferrule_component: Component = Component {
-    mca_version: [2, 1, 0],
-    project: padded("opal"),
-    project_version: [4, 1, 0],
-    framework: padded("btl"),
-    framework_version: [3, 1, 0],
-    name: padded("ferrule"),
-    version: [
-        number(env!("CARGO_PKG_VERSION_MAJOR")),
-        number(env!("CARGO_PKG_VERSION_MINOR")),
-        number(env!("CARGO_PKG_VERSION_PATCH")),
-    ],
-    open_close_query: [0; 3],
-    register,
-    flags_and_metadata: [0; 17],
-    init,
-    progress,
-};
-
-/// Also runs under ompi_info, so it opens nothing.
-extern "C" fn register() -> c_int {
-    match contain(|| parameters::register(Host::get()?, &raw const mca_btl_ferrule_component)) {
-        Ok(()) => SUCCESS,
-        Err(error) => {
-            tell_user(error.within("not used"));
-            ERR_NOT_AVAILABLE
-        }
-    }
-}
+static mut mca_btl_ferrule_component: Component<BtlCalls> = describe(Family::Btl, None, BtlCalls { init, progress });
 
 unsafe extern "C" fn init(count: *mut c_int, _progress_threads: bool, thread_multiple: bool) -> *mut *mut Module {
     // SAFETY: Open MPI passes a valid count, calls from several threads only if it says so here, and frees the list.
@@ -69,13 +28,8 @@ unsafe extern "C" fn init(count: *mut c_int, _progress_threads: bool, thread_mul
                 (*list, *count) = ([Role::Local, Role::OneSided].map(|role| btl.module(role)), 2);
                 list.cast()
             }
-            // Carrying on over another transport would hide the mistake.
-            Err(error) if error.status() == Status::Setting => {
-                tell_user(error);
-                libc::_exit(1);
-            }
             Err(error) => {
-                tell_user(error.within("not used"));
+                decline(&error);
                 libc::free(list.cast());
                 null_mut()
             }
@@ -87,15 +41,9 @@ unsafe extern "C" fn init(count: *mut c_int, _progress_threads: bool, thread_mul
 /// Without `thread_multiple`, calls into the modules must not overlap.
 unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
     let host = Host::get()?;
-    let mut settings = parameters::read(host)?;
-    if thread_multiple {
-        settings.set(Key::Threads, "threads", "on")?;
-    }
-    memory::offer_hooks(hooks::install);
     // SAFETY: the caller's promise.
-    let member = unsafe { Member::join(settings) }?;
+    let member = unsafe { join(host, Family::Btl, thread_multiple) }?;
     let prepared = member.run(|engine| {
-        host.modex.publish(&engine.address.encode())?;
         let looks_abroad = engine.enter().link.absence.as_ref().is_none_or(|why| why.status() != Status::Unreachable);
         Ok((engine.add_peer(&engine.address)?, engine.settings.clone(), looks_abroad))
     });
@@ -202,17 +150,12 @@ unsafe extern "C" fn finalize(_: *mut Module) -> c_int {
         return SUCCESS;
     }
     // ob1 has been torn down, so what is still queued goes without callbacks.
-    let withdrawn = btl.member.run(|engine| {
+    let _ = btl.member.run(|engine| {
         engine.enter().withdraw_callbacks(btl.member.user);
         engine.enter().set_error_handler(btl.member.user, Some(std::sync::Arc::new(|_, _| ())));
         engine.enter().delete_peer(btl.own_endpoint)
     });
-    // A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
-    if let Err(error) = withdrawn.and(btl.member.leave())
-        && error.status() == Status::TimedOut
-    {
-        tell_user(error);
-    }
+    leave(&btl.member);
     // SAFETY: it came from `start`, and the engine holds no more callbacks that use it.
     drop(unsafe { Box::from_raw(BTL.swap(null_mut(), Ordering::Relaxed)) });
     SUCCESS

@@ -3,7 +3,7 @@
 use super::{Btl, Role};
 use crate::base::error::{Error, Status, tell_user};
 use crate::ompi::layout::*;
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint};
 use parking_lot::Mutex;
 use std::ffi::{CString, c_int};
 
@@ -29,7 +29,7 @@ impl Btl {
     fn tell(&self, error: &Error) {
         let text = error.to_string();
         if std::mem::replace(&mut *self.errors.last_told.lock(), text.clone()) != text {
-            tell_user(format_args!("rank {}: {text}", self.own_name().rank));
+            tell_user(format_args!("rank {}: {text}", self.host.own_name().rank));
         }
     }
 

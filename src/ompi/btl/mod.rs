@@ -15,7 +15,8 @@ use super::host::Host;
 use super::layout::{HostEndpoint, Module};
 use crate::base::error::Result;
 use crate::ffi::shared::Member;
-use crate::transport::{Endpoint, Engine};
+use crate::engine::{Engine};
+use crate::transport::{Endpoint};
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 

@@ -5,7 +5,9 @@ use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::warning::warn_once_on_this_host;
 use crate::link::address::Address;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
-use crate::transport::{Endpoint, Engine};
+use crate::engine::{Engine};
+use crate::transport::{Endpoint};
+use crate::ompi::parameters::Family;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
@@ -36,22 +38,17 @@ impl Procs {
 }
 
 impl Btl {
-    pub(super) fn own_name(&self) -> ProcName {
-        // SAFETY: Open MPI always has a local process.
-        unsafe { (*(self.host.own_proc)()).name }
-    }
-
     /// `None` if the peer is for the other module.
     fn reach(&self, engine: &Engine, role: Role, name: ProcName, on_this_node: bool) -> Option<Result<Endpoint>> {
         let elsewhere = || Some(Err(Status::Unreachable.because("it is on another host")));
-        if name == self.own_name() {
+        if name == self.host.own_name() {
             // btl/self copies a self-send only once.
             return (role == Role::OneSided).then(|| engine.add_peer(&engine.address));
-        } else if name.job == self.own_name().job && !on_this_node && !(self.looks_abroad && role == Role::OneSided) {
+        } else if name.job == self.host.own_name().job && !on_this_node && !(self.looks_abroad && role == Role::OneSided) {
             // Looking its address up could cost a round trip to its host.
             return if self.looks_abroad { None } else { elsewhere() };
         }
-        let bytes = self.host.modex.look_up(name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
+        let bytes = self.host.modex.look_up(Family::Btl, name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
         let address = match bytes.and_then(|bytes| Address::decode(&bytes)) {
             Ok(address) => address,
             Err(error) => return Some(Err(error)),
@@ -83,11 +80,9 @@ impl Btl {
     }
 
     fn tell_path(&self, engine: &Engine, peer: ProcName, reached: &Result<Endpoint>) {
-        let own = self.own_name();
-        let job = if peer.job == own.job { String::new() } else { format!(" of job {:#x}", peer.job) };
         let path = reached.clone().and_then(|endpoint| engine.enter().describe(endpoint));
         let path = path.unwrap_or_else(|error| format!("left to other BTLs: {error}"));
-        tell_user(format_args!("rank {} to rank {}{job}: {path}", own.rank, peer.rank));
+        tell_user(format_args!("{}: {path}", self.host.name_pair(peer)));
     }
 }
 
@@ -114,7 +109,7 @@ pub unsafe extern "C" fn add_procs(
                 let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);
                 // Each peer is told of once, by the module that would carry its messages.
                 let is_told_here = role == reached.as_ref().map_or(Role::OneSided, |&endpoint| btl.role_for(endpoint));
-                if is_told_here && name != btl.own_name() && (btl.member.verbose >= 1 || other_version) {
+                if is_told_here && name != btl.host.own_name() && (btl.member.verbose >= 1 || other_version) {
                     btl.tell_path(engine, name, &reached);
                 }
                 let Ok(endpoint) = reached else { continue };

@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 /// A window has a word for atomics, then bytes to get, then a slice for each origin's puts.
 const READABLE: std::ops::Range<usize> = 8..100_000;
 const SLICE: usize = 100_000;
-const OWNER: User = User(0);
+const OWNER: User = User::ENGINE;
 
 /// Checked bytes are cut from this, at an offset that their sender and receiver both know.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {

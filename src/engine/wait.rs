@@ -1,10 +1,9 @@
 //! The calls that block: wait, flush, adding a peer that must be probed, and closing.
 
-use super::User;
-use super::engine::{Engine, State};
-use super::fence::Fence;
-use super::peers::Endpoint;
-use crate::base::error::{Result, Status};
+use super::{Engine, State};
+use crate::tagged::{Id, Report};
+use crate::transport::{Endpoint, Fence, User};
+use crate::base::error::{Error, Result, Status};
 use crate::base::settings::Key;
 use crate::link::Link;
 use crate::link::address::Address;
@@ -20,20 +19,24 @@ const LONGEST_ATTENTIVE_NAP: Duration = Duration::from_millis(2);
 /// Longer than the link waits for a silent peer that is owed nothing.
 const LEAST_CLOSING_TIME: Duration = Duration::from_secs(3);
 
+fn out_of_patience(patience: Duration) -> Error {
+    Status::TimedOut.because(format!("a peer took no data for {} ms at finalize (see linger_ms)", patience.as_millis()))
+}
+
 impl State {
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.
     pub(super) fn may_sleep(&mut self) -> bool {
-        (self.is_delivering() || !self.events.are_waiting()) && self.link.prepare_to_sleep()
+        (self.is_delivering() || !self.events.are_waiting() && self.tagged.notifications.is_empty()) && self.link.prepare_to_sleep()
     }
 }
 
 impl Engine {
     /// Makes progress, sleeping when there is none to make, until `finished` or the deadline. Returns which.
-    fn block(&self, deadline: Option<Instant>, finished: impl Fn(&State) -> bool) -> bool {
+    fn block(&self, deadline: Option<Instant>, mut finished: impl FnMut(&mut State) -> bool) -> bool {
         let (mut last_work, mut nap) = (Instant::now(), FIRST_NAP);
         loop {
             let done = self.progress();
-            if finished(&self.enter()) {
+            if finished(&mut self.enter()) {
                 return true;
             }
             let now = Instant::now();
@@ -43,13 +46,13 @@ impl Engine {
             } else if done > 0 {
                 (last_work, nap) = (now, FIRST_NAP);
             } else if now - last_work > SPIN {
-                self.nap(nap.min(left), &finished);
+                self.nap(nap.min(left), &mut finished);
                 nap = (nap * 4).min(LONGEST_NAP);
             }
         }
     }
 
-    fn nap(&self, longest: Duration, finished: impl Fn(&State) -> bool) {
+    fn nap(&self, longest: Duration, mut finished: impl FnMut(&mut State) -> bool) {
         let sleeper = self.mailbox.announce_sleeper();
         let mut state = self.enter();
         state.ask_for_room();
@@ -57,7 +60,7 @@ impl Engine {
         state.activity += done as u64;
         if done > 0 {
             self.mailbox.wake_sleepers();
-        } else if !finished(&state) && state.may_sleep() {
+        } else if !finished(&mut state) && state.may_sleep() {
             state.counters.sleeps += 1;
             drop(state);
             sleeper.sleep(longest);
@@ -72,6 +75,18 @@ impl Engine {
         self.block(deadline, |state| state.activity != before || self.wakes.load(SeqCst) != answered);
         self.wakes_answered.fetch_max(self.wakes.load(SeqCst), SeqCst);
         self.enter().activity - before
+    }
+
+    /// See `Tagged::take_report`.
+    pub fn wait_for_report(&self, id: Id, timeout: Option<Duration>) -> Result<Option<Report>> {
+        let mut outcome = self.enter().tagged.take_report(id).transpose();
+        if outcome.is_none() {
+            self.block(timeout.and_then(|timeout| Instant::now().checked_add(timeout)), |state| {
+                outcome = outcome.take().or_else(|| state.tagged.take_report(id).transpose());
+                outcome.is_some()
+            });
+        }
+        outcome.transpose()
     }
 
     /// Ends every wait that is under way, or the next one. Safe on any thread and in a signal handler.
@@ -97,7 +112,7 @@ impl Engine {
     pub fn dismiss(&self, user: User) -> Result<()> {
         let patience = Duration::from_millis(self.settings.get(Key::LingerMs));
         self.enter().stop_receiving(user);
-        let mut outcome = Ok(());
+        let mut outcome = self.finish_tagged(user, patience);
         // Completion callbacks can queue more work.
         loop {
             let fence = self.enter().fence(user, None)?;
@@ -105,9 +120,7 @@ impl Engine {
             if !self.block(Some(Instant::now() + patience), |state| state.has_passed(fence)) {
                 let mut state = self.enter();
                 if state.distance_to(fence) >= distance {
-                    let cause =
-                        format!("a peer took no data for {} ms at finalize (see linger_ms)", patience.as_millis());
-                    let cause = Status::TimedOut.because(cause);
+                    let cause = out_of_patience(patience);
                     state.abandon(fence, &cause);
                     outcome = outcome.and(Err(cause));
                 }
@@ -121,6 +134,29 @@ impl Engine {
             }
         }
         self.await_running_callback();
+        outcome
+    }
+
+    fn finish_tagged(&self, user: User, patience: Duration) -> Result<()> {
+        let distance = || self.enter().tagged.unfinished(user).map(|(_, left)| left).sum::<usize>();
+        let (mut before, mut outcome) = (distance(), Ok(()));
+        while before > 0 && outcome.is_ok() {
+            self.block(Some(Instant::now() + patience), |state| state.tagged.unfinished(user).next().is_none());
+            if std::mem::replace(&mut before, distance()) <= before {
+                outcome = Err(out_of_patience(patience));
+            }
+        }
+        self.with_tagged(|tagged, transport| {
+            for (peer, _) in tagged.unfinished(user).filter(|&(peer, _)| !transport.is_lost(peer)).collect::<Vec<_>>() {
+                transport.fail_peer(peer.index(), &out_of_patience(patience));
+            }
+            tagged.forsake(transport, user);
+        });
+        // Peers may be waiting for the last answers.
+        let notes = self.enter().fence(User::ENGINE, None)?;
+        if !self.enter().has_passed(notes) {
+            self.block(Some(Instant::now() + patience), |state| state.has_passed(notes));
+        }
         outcome
     }
 

@@ -1,7 +1,7 @@
 //! The thread that answers while the host computes: it admits peers, serves one-sided requests, drains backlogs and
 //! notices deaths. It sleeps in the kernel, and never runs a host's callback.
 
-use super::engine::{Engine, State};
+use super::{Engine, State};
 use crate::base::error::{Result, Status};
 use crate::base::gate::Visit;
 use crate::base::thread;

@@ -1,7 +1,8 @@
 //! The poll: what is due is taken under the gate, and the host's callbacks run outside it.
 
-use super::engine::{Engine, State};
-use super::events::Batch;
+use super::{Engine, State};
+use crate::tagged::is_tagged;
+use crate::transport::Batch;
 use crate::base::gate::Guard;
 use crate::link::{Lane, Link};
 
@@ -20,7 +21,7 @@ impl Engine {
         }
         let mut batch = Batch::default();
         if !state.is_delivering() && state.next_message(&mut batch) {
-            if state.link.is_drained(Lane::Messages) {
+            if !is_tagged(batch.tag) && state.link.is_drained(Lane::Messages) {
                 (state, done) = (self.deliver_alone(state, &batch), done + 1);
             } else {
                 (state, done) = self.deliver_in_batches(state, &mut batch, done);
@@ -49,7 +50,7 @@ impl Engine {
 
     /// Messages that have piled up cost one pass through the gate for each batch.
     #[inline(never)]
-    fn deliver_in_batches<'a>(
+    pub(super) fn deliver_in_batches<'a>(
         &'a self,
         mut state: Guard<'a, State>,
         batch: &mut Batch,
@@ -59,6 +60,11 @@ impl Engine {
         loop {
             state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
             let count = batch.messages.len();
+            if is_tagged(batch.tag) {
+                let State { tagged, transport, .. } = &mut *state;
+                batch.messages.iter().for_each(|&bytes| tagged.arrive(transport, batch.endpoint, batch.tag, bytes));
+                batch.delivered.set(count);
+            }
             while batch.delivered.get() < count
                 && let Some(receiver) = state.receiver_of(batch)
             {
@@ -67,9 +73,22 @@ impl Engine {
             state.release_messages(count, batch.messages.iter().map(|message| message.len()).sum());
             done += count;
             if done >= enough || !state.next_message(batch) {
-                return (state, done);
+                return (self.notify(state), done);
             }
         }
+    }
+
+    /// Tells the owners of tagged requests that have ended, all in one pass through the gate.
+    #[inline(always)]
+    fn notify<'a>(&'a self, mut state: Guard<'a, State>) -> Guard<'a, State> {
+        if !state.tagged.notifications.is_empty() {
+            let spare = std::mem::take(&mut state.spare_notifications);
+            let mut due = std::mem::replace(&mut state.tagged.notifications, spare);
+            state = self.outside(state, || due.iter().for_each(|(notify, report)| notify.call(report)));
+            due.clear();
+            state.spare_notifications = due;
+        }
+        state
     }
 
     #[inline(never)]
@@ -92,7 +111,8 @@ impl Engine {
             state.settle(finished.disposal);
             done += 1;
         }
-        (state, done)
+        done += state.tagged.notifications.len();
+        (self.notify(state), done)
     }
 
     #[inline(always)]

@@ -1,9 +1,17 @@
-//! The transport behind its gate, as hosts call it.
+//! The transport and the tagged engine behind their gate, as hosts call them.
+//!
+//! This is where callbacks run, threads meet and calls block.
 #![allow(unsafe_code)]
 
-use super::peers::Endpoint;
-use super::service::Service;
-use super::{Outgoing, Request, Sent, Transport};
+mod progress;
+mod service;
+mod tagged;
+mod wait;
+
+pub use service::Service;
+
+use crate::tagged::{Notify, Report, Tagged};
+use crate::transport::{Endpoint, Outgoing, Request, Sent, Transport};
 use crate::base::clock::SystemClock;
 use crate::base::error::Result;
 use crate::base::gate::{Gate, Guard};
@@ -19,19 +27,37 @@ use std::sync::atomic::AtomicU64;
 
 pub struct State {
     transport: Transport<Router, SystemClock>,
+    pub tagged: Tagged,
+    /// Takes turns with the tagged engine's list, so that neither is allocated anew.
+    spare_notifications: Vec<(Notify, Report)>,
     /// Goes up by one as a callback starts, and again as it returns.
-    pub(super) callback_edges: u64,
+    callback_edges: u64,
     /// How often the host has called progress. The service thread stays away while this moves.
-    pub(super) polls: u64,
+    polls: u64,
     /// How much has been done, by any thread.
-    pub(super) activity: u64,
+    activity: u64,
 }
 
 impl State {
     /// Whether a callback is running. Progress from inside it, or from another thread, runs no others.
     #[inline(always)]
-    pub(super) fn is_delivering(&self) -> bool {
+    fn is_delivering(&self) -> bool {
         self.callback_edges & 1 == 1
+    }
+
+    #[inline(always)]
+    fn has_chores(&mut self) -> bool {
+        self.tagged.has_chores() | self.transport.has_chores()
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) -> usize {
+        self.transport.advance() + self.tagged.advance(&mut self.transport)
+    }
+
+    fn ask_for_room(&mut self) {
+        self.transport.ask_for_room();
+        self.tagged.ask_for_room(&mut self.transport.link);
     }
 }
 
@@ -52,10 +78,10 @@ impl DerefMut for State {
 }
 
 pub struct Engine {
-    pub(super) gate: Gate<State>,
-    pub(super) mailbox: Mailbox,
-    pub(super) wakes: AtomicU64,
-    pub(super) wakes_answered: AtomicU64,
+    gate: Gate<State>,
+    mailbox: Mailbox,
+    wakes: AtomicU64,
+    wakes_answered: AtomicU64,
     pub address: Address,
     pub settings: Settings,
     /// The sockets by which peers see that this process lives.
@@ -73,8 +99,9 @@ impl Engine {
         let link = Router::open(&mut address, &settings)?;
         let mailbox = link.shm.mailbox().clone();
         let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
+        let (tagged, spare_notifications) = (Tagged::new(&settings), Vec::new());
         // SAFETY: the caller's promise. The service thread only visits.
-        let gate = unsafe { Gate::new(State { transport, callback_edges: 0, polls: 0, activity: 0 }) };
+        let gate = unsafe { Gate::new(State { transport, tagged, spare_notifications, callback_edges: 0, polls: 0, activity: 0 }) };
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }

@@ -1,0 +1,78 @@
+//! Calls into the tagged engine.
+
+use super::{Engine, State};
+use crate::base::clock::SystemClock;
+use crate::base::error::Result;
+use crate::base::span::Span;
+use crate::link::router::Router;
+use crate::link::{Lane, Link};
+use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, read_whole};
+use crate::transport::{Batch, Endpoint, Transport};
+
+/// Other threads wait while a receive polls, so it opens the gate this often.
+const POLLS_PER_ENTRY: usize = 32;
+
+impl State {
+    /// See `Tagged::send_whole`.
+    #[inline(always)]
+    pub fn send_whole(&mut self, Message { to, tag, data, .. }: Message) -> Result<bool> {
+        self.tagged.send_whole(&mut self.transport, to, tag, data)
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub fn with_tagged<T>(&self, action: impl FnOnce(&mut Tagged, &mut Transport<Router, SystemClock>) -> T) -> T {
+        let mut guard = self.enter();
+        let state = &mut *guard;
+        let outcome = action(&mut state.tagged, &mut state.transport);
+        drop(guard);
+        self.mailbox.wake_sleepers();
+        outcome
+    }
+
+    /// See `Tagged::send_tiny`.
+    #[inline(always)]
+    pub fn send_tiny(&self, to: Endpoint, tag: Tag, data: Span) -> bool {
+        let state = &mut *self.enter();
+        state.tagged.send_tiny(&mut state.transport, to, tag, data)
+    }
+
+    #[inline(never)]
+    pub fn send_tagged(&self, message: Message, owner: Owner) -> Result<Started> {
+        self.with_tagged(|tagged, transport| tagged.send(transport, message, owner))
+    }
+
+    /// Receives without posting, if within so many polls the next thing to happen is a whole message that matches.
+    #[inline(always)]
+    pub fn receive_soon(&self, pattern: &Pattern, buffer: Span, polls: usize) -> Option<Report> {
+        for _ in 0..polls / POLLS_PER_ENTRY {
+            let mut guard = self.gate.try_enter().filter(|state| state.tagged.has_no_rival() && !state.is_delivering())?;
+            let state = &mut *guard;
+            state.polls += 1;
+            for _ in 0..POLLS_PER_ENTRY {
+                if state.has_chores() {
+                    return None;
+                }
+                let Some(fragment) = state.link.receive(Lane::Messages) else {
+                    state.link.use_idle_moment();
+                    continue;
+                };
+                let peer = state.endpoint_of(fragment.peer);
+                let whole = (fragment.tag == HEADED).then(|| read_whole(fragment.data)).flatten();
+                let Some((tag, data)) = whole.filter(|&(tag, _)| pattern.matches(tag, peer)) else {
+                    let mut batch = Batch::default();
+                    batch.restart(peer, fragment);
+                    self.deliver_in_batches(guard, &mut batch, 0).0.activity += 1;
+                    self.mailbox.wake_sleepers();
+                    return None;
+                };
+                let report = state.tagged.deliver_whole(&mut state.transport, Envelope { tag, peer, len: data.len() }, data, buffer);
+                state.link.expect_to_send(fragment.peer, Lane::Messages, fragment.data.len());
+                state.release_messages(1, fragment.data.len());
+                return Some(report);
+            }
+        }
+        None
+    }
+}

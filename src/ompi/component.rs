@@ -1,0 +1,99 @@
+//! What the two components share: how they name themselves, and how they join the engine.
+
+use super::host::Host;
+use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
+use super::parameters::{self, Family};
+use super::hooks;
+use crate::base::error::{Error, Result, Status, tell_user};
+use crate::base::settings::Key;
+use crate::ffi::shared::{Member, contain};
+use crate::memory;
+use std::ffi::c_int;
+
+const fn padded<const N: usize>(text: &str) -> [u8; N] {
+    let mut bytes = [0; N];
+    bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
+    bytes
+}
+
+const fn number(text: &str) -> c_int {
+    match c_int::from_str_radix(text, 10) {
+        Ok(number) => number,
+        Err(_) => unreachable!(),
+    }
+}
+
+pub const fn describe<Calls>(family: Family, query: Option<Query>, calls: Calls) -> Component<Calls> {
+    extern "C" fn register_btl() -> c_int {
+        register(Family::Btl)
+    }
+    extern "C" fn register_mtl() -> c_int {
+        register(Family::Mtl)
+    }
+    let is_btl = matches!(family, Family::Btl);
+    Component {
+        mca_version: [2, 1, 0],
+        project: padded(if is_btl { "opal" } else { "ompi" }),
+        project_version: [4, 1, 0],
+        framework: padded(family.name()),
+        framework_version: if is_btl { [3, 1, 0] } else { [2, 0, 0] },
+        name: padded("ferrule"),
+        version: [
+            number(env!("CARGO_PKG_VERSION_MAJOR")),
+            number(env!("CARGO_PKG_VERSION_MINOR")),
+            number(env!("CARGO_PKG_VERSION_PATCH")),
+        ],
+        open_and_close: [0; 2],
+        query,
+        register: if is_btl { register_btl } else { register_mtl },
+        flags_and_metadata: [0; 17],
+        calls,
+    }
+}
+
+/// Also runs under ompi_info, so it opens nothing.
+fn register(family: Family) -> c_int {
+    static TOLD: std::sync::Once = std::sync::Once::new();
+    match contain(|| parameters::register(Host::get()?, family)) {
+        Ok(()) => SUCCESS,
+        Err(error) => {
+            TOLD.call_once(|| decline(&error));
+            ERR_NOT_AVAILABLE
+        }
+    }
+}
+
+/// Carrying on over another transport would hide a bad setting, so that ends the process.
+pub fn decline(error: &Error) {
+    if error.status() == Status::Setting {
+        tell_user(error);
+        // SAFETY: it only ends the process.
+        unsafe { libc::_exit(1) }
+    }
+    tell_user(error.within("not used"));
+}
+
+/// Also publishes the engine's address.
+///
+/// # Safety
+/// Without `thread_multiple`, calls into the component must not overlap.
+pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result<Member> {
+    let mut settings = parameters::read(host)?;
+    if thread_multiple {
+        settings.set(Key::Threads, "threads", "on")?;
+    }
+    memory::offer_hooks(hooks::install);
+    // SAFETY: the caller's promise.
+    let member = unsafe { Member::join(settings) }?;
+    member.run(|engine| host.modex.publish(family, &engine.address.encode())).inspect_err(|_| _ = member.leave())?;
+    Ok(member)
+}
+
+/// A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
+pub fn leave(member: &Member) {
+    if let Err(error) = member.leave()
+        && error.status() == Status::TimedOut
+    {
+        tell_user(error);
+    }
+}

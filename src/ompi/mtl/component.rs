@@ -1,0 +1,126 @@
+//! The symbol that pml/cm loads, and the life of the module from query to finalize.
+
+use super::communicators::{self, Communicators, LARGEST_CONTEXT};
+use super::library::Library;
+use super::{MTL, Mtl, direct, messages};
+use crate::base::error::{Result, Status};
+use crate::ffi::shared::contain;
+use crate::ompi::component::{decline, describe, join, leave};
+use crate::ompi::host::Host;
+use crate::ompi::layout::mtl::{MtlCalls, MtlModule};
+use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
+use crate::ompi::parameters::{Family, text_of};
+use std::cell::UnsafeCell;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+/// Above UCX's PML.
+const PRIORITY: c_int = 100;
+
+#[unsafe(no_mangle)]
+static mut mca_mtl_ferrule_component: Component<MtlCalls> =
+    describe(Family::Mtl, Some(query), MtlCalls { init, handles_device_memory: false });
+
+/// It has no TCP to fall back on, so it stands only when the `mtl` parameter names it.
+unsafe extern "C" fn query(module: *mut *mut c_void, priority: *mut c_int) -> c_int {
+    let is_named = |list: String| !list.trim().starts_with('^') && list.split(',').any(|name| name.trim() == "ferrule");
+    if !Host::get().is_ok_and(|host| text_of(host, c"mtl").is_some_and(is_named)) {
+        return ERR_NOT_AVAILABLE;
+    } else if let Err(error) = contain(Library::find) {
+        decline(&error);
+        return ERR_NOT_AVAILABLE;
+    }
+    // SAFETY: Open MPI passes valid pointers, and only compares the module with NULL.
+    unsafe { (*module, *priority) = ((&raw mut mca_mtl_ferrule_component).cast(), PRIORITY) };
+    SUCCESS
+}
+
+unsafe extern "C" fn init(_progress_threads: bool, thread_multiple: bool) -> *mut MtlModule {
+    let start = || -> Result<*mut MtlModule> {
+        let library = Library::find()?;
+        // SAFETY: Open MPI calls from several threads only if it says so here.
+        let member = unsafe { join(library.host, Family::Mtl, thread_multiple) }?;
+        let (is_in_use, patch, idle_requests) = Default::default();
+        let (communicators, has_threads, module) = (Communicators::new(), thread_multiple, UnsafeCell::new(module()));
+        let mtl = Mtl { member, library, communicators, has_threads, is_in_use, patch, idle_requests, module };
+        MTL.store(Box::into_raw(Box::new(mtl)), Release);
+        // SAFETY: it lives until `finalize`.
+        Ok(unsafe { Mtl::get() }.module.get())
+    };
+    contain(start).inspect_err(decline).unwrap_or_default()
+}
+
+fn module() -> MtlModule {
+    MtlModule {
+        largest_context: LARGEST_CONTEXT as c_int,
+        largest_tag: c_int::MAX,
+        request_size: messages::PRIVATE_BYTES,
+        // Without the flag for extended context ids, Open MPI refuses MPI_Comm_create_from_group as unsupported.
+        flags: 0,
+        add_procs: add_procs as Entry,
+        del_procs: communicators::del_procs as Entry,
+        finalize: finalize as Entry,
+        send: messages::send as Entry,
+        isend: messages::isend as Entry,
+        irecv: messages::irecv as Entry,
+        iprobe: messages::iprobe as Entry,
+        imrecv: messages::imrecv as Entry,
+        improbe: messages::improbe as Entry,
+        cancel: messages::cancel as Entry,
+        add_comm: communicators::add_comm as Entry,
+        del_comm: communicators::del_comm as Entry,
+    }
+}
+
+/// The first call shows that pml/cm has won. Peers are added at their first send, as most are never listed here.
+unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const *const Proc) -> c_int {
+    // SAFETY: called through the module. Finalize withdraws all that is set up here.
+    unsafe {
+        let mtl = Mtl::get();
+        if mtl.is_in_use.swap(true, Relaxed) {
+            return SUCCESS;
+        }
+        mtl.run(|engine| {
+            let handler = |peer: Option<_>, error: &crate::base::error::Error| {
+                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.knows(peer)) {
+                    Mtl::get().fail(error);
+                }
+            };
+            engine.enter().set_error_handler(mtl.member.user, Some(Arc::new(handler)));
+            direct::apply(mtl, engine);
+            Ok((mtl.library.register_progress)(progress))
+        })
+    }
+}
+
+unsafe extern "C" fn progress() -> c_int {
+    // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
+    match unsafe { MTL.load(Relaxed).as_ref() } {
+        Some(mtl) => mtl.run(|engine| Ok(engine.progress() as c_int)),
+        None => 0,
+    }
+}
+
+unsafe extern "C" fn finalize(_: *mut MtlModule) -> c_int {
+    // SAFETY: no other thread is in MPI, and nothing uses the state once the engine has withdrawn its callbacks.
+    unsafe {
+        let Some(mtl) = MTL.load(Relaxed).as_ref() else { return SUCCESS };
+        mtl.is_in_use.store(false, Relaxed);
+        (mtl.library.unregister_progress)(progress);
+        direct::undo(mtl);
+        // Every rank has finished receiving, so what is unmatched now never will be.
+        let _ = mtl.member.run(|engine| {
+            engine.with_tagged(|tagged, transport| {
+                tagged.notifications.clear();
+                tagged.forsake(transport, mtl.member.user);
+                tagged.discard(transport, &communicators::everything_in(None));
+            });
+            mtl.communicators.delete_peers(engine, |_| true)
+        });
+        leave(&mtl.member);
+        drop(Box::from_raw(MTL.swap(null_mut(), Relaxed)));
+    }
+    SUCCESS
+}

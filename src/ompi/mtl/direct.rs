@@ -1,0 +1,194 @@
+//! Entry points that MPI's sends and receives reach without pml/cm, which costs 25 to 40 ns a message.
+//!
+//! They are written into `mca_pml`, as Open MPI's own monitoring does. They take flat data in standard and ready mode,
+//! and pass all else on. Requests with negative tags are the collectives', which look inside them, so those stay cm's.
+
+use super::communicators::LARGEST_CONTEXT;
+use super::data::flat;
+use super::{Mtl, POLLS_PER_TURN, buffered, copy_status, pattern_of, status_of, tag_of};
+use crate::base::error::tell_user;
+use crate::base::settings::Key;
+use crate::base::span::Span;
+use crate::engine::Engine;
+use crate::ompi::host::{Series, Symbols};
+use crate::ompi::layout::mtl::*;
+use crate::ompi::layout::{Component, Datatype, SUCCESS};
+use crate::ompi::parameters::{number_of, text_of};
+use std::ffi::{CStr, c_int};
+
+pub struct Patch {
+    place: *mut PointToPoint,
+    original: PointToPoint,
+}
+
+/// # Safety
+/// Only for calls through the patched table.
+#[inline(always)]
+pub unsafe fn original<'a>() -> &'a PointToPoint {
+    // SAFETY: the patch is recorded before it is applied.
+    unsafe { &Mtl::get().patch.get_unchecked().original }
+}
+
+fn is_on(name: &CStr) -> bool {
+    // SAFETY: where the symbol exists, it is a bool.
+    unsafe { Symbols::open().find::<*const bool>(name).is_ok_and(|switch| *switch) }
+}
+
+/// Why the table must be left alone, if it must.
+fn obstacle(mtl: &Mtl) -> Option<&'static str> {
+    let host = mtl.library.host;
+    // SAFETY: the table is at least this long in both series.
+    let limits = unsafe { mtl.library.pml.add(PML_LIMITS_OFFSET).cast::<[c_int; 2]>().read() };
+    if limits != [LARGEST_CONTEXT as c_int, c_int::MAX] {
+        Some("the PML's table has an unknown layout")
+    } else if number_of(host, c"pml_monitoring_enable").is_some_and(|level| level != 0)
+        || text_of(host, c"vprotocol").is_some_and(|name| !name.is_empty())
+    {
+        Some("monitoring or a vprotocol is on")
+    } else {
+        is_on(c"ompi_ftmpi_enabled").then_some("fault tolerance is on")
+    }
+}
+
+/// Only a convertor knows whether a buffer is on a device.
+fn may_meet_device_memory(series: Series) -> bool {
+    // SAFETY: the symbol is a component.
+    let is_null = || unsafe {
+        let selected = Symbols::open().find::<*const Component<()>>(c"opal_accelerator_base_selected_component");
+        selected.is_ok_and(|component| (*component).name.starts_with(b"null\0"))
+    };
+    if series == Series::V4 { is_on(c"opal_cuda_support") } else { !is_null() }
+}
+
+/// # Safety
+/// pml/cm must have been selected, and no MPI call be under way.
+pub unsafe fn apply(mtl: &Mtl, engine: &Engine) {
+    let (series, table_obstacle) = (mtl.library.host.series, obstacle(mtl));
+    let obstacle = table_obstacle
+        .or((!engine.settings.is_on(Key::Direct)).then_some("direct is off"))
+        .or(may_meet_device_memory(series).then_some("buffers may be on a GPU"));
+    if mtl.member.verbose >= 1 && mtl.library.host.own_name().rank == 0 {
+        tell_user(obstacle.map_or("the MTL is entered directly".into(), |why| format!("the MTL is entered through pml/cm: {why}")));
+    }
+    if table_obstacle.is_none() {
+        // SAFETY: the caller's promise, and the table has the known layout.
+        unsafe {
+            let place = mtl.library.pml.add(POINT_TO_POINT_OFFSETS[series as usize]).cast::<PointToPoint>();
+            let original = mtl.patch.get_or_init(|| Patch { place, original: *place }).original;
+            (*place).isend_init = buffered::isend_init;
+            if obstacle.is_none() {
+                let irecv = if mtl.has_threads { original.irecv } else { irecv };
+                *place = PointToPoint { irecv, recv, isend, send, ..*place };
+            }
+        }
+    }
+}
+
+/// # Safety
+/// No MPI call may be under way.
+pub unsafe fn undo(mtl: &Mtl) {
+    // SAFETY: the caller's promise.
+    mtl.patch.get().into_iter().for_each(|patch| unsafe { *patch.place = patch.original });
+}
+
+/// # Safety
+/// The arguments must be those of a valid send.
+#[inline(always)]
+unsafe fn send_tiny(mtl: &Mtl, communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> bool {
+    // SAFETY: the caller's promise.
+    let own = unsafe { mtl.library.identity(communicator) };
+    // SAFETY: as above.
+    let to = unsafe { mtl.communicators.known_endpoint(own.context, rank) };
+    mtl.member.attempt(#[inline(always)] |engine| engine.send_tiny(to, tag_of(own.context, own.rank, tag), data))
+}
+
+unsafe extern "C" fn send(buffer: *mut u8, count: usize, datatype: *const Datatype, rank: c_int, tag: c_int, mode: c_int, communicator: *mut Communicator) -> c_int {
+    #[inline(never)]
+    unsafe fn in_general(communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> c_int {
+        // SAFETY: as below.
+        unsafe {
+            let mtl = Mtl::get();
+            mtl.run(|engine| mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?))
+        }
+    }
+    // SAFETY: called through the patched table, with valid arguments.
+    unsafe {
+        match flat(buffer, count, datatype).filter(|_| mode >= MODE_READY) {
+            None => (original().send)(buffer, count, datatype, rank, tag, mode, communicator),
+            Some(data) if send_tiny(Mtl::get(), communicator, rank, tag, data) => SUCCESS,
+            Some(data) => in_general(communicator, rank, tag, data),
+        }
+    }
+}
+
+unsafe extern "C" fn isend(buffer: *mut u8, count: usize, datatype: *const Datatype, rank: c_int, tag: c_int, mode: c_int, communicator: *mut Communicator, request: *mut *mut Request) -> c_int {
+    /// Returns NULL if it is left to pml/cm.
+    #[inline(never)]
+    unsafe fn in_general(communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> *mut Request {
+        let mut request = std::ptr::null_mut();
+        // SAFETY: as below.
+        unsafe {
+            let mtl = Mtl::get();
+            mtl.run(|engine| {
+                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?;
+                if engine.enter().send_whole(message)? {
+                    request = mtl.library.empty_request;
+                } else if !mtl.has_threads {
+                    request = mtl.start_own::<false>(communicator, |owner| engine.send_tagged(message, owner))?;
+                }
+                Ok(SUCCESS)
+            });
+        }
+        request
+    }
+    // SAFETY: called through the patched table, with valid arguments.
+    unsafe {
+        if let Some(data) = flat(buffer, count, datatype).filter(|_| mode >= MODE_READY && tag >= 0) {
+            let mtl = Mtl::get();
+            let is_sent = send_tiny(mtl, communicator, rank, tag, data);
+            *request = if is_sent { mtl.library.empty_request } else { in_general(communicator, rank, tag, data) };
+            if !(*request).is_null() {
+                return SUCCESS;
+            }
+        }
+        (original().isend)(buffer, count, datatype, rank, tag, mode, communicator, request)
+    }
+}
+
+unsafe extern "C" fn recv(buffer: *mut u8, count: usize, datatype: *const Datatype, source: c_int, tag: c_int, communicator: *mut Communicator, status: *mut MpiStatus) -> c_int {
+    // SAFETY: called through the patched table, with valid arguments.
+    unsafe {
+        let through_cm = || (original().recv)(buffer, count, datatype, source, tag, communicator, status);
+        let Some(room) = flat(buffer, count, datatype) else { return through_cm() };
+        let mtl = Mtl::get();
+        let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
+        mtl.run(#[inline(always)] |engine| {
+            let report = match engine.receive_soon(&pattern, room, POLLS_PER_TURN) {
+                Some(report) => report,
+                // There, all but one of the waiting threads sleep.
+                None if mtl.has_threads => return Ok(through_cm()),
+                None => mtl.receive_and_wait(engine, pattern, room)?,
+            };
+            let found = status_of(&report);
+            copy_status(status, found);
+            Ok(found.error)
+        })
+    }
+}
+
+unsafe extern "C" fn irecv(buffer: *mut u8, count: usize, datatype: *const Datatype, source: c_int, tag: c_int, communicator: *mut Communicator, request: *mut *mut Request) -> c_int {
+    // SAFETY: called through the patched table, with valid arguments, and only where calls never overlap.
+    unsafe {
+        let Some(room) = flat(buffer, count, datatype).filter(|_| tag >= ANY) else {
+            return (original().irecv)(buffer, count, datatype, source, tag, communicator, request);
+        };
+        let mtl = Mtl::get();
+        let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
+        mtl.run(#[inline(always)] |engine| {
+            *request = mtl.start_own::<true>(communicator, #[inline(always)] |owner| {
+                engine.with_tagged(#[inline(always)] |tagged, transport| tagged.receive(transport, pattern, room, owner))
+            })?;
+            Ok(SUCCESS)
+        })
+    }
+}

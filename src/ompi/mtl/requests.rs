@@ -1,0 +1,132 @@
+//! MPI requests of ferrule's own, for the direct entry points. They are made only where calls never overlap.
+
+use super::{Mtl, error_of, status_of};
+use crate::base::error::Result;
+use crate::ompi::host::release;
+use crate::ompi::layout::SUCCESS;
+use crate::ompi::layout::mtl::*;
+use crate::tagged::{Id, Notify, Owner, Report, Started};
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::ptr::{null, null_mut};
+
+#[repr(C)]
+struct Own {
+    base: Request,
+    id: Id,
+    has_ended: bool,
+    is_freed: bool,
+    next_idle: *mut Own,
+}
+
+#[derive(Default)]
+pub struct Idle(Cell<*mut Own>);
+
+impl Drop for Idle {
+    fn drop(&mut self) {
+        while !self.0.get().is_null() {
+            // SAFETY: each came from `new_request`, and is on the list once.
+            self.0.set(unsafe { Box::from_raw(self.0.get()) }.next_idle);
+        }
+    }
+}
+
+impl Mtl {
+    /// Active, and not complete.
+    pub(super) fn blank_request(&self, free: unsafe extern "C" fn(*mut *mut Request) -> c_int) -> Request {
+        Request {
+            object: Object { class: self.library.request_class, references: 1 },
+            free_list_item: [0; 5],
+            kind: 0,
+            status: MpiStatus::default(),
+            complete: 0,
+            state: REQUEST_ACTIVE,
+            is_persistent: false,
+            fortran_index: NO_FORTRAN_INDEX,
+            start: None,
+            free,
+            cancel: None,
+            on_completion: null(),
+            completion_data: null_mut(),
+            communicator: null_mut(),
+        }
+    }
+
+    #[cold]
+    fn new_request(&self) -> *mut Own {
+        let base = Request { cancel: Some(cancel), ..self.blank_request(free) };
+        Box::into_raw(Box::new(Own { base, id: Id::NONE, has_ended: false, is_freed: false, next_idle: null_mut() }))
+    }
+
+    /// # Safety
+    /// The communicator must be alive, and no other thread in MPI.
+    #[inline(always)]
+    pub(super) unsafe fn start_own<const RECEIVES: bool>(&self, communicator: *mut Communicator, begin: impl FnOnce(Owner) -> Result<Started>) -> Result<*mut Request> {
+        let idle = self.idle_requests.0.get();
+        let own = if idle.is_null() { self.new_request() } else { idle };
+        // SAFETY: the caller's promise. The request is not recycled before it has ended.
+        unsafe {
+            self.idle_requests.0.set((*own).next_idle);
+            (*communicator).references += 1;
+            ((*own).base.communicator, (*own).base.complete, (*own).has_ended, (*own).is_freed) = (communicator, 0, false, false);
+            match begin(self.owner(Some(Notify::new(move |report| complete::<RECEIVES>(own, report)))))? {
+                Started::Ended(report) => complete::<RECEIVES>(own, &report),
+                Started::Pending(id) => (*own).id = id,
+            }
+        }
+        Ok(own.cast())
+    }
+
+    /// # Safety
+    /// The request must have ended and been freed.
+    #[inline(always)]
+    unsafe fn recycle(&self, own: *mut Own) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            (*own).next_idle = self.idle_requests.0.replace(own);
+            release((*own).base.communicator);
+        }
+    }
+}
+
+/// # Safety
+/// The request must be active.
+#[inline(always)]
+unsafe fn complete<const RECEIVES: bool>(own: *mut Own, report: &Report) {
+    // SAFETY: the caller's promise. A completion callback may free the request, so it has not `ended` before that is over.
+    unsafe {
+        let request = &raw mut (*own).base;
+        (*request).status = if RECEIVES { status_of(report) } else { MpiStatus { error: error_of(report.status), ..MpiStatus::default() } };
+        if (*request).complete == 0 && (*request).on_completion.is_null() {
+            (*request).complete = REQUEST_COMPLETED;
+        } else {
+            (*request).object.references += 1;
+            (Mtl::get().library.complete_request)(request);
+        }
+        (*own).has_ended = true;
+        if (*own).is_freed {
+            Mtl::get().recycle(own);
+        }
+    }
+}
+
+unsafe extern "C" fn free(handle: *mut *mut Request) -> c_int {
+    // SAFETY: called through one of our requests, once.
+    unsafe {
+        let mtl = Mtl::get();
+        let own = handle.replace(mtl.library.null_request).cast::<Own>();
+        let index = std::mem::replace(&mut (*own).base.fortran_index, NO_FORTRAN_INDEX);
+        mtl.library.forget_fortran_index(mtl.library.fortran_requests, index);
+        (*own).is_freed = true;
+        if (*own).has_ended {
+            mtl.recycle(own);
+        }
+    }
+    SUCCESS
+}
+
+unsafe extern "C" fn cancel(request: *mut Request, _flag: c_int) -> c_int {
+    let own = request.cast::<Own>();
+    // SAFETY: called through one of our requests.
+    unsafe { if (*own).has_ended { SUCCESS } else { Mtl::get().cancel((*own).id) } }
+}

@@ -1,0 +1,158 @@
+//! Taking in a peer's fragments. Nothing in them is trusted.
+
+use super::credit::Standing;
+use super::receive::Stage;
+use super::tag::{Envelope, Tag};
+use super::unexpected::Body;
+use super::wire::{BARE, HEADED, LARGEST_TINY, Note, Terms, read_begin, read_note, read_whole};
+use super::{Id, Incoming, Kind, Report, Tagged};
+use crate::base::clock::Clock;
+use crate::base::error::Status;
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::transport::{Endpoint, Transport};
+
+/// One that fits its entry among the unexpected is free.
+#[inline(always)]
+pub fn cost_of_whole(len: usize) -> usize {
+    if len > LARGEST_TINY { len } else { 0 }
+}
+
+impl Tagged {
+    #[inline(always)]
+    pub fn arrive(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, link_tag: u16, bytes: Span) {
+        let Some((tag, data)) = (link_tag == HEADED).then(|| read_whole(bytes)).flatten() else {
+            return self.arrive_in_general(transport, from, link_tag, bytes);
+        };
+        match self.posted.take_match(&self.receives, tag, from) {
+            Some(entry) => {
+                let envelope = Envelope { tag, peer: from, len: data.len() };
+                let report = self.deliver_whole(transport, envelope, data, self.receives[entry].buffer);
+                self.end_receive(entry, report);
+            }
+            None => self.hold_whole(transport, from, tag, data),
+        }
+    }
+
+    /// Copies a whole message that is in hand to the buffer that it has matched.
+    #[inline(always)]
+    pub fn deliver_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, envelope: Envelope, data: Span, buffer: Span) -> Report {
+        buffer.append(data.take(buffer.len()));
+        self.release(transport, envelope.peer, cost_of_whole(data.len()));
+        Report::of_receive(envelope, buffer.len())
+    }
+
+    #[inline(never)]
+    fn hold_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, data: Span) {
+        if data.len() > LARGEST_TINY {
+            self.hold(transport, from, tag, Terms::whole(data.len()), data);
+        } else {
+            let (mut bytes, serial) = ([0; LARGEST_TINY], self.take_order() as u32);
+            data.copy_to(&mut bytes[..data.len()]);
+            self.unexpected.insert(tag, from, Body::Tiny(data.len() as u8, bytes), serial);
+            transport.counters.unexpected_messages += 1;
+        }
+    }
+
+    fn hold(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, terms: Terms, first: Span) -> Id {
+        let (mut held, serial) = (Vec::with_capacity(terms.cost()), self.take_order() as u32);
+        first.push_onto(&mut held);
+        self.flow(from).share.held += terms.cost();
+        transport.counters.unexpected_messages += 1;
+        transport.counters.unexpected_bytes += terms.cost() as u64;
+        Id::new(Kind::Arrival, self.unexpected.insert(tag, from, Body::Long(terms, held), serial), serial)
+    }
+
+    #[inline(never)]
+    fn arrive_in_general(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, link_tag: u16, bytes: Span) {
+        let makes_sense = if link_tag == BARE {
+            self.take_data(from, bytes)
+        } else if let Some((tag, terms, first)) = read_begin(bytes) {
+            self.take_begin(transport, from, tag, terms, first)
+        } else {
+            read_note(bytes).is_some_and(|note| self.take_note(transport, from, note))
+        };
+        if !makes_sense {
+            transport.fail_peer(from.index(), &Status::Protocol.because("it sent a malformed or unexpected tagged message"));
+        }
+    }
+
+    fn take_begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, terms: Terms, first: Span) -> bool {
+        if self.flow(from).incoming.left > 0 {
+            return false;
+        }
+        let target = match self.posted.take_match(&self.receives, tag, from) {
+            Some(entry) => {
+                let id = Id::new(Kind::Receive, entry, self.receives[entry].order as u32);
+                self.start_filling(transport, entry, Envelope { tag, peer: from, len: terms.len }, terms, first);
+                self.release(transport, from, terms.cost());
+                id
+            }
+            None => self.hold(transport, from, tag, terms, first),
+        };
+        let (offset, left) = (first.len() - terms.handle_bytes(), terms.cost() - first.len());
+        self.flow(from).incoming = Incoming { target, offset, left };
+        true
+    }
+
+    fn take_data(&mut self, from: Endpoint, data: Span) -> bool {
+        let incoming = &mut self.flow(from).incoming;
+        let Incoming { target, offset, left } = *incoming;
+        if data.len() > left {
+            return false;
+        }
+        *incoming = Incoming { target, offset: offset + data.len(), left: left - data.len() };
+        if let Some(receive) = self.find_receive(target) {
+            if let Stage::Filling { missing, .. } = &mut receive.stage {
+                let room = receive.buffer.skip(offset);
+                room.append(data.take(room.len()));
+                *missing -= data.len();
+                self.end_if_full(target.entry());
+            }
+        } else if let Some(Body::Long(_, held)) = self.find_arrival(target).map(|arrival| &mut arrival.body) {
+            data.push_onto(held);
+        }
+        true
+    }
+
+    fn take_note(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, note: Note) -> bool {
+        match note {
+            Note::Clear { send, receive, until } => return self.take_answer(transport, from, send, Some((receive, until))),
+            Note::Done(send) => return self.take_answer(transport, from, send, None),
+            Note::Resume { receive, offset, len } => return self.take_resume(from, receive, offset, len),
+            Note::Ask(wanted) => {
+                self.flow(from);
+                let share = &mut self.flows[from.index()].as_mut().expect("it is open").share;
+                transport.send_note(from, HEADED, Note::Answer(self.pool.answer(share, wanted)).words());
+            }
+            Note::Answer(bytes) => {
+                let flow = self.flow(from);
+                flow.credit = flow.credit.saturating_add(bytes.unwrap_or(0));
+                flow.standing = if bytes.is_some() { Standing::MayAsk } else { Standing::Refused };
+            }
+            Note::Grant(bytes) => {
+                let flow = self.flow(from);
+                flow.credit = flow.credit.saturating_add(bytes);
+                flow.note_receiving();
+            }
+        }
+        true
+    }
+
+    fn take_resume(&mut self, from: Endpoint, target: Id, offset: usize, len: usize) -> bool {
+        let fits = match self.find_receive(target).map(|receive| (receive.stage, receive.buffer.len())) {
+            Some((Stage::Filling { envelope, missing, .. }, capacity)) => {
+                envelope.peer == from && len <= missing && envelope.len.min(capacity).checked_sub(missing) == Some(offset)
+            }
+            Some((Stage::Posted, _)) => false,
+            // The receive has failed or been given up.
+            _ => offset.checked_add(len).is_some(),
+        };
+        let incoming = &mut self.flow(from).incoming;
+        let makes_sense = fits && incoming.left == 0;
+        if makes_sense {
+            *incoming = Incoming { target, offset, left: len };
+        }
+        makes_sense
+    }
+}

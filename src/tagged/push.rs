@@ -1,0 +1,186 @@
+//! Moving a peer's waiting sends: each one's first fragment in order, and the data of those that have been cleared.
+
+use super::credit::Standing;
+use super::limits::Protocol;
+use super::send::{Message, count};
+use super::wire::{BARE, BEGIN_BYTES, HEADED, Note, Terms, append_words};
+use super::{Flow, Id, Kind, Tagged};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::link::region::REMOTE_READ;
+use crate::transport::{Endpoint, Transport, User};
+
+/// So that a long message does not keep progress from receiving.
+const FRAGMENTS_PER_PUMP: usize = 64;
+/// A cleared send pushes this much before other sends get a turn.
+const WINDOW: usize = 1 << 20;
+
+impl Flow {
+    pub fn note_receiving(&mut self) {
+        if self.standing == Standing::Refused {
+            self.standing = Standing::MayAsk;
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.unbegun.is_empty() && self.cleared.is_empty() && self.outgoing.is_none()
+    }
+}
+
+impl Tagged {
+    pub(super) fn start_pumping(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) {
+        self.pump(transport, peer);
+        let flow = self.flow(peer);
+        if !flow.is_idle() && !std::mem::replace(&mut flow.is_listed, true) {
+            self.busy.push(peer.index());
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn pump_busy_peers(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
+        let mut moved = 0;
+        for at in (0..self.busy.len()).rev() {
+            let peer = self.flows[self.busy[at]].as_ref().expect("a listed peer has a flow").endpoint;
+            moved += self.pump(transport, peer);
+            let flow = self.flow(peer);
+            if flow.is_idle() {
+                flow.is_listed = false;
+                flow.unbegun.shrink_to(FRAGMENTS_PER_PUMP);
+                self.busy.swap_remove(at);
+            }
+        }
+        // Peers can be waiting for the same buffers, so each is first in turn.
+        let shift = self.busy.len().min(1);
+        self.busy.rotate_right(shift);
+        moved
+    }
+
+    /// An error means that the peer is lost, and the news of that ends its sends.
+    fn pump(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) -> usize {
+        (0..FRAGMENTS_PER_PUMP).take_while(|_| self.step(transport, peer).unwrap_or(false)).count()
+    }
+
+    /// Returns whether a fragment went.
+    #[inline(always)]
+    fn step(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) -> Result<bool> {
+        let flow = self.flow(peer);
+        if let Some((entry, stop)) = flow.outgoing {
+            return self.put_data(transport, entry, stop);
+        } else if let Some(&entry) = flow.unbegun.front()
+            && self.begin(transport, entry)?
+        {
+            return Ok(true);
+        }
+        let Some(&entry) = self.flow(peer).cleared.front() else { return Ok(false) };
+        let send = &self.sends[entry];
+        let (offset, len) = (send.sent, WINDOW.min(send.until - send.sent));
+        let (words, is_last) = (Note::Resume { receive: send.receive, offset, len }.words(), offset + len == send.until);
+        let sent = transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
+        if sent {
+            let flow = self.flow(peer);
+            flow.outgoing = Some((entry, offset + len));
+            flow.cleared.pop_front();
+            flow.cleared.extend((!is_last).then_some(entry));
+        }
+        Ok(sent)
+    }
+
+    fn put_data(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, stop: usize) -> Result<bool> {
+        let Message { to, data, .. } = self.sends[entry].message;
+        let chunk = data.take(stop).skip(self.sends[entry].sent).take(self.limits(to).chunk(data.len()));
+        let sent = transport.send_now(to, BARE, chunk.len(), false, |room| _ = room.append(chunk))?;
+        if sent {
+            self.note_sent(transport, entry, chunk.len(), stop);
+        }
+        Ok(sent)
+    }
+
+    fn note_sent(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, len: usize, stop: usize) {
+        let send = &mut self.sends[entry];
+        send.sent += len;
+        let (to, has_more, is_over) = (send.message.to, send.sent < stop, send.sent == send.until && !send.awaits_answer);
+        self.flow(to).outgoing = has_more.then_some((entry, stop));
+        if is_over {
+            self.end_send(transport, entry, Status::Ok);
+        }
+    }
+
+    /// Sends the first fragment of the flow's oldest send, unless that has to wait for room or for an answer.
+    fn begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) -> Result<bool> {
+        let Message { to, tag, data, is_synchronous, is_blocking } = self.sends[entry].message;
+        let limits = *self.limits(to);
+        let mut protocol = limits.protocol(data.len(), is_blocking);
+        let is_whole = data.len() <= limits.short && !is_synchronous;
+        let unasked = if protocol == Protocol::Rendezvous { limits.first_data().min(data.len()) } else { data.len() };
+        let has_handle = protocol == Protocol::Rendezvous && limits.pulls;
+        let mut terms = Terms { len: data.len(), send: Id::NONE, unasked: unasked as u32, has_handle };
+        let cost = if is_whole { super::arrive::cost_of_whole(data.len()) } else { terms.cost() };
+        let flow = self.flow(to);
+        let is_starved = cost > flow.credit;
+        if is_starved {
+            match flow.standing {
+                Standing::MayAsk => {
+                    flow.standing = Standing::Waiting;
+                    transport.send_note(to, HEADED, Note::Ask(cost - flow.credit).words());
+                    return Ok(false);
+                }
+                Standing::Waiting => return Ok(false),
+                Standing::Refused => {}
+            }
+            (terms.unasked, terms.has_handle, protocol) = (0, false, Protocol::Rendezvous);
+        } else if is_whole {
+            let sent = self.put_whole(transport, to, tag, data)?;
+            if sent {
+                self.flow(to).unbegun.pop_front();
+                self.end_send(transport, entry, Status::Ok);
+            }
+            return Ok(sent);
+        }
+        let send = &mut self.sends[entry];
+        if terms.has_handle {
+            let region = send.region.get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
+            // A get by message would be no better than a push.
+            terms.has_handle = region.is_pinned() || !to.is_remote();
+        }
+        let awaits_answer = is_synchronous || protocol == Protocol::Rendezvous;
+        terms.send = if awaits_answer { Id::new(Kind::Send, entry, send.serial) } else { Id::NONE };
+        let first = data.take(terms.unasked as usize).take(limits.chunk(data.len()));
+        let fill = |room: Span| {
+            let room = append_words(room, terms.header(tag));
+            let handle = send.region.as_ref().filter(|_| terms.has_handle);
+            handle.map_or(room, |handle| room.append_bytes(&handle.encode())).append(first);
+        };
+        if !transport.send_now(to, HEADED, BEGIN_BYTES + terms.handle_bytes() + first.len(), false, fill)? {
+            return Ok(false);
+        }
+        (send.until, send.awaits_answer) = (terms.unasked as usize, awaits_answer);
+        count(&mut transport.counters, protocol, data.len());
+        transport.counters.starved_messages += u64::from(is_starved);
+        let flow = self.flow(to);
+        flow.unbegun.pop_front();
+        flow.credit -= terms.cost();
+        self.note_sent(transport, entry, first.len(), terms.unasked as usize);
+        Ok(true)
+    }
+
+    /// Takes `Clear` or `Done`. Returns whether it makes sense. One for a send that has been given up is dropped.
+    pub(super) fn take_answer(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, id: Id, clear: Option<(Id, usize)>) -> bool {
+        self.flow(from).note_receiving();
+        let Some(send) = self.find_send(id).filter(|send| send.message.to == from && send.awaits_answer) else {
+            return true;
+        };
+        match clear {
+            Some((_, until)) if until <= send.until || until > send.message.data.len() => return false,
+            Some((receive, until)) => {
+                (send.awaits_answer, send.receive, send.until) = (false, receive, until);
+                self.flow(from).cleared.push_back(id.entry());
+                self.start_pumping(transport, from);
+            }
+            None if send.sent < send.until => send.awaits_answer = false,
+            None => self.end_send(transport, id.entry(), Status::Ok),
+        }
+        true
+    }
+}

@@ -1,0 +1,218 @@
+//! The host's side of receiving: posting, probing and cancelling, and what follows a match.
+
+use super::credit::Pool;
+use super::tag::{Envelope, Pattern};
+use super::unexpected::{Arrival, Body};
+use super::wire::{HEADED, Note, Terms};
+use super::{Id, Kind, Owner, Report, Started, Tagged};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::link::region::RegionHandle;
+use crate::transport::{Action, Completion, Endpoint, Request, Transport, User};
+
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Posted,
+    /// `missing` counts the bytes that are still to come as bare data. `pulled` is the send that a get is reading.
+    Filling { envelope: Envelope, missing: usize, pulled: Id },
+    Ended(Report),
+}
+
+pub struct Receive {
+    pub pattern: Pattern,
+    pub order: u64,
+    pub buffer: Span,
+    pub owner: Owner,
+    pub stage: Stage,
+}
+
+impl Report {
+    #[inline(always)]
+    pub fn of_receive(envelope: Envelope, capacity: usize) -> Self {
+        let status = if envelope.len > capacity { Status::Truncated } else { Status::Ok };
+        Self { envelope, delivered: envelope.len.min(capacity), status }
+    }
+}
+
+impl Tagged {
+    /// The buffer is the engine's until the receive has ended.
+    #[inline(always)]
+    pub fn receive(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: Pattern, buffer: Span, owner: Owner) -> Result<Started> {
+        if !self.unexpected.is_empty()
+            && let Some(entry) = self.unexpected.find(&pattern)
+        {
+            self.unexpected.claim(entry);
+            return Ok(self.receive_arrival(transport, entry, buffer, owner));
+        } else if let Some(source) = pattern.source() {
+            transport.check_endpoint(source)?;
+            transport.repeat_loss(source);
+        }
+        let order = self.take_order();
+        let entry = self.receives.insert(Receive { pattern, order, buffer, owner, stage: Stage::Posted });
+        self.posted.insert(&self.receives, entry);
+        Ok(Started::Pending(Id::new(Kind::Receive, entry, order as u32)))
+    }
+
+    /// Whether the next message that matches this pattern would be for a receive that was posted now.
+    #[inline(always)]
+    pub fn has_no_rival(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty()
+    }
+
+    /// With `claims`, no receive but `receive_claimed` with the id can have the message any more.
+    pub fn probe(&mut self, pattern: &Pattern, claims: bool) -> Option<(Envelope, Id)> {
+        let entry = self.unexpected.find(pattern)?;
+        if claims {
+            self.unexpected.claim(entry);
+        }
+        let arrival = &self.unexpected.arrivals[entry];
+        Some((arrival.envelope(), Id::new(Kind::Arrival, entry, arrival.serial)))
+    }
+
+    pub fn receive_claimed(&mut self, transport: &mut Transport<impl Link, impl Clock>, message: Id, buffer: Span, owner: Owner) -> Result<Started> {
+        let unknown = || Status::Invalid.because("the message is not one that a probe has claimed, or has been received");
+        self.find_arrival(message).filter(|arrival| arrival.is_claimed).ok_or_else(unknown)?;
+        Ok(self.receive_arrival(transport, message.entry(), buffer, owner))
+    }
+
+    /// Drops the unexpected messages that match. Their senders are let go.
+    pub fn discard(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
+        let matches = |&entry: &usize| pattern.matches(self.unexpected.arrivals[entry].tag, self.unexpected.arrivals[entry].source);
+        for entry in self.unexpected.in_order().filter(matches).collect::<Vec<_>>() {
+            self.unexpected.claim(entry);
+            let owner = Owner { user: User::ENGINE, notify: None };
+            if let Started::Pending(id) = self.receive_arrival(transport, entry, Span::EMPTY, owner) {
+                self.receives.remove(id.entry());
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn receive_arrival(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, buffer: Span, owner: Owner) -> Started {
+        let arrival = self.unexpected.arrivals.remove(entry);
+        let envelope = arrival.envelope();
+        let (terms, held) = match arrival.body {
+            Body::Long(terms, held) => (terms, held),
+            Body::Tiny(_, bytes) => {
+                buffer.append_bytes(&bytes[..envelope.len.min(buffer.len())]);
+                return Started::Ended(Report::of_receive(envelope, buffer.len()));
+            }
+        };
+        let (order, pattern) = (self.take_order(), Pattern::new(envelope.tag, 0, 0, Some(envelope.peer)));
+        let silent = Owner { notify: None, ..owner };
+        let receive = self.receives.insert(Receive { pattern, order, buffer, owner: silent, stage: Stage::Posted });
+        let id = Id::new(Kind::Receive, receive, order as u32);
+        transport.counters.unexpected_bytes -= terms.cost() as u64;
+        match self.known_flow(envelope.peer) {
+            Some(flow) => {
+                flow.share.held -= terms.cost();
+                if flow.incoming.target == Id::new(Kind::Arrival, entry, arrival.serial) {
+                    flow.incoming.target = id;
+                }
+                self.release(transport, envelope.peer, terms.cost());
+            }
+            None => self.pool.take_back(terms.cost()),
+        }
+        Span::lend(&held[..], |held| self.start_filling(transport, receive, envelope, terms, held));
+        if let Stage::Ended(report) = self.receives[receive].stage {
+            self.receives.remove(receive);
+            return Started::Ended(report);
+        }
+        self.receives[receive].owner = owner;
+        transport.repeat_loss(envelope.peer);
+        Started::Pending(id)
+    }
+
+    /// Gives back the credit for data that needs no holding.
+    #[inline(always)]
+    pub fn release(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint, cost: usize) {
+        if cost > 0 && Pool::release(&mut self.flow(peer).share, cost) {
+            self.grant(transport, peer);
+        }
+    }
+
+    #[inline(never)]
+    fn grant(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) {
+        if let Some(flow) = &mut self.flows[peer.index()]
+            && let bytes @ 1.. = self.pool.settle(&mut flow.share)
+        {
+            transport.send_note(peer, HEADED, Note::Grant(bytes).words());
+        }
+    }
+
+    /// Gives a receive its message, of which `held` is the handle and the data so far, and asks for the rest.
+    pub(super) fn start_filling(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, envelope: Envelope, terms: Terms, held: Span) {
+        let Receive { buffer, order, .. } = self.receives[entry];
+        let (first, unasked, send) = (held.skip(terms.handle_bytes()), terms.unasked as usize, terms.send);
+        let rest = buffer.take(envelope.len).skip(unasked);
+        let region = held.read().filter(|_| terms.has_handle && rest.len() > 0);
+        let get = |region: RegionHandle| Request {
+            action: Action::Get,
+            local: rest,
+            local_region: None,
+            address: region.base.wrapping_add(unasked as u64),
+            region,
+            ordered: false,
+            completion: Completion { user: User::for_news(entry), callback: None },
+        };
+        let get = region.and_then(|bytes| RegionHandle::decode(&bytes).ok()).map(get);
+        let (mut missing, mut pulled) = (unasked - first.len(), Id::NONE);
+        // The answer goes before the copy, which hides its way.
+        if get.is_some_and(|get| transport.submit(envelope.peer, get).is_ok()) {
+            pulled = send;
+        } else if rest.len() > 0 {
+            missing += rest.len();
+            let (receive, until) = (Id::new(Kind::Receive, entry, order as u32), unasked + rest.len());
+            transport.send_note(envelope.peer, HEADED, Note::Clear { send, receive, until }.words());
+        } else if send != Id::NONE {
+            transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
+        }
+        buffer.append(first.take(buffer.len()));
+        self.receives[entry].stage = Stage::Filling { envelope, missing, pulled };
+        self.end_if_full(entry);
+    }
+
+    /// Takes the end of a receive's get.
+    pub(super) fn take_pulled(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, status: Status) {
+        let Stage::Filling { envelope, pulled, .. } = &mut self.receives[entry].stage else { unreachable!("a receive outlasts its get") };
+        let (envelope, send) = (*envelope, std::mem::replace(pulled, Id::NONE));
+        transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
+        match status {
+            Status::Ok => self.end_if_full(entry),
+            _ => self.end_receive(entry, Report { envelope, delivered: 0, status }),
+        }
+        // The news of a loss passes over a receive whose get has not ended.
+        transport.repeat_loss(envelope.peer);
+    }
+
+    pub(super) fn end_if_full(&mut self, entry: usize) {
+        if let Receive { stage: Stage::Filling { envelope, missing: 0, pulled: Id::NONE }, buffer, .. } = self.receives[entry] {
+            self.end_receive(entry, Report::of_receive(envelope, buffer.len()));
+        }
+    }
+
+    /// It must not be among the posted.
+    #[inline(always)]
+    pub(super) fn end_receive(&mut self, entry: usize, report: Report) {
+        let receive = &mut self.receives[entry];
+        match receive.owner.notify {
+            None => receive.stage = Stage::Ended(report),
+            Some(notify) => {
+                self.notifications.push((notify, report));
+                self.receives.remove(entry);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn find_receive(&mut self, id: Id) -> Option<&mut Receive> {
+        self.receives.get_mut(id.entry()).filter(|receive| Id::new(Kind::Receive, id.entry(), receive.order as u32) == id)
+    }
+
+    pub(super) fn find_arrival(&mut self, id: Id) -> Option<&mut Arrival> {
+        let arrival = self.unexpected.arrivals.get_mut(id.entry());
+        arrival.filter(|arrival| Id::new(Kind::Arrival, id.entry(), arrival.serial) == id)
+    }
+}

@@ -1,0 +1,132 @@
+//! Starting a send, and ending it.
+
+use super::limits::Protocol;
+use super::tag::{Envelope, Tag};
+use super::wire::{HEADED, HEADER_BYTES};
+use super::{Id, Kind, Owner, Report, Started, Tagged};
+use crate::base::clock::Clock;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::link::region::RegionHandle;
+use crate::transport::{Counters, Endpoint, Transport};
+
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub to: Endpoint,
+    pub tag: Tag,
+    pub data: Span,
+    /// It ends only once it has been matched.
+    pub is_synchronous: bool,
+    pub is_blocking: bool,
+}
+
+impl Message {
+    pub(super) fn report(&self, status: Status) -> Report {
+        let envelope = Envelope { tag: self.tag, peer: self.to, len: self.data.len() };
+        Report { envelope, delivered: if status == Status::Ok { envelope.len } else { 0 }, status }
+    }
+}
+
+pub struct Send {
+    pub message: Message,
+    pub owner: Owner,
+    pub serial: u32,
+    pub sent: usize,
+    /// How far the data is to go, as things stand.
+    pub until: usize,
+    pub awaits_answer: bool,
+    /// Its receive, once that has cleared it.
+    pub receive: Id,
+    pub region: Option<Box<RegionHandle>>,
+    pub ended: Option<Status>,
+}
+
+#[inline(always)]
+pub fn count(counters: &mut Counters, protocol: Protocol, len: usize) {
+    let (messages, bytes) = match protocol {
+        Protocol::Tiny => (&mut counters.tiny_messages, &mut counters.tiny_bytes),
+        Protocol::Short => (&mut counters.short_messages, &mut counters.short_bytes),
+        Protocol::Eager => (&mut counters.eager_messages, &mut counters.eager_bytes),
+        Protocol::Rendezvous => (&mut counters.rendezvous_messages, &mut counters.rendezvous_bytes),
+    };
+    (*messages, *bytes) = (*messages + 1, *bytes + len as u64);
+}
+
+impl Tagged {
+    /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
+    #[inline(always)]
+    pub fn send_tiny(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> bool {
+        let sent = data.len() <= self.limits[0].tiny
+            && self.busy.is_empty()
+            && Span::lend(&tag.0, #[inline(always)] |header| transport.send_quickly(to, HEADED, [header, data]));
+        if sent {
+            count(&mut transport.counters, Protocol::Tiny, data.len());
+        }
+        sent
+    }
+
+    /// Sends a tiny or short message that is not synchronous, if it can go at once.
+    #[inline(always)]
+    pub fn send_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> Result<bool> {
+        transport.check_alive(to)?;
+        let may_go = data.len() <= self.limits(to).short && self.flow(to).unbegun.is_empty();
+        Ok(may_go && self.put_whole(transport, to, tag, data)?)
+    }
+
+    #[inline(always)]
+    pub(super) fn put_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> Result<bool> {
+        let (protocol, cost) = (self.limits(to).protocol(data.len(), false), super::arrive::cost_of_whole(data.len()));
+        let flow = self.flow(to);
+        let fill = |room: Span| {
+            room.skip(HEADER_BYTES).append(data);
+            room.write_words(tag.0);
+        };
+        let sent = cost <= flow.credit && transport.send_now(to, HEADED, HEADER_BYTES + data.len(), false, fill)?;
+        if sent {
+            flow.credit -= cost;
+            count(&mut transport.counters, protocol, data.len());
+        }
+        Ok(sent)
+    }
+
+    /// The data must stay as it is until the send has ended.
+    pub fn send(&mut self, transport: &mut Transport<impl Link, impl Clock>, message: Message, owner: Owner) -> Result<Started> {
+        transport.check_alive(message.to)?;
+        if !message.is_synchronous && self.send_whole(transport, message.to, message.tag, message.data)? {
+            return Ok(Started::Ended(message.report(Status::Ok)));
+        }
+        let (serial, silent) = (self.take_order() as u32, Owner { notify: None, ..owner });
+        let (sent, until, awaits_answer, region, ended) = Default::default();
+        let send = Send { message, owner: silent, serial, sent, until, awaits_answer, receive: Id::NONE, region, ended };
+        let entry = self.sends.insert(send);
+        let flow = self.flow(message.to);
+        flow.unbegun.push_back(entry);
+        // Those before it have just found no room, and the next poll tries again.
+        if flow.unbegun.len() == 1 {
+            self.start_pumping(transport, message.to);
+        }
+        if let Some(status) = self.sends[entry].ended {
+            self.sends.remove(entry);
+            return Ok(Started::Ended(message.report(status)));
+        }
+        self.sends[entry].owner = owner;
+        Ok(Started::Pending(Id::new(Kind::Send, entry, serial)))
+    }
+
+    pub(super) fn find_send(&mut self, id: Id) -> Option<&mut Send> {
+        self.sends.get_mut(id.entry()).filter(|send| Id::new(Kind::Send, id.entry(), send.serial) == id)
+    }
+
+    /// It must be in none of its flow's queues.
+    pub(super) fn end_send(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, status: Status) {
+        let send = &mut self.sends[entry];
+        (send.ended, send.awaits_answer) = (Some(status), false);
+        if let Some(region) = send.region.take() {
+            transport.deregister(region.key).expect("nobody else knows the registration");
+        }
+        if let Some(notify) = send.owner.notify {
+            self.notifications.push((notify, self.sends.remove(entry).message.report(status)));
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! What tagged engines send each other. docs/wire-formats.md has the table.
+
+use super::Id;
+use super::tag::Tag;
+use crate::base::span::Span;
+use crate::link::LARGEST_QUICK_FRAGMENT;
+use crate::link::region::HANDLE_BYTES;
+
+/// The link's tag for fragments that begin with a header.
+pub const HEADED: u16 = 0xff;
+/// And for bare data, which goes on from the peer's last `Begin` or `Resume`.
+pub const BARE: u16 = 0x1ff;
+
+pub const HEADER_BYTES: usize = 16;
+pub const BEGIN_BYTES: usize = 48;
+pub const LARGEST_TINY: usize = LARGEST_QUICK_FRAGMENT - HEADER_BYTES;
+/// Of a message, at most this much comes before the receiver has asked for it.
+pub const MOST_UNASKED: usize = 16 << 20;
+const KIND_SHIFT: u32 = 56;
+
+#[inline(always)]
+pub fn is_tagged(link_tag: u16) -> bool {
+    link_tag & HEADED == HEADED
+}
+
+/// How a message that is not whole in one fragment goes on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, packed)]
+pub struct Terms {
+    pub len: usize,
+    /// The send that waits for `Clear` or `Done`, or `Id::NONE`.
+    pub send: Id,
+    pub unasked: u32,
+    /// A registration handle lies before the data, and the receiver may get the rest with it.
+    pub has_handle: bool,
+}
+
+impl Terms {
+    pub fn whole(len: usize) -> Self {
+        Self { len, send: Id::NONE, unasked: len as u32, has_handle: false }
+    }
+
+    pub fn handle_bytes(self) -> usize {
+        if self.has_handle { HANDLE_BYTES } else { 0 }
+    }
+
+    /// The credit that the message takes.
+    pub fn cost(self) -> usize {
+        self.unasked as usize + self.handle_bytes()
+    }
+
+    pub fn header(self, Tag([low, high]): Tag) -> [u64; BEGIN_BYTES / 8] {
+        [low, high | 1 << KIND_SHIFT, self.len as u64, self.send.0, self.unasked.into(), self.has_handle.into()]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// The message is matched, and its receiver wants the bytes up to `until`.
+    Clear { send: Id, receive: Id, until: usize },
+    /// It is matched, and its receiver needs nothing more.
+    Done(Id),
+    /// The next `len` bytes of bare data are for this receive.
+    Resume { receive: Id, offset: usize, len: usize },
+    /// The sender is waiting for this much more credit.
+    Ask(usize),
+    /// Without credit, it is a refusal.
+    Answer(Option<usize>),
+    Grant(usize),
+}
+
+impl Note {
+    pub fn words(self) -> [u64; 4] {
+        let (kind, first, second, third) = match self {
+            Self::Clear { send, receive, until } => (2, send.0, receive.0, until),
+            Self::Done(send) => (3, send.0, 0, 0),
+            Self::Resume { receive, offset, len } => (4, receive.0, offset as u64, len),
+            Self::Ask(bytes) => (5, bytes as u64, 0, 0),
+            Self::Answer(bytes) => (6, bytes.unwrap_or(0) as u64, 0, 0),
+            Self::Grant(bytes) => (7, bytes as u64, 0, 0),
+        };
+        [first, kind << KIND_SHIFT, second, third as u64]
+    }
+}
+
+#[inline(always)]
+pub fn append_words<const N: usize>(room: Span, words: [u64; N]) -> Span {
+    room.append_bytes(words.map(u64::to_le_bytes).as_flattened())
+}
+
+/// A whole message is its tag and then its data.
+#[inline(always)]
+pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
+    let words = bytes.read_words().filter(|words| words[1] <= Tag::HIGH_BITS)?;
+    Some((Tag(words), bytes.skip(HEADER_BYTES)))
+}
+
+/// Also gives the handle and the first data.
+pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
+    let [low, high] = bytes.read_words().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
+    let ([len, send], [unasked, has_handle]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);
+    let terms = Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle: has_handle == 1 };
+    let rest = bytes.skip(BEGIN_BYTES);
+    let is_sound = unasked <= len.min(MOST_UNASKED as u64)
+        && (unasked == len || Id(send) != Id::NONE)
+        && (terms.handle_bytes()..=terms.cost()).contains(&rest.len());
+    is_sound.then_some((Tag([low, high & Tag::HIGH_BITS]), terms, rest))
+}
+
+pub fn read_note(bytes: Span) -> Option<Note> {
+    let ([first, kind], [second, third]) = (bytes.read_words()?, bytes.skip(16).read_words()?);
+    Some(match kind >> KIND_SHIFT {
+        2 => Note::Clear { send: Id(first), receive: Id(second), until: third as usize },
+        3 => Note::Done(Id(first)),
+        4 => Note::Resume { receive: Id(first), offset: second as usize, len: third as usize },
+        5 => Note::Ask(first as usize),
+        6 => Note::Answer((first > 0).then_some(first as usize)),
+        7 => Note::Grant(first as usize),
+        _ => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::tag::Space;
+    use super::*;
+
+    fn bytes(words: &[u64]) -> Span {
+        Span::leak(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_formats_are_pinned() {
+        let tag = Tag::new(Space::OpenMpi, 1, 2);
+        assert_eq!(read_whole(bytes(&[1, 0x1_0000_0002, 9])).map(|(tag, data)| (tag, data.len())), Some((tag, 8)));
+        let (terms, golden) =
+            (Terms { len: 30, send: Id(4), unasked: 8, has_handle: false }, [1, 0x0100_0001_0000_0002, 30, 4, 8, 0]);
+        assert_eq!(terms.header(tag), golden);
+        assert_eq!(read_begin(bytes(&golden)).map(|(tag, terms, _)| (tag, terms)), Some((tag, terms)));
+        for (note, golden) in [
+            (Note::Clear { send: Id(1), receive: Id(2), until: 3 }, [1, 2 << 56, 2, 3]),
+            (Note::Done(Id(1)), [1, 3 << 56, 0, 0]),
+            (Note::Resume { receive: Id(1), offset: 2, len: 3 }, [1, 4 << 56, 2, 3]),
+            (Note::Ask(1), [1, 5 << 56, 0, 0]),
+            (Note::Answer(Some(1)), [1, 6 << 56, 0, 0]),
+            (Note::Answer(None), [0, 6 << 56, 0, 0]),
+            (Note::Grant(1), [1, 7 << 56, 0, 0]),
+        ] {
+            assert_eq!((note.words(), read_note(bytes(&golden))), (golden, Some(note)));
+        }
+    }
+
+    #[test]
+    fn a_begin_that_contradicts_itself_is_refused() {
+        for rest in [&[8, 4, 9, 0][..], &[9, 0, 8, 0], &[9, 4, 8, 1], &[9, 4, 7, 0, 0], &[1 << 40, 4, 1 << 32, 0], &[8]] {
+            assert!(read_begin(bytes(&[&[1, 1 << 56], rest].concat())).is_none(), "{rest:?}");
+        }
+    }
+}
