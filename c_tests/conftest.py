@@ -11,6 +11,16 @@ def mpi(request):
     return request.param
 
 
+@pytest.fixture(params=[series.tagged(entry) for series in SERIES for entry in ("direct", "cm")], ids=str)
+def mtl(request):
+    return request.param
+
+
+@pytest.fixture(params=[*SERIES, *(series.tagged() for series in SERIES)], ids=str)
+def either(request):
+    return request.param
+
+
 def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
     if skipped and os.environ.get("CI"):

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 TESTS = Path(__file__).parent
@@ -17,6 +17,8 @@ CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
 STRICT = ["-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 WITH_FERRULE = [f"-I{ROOT}/include", f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lferrule"]
 MESSAGE_CASES = ["sizes", "datatypes", "collectives", "many_to_one", "buffered_send_at_the_end"]
+CONTRACT_CASES = ["synchronous", "truncation", "wildcards", "probes", "cancelling", "persistent", "freed_early"]
+CONTRACT_CASES += ["reused_contexts", "intercommunicators"]
 WINDOW_CASES = ["created", "allocated", "dynamic", "counters", "sleeping_targets"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("FERRULE_", "OMPI_MCA_"))}
 ENVIRONMENT |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
@@ -76,6 +78,14 @@ class Series:
     folder: Path
     suffix: str
     stock: str
+    # How the MTL is entered, or "" for the BTL.
+    entry: str = ""
+
+    def __str__(self):
+        return f"{self.name}-{self.entry or 'btl'}"
+
+    def tagged(self, entry="direct"):
+        return replace(self, entry=entry)
 
     def tool(self, name):
         return self.folder / (name + self.suffix)
@@ -86,7 +96,8 @@ class Series:
     def command(self, ranks, *arguments, btl="self,ferrule", **parameters):
         line = [self.tool("mpirun"), "-n", ranks, "--oversubscribe", "--bind-to", "none"]
         line += ["-x", f"OMPI_MCA_mca_base_component_path={PLUGINS}:SYSTEM_DEFAULT"]
-        for name, value in ({"pml": "ob1", "btl": btl} | parameters).items():
+        mtl = {"pml": "cm", "mtl": "ferrule", "mtl_ferrule_direct": self.entry == "direct"} if self.entry else {}
+        for name, value in ({"pml": "ob1", "btl": btl} | mtl | parameters).items():
             line += ["--mca", name, value]
         return [*line, *arguments]
 

@@ -2,7 +2,7 @@
 
 import shlex
 
-from support import LIBRARIES, ROOT, STRICT, run
+from support import LIBRARIES, ROOT, STRICT, WITH_FERRULE, build, run
 
 
 def files_under(folder):
@@ -13,10 +13,10 @@ def test_install_and_uninstall(tmp_path):
     stage = tmp_path / "a stage"
     run("make", "install", f"DESTDIR={stage}", "PREFIX=/opt/ferrule", cwd=ROOT)
     prefix = stage / "opt/ferrule"
-    plugin = "lib/ferrule/openmpi/mca_btl_ferrule.so"
+    plugins = {f"lib/ferrule/openmpi/mca_{kind}_ferrule.so" for kind in ("btl", "mtl")}
     libraries = {"lib/libferrule.so", "lib/libferrule.so.1", "lib/libferrule.a"}
-    assert files_under(prefix) == libraries | {plugin, "include/ferrule.h", "lib/pkgconfig/ferrule.pc"}
-    assert str((prefix / plugin).readlink()) == "../../libferrule.so.1"
+    assert files_under(prefix) == libraries | plugins | {"include/ferrule.h", "lib/pkgconfig/ferrule.pc"}
+    assert {str((prefix / plugin).readlink()) for plugin in plugins} == {"../../libferrule.so.1"}
     assert (prefix / "lib/pkgconfig/ferrule.pc").read_text().startswith("prefix=/opt/ferrule\n")
     run("make", "uninstall", f"DESTDIR={stage}", "PREFIX=/opt/ferrule", cwd=ROOT)
     assert not files_under(stage)
@@ -33,6 +33,11 @@ def test_the_example_builds_and_runs_shared_and_static(tmp_path):
         assert run(program, **variables).stdout == 'received "hello from the child"\n'
 
 
+def test_the_tagged_example():
+    program = build("tagged_example", "-std=c11", "-pedantic", ROOT / "docs/tagged_example.c", *WITH_FERRULE)
+    assert run(program).stdout == "tag 2: third\ntag 0: first\ntag 1: second\n"
+
+
 def test_the_header_is_also_c_plus_plus():
     assert run("cc", *STRICT, "-fsyntax-only", "-x", "c++", ROOT / "include/ferrule.h").stderr == ""
 
@@ -40,6 +45,6 @@ def test_the_header_is_also_c_plus_plus():
 def test_only_public_names_are_exported_and_no_mpi_is_linked():
     library = LIBRARIES / "libferrule.so.1"
     names = run("nm", "-D", "--defined-only", "--format=just-symbols", library).stdout.split()
-    assert {name for name in names if not name.startswith("ferrule_")} == {"mca_btl_ferrule_component"}
+    assert {name for name in names if not name.startswith("ferrule_")} == {"mca_btl_ferrule_component", "mca_mtl_ferrule_component"}
     dynamic = run("readelf", "-d", library).stdout
     assert "[libferrule.so.1]" in dynamic and "NODELETE" in dynamic and "mpi" not in dynamic

@@ -9,14 +9,16 @@ from support import CACHE, counters, libraries, run
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
-def test_netpipe_integrity(mpi, mode, tmp_path):
+def test_netpipe_integrity(either, mode, tmp_path):
+    mpi = either
     arguments = [*libraries(mpi), "NPopenmpi", "-i", "-n", 5, "-u", 8 << 20, *mode]
     done = mpi.run(2, *arguments, cwd=tmp_path, btl_ferrule_verbose=2)
     assert done.stderr.count("Integrity check passed") > 35 and "failed" not in done.stderr
     assert all(each["bytes_received"] > 32 << 20 for each in counters(done.stderr)[0:2]) and counters(done.stderr)
 
 
-def test_hpcc(mpi, tmp_path):
+def test_hpcc(either, tmp_path):
+    mpi = either
     sizes = ["", "", "out", "8", "1", "1000", "1", "80", "0", "1", "2", "2", "16.0"]
     algorithms = ["1", "2", "1", "4", "1", "2", "1", "1", "1", "1", "1", "1", "2", "64", "0", "0", "1", "8"]
     (tmp_path / "hpccinf.txt").write_text("\n".join([*sizes, *algorithms, "#", "0", "1200", "0", "40", ""]))
@@ -40,8 +42,9 @@ def mpi4py_failures(mpi, ranks, btl, folder):
 
 
 @pytest.mark.timeout(600)
-def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(mpi, tmp_path):
+def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
+    mpi = either
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
     if failed:
-        assert failed <= mpi4py_failures(mpi, 2, f"self,{mpi.stock},tcp", tmp_path)[0]
+        assert failed <= mpi4py_failures(mpi.tagged(""), 2, f"self,{mpi.stock},tcp", tmp_path)[0]

@@ -133,6 +133,11 @@ struct ferrule_descriptor_t;
 #define FERRULE_CAN_PASSIVE_TARGET 16
 
 /**
+ * It has the `ferrule_tagged_` calls.
+ */
+#define FERRULE_CAN_TAGGED 32
+
+/**
  * A hint that the fragment is urgent. It never overtakes earlier fragments to the same peer.
  */
 #define FERRULE_SEND_PRIORITY 1
@@ -243,6 +248,21 @@ struct ferrule_descriptor_t;
 #define FERRULE_ERR_INTERNAL -16
 
 /**
+ * A tagged message was longer than its receive's buffer, which holds the first bytes.
+ */
+#define FERRULE_ERR_TRUNCATED -17
+
+/**
+ * A tagged receive was cancelled, and its buffer is untouched.
+ */
+#define FERRULE_ERR_CANCELLED -18
+
+/**
+ * The send ends only once a receive has matched it.
+ */
+#define FERRULE_TAGGED_SYNCHRONOUS 1
+
+/**
  * One user's handle on the process's engine.
  */
 typedef struct ferrule_t ferrule_t;
@@ -333,6 +353,42 @@ typedef void (*ferrule_receive_fn)(void *context,
 typedef void (*ferrule_error_fn)(void *context, ferrule_endpoint_t endpoint, int status, const char *text);
 
 /**
+ * A send or a receive. It is a number, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
+ */
+typedef uint64_t ferrule_request_t;
+
+/**
+ * 96 bits, which mean nothing to ferrule. The users of one engine share them; Open MPI has its own.
+ */
+typedef struct ferrule_tag_t {
+  uint64_t low;
+  uint32_t high;
+} ferrule_tag_t;
+
+/**
+ * What a request or a probe found.
+ */
+typedef struct ferrule_tagged_status_t {
+  /**
+   * Set this to `sizeof(ferrule_tagged_status_t)`. It comes back as the number of bytes filled in.
+   */
+  size_t size;
+  /**
+   * The message's source, or for a send its destination.
+   */
+  ferrule_endpoint_t peer;
+  struct ferrule_tag_t tag;
+  /**
+   * As it was sent.
+   */
+  size_t length;
+  /**
+   * Less than `length` after `FERRULE_ERR_TRUNCATED`.
+   */
+  size_t delivered;
+} ferrule_tagged_status_t;
+
+/**
  * Says that a send has ended. With `FERRULE_OK` the peer can get the bytes, whatever this process does next.
  *
  * Without `FERRULE_SEND_OWNERSHIP` the descriptor is the caller's again, to free or to send anew, even from here.
@@ -371,6 +427,25 @@ typedef struct ferrule_descriptor_t {
 } ferrule_descriptor_t;
 
 /**
+ * A message that a probe has claimed.
+ */
+typedef uint64_t ferrule_message_t;
+
+/**
+ * The largest message that each protocol carries to one peer. Longer ones go by rendezvous.
+ */
+typedef struct ferrule_tagged_limits_t {
+  /**
+   * Set this to `sizeof(ferrule_tagged_limits_t)`. It comes back as the number of bytes filled in.
+   */
+  size_t size;
+  size_t tiny_limit;
+  size_t short_limit;
+  size_t send_eager_limit;
+  size_t isend_eager_limit;
+} ferrule_tagged_limits_t;
+
+/**
  * Never a valid endpoint.
  */
 #define FERRULE_NO_ENDPOINT 0
@@ -379,6 +454,11 @@ typedef struct ferrule_descriptor_t {
  * Every peer, for `ferrule_flush` and `ferrule_dump`.
  */
 #define FERRULE_ALL_ENDPOINTS 9223372036854775807
+
+/**
+ * As a source: a message from any peer matches.
+ */
+#define FERRULE_ANY_SOURCE FERRULE_ALL_ENDPOINTS
 
 #ifdef __cplusplus
 extern "C" {
@@ -564,7 +644,8 @@ int ferrule_open(const char *settings, struct ferrule_t **ferrule);
 /**
  * Finishes this user's queued work, runs its remaining completion callbacks, and closes its handle.
  *
- * Fragments that arrive for its tags from now on are dropped, and its registrations end. It gives up on a peer that
+ * Fragments that arrive for its tags from now on are dropped, and its registrations and requests end.
+ * It gives up on a peer that
  * takes nothing for `linger_ms`. The last user out frees everything, descriptors still held included.
  *
  * Ownership: the handle is gone afterwards, whatever the result, except after IN_CALLBACK.
@@ -687,6 +768,34 @@ int ferrule_wake(struct ferrule_t *ferrule);
 int ferrule_flush(struct ferrule_t *ferrule, ferrule_endpoint_t endpoint);
 
 /**
+ * Makes progress without waiting. Returns 0 if the request goes on, 1 if it has succeeded, or the way that it failed.
+ *
+ * `status` may be NULL.
+ *
+ * Ownership: unless 0 or INVALID is returned, the request is gone and its memory is the caller's again.
+ * Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST.
+ */
+int ferrule_tagged_test(struct ferrule_t *ferrule, ferrule_request_t request, struct ferrule_tagged_status_t *status);
+
+/**
+ * Like `ferrule_tagged_test`, but sleeps until the request has ended or the time is up. A negative time has no limit.
+ *
+ * Ownership: as there, and IN_CALLBACK leaves the request too. Threads: the usual rule. Errors: as there, and IN_CALLBACK.
+ */
+int ferrule_tagged_wait(struct ferrule_t *ferrule,
+                        ferrule_request_t request,
+                        int timeout_ms,
+                        struct ferrule_tagged_status_t *status);
+
+/**
+ * Returns 1 if the request was a receive that no message had matched: it then ends as CANCELLED. Otherwise 0, and it goes on.
+ *
+ * Ownership: the request must still be ended by test or wait. Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_tagged_cancel(struct ferrule_t *ferrule,
+                          ferrule_request_t request);
+
+/**
  * Makes a descriptor with one segment of `size` bytes, 8-aligned, for the caller to fill.
  *
  * Ownership: `*descriptor` is the caller's, to send or free. Threads: the usual rule.
@@ -769,6 +878,84 @@ const char *ferrule_strerror(int status);
  * Ownership: the text lasts until this thread's next failed call. Threads: any. Errors: none; it is "" at first.
  */
 const char *ferrule_last_error(void);
+
+/**
+ * Sends a message of any length, and returns as soon as `data` may be used again. Meanwhile it makes progress.
+ *
+ * Messages from one sender that match the same receive are matched in the order of the calls that sent them.
+ *
+ * Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID, IN_CALLBACK, PEER_LOST.
+ */
+int ferrule_tagged_send(struct ferrule_t *ferrule,
+                        ferrule_endpoint_t endpoint,
+                        struct ferrule_tag_t tag,
+                        const void *data,
+                        size_t length,
+                        uint32_t flags);
+
+/**
+ * Starts a send. `flags` is 0 or `FERRULE_TAGGED_SYNCHRONOUS`.
+ *
+ * Ownership: `data` must stay unchanged until `ferrule_tagged_test` or `ferrule_tagged_wait` has ended the request.
+ * Threads: the usual rule. Errors: INVALID, PEER_LOST.
+ */
+int ferrule_tagged_isend(struct ferrule_t *ferrule,
+                         ferrule_endpoint_t endpoint,
+                         struct ferrule_tag_t tag,
+                         const void *data,
+                         size_t length,
+                         uint32_t flags,
+                         ferrule_request_t *request);
+
+/**
+ * Starts a receive for the oldest message from `source` whose tag equals `tag` in every bit that is 0 in `ignore`.
+ *
+ * A message goes to the oldest receive that it matches. Of one that is too long, `capacity` bytes are delivered.
+ *
+ * Ownership: `buffer` is ferrule's until the request has been ended. Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_tagged_irecv(struct ferrule_t *ferrule,
+                         ferrule_endpoint_t source,
+                         struct ferrule_tag_t tag,
+                         struct ferrule_tag_t ignore,
+                         void *buffer,
+                         size_t capacity,
+                         ferrule_request_t *request);
+
+/**
+ * Looks for the message that such a receive would get, making progress if there is none. Returns 1 if there is one, or 0.
+ *
+ * `status` may be NULL. Unless `message` is NULL, the message is claimed: only `ferrule_tagged_imrecv` can receive it.
+ *
+ * Ownership: a claimed message is the caller's to receive. Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_tagged_probe(struct ferrule_t *ferrule,
+                         ferrule_endpoint_t source,
+                         struct ferrule_tag_t tag,
+                         struct ferrule_tag_t ignore,
+                         struct ferrule_tagged_status_t *status,
+                         ferrule_message_t *message);
+
+/**
+ * Starts receiving a claimed message. Otherwise as `ferrule_tagged_irecv`.
+ *
+ * Ownership: the message is gone, and `buffer` is ferrule's until the request has been ended.
+ * Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_tagged_imrecv(struct ferrule_t *ferrule,
+                          ferrule_message_t message,
+                          void *buffer,
+                          size_t capacity,
+                          ferrule_request_t *request);
+
+/**
+ * Fills in `limits`, whose `size` the caller has set. The settings of the same names change them.
+ *
+ * Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_tagged_limits(struct ferrule_t *ferrule,
+                          ferrule_endpoint_t endpoint,
+                          struct ferrule_tagged_limits_t *limits);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -20,6 +20,9 @@ mod memory;
 /// cbindgen:ignore
 mod ompi;
 /// cbindgen:ignore
+#[cfg(test)]
+mod simulation;
+/// cbindgen:ignore
 mod tagged;
 /// cbindgen:ignore
 mod transport;

@@ -13,7 +13,7 @@ mod receive;
 mod send;
 mod tag;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 mod unexpected;
 mod wire;
 

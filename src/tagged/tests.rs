@@ -1,0 +1,194 @@
+//! Matching against a reference, and what the protocols promise, over a link that is a pair of short queues.
+
+use super::*;
+use crate::base::span::Span;
+use crate::link::address::tests::example;
+use crate::transport::Batch;
+use crate::transport::tests::fake_link::{FakeClock, FakeLink};
+use proptest::prelude::*;
+
+const OWNER: Owner = Owner { user: User(1), notify: None };
+
+struct End {
+    tagged: Tagged,
+    transport: Transport<FakeLink, FakeClock>,
+    peer: Endpoint,
+}
+
+impl End {
+    fn new(link: FakeLink, settings: &str) -> Self {
+        let mut transport = Transport::new(link, FakeClock::default(), 0);
+        let peer = transport.add_peer(&example(0)).unwrap().unwrap();
+        Self { tagged: Tagged::new(&Settings::parse(settings).unwrap()), transport, peer }
+    }
+
+    fn id(&mut self, started: Started) -> Id {
+        match started {
+            Started::Ended(report) => self.tagged.keep_report(OWNER.user, report),
+            Started::Pending(id) => id,
+        }
+    }
+
+    fn send(&mut self, tag: u64, data: Span, is_synchronous: bool) -> Id {
+        let message = Message { to: self.peer, tag: Tag([tag, 0]), data, is_synchronous, is_blocking: false };
+        let started = self.tagged.send(&mut self.transport, message, OWNER).unwrap();
+        self.id(started)
+    }
+
+    fn receive(&mut self, pattern: Pattern, buffer: Span) -> Id {
+        let started = self.tagged.receive(&mut self.transport, pattern, buffer, OWNER).unwrap();
+        self.id(started)
+    }
+
+    fn poll(&mut self) -> usize {
+        let (mut batch, mut done) = (Batch::default(), self.transport.advance() + self.tagged.advance(&mut self.transport));
+        while self.transport.next_message(&mut batch) {
+            self.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, batch.messages[0]);
+            self.transport.release_messages(1, 0);
+            done += 1;
+        }
+        done
+    }
+
+    fn status(&mut self, id: Id) -> Option<Status> {
+        self.tagged.take_report(id).unwrap().map(|report| report.status)
+    }
+}
+
+fn pair(settings: &str) -> [End; 2] {
+    let one = FakeLink { capacity: 4, ..FakeLink::default() };
+    let other = FakeLink { capacity: 4, outgoing: one.incoming.clone(), incoming: one.outgoing.clone(), ..FakeLink::default() };
+    [one, other].map(|link| End::new(link, settings))
+}
+
+fn settle(ends: &mut [End; 2]) {
+    while ends[0].poll() + ends[1].poll() > 0 {}
+}
+
+fn exactly(tag: u64) -> Pattern {
+    Pattern::new(Tag([tag, 0]), 0, 0, None)
+}
+
+/// A message or a receive: its tag, the bits to ignore, its source, and the step that made it.
+type Item = (u64, u64, Option<usize>, usize);
+
+/// Takes out the oldest item of the other kind that matches, or else queues this one.
+fn reference(item: Item, others: &mut Vec<Item>, own_kind: &mut Vec<Item>) -> Option<usize> {
+    let (tag, ignore, source, _) = item;
+    let matches = |other: &Item| (tag ^ other.0) & !(ignore | other.1) == 0 && source.zip(other.2).is_none_or(|(a, b)| a == b);
+    let found = others.iter().position(matches).map(|at| others.remove(at).3);
+    own_kind.extend(found.is_none().then_some(item));
+    found
+}
+
+proptest! {
+    #![proptest_config(crate::base::seeded(600))]
+    #[test]
+    fn matching_is_that_of_the_reference(
+        tags in prop_oneof![Just(4u64), Just(400)],
+        program in prop::collection::vec((0..9u8, any::<u64>(), prop_oneof![4 => Just(0), 1 => 0..4u64], 0..4usize), 1..900),
+    ) {
+        let mut end = End::new(FakeLink::default(), "");
+        let sources = [1, 2, 3].map(|id| end.transport.add_peer(&example(id)).unwrap().unwrap());
+        let (mut messages, mut posted, mut receives, mut expected) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        // The two lowest bits go to opposite ends of the 96.
+        let spread = |bits: u64| Tag::new(Space::Own, bits & !2, (bits as u32 & 2) << 30);
+        for (step, (kind, tag, ignore, source)) in program.into_iter().enumerate() {
+            let (tag, source) = (tag % tags, (source < 3).then_some(source));
+            let pattern = Pattern::new(spread(tag), spread(ignore).0[0], spread(ignore).0[1] as u32, source.map(|at| sources[at]));
+            if kind < 4 {
+                let (source, Tag([low, high])) = (source.unwrap_or(0), spread(tag));
+                let bytes = Span::leak([low, high, step as u64].map(u64::to_le_bytes).as_flattened());
+                end.tagged.arrive(&mut end.transport, sources[source], HEADED, bytes);
+                expected.extend(reference((tag, 0, Some(source), step), &mut posted, &mut messages).map(|receive| (receive, step)));
+            } else if kind < 8 {
+                let (found, buffer) = (reference((tag, ignore, source, step), &mut messages, &mut posted), Span::leak(&[0; 8]));
+                let probed = end.tagged.probe(&pattern, kind == 7);
+                prop_assert_eq!(probed.is_some(), found.is_some());
+                let claimed = probed.filter(|_| kind == 7).map(|(_, id)| end.tagged.receive_claimed(&mut end.transport, id, buffer, OWNER));
+                let id = match claimed { Some(started) => end.id(started.unwrap()), None => end.receive(pattern, buffer) };
+                receives.push((step, id, buffer));
+                expected.extend(found.map(|message| (step, message)));
+            } else if let Some(&(step, id, _)) = receives.get(tag as usize % (receives.len() + 1)) {
+                prop_assert_eq!(end.tagged.cancel(id).unwrap(), posted.extract_if(.., |item| item.3 == step).count() == 1);
+            }
+        }
+        receives.retain(|&(_, id, _)| end.status(id) == Some(Status::Ok));
+        expected.sort();
+        prop_assert_eq!(receives.iter().map(|&(step, _, buffer)| (step, buffer.load_word() as usize)).collect::<Vec<_>>(), expected);
+    }
+
+    #[test]
+    fn whatever_a_peer_sends_stays_inside_the_buffer(
+        fragments in prop::collection::vec((0..9u64, prop::collection::vec(prop_oneof![0..3u64, 0..60u64, Just(2 << 30 | 1 << 32), any::<u64>()], 0..12)), 1..8),
+    ) {
+        let (mut end, memory) = (End::new(FakeLink { capacity: 99, ..FakeLink::default() }, ""), Span::leak(&[0; 200]));
+        end.receive(Pattern::new(Tag::default(), u64::MAX, 0, None), memory.skip(50).take(30));
+        end.send(0, memory, true);
+        for (kind, mut words) in fragments {
+            words.get_mut(1).into_iter().for_each(|word| *word = kind << 56);
+            let bytes = Span::leak(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
+            end.tagged.arrive(&mut end.transport, end.peer, if kind == 8 { wire::BARE } else { HEADED }, bytes);
+            end.poll();
+        }
+        prop_assert_eq!([memory.take(50).to_vec(), memory.skip(80).to_vec()].concat(), [0; 170]);
+    }
+}
+
+#[test]
+fn each_size_takes_its_protocol_and_only_a_rendezvous_waits_for_the_receive() {
+    let mut ends = pair("tiny_limit=10 short_limit=100 isend_eager_limit=50k");
+    for len in [10, 11, 100, 101, 50 << 10, (50 << 10) + 1] {
+        let sent = ends[0].send(1, Span::leak(&vec![7; len]), false);
+        settle(&mut ends);
+        assert_eq!(ends[0].status(sent).is_some(), len <= 50 << 10, "{len}");
+    }
+    let counters = &ends[0].transport.counters;
+    assert_eq!([counters.tiny_bytes, counters.short_bytes, counters.eager_bytes, counters.rendezvous_bytes], [10, 111, 51301, 51201]);
+}
+
+#[test]
+fn a_synchronous_send_ends_at_its_match_however_little_is_received() {
+    for (len, capacity) in [(0, 0), (8, 8), (9000, 0), (3 << 20, 100), (3 << 20, (2 << 20) + 1)] {
+        let (mut ends, room) = (pair(""), Span::leak(&vec![0; capacity + 1]));
+        let sent = ends[0].send(1, Span::leak(&vec![7; len]), true);
+        settle(&mut ends);
+        assert!(ends[1].tagged.probe(&exactly(1), false).is_some() && ends[0].status(sent).is_none());
+        let received = ends[1].receive(exactly(1), room.take(capacity));
+        settle(&mut ends);
+        let expected = if len > capacity { Status::Truncated } else { Status::Ok };
+        assert_eq!((ends[0].status(sent), ends[1].status(received)), (Some(Status::Ok), Some(expected)));
+        assert!(room.to_vec() == [vec![7; capacity], vec![0]].concat());
+    }
+}
+
+#[test]
+fn a_flood_fills_the_limit_and_no_more_and_its_last_message_can_come_first() {
+    let (mut ends, data, room) = (pair("unexpected_limit=1m"), Span::leak(&[7; 1000]), Span::leak(&[0; 1000]));
+    let sends: Vec<Id> = (0..5000).map(|tag| ends[0].send(tag, data, false)).collect();
+    settle(&mut ends);
+    let held = ends[1].transport.counters.unexpected_bytes;
+    assert!((800_000..=1 << 20).contains(&held) && ends[0].transport.counters.starved_messages == 5000 - held / 1000);
+    for tag in (0..5000).rev() {
+        let received = ends[1].receive(exactly(tag), room);
+        settle(&mut ends);
+        assert_eq!([ends[1].status(received), ends[0].status(sends[tag as usize])], [Some(Status::Ok); 2]);
+    }
+    let again = ends[0].send(0, data, false);
+    assert_eq!((ends[1].transport.counters.unexpected_bytes, ends[0].status(again)), (0, Some(Status::Ok)));
+}
+
+#[test]
+fn a_discarded_message_lets_its_sender_go_and_a_lost_peer_ends_what_waits_for_it() {
+    let (mut ends, long) = (pair(""), Span::leak(&vec![7; 1 << 20]));
+    let [discarded, waiting] = [1, 2].map(|tag| ends[0].send(tag, long, false));
+    settle(&mut ends);
+    ends[1].tagged.discard(&mut ends[1].transport, &exactly(1));
+    settle(&mut ends);
+    let [end, _] = &mut ends;
+    let receives = [Some(end.peer), None].map(|source| end.receive(Pattern::new(Tag::default(), 0, 0, source), long));
+    end.transport.fail_peer(0, &Status::PeerLost.into());
+    end.poll();
+    let statuses = [discarded, waiting, receives[0], receives[1]].map(|id| end.status(id));
+    assert_eq!(statuses, [Some(Status::Ok), Some(Status::PeerLost), Some(Status::PeerLost), None]);
+}

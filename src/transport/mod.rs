@@ -11,8 +11,6 @@ mod peers;
 mod regions;
 mod send;
 #[cfg(test)]
-mod simulation;
-#[cfg(test)]
 pub mod tests;
 
 pub use counters::{COUNTER_NAMES, Counters};
@@ -48,11 +46,11 @@ impl User {
 pub struct Transport<L, C> {
     pub link: L,
     clock: C,
-    peers: Peers,
+    pub peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
     busy: Vec<PeerIndex>,
     pub events: Events,
-    pool: Pool,
+    pub pool: Pool,
     regions: Regions,
     pub counters: Counters,
     next_ticket: Ticket,

@@ -1,6 +1,7 @@
 //! The table against the internal headers of the system's Open MPI 4.1, which Debian's libopenmpi-dev ships.
 //! 5.0's own types are exercised by the MPI tests, as conda-forge ships no such headers.
 
+use super::mtl::*;
 use super::*;
 use std::mem::offset_of;
 
@@ -20,18 +21,18 @@ fn claims() -> Vec<(String, i64)> {
         fields!(Class = "opal_class_t": destructors "cls_destruct_array", instance_size "cls_sizeof"),
         fields!(ProcName = "opal_process_name_t": job "jobid", rank "vpid"),
         fields!(Proc = "opal_proc_t": name "proc_name", locality "proc_flags"),
-        fields!(Datatype = "opal_datatype_t": true_lower_bound "true_lb"),
-        fields!(Convertor = "opal_convertor_t": flags "flags", total "local_size", datatype "pDesc", base "pBaseBuf",
+        fields!(Datatype = "opal_datatype_t": flags "flags", size "size", true_lower_bound "true_lb"),
+        fields!(Convertor = "opal_convertor_t": flags "flags", total "local_size", datatype "pDesc", count "count", base "pBaseBuf",
             converted "bConverted"),
         fields!(Segment = "mca_btl_base_segment_t": address "seg_addr", len "seg_len"),
         fields!(Descriptor = "mca_btl_base_descriptor_t": segments "des_segments", segment_count "des_segment_count",
             callback "des_cbfunc", data "des_cbdata", context "des_context", flags "des_flags", order "order"),
         fields!(Trigger<Receive4> = "mca_btl_active_message_callback_t": function "cbfunc", data "cbdata"),
-        fields!(Component = "mca_btl_base_component_t": project "btl_version.mca_project_name",
+        fields!(Component<BtlCalls> = "mca_btl_base_component_t": project "btl_version.mca_project_name",
             project_version "btl_version.mca_project_major_version", framework "btl_version.mca_type_name",
             framework_version "btl_version.mca_type_major_version", name "btl_version.mca_component_name",
-            version "btl_version.mca_component_major_version", open_close_query "btl_version.mca_open_component",
-            register "btl_version.mca_register_component_params", init "btl_init", progress "btl_progress"),
+            version "btl_version.mca_component_major_version", query "btl_version.mca_query_component",
+            register "btl_version.mca_register_component_params", calls "btl_init"),
         fields!(Module = "mca_btl_base_module_t": component "btl_component", eager_limit "btl_eager_limit",
             rendezvous_eager_limit "btl_rndv_eager_limit", max_send_size "btl_max_send_size",
             pipeline_send_length "btl_rdma_pipeline_send_length", pipeline_fragment_size "btl_rdma_pipeline_frag_size",
@@ -49,7 +50,7 @@ fn claims() -> Vec<(String, i64)> {
         fields!(OpalValue = "opal_value_t": class "super.super.obj_class", key "key", kind "type", size "data.bo.size",
             bytes "data.bo.bytes"),
         fields!(OpalPmix = "opal_pmix_base_module_t": put "put", get "get"),
-        values!(size_of::<Component>() => "sizeof(mca_btl_base_component_t)", size_of::<OpalValue>() => "sizeof(opal_value_t)",
+        values!(size_of::<Component<BtlCalls>>() => "sizeof(mca_btl_base_component_t)", size_of::<OpalValue>() => "sizeof(opal_value_t)",
             size_of::<Trigger<Receive4>>() => "sizeof(mca_btl_active_message_callback_t)",
             CLASS_SIZES[0].1[0][0] => "sizeof(opal_object_t)", CLASS_SIZES[1].1[0][0] => "sizeof(mca_btl_base_descriptor_t)",
             CLASS_SIZES[2].1[0][0] => "sizeof(opal_convertor_t)", CLASS_SIZES[3].1[0][0] => "sizeof(opal_proc_t)"),
@@ -76,6 +77,46 @@ fn claims() -> Vec<(String, i64)> {
         vec![(format!("sizeof(mca_btl_base_module_t) + 24 <= {}", size_of::<Module>()), 1)],
     ]
     .concat()
+}
+
+#[rustfmt::skip]
+fn claims_of_the_mtl() -> Vec<(String, i64)> {
+    [
+        fields!(Object = "opal_object_t": class "obj_class", references "obj_reference_count"),
+        fields!(Group = "ompi_group_t": size "grp_proc_count", own_rank "grp_my_rank", procs "grp_proc_pointers", flags "grp_flags"),
+        fields!(PointerArray = "opal_pointer_array_t": items "addr"),
+        fields!(MpiStatus = "MPI_Status": source "MPI_SOURCE", tag "MPI_TAG", error "MPI_ERROR", cancelled "_cancelled", bytes "_ucount"),
+        fields!(Request = "ompi_request_t": kind "req_type", status "req_status", complete "req_complete", state "req_state",
+            is_persistent "req_persistent", fortran_index "req_f_to_c_index", start "req_start", free "req_free",
+            cancel "req_cancel", on_completion "req_complete_cb", communicator "req_mpi_object"),
+        fields!(MtlRequest = "mca_mtl_request_t": request "ompi_req", complete "completion_callback"),
+        fields!(MessageHandle = "ompi_message_t": fortran_index "m_f_to_c_index", communicator "comm", ours "req_ptr",
+            peer "peer", bytes "count"),
+        fields!(Component<MtlCalls> = "mca_mtl_base_component_t": calls "mtl_init"),
+        fields!(MtlModule = "mca_mtl_base_module_t": largest_context "mtl_max_contextid", largest_tag "mtl_max_tag",
+            request_size "mtl_request_size", flags "mtl_flags", add_procs "mtl_add_procs", del_procs "mtl_del_procs",
+            finalize "mtl_finalize", send "mtl_send", isend "mtl_isend", irecv "mtl_irecv", iprobe "mtl_iprobe",
+            imrecv "mtl_imrecv", improbe "mtl_improbe", cancel "mtl_cancel", add_comm "mtl_add_comm", del_comm "mtl_del_comm"),
+        values!(IDENTITY_OFFSETS[0] => "offsetof(ompi_communicator_t, c_contextid)",
+            IDENTITY_OFFSETS[0] + offset_of!(Identity, rank) => "offsetof(ompi_communicator_t, c_my_rank)",
+            POINT_TO_POINT_OFFSETS[0] => "offsetof(mca_pml_base_module_t, pml_irecv)",
+            POINT_TO_POINT_OFFSETS[0] + offset_of!(PointToPoint, send) => "offsetof(mca_pml_base_module_t, pml_send)",
+            PML_LIMITS_OFFSET => "offsetof(mca_pml_base_module_t, pml_max_contextid)"),
+        values!(MODE_SYNCHRONOUS => "MCA_PML_BASE_SEND_SYNCHRONOUS", MODE_BUFFERED => "MCA_PML_BASE_SEND_BUFFERED",
+            MODE_READY => "MCA_PML_BASE_SEND_READY", ANY => "MPI_ANY_SOURCE", ANY => "MPI_ANY_TAG", 0 => "OMPI_REQUEST_PML",
+            MPI_ERR_TRUNCATE => "MPI_ERR_TRUNCATE", MPI_ERR_OTHER => "MPI_ERR_OTHER", NO_FORTRAN_INDEX => "MPI_UNDEFINED",
+            REQUEST_INACTIVE => "OMPI_REQUEST_INACTIVE", REQUEST_ACTIVE => "OMPI_REQUEST_ACTIVE", GROUP_DENSE => "OMPI_GROUP_DENSE",
+            DATATYPE_CONTIGUOUS => "OPAL_DATATYPE_FLAG_CONTIGUOUS", DATATYPE_NO_GAPS => "OPAL_DATATYPE_FLAG_NO_GAPS",
+            CONVERTOR_SEND => "CONVERTOR_SEND"),
+    ]
+    .concat()
+}
+
+#[test]
+fn the_mtls_table_matches_the_headers() {
+    let headers = ["ompi_config", "ompi/mca/mtl/mtl", "ompi/mca/pml/pml", "ompi/communicator/communicator", "ompi/message/message", "opal/datatype/opal_convertor"];
+    let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat();
+    assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_mtl()), "");
 }
 
 fn complaints(claims: &[(String, i64)]) -> String {

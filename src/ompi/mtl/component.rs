@@ -10,7 +10,6 @@ use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::{MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{Family, text_of};
-use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -32,8 +31,8 @@ unsafe extern "C" fn query(module: *mut *mut c_void, priority: *mut c_int) -> c_
         decline(&error);
         return ERR_NOT_AVAILABLE;
     }
-    // SAFETY: Open MPI passes valid pointers, and only compares the module with NULL.
-    unsafe { (*module, *priority) = ((&raw mut mca_mtl_ferrule_component).cast(), PRIORITY) };
+    // SAFETY: Open MPI passes valid pointers.
+    unsafe { (*module, *priority) = ((&raw mut MODULE).cast(), PRIORITY) };
     SUCCESS
 }
 
@@ -43,17 +42,16 @@ unsafe extern "C" fn init(_progress_threads: bool, thread_multiple: bool) -> *mu
         // SAFETY: Open MPI calls from several threads only if it says so here.
         let member = unsafe { join(library.host, Family::Mtl, thread_multiple) }?;
         let (is_in_use, patch, idle_requests) = Default::default();
-        let (communicators, has_threads, module) = (Communicators::new(), thread_multiple, UnsafeCell::new(module()));
-        let mtl = Mtl { member, library, communicators, has_threads, is_in_use, patch, idle_requests, module };
+        let (communicators, has_threads) = (Communicators::new(), thread_multiple);
+        let mtl = Mtl { member, library, communicators, has_threads, is_in_use, patch, idle_requests };
         MTL.store(Box::into_raw(Box::new(mtl)), Release);
-        // SAFETY: it lives until `finalize`.
-        Ok(unsafe { Mtl::get() }.module.get())
+        Ok(&raw mut MODULE)
     };
     contain(start).inspect_err(decline).unwrap_or_default()
 }
 
-fn module() -> MtlModule {
-    MtlModule {
+/// pml/cm keeps the pointer that query gives.
+static mut MODULE: MtlModule = MtlModule {
         largest_context: LARGEST_CONTEXT as c_int,
         largest_tag: c_int::MAX,
         request_size: messages::PRIVATE_BYTES,
@@ -71,8 +69,7 @@ fn module() -> MtlModule {
         cancel: messages::cancel as Entry,
         add_comm: communicators::add_comm as Entry,
         del_comm: communicators::del_comm as Entry,
-    }
-}
+};
 
 /// The first call shows that pml/cm has won. Peers are added at their first send, as most are never listed here.
 unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const *const Proc) -> c_int {

@@ -9,14 +9,13 @@ mod library;
 mod messages;
 mod requests;
 
-use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus, MtlModule};
+use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus};
 use super::layout::ERROR;
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::span::Span;
 use crate::engine::Engine;
 use crate::ffi::shared::Member;
 use crate::tagged::{Envelope, Id, Notify, Owner, Pattern, Report, Space, Started, Tag};
-use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
@@ -32,7 +31,6 @@ struct Mtl {
     is_in_use: AtomicBool,
     patch: once_cell::sync::OnceCell<direct::Patch>,
     idle_requests: requests::Idle,
-    module: UnsafeCell<MtlModule>,
 }
 
 /// Set from init until finalize.

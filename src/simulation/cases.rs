@@ -124,12 +124,15 @@ fn a_death_at_any_moment_fails_all_work_once_and_frees_everything() {
                 .collect(),
         );
         world.storm(100 + 2 * seed as usize, None);
+        (0..world.nodes.len()).for_each(|at| world.post_receives(at, usize::MAX));
         // Its memory stays, as others' checks point into it.
         let dead = world.nodes.pop().unwrap();
         world.fabric.borrow_mut().remove_host(world.nodes.len());
         world.nodes.iter_mut().for_each(|node| (node.is_computing, node.expects_errors) = (false, true));
-        world.calm("failing", |world| world.nodes.iter().all(Node::is_idle));
         world.wait(Duration::from_secs(20));
+        // A message may have died with its sender, unknown to a receive from any source.
+        world.nodes.iter_mut().for_each(|node| node.talker.cancel_all());
+        world.calm("failing", |world| world.nodes.iter().all(Node::is_idle));
         for node in &world.nodes {
             assert!(
                 node.errors.len() <= 1 && node.errors.iter().all(|text| text.contains(&*dead.address.host_name)),

@@ -9,7 +9,7 @@ use crate::link::Link;
 use crate::link::address::Address;
 use crate::link::rdma::{RdmaLink, tests::open};
 use crate::link::region::RegionHandle;
-use crate::transport::events::Finished;
+use super::talker::Talker;
 use crate::transport::tests::fake_link::FakeClock;
 use crate::transport::*;
 use fastrand::Rng;
@@ -21,7 +21,7 @@ use std::sync::LazyLock;
 /// A window has a word for atomics, then bytes to get, then a slice for each origin's puts.
 const READABLE: std::ops::Range<usize> = 8..100_000;
 const SLICE: usize = 100_000;
-const OWNER: User = User::ENGINE;
+const OWNER: User = User(User::LAST);
 
 /// Checked bytes are cut from this, at an offset that their sender and receiver both know.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -30,7 +30,7 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     (0..2 * SLICE).map(|_| if random.bool() { 0 } else { random.u8(..) }).collect()
 });
 
-fn noise(serial: usize, len: usize) -> &'static [u8] {
+pub fn noise(serial: usize, len: usize) -> &'static [u8] {
     &NOISE[serial * 31 % SLICE..][..len]
 }
 
@@ -50,6 +50,7 @@ pub struct Atomics {
 
 pub struct Node {
     pub transport: Transport<RdmaLink<Sim>, FakeClock>,
+    pub talker: Talker,
     pub address: Address,
     pub endpoints: Vec<Option<Endpoint>>,
     pub is_computing: bool,
@@ -80,6 +81,7 @@ impl Node {
         let (link, address) = open(fabric, traits, settings, random.u64(..1 << 32) << 8 | number as u64);
         Self {
             transport: Transport::new(link, clock.clone(), random.u64(..)),
+            talker: Talker::new(settings, number, count, random.fork()),
             address,
             endpoints: vec![None; count],
             is_computing: false,
@@ -131,7 +133,8 @@ impl Node {
     pub fn start_something(&mut self, to: usize, window: (RegionHandle, Span)) {
         match self.random.u8(..16) {
             0 => (0..self.random.usize(..200)).for_each(|_| self.send(to, 60)),
-            1..9 => self.send(to, LARGEST_FRAGMENT),
+            1..5 => self.send(to, LARGEST_FRAGMENT),
+            5..9 => (0..self.random.usize(1..6)).for_each(|_| self.talker.send(&mut self.transport, to, self.endpoints[to].unwrap())),
             9..13 => self.transfer(to, window),
             _ => (0..self.random.usize(1..6)).for_each(|_| self.apply_atomic(to, window.0)),
         }
@@ -140,7 +143,7 @@ impl Node {
     pub fn send(&mut self, to: usize, most: usize) {
         let (endpoint, serial, len) = (self.endpoints[to].unwrap(), self.sent[to], self.size(most));
         // The tag and the length are both checked, through the choice of bytes.
-        let (tag, bytes) = (serial as u16 % 512, noise(serial + len, len));
+        let (tag, bytes) = (serial as u16 % 255, noise(serial + len, len));
         self.sent[to] += 1;
         let block = self.transport.take_block(len).unwrap();
         block.payload().append_bytes(bytes);
@@ -218,13 +221,23 @@ impl Node {
     pub fn serve(&mut self) -> usize {
         let done = self.transport.maintain();
         self.transport.link.watch(!self.is_computing);
-        done + (0..).map(|_| self.transport.advance()).take_while(|&moved| moved > 0).sum::<usize>()
+        done + (0..).map(|_| self.advance()).take_while(|&moved| moved > 0).sum::<usize>()
             + self.check_completions()
     }
 
+    fn advance(&mut self) -> usize {
+        self.transport.advance() + self.talker.tagged.advance(&mut self.transport)
+    }
+
     fn check_completions(&mut self) -> usize {
-        let mut count = 0;
-        while let Some(Finished { completion, outcome, disposal }) = self.transport.next_completion() {
+        let mut count = self.talker.check_reports(&self.transport, self.expects_errors);
+        while let Some(finished) = self.transport.next_completion() {
+ let (completion, outcome, disposal) = (finished.completion, finished.outcome, finished.disposal);
+            self.transport.settle(disposal);
+            count += 1;
+            if completion.user == User::ENGINE {
+                continue;
+            }
             assert!(
                 outcome.status == Status::Ok || self.expects_errors,
                 "{:?}",
@@ -240,8 +253,6 @@ impl Node {
                 Check::Fetched(to, result) => self.atomics[to].fetched.push(result.load_word() as u32),
                 _ => {}
             }
-            self.transport.settle(disposal);
-            count += 1;
         }
         while let Some(event) = self.transport.next_error() {
             assert!(self.expects_errors, "{}", event.error);
@@ -257,20 +268,26 @@ impl Node {
         while count < most && self.transport.next_message(&mut batch) {
             let (from, data) =
                 (self.transport.peers[batch.endpoint.index()].address.id as u8 as usize, batch.messages[0]);
+            count += 1;
+            if crate::tagged::is_tagged(batch.tag) {
+                self.talker.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, data);
+                self.transport.release_messages(1, data.len());
+                continue;
+            }
             let serial = self.received[from];
             assert!(
-                batch.tag == serial as u16 % 512 && data.to_vec() == noise(serial + data.len(), data.len()),
+                batch.tag == serial as u16 % 255 && data.to_vec() == noise(serial + data.len(), data.len()),
                 "messages come whole and in order"
             );
             assert!(data.start().addr().is_multiple_of(8));
             self.transport.release_messages(1, data.len());
-            (self.received[from], count) = (serial + 1, count + 1);
+            self.received[from] += 1;
         }
         count
     }
 
     pub fn poll(&mut self, most: usize) -> usize {
-        self.transport.advance() + self.check_completions() + self.deliver(most)
+        self.advance() + self.check_completions() + self.deliver(most)
     }
 
     pub fn poll_until_asleep(&mut self) -> usize {
@@ -295,6 +312,6 @@ impl Node {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.pending.is_empty() && self.transport.pool.blocks_in_use() == 0
+        self.pending.is_empty() && self.talker.is_idle() && self.transport.pool.blocks_in_use() == 0
     }
 }

@@ -7,6 +7,7 @@
 mod cases;
 mod node;
 mod plan;
+mod talker;
 
 use crate::device::sim::{Fabric, Traits};
 use crate::link::Link;
@@ -74,8 +75,19 @@ impl World {
         self.nodes[from].start_something(to, window);
     }
 
+    /// Posts up to so many receives for each topic of each sender, and none that no message has been sent for.
+    fn post_receives(&mut self, at: usize, most: usize) {
+        for (from, topic) in (0..self.nodes.len()).flat_map(|from| (0..talker::TOPICS).map(move |topic| (from, topic))) {
+            let sent = self.nodes[from].talker.sent[at][topic];
+            let Node { talker, transport, endpoints, .. } = &mut self.nodes[at];
+            for _ in 0..most.min(sent - talker.posted[from][topic]) {
+                talker.receive(transport, from, topic, endpoints[from].filter(|_| self.random.bool()));
+            }
+        }
+    }
+
     fn storm(&mut self, steps: usize, mut bug: Option<CreditBug>) {
-        let eagerness = self.random.u8(1..8);
+        let (eagerness, slowness) = (self.random.u8(1..8), 1 << self.random.u8(..6));
         for _ in 0..steps {
             let at = self.random.usize(..self.nodes.len());
             match self.random.u8(..32) {
@@ -84,6 +96,7 @@ impl World {
                 16 => _ = self.nodes[at].serve(),
                 17 if self.random.u8(..8) == 0 => self.nodes[at].is_computing ^= true,
                 18 if self.random.u8(..8) == 0 => _ = self.nodes[at].transport.link.prepare_to_sleep(),
+                20 if !self.nodes[at].is_computing && self.random.u8(..slowness) == 0 => self.post_receives(at, 2),
                 19 => {
                     let microseconds = 1 << self.random.u8(..16);
                     self.pass(Duration::from_micros(microseconds));
@@ -127,6 +140,7 @@ impl World {
     fn finish_traffic(&mut self) {
         self.calm("one-sided work on computing hosts", |world| world.nodes.iter().all(Node::has_no_operations));
         self.nodes.iter_mut().for_each(|node| node.is_computing = false);
+        (0..self.nodes.len()).for_each(|at| self.post_receives(at, usize::MAX));
         self.calm("the traffic", |World { nodes, .. }| {
             nodes.iter().enumerate().all(|(at, node)| node.is_done(|to| nodes[to].received[at]))
         });
@@ -141,6 +155,7 @@ impl World {
         // Quiet peers acknowledge at their second tick.
         self.wait(3 * TICK);
         for (at, node) in self.nodes.iter().enumerate() {
+            assert_eq!(node.transport.counters.unexpected_bytes, 0);
             node.check_word(self.nodes.iter().map(|origin| &origin.atomics[at]));
         }
         self.audit_links();

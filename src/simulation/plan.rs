@@ -22,6 +22,11 @@ fn settings(random: &mut Rng) -> String {
         pick(random, &["256k", "1m", "32m"]),
         pick(random, &["0", "64k", "1g"]),
     );
+    if random.bool() {
+        let [short, send, isend] = [(); 3].map(|()| pick(random, &["0", "100", "4k", "64k"]));
+        text += &format!(" rdma_short_limit={short} rdma_send_eager_limit={send} rdma_isend_eager_limit={isend}");
+        text += pick(random, &[" tiny_limit=0", ""]);
+    }
     if random.u8(..4) > 0 {
         let count = pick(random, &[1, 1, 2, 3, 6]);
         text += &format!(" receive_queues={}", (0..count).map(|_| queue(random)).collect::<Vec<_>>().join(":"));
@@ -50,7 +55,9 @@ fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
 pub fn hosts(random: &mut Rng) -> Vec<(Traits, String)> {
     let (count, is_iwarp, rails) = (pick(random, &[2, 2, 3, 5]), random.u8(..3) == 0, pick(random, &[1, 1, 2]));
     let (common, differ) = ((traits(random, is_iwarp, rails), settings(random)), random.bool());
+    let limit = format!(" unexpected_limit={}", pick(random, &["0", "20k", "300k", "64m"]));
     (0..count)
         .map(|_| if differ { (traits(random, is_iwarp, rails), settings(random)) } else { common.clone() })
+        .map(|(traits, settings)| (traits, settings + &limit))
         .collect()
 }
