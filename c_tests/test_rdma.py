@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from support import MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
+from support import CONTRACT_CASES, MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
 from two_hosts import TwoHosts
 
 MIB = 1 << 20
@@ -64,7 +64,9 @@ def test_messages_with_two_ranks_a_host(rig, mpi):
 
 @on_both
 def test_windows_with_two_ranks_a_host(rig, mpi):
-    found = carried(rig, mpi, 4, "windows", *WINDOW_CASES).counters
+    # Between hosts, 4.1.4's osc/rdma waits for its own lock on a dynamic window.
+    cases = [case for case in WINDOW_CASES if mpi == NEW or case != "dynamic"]
+    found = carried(rig, mpi, 4, "windows", *cases).counters
     assert all(each["rdma_bytes"] for each in found) and total(found, "atomics") and not total(found, "adapter_atomics")
 
 
@@ -73,6 +75,20 @@ def test_windows_with_two_ranks_a_host(rig, mpi):
 def test_windows_with_the_adapters_atomics(rig, mpi, ranks, single):
     options = {"btl_ferrule_if_include": "rxe0", "osc_rdma_acc_single_intrinsic": single}
     assert total(carried(rig, mpi, ranks, "windows", *WINDOW_CASES[3:], **options).counters, "adapter_atomics") > 40
+
+
+@on_both
+def test_the_mtl(rig, mpi):
+    mtl = mpi.tagged("direct" if (rig.device == "rxe") == (mpi == NEW) else "cm")
+    found = carried(rig, mtl, 2, "contract", *CONTRACT_CASES, "threads_share_a_tag", btl="self").counters
+    assert all(total(found, name) for name in ["tiny_bytes", "short_bytes", "eager_bytes", "rdma_bytes"])
+
+
+@on_both
+def test_the_mtl_with_two_ranks_a_host(rig):
+    mtl = (NEW if rig.device == "rxe" else OLD).tagged()
+    assert total(carried(rig, mtl, 4, "messages", *MESSAGE_CASES, btl="self").counters, "rdma_bytes") > 100 * MIB
+    assert total(carried(rig, mtl, 2, "windows", "created", "counters").counters, "atomics")
 
 
 @on_both

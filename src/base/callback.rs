@@ -30,11 +30,6 @@ impl<Argument, const WORDS: usize> Callback<Argument, WORDS> {
         Self { run: run::<Argument, F, WORDS>, captures }
     }
 
-    pub fn nothing() -> Self {
-        // SAFETY: it does nothing.
-        unsafe { Self::new(|_| ()) }
-    }
-
     #[inline(always)]
     pub fn call(&self, argument: &Argument) {
         // SAFETY: both fields come from one call of `new`, and `F` is `Copy`.

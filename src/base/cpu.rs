@@ -26,7 +26,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise, and each arm gets a length that it covers.
     unsafe {
         if len > 64 {
-            std::ptr::copy_nonoverlapping(from, to, len);
+            let is_awkward = len > PIECE && to.addr().wrapping_sub(from.addr() + 1) % 4096 < 31;
+            if is_awkward { copy_in_pieces(from, to, len) } else { std::ptr::copy_nonoverlapping(from, to, len) }
         } else if len > 32 {
             both_ends::<[u64; 4]>(from, to, len);
         } else if len >= 16 {
@@ -40,6 +41,22 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         } else if len == 1 {
             both_ends::<u8>(from, to, len);
         }
+    }
+}
+
+/// Above this, glibc copies with `rep movsb`.
+const PIECE: usize = 2048;
+
+/// On AMD's Zen 3, `rep movsb` is 20 times slower when the target lies 1 to 31 bytes further into its page than the
+/// source, as a payload behind a short header often does.
+///
+/// # Safety
+/// As for `copy`.
+#[cold]
+unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
+    for at in (0..len).step_by(PIECE) {
+        // SAFETY: the caller's promise, and the piece lies within `len`.
+        unsafe { std::ptr::copy_nonoverlapping(from.add(at), to.add(at), PIECE.min(len - at)) };
     }
 }
 

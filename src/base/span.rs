@@ -213,6 +213,16 @@ mod tests {
     }
 
     #[test]
+    fn long_copies_are_exact_at_every_distance_within_a_page() {
+        let bytes: Vec<u8> = (0..5000).map(|at| (at % 251 + 1) as u8).collect();
+        for distance in 8190..8230 {
+            let memory = Span::leak(&[&bytes[..], &[0; 8300]].concat());
+            memory.skip(distance).append(memory.take(5000));
+            assert!(memory.skip(distance - 1).take(5002).to_vec() == [&[0], &bytes[..], &[0]].concat());
+        }
+    }
+
+    #[test]
     fn parts_stay_inside() {
         let span = Span::leak(&[0; 16]);
         let address = span.start().addr() as u64;

@@ -28,6 +28,8 @@ use std::sync::atomic::AtomicU64;
 pub struct State {
     transport: Transport<Router, SystemClock>,
     pub tagged: Tagged,
+    /// Only the MTL asks for notifications. It gets many in one call, as an indirect call can cost more than a match.
+    pub notifier: fn(&[(Notify, Report)]),
     /// Takes turns with the tagged engine's list, so that neither is allocated anew.
     spare_notifications: Vec<(Notify, Report)>,
     /// Goes up by one as a callback starts, and again as it returns.
@@ -101,7 +103,7 @@ impl Engine {
         let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
         let (tagged, spare_notifications) = (Tagged::new(&settings), Vec::new());
         // SAFETY: the caller's promise. The service thread only visits.
-        let gate = unsafe { Gate::new(State { transport, tagged, spare_notifications, callback_edges: 0, polls: 0, activity: 0 }) };
+        let gate = unsafe { Gate::new(State { transport, tagged, notifier: |_| (), spare_notifications, callback_edges: 0, polls: 0, activity: 0 }) };
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }

@@ -84,7 +84,8 @@ impl Engine {
         if !state.tagged.notifications.is_empty() {
             let spare = std::mem::take(&mut state.spare_notifications);
             let mut due = std::mem::replace(&mut state.tagged.notifications, spare);
-            state = self.outside(state, || due.iter().for_each(|(notify, report)| notify.call(report)));
+            let notifier = state.notifier;
+            state = self.outside(state, || notifier(&due));
             due.clear();
             state.spare_notifications = due;
         }

@@ -85,9 +85,3 @@ pub fn text_of(host: &Host, name: &CStr) -> Option<String> {
         (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy().into())
     }
 }
-
-/// The parameter must be an int.
-pub fn number_of(host: &Host, name: &CStr) -> Option<c_int> {
-    // SAFETY: the value lasts while the parameter is registered.
-    look_up(host, name).map(|(value, _)| unsafe { *value.cast() })
-}

@@ -1,8 +1,8 @@
 //! The other ways in which requests end: taken by their owner, cancelled, lost with their peer, or left behind.
 
 use super::receive::{Receive, Stage};
-use super::tag::{Envelope, Pattern, Tag};
-use super::{Id, Kind, Notify, Owner, Report, Tagged};
+use super::tag::Envelope;
+use super::{Id, Kind, Owner, Report, Tagged};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -22,15 +22,14 @@ impl Tagged {
             self.receives.remove(id.entry());
             return Ok(Some(report));
         }
-        let ended = self.find_send(id).ok_or_else(|| unknown(id))?.ended;
-        Ok(ended.map(|status| self.sends.remove(id.entry()).message.report(status)))
+        let send = self.find_send(id).ok_or_else(|| unknown(id))?;
+        Ok(send.ended.map(|status| send.message.report(status)).inspect(|_| self.sends.remove(id.entry())))
     }
 
     /// Gives an id to a request that ended at once.
     pub fn keep_report(&mut self, user: User, report: Report) -> Id {
-        let (order, pattern) = (self.take_order(), Pattern::new(Tag::default(), 0, 0, None));
-        let (owner, stage) = (Owner { user, notify: None }, Stage::Ended(report));
-        Id::new(Kind::Receive, self.receives.insert(Receive { pattern, order, buffer: Span::EMPTY, owner, stage }), order as u32)
+        let order = self.take_order();
+        Id::new(Kind::Receive, self.receives.insert(Receive::ended(user, order, report)), order as u32)
     }
 
     /// Ends a receive that has not been matched, and returns whether it was one. Anything else goes on.
@@ -114,7 +113,7 @@ impl Tagged {
             let receive = &mut self.receives[entry];
             match receive.stage {
                 Stage::Filling { pulled, .. } if pulled != Id::NONE => {
-                    (receive.owner, receive.buffer) = (Owner { user: User::ENGINE, notify: Some(Notify::nothing()) }, Span::EMPTY);
+                    (receive.owner, receive.buffer) = (Owner { user: User::ENGINE, notify: None }, Span::EMPTY);
                     continue;
                 }
                 Stage::Posted => self.posted.remove(&self.receives, entry),

@@ -60,7 +60,6 @@ impl Limits {
         match len {
             _ if self.is_remote && len <= 64 << 10 => (12 << 10) - BEGIN_BYTES,
             _ if self.is_remote => 64 << 10,
-            ..=0x8000 => 8 << 10,
             ..=0x4_0000 => 16 << 10,
             _ => 32 << 10,
         }

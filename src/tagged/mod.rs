@@ -11,6 +11,7 @@ mod posted;
 mod push;
 mod receive;
 mod send;
+mod table;
 mod tag;
 #[cfg(test)]
 mod tests;
@@ -22,13 +23,12 @@ pub use send::Message;
 pub use tag::{Envelope, Pattern, Space, Tag};
 pub use wire::{HEADED, is_tagged, read_whole};
 
-use crate::base::callback::Callback;
 use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
 use crate::link::{Lane, Link, PeerIndex};
 use crate::transport::{Endpoint, Transport, User};
-use slab::Slab;
+use table::Table;
 use std::collections::VecDeque;
 
 /// Names a send, a receive or a claimed message: a serial number, which of the three (2 bits), and a place (30).
@@ -65,7 +65,8 @@ pub struct Report {
     pub status: Status,
 }
 
-pub type Notify = Callback<Report, 1>;
+/// What its owner knows a request by, when it is told that it has ended.
+pub type Notify = std::num::NonZeroUsize;
 
 #[derive(Clone, Copy)]
 pub struct Owner {
@@ -110,14 +111,14 @@ pub struct Tagged {
     limits: [Limits; 2],
     posted: posted::Posted,
     unexpected: unexpected::Unexpected,
-    receives: Slab<receive::Receive>,
-    sends: Slab<send::Send>,
+    receives: Table<receive::Receive>,
+    sends: Table<send::Send>,
     flows: Vec<Option<Box<Flow>>>,
     /// The peers that have sends waiting.
     busy: Vec<PeerIndex>,
     pool: credit::Pool,
     started: u64,
-    /// For the engine to run, outside its gate.
+    /// For the engine to hand over, outside its gate.
     pub notifications: Vec<(Notify, Report)>,
 }
 

@@ -1,54 +1,77 @@
 //! The receives that wait for a message. A message costs one look-up for each shape in use, and MPI has four.
+//!
+//! Most messages are for the oldest receive, so receives are indexed only once one is not.
 
 use super::index::{Index, Place};
 use super::receive::Receive;
+use super::table::Table;
 use super::tag::{Shape, Tag};
 use crate::transport::Endpoint;
-use slab::Slab;
+use std::collections::VecDeque;
 
 #[derive(Default)]
 pub struct Posted {
-    /// Each with how many receives have it.
+    /// Those of the indexed receives, each with how many have it.
     shapes: Vec<(Shape, usize)>,
     index: Index,
+    /// The receives that came after those, oldest first.
+    recent: VecDeque<u32>,
 }
 
 impl Posted {
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.shapes.is_empty()
+        self.shapes.len() | self.recent.len() == 0
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, receives: &Slab<Receive>, entry: usize) {
-        let pattern = &receives[entry].pattern;
-        match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
-            Some((_, count)) => *count += 1,
-            None => self.shapes.push((pattern.shape(), 1)),
-        }
-        self.index.push(entry, pattern, |other| receives[other].pattern);
+    pub fn insert(&mut self, entry: usize) {
+        self.recent.push_back(entry as u32);
     }
 
     /// Takes out the oldest receive that matches.
     #[inline(always)]
-    pub fn take_match(&mut self, receives: &Slab<Receive>, tag: Tag, source: Endpoint) -> Option<usize> {
-        let (shape, place) = match self.shapes[..] {
-            [(only, _)] => (0, self.index.find(&only.pattern_of(tag, source), |other| receives[other].pattern)),
-            _ => self.find_oldest(receives, tag, source)?,
+    pub fn take_match(&mut self, receives: &Table<Receive>, tag: Tag, source: Endpoint) -> Option<usize> {
+        if self.shapes.is_empty() && receives[*self.recent.front()? as usize].pattern.matches(tag, source) {
+            return self.recent.pop_front().map(|entry| entry as usize);
+        }
+        self.take_indexed(receives, tag.0[0], tag.0[1], source)
+    }
+
+    /// The tag comes in two registers.
+    #[inline(never)]
+    fn take_indexed(&mut self, receives: &Table<Receive>, low: u64, high: u64, source: Endpoint) -> Option<usize> {
+        if !self.recent.is_empty() {
+            self.index_recent(receives);
+        }
+        let tag = Tag([low, high]);
+        let order = |(_, place): &(_, Place)| place.first().map_or(u64::MAX, |first| receives[first].order);
+        let (shape, place) = match &self.shapes[..] {
+            [only] => (0, self.find(receives, only.0, tag, source)),
+            shapes => shapes.iter().map(|&(shape, _)| self.find(receives, shape, tag, source)).enumerate().min_by_key(order)?,
         };
-        let entry = place.first()?;
-        self.remove_at(shape, place, entry);
-        Some(entry)
+        place.first().inspect(|&entry| self.remove_at(shape, place, entry))
+    }
+
+    #[inline(always)]
+    fn find(&self, receives: &Table<Receive>, shape: Shape, tag: Tag, source: Endpoint) -> Place {
+        self.index.find(&shape.pattern_of(tag, source), |other| receives[other].pattern)
     }
 
     #[inline(never)]
-    fn find_oldest(&self, receives: &Slab<Receive>, tag: Tag, source: Endpoint) -> Option<(usize, Place)> {
-        let find = |(shape, _): &(Shape, _)| self.index.find(&shape.pattern_of(tag, source), |other| receives[other].pattern);
-        let order = |(_, place): &(_, Place)| place.first().map_or(u64::MAX, |first| receives[first].order);
-        self.shapes.iter().map(find).enumerate().min_by_key(order)
+    fn index_recent(&mut self, receives: &Table<Receive>) {
+        for entry in self.recent.drain(..).map(|entry| entry as usize) {
+            let pattern = &receives[entry].pattern;
+            match self.shapes.iter_mut().find(|(shape, _)| *shape == pattern.shape()) {
+                Some((_, count)) => *count += 1,
+                None => self.shapes.push((pattern.shape(), 1)),
+            }
+            self.index.push(entry, pattern, |other| receives[other].pattern);
+        }
     }
 
-    pub fn remove(&mut self, receives: &Slab<Receive>, entry: usize) {
+    pub fn remove(&mut self, receives: &Table<Receive>, entry: usize) {
+        self.index_recent(receives);
         let pattern = &receives[entry].pattern;
         let shape = self.shapes.iter().position(|(shape, _)| *shape == pattern.shape()).expect("it was posted");
         self.remove_at(shape, self.index.find(pattern, |other| receives[other].pattern), entry);

@@ -1,7 +1,7 @@
 //! The host's side of receiving: posting, probing and cancelling, and what follows a match.
 
 use super::credit::Pool;
-use super::tag::{Envelope, Pattern};
+use super::tag::{Envelope, Pattern, Tag};
 use super::unexpected::{Arrival, Body};
 use super::wire::{HEADED, Note, Terms};
 use super::{Id, Kind, Owner, Report, Started, Tagged};
@@ -28,6 +28,13 @@ pub struct Receive {
     pub stage: Stage,
 }
 
+impl Receive {
+    pub fn ended(user: User, order: u64, report: Report) -> Self {
+        let (pattern, owner) = (Pattern::new(report.envelope.tag, 0, 0, None), Owner { user, notify: None });
+        Self { pattern, order, buffer: Span::EMPTY, owner, stage: Stage::Ended(report) }
+    }
+}
+
 impl Report {
     #[inline(always)]
     pub fn of_receive(envelope: Envelope, capacity: usize) -> Self {
@@ -41,17 +48,19 @@ impl Tagged {
     #[inline(always)]
     pub fn receive(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: Pattern, buffer: Span, owner: Owner) -> Result<Started> {
         if !self.unexpected.is_empty()
-            && let Some(entry) = self.unexpected.find(&pattern)
+            && let Some(entry) = self.unexpected.find(&{ pattern })
         {
             self.unexpected.claim(entry);
-            return Ok(self.receive_arrival(transport, entry, buffer, owner));
+            return Ok(self.receive_arrival(transport, entry, buffer, { owner }));
         } else if let Some(source) = pattern.source() {
             transport.check_endpoint(source)?;
             transport.repeat_loss(source);
         }
         let order = self.take_order();
-        let entry = self.receives.insert(Receive { pattern, order, buffer, owner, stage: Stage::Posted });
-        self.posted.insert(&self.receives, entry);
+        let (entry, new) = self.receives.occupy(|| Receive::ended(User::ENGINE, 0, Report::default()));
+        (new.pattern, new.order, new.buffer, new.owner) = (pattern, order, buffer, owner);
+        new.stage = Stage::Posted;
+        self.posted.insert(entry);
         Ok(Started::Pending(Id::new(Kind::Receive, entry, order as u32)))
     }
 
@@ -180,6 +189,7 @@ impl Tagged {
         let (envelope, send) = (*envelope, std::mem::replace(pulled, Id::NONE));
         transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
         match status {
+            _ if self.receives[entry].owner.user == User::ENGINE => self.receives.remove(entry),
             Status::Ok => self.end_if_full(entry),
             _ => self.end_receive(entry, Report { envelope, delivered: 0, status }),
         }
@@ -197,10 +207,13 @@ impl Tagged {
     #[inline(always)]
     pub(super) fn end_receive(&mut self, entry: usize, report: Report) {
         let receive = &mut self.receives[entry];
+        // Field by field, as copying a struct that has just been written stalls.
+        let Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, status } = report;
+        let report = || Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, status };
         match receive.owner.notify {
-            None => receive.stage = Stage::Ended(report),
+            None => receive.stage = Stage::Ended(report()),
             Some(notify) => {
-                self.notifications.push((notify, report));
+                self.notifications.extend(std::iter::once_with(|| (notify, report())));
                 self.receives.remove(entry);
             }
         }

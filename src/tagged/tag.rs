@@ -10,8 +10,16 @@ pub enum Space {
 }
 
 /// The host's 96 bits, and above them the space.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, Eq)]
 pub struct Tag(pub [u64; 2]);
+
+/// Word by word: a vector load of two words that have just been stored stalls.
+impl PartialEq for Tag {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0[0] == other.0[0] && self.0[1] == other.0[1]
+    }
+}
 
 impl Tag {
     /// The bits of the second word that are in use.

@@ -63,7 +63,7 @@ settings! {
         "How many milliseconds finalize waits for peers that have stopped taking queued data";
     TinyLimit "tiny_limit" = "40", Kind::Bytes { least: 0, most: 40 },
         "Largest tagged message that travels inside its header";
-    ShortLimit "short_limit" = "8k", SHORT, "Largest tagged message in one fragment, on one host";
+    ShortLimit "short_limit" = "16k", SHORT, "Largest tagged message in one fragment, on one host";
     SendEagerLimit "send_eager_limit" = "128k", EAGER,
         "Largest tagged message that a blocking send sends without a handshake, on one host";
     IsendEagerLimit "isend_eager_limit" = "128k", EAGER, "The same for a non-blocking send";

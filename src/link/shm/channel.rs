@@ -49,6 +49,8 @@ const _: () = assert!(
 const PREFETCH_BYTES: u32 = KIB + 64;
 /// In a run of short fragments, it fetches the slot this far ahead.
 const PREFETCH_SLOTS: u32 = 4;
+/// And its sender claims the one so far after the next.
+const CLAIM_AHEAD: u32 = 3;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
@@ -143,6 +145,8 @@ impl Outbound {
             #[inline(always)]
             |room| _ = room.append(parts[0]).append(parts[1]),
         );
+        // In a stream, each store to a slot would otherwise wait for its line before the next could ask for its own.
+        self.claim_slot(lane, CLAIM_AHEAD);
         true
     }
 
@@ -159,7 +163,7 @@ impl Outbound {
             outbox.burst = ((outbox.burst.0 + len).min(LONGEST_CLAIM), len);
         }
         if !memory.geometry().is_bulk(len) {
-            self.claim_next_slot(lane);
+            self.claim_slot(lane, 0);
         }
         self.write(lane, Record { tag, len, offset }, fill);
         Ok(true)
@@ -173,10 +177,10 @@ impl Outbound {
         producer.publish(&memory, record);
     }
 
-    /// Starts taking the line of the next slot from the receiver, so that a store soon afterwards need not wait.
+    /// Starts taking the line of a coming slot from the receiver, so that a store soon afterwards need not wait.
     #[inline(always)]
-    fn claim_next_slot(&self, lane: Lane) {
-        if let Some(slot) = self.lanes[lane as usize].producer.free_slot(&GEOMETRIES[lane as usize]) {
+    fn claim_slot(&self, lane: Lane, ahead: u32) {
+        if let Some(slot) = self.lanes[lane as usize].producer.free_slot(&GEOMETRIES[lane as usize], ahead) {
             cpu::prefetch_for_write(self.mapping.span().start().wrapping_add(slot as usize));
         }
     }
@@ -192,7 +196,7 @@ impl Outbound {
         }
         // A longer fragment takes so long to write that the polling receiver would have the slot back by then.
         if len <= LARGEST_FOR_EARLY_SLOT {
-            self.claim_next_slot(lane);
+            self.claim_slot(lane, 0);
         }
     }
 

@@ -165,7 +165,7 @@ impl Producer {
 
     #[inline(always)]
     pub fn reserve_known_room(&mut self, geometry: &Geometry, len: u32) -> Option<u32> {
-        let slot = self.free_slot(geometry)?;
+        let slot = self.free_slot(geometry, 0)?;
         if len <= LARGEST_INLINE {
             Some(slot + HEADER_BYTES)
         } else {
@@ -173,10 +173,11 @@ impl Producer {
         }
     }
 
-    /// The offset of the next slot, if it is known to be free.
+    /// The offset of the slot so far after the next, if it is known to be free.
     #[inline(always)]
-    pub fn free_slot(&self, geometry: &Geometry) -> Option<u32> {
-        (self.sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(self.sequence))
+    pub fn free_slot(&self, geometry: &Geometry, ahead: u32) -> Option<u32> {
+        let sequence = self.sequence.wrapping_add(ahead);
+        (sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(sequence))
     }
 
     #[inline]

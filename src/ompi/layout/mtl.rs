@@ -84,7 +84,7 @@ pub struct Request {
     pub free_list_item: [usize; 5],
     pub kind: c_int,
     pub status: MpiStatus,
-    /// 0, `REQUEST_COMPLETED`, or whoever waits for it.
+    /// 0, `REQUEST_COMPLETED`, or its `Waiter`.
     pub complete: usize,
     pub state: c_int,
     pub is_persistent: bool,
@@ -95,6 +95,12 @@ pub struct Request {
     pub on_completion: Entry,
     pub completion_data: *mut c_void,
     pub communicator: *mut Communicator,
+}
+
+/// The front of `ompi_wait_sync_t`.
+#[repr(C)]
+pub struct Waiter {
+    pub outstanding: i32,
 }
 
 /// The MTL's own bytes follow it.

@@ -89,6 +89,7 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
         fields!(Request = "ompi_request_t": kind "req_type", status "req_status", complete "req_complete", state "req_state",
             is_persistent "req_persistent", fortran_index "req_f_to_c_index", start "req_start", free "req_free",
             cancel "req_cancel", on_completion "req_complete_cb", communicator "req_mpi_object"),
+        fields!(Waiter = "ompi_wait_sync_t": outstanding "count"),
         fields!(MtlRequest = "mca_mtl_request_t": request "ompi_req", complete "completion_callback"),
         fields!(MessageHandle = "ompi_message_t": fortran_index "m_f_to_c_index", communicator "comm", ours "req_ptr",
             peer "peer", bytes "count"),

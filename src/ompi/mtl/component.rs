@@ -86,6 +86,7 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const 
                 }
             };
             engine.enter().set_error_handler(mtl.member.user, Some(Arc::new(handler)));
+            engine.enter().notifier = super::complete_all;
             direct::apply(mtl, engine);
             Ok((mtl.library.register_progress)(progress))
         })

@@ -12,8 +12,8 @@ use crate::base::span::Span;
 use crate::engine::Engine;
 use crate::ompi::host::{Series, Symbols};
 use crate::ompi::layout::mtl::*;
-use crate::ompi::layout::{Component, Datatype, SUCCESS};
-use crate::ompi::parameters::{number_of, text_of};
+use crate::ompi::layout::{Component, Datatype, Entry, SUCCESS};
+use crate::ompi::parameters::text_of;
 use std::ffi::{CStr, c_int};
 
 pub struct Patch {
@@ -34,6 +34,21 @@ fn is_on(name: &CStr) -> bool {
     unsafe { Symbols::open().find::<*const bool>(name).is_ok_and(|switch| *switch) }
 }
 
+/// The monitor is a plugin of its own in 4.1, and may be built into the library in 5.0.
+fn is_monitored(mtl: &Mtl) -> bool {
+    // SAFETY: each symbol has that type, the table begins with a function, and dladdr fills in what it is given.
+    unsafe {
+        let file_of = |function: Entry| {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            libc::dladdr(function.cast(), &mut found);
+            found.dli_fbase
+        };
+        let selected = Symbols::open().find::<*const Component<Entry>>(c"mca_pml_base_selected_component");
+        selected.is_ok_and(|pml| file_of((*pml).calls) != file_of(*mtl.library.pml.cast()))
+            || Symbols::open().find::<*const c_int>(c"mca_common_monitoring_enabled").is_ok_and(|level| *level != 0)
+    }
+}
+
 /// Why the table must be left alone, if it must.
 fn obstacle(mtl: &Mtl) -> Option<&'static str> {
     let host = mtl.library.host;
@@ -41,7 +56,7 @@ fn obstacle(mtl: &Mtl) -> Option<&'static str> {
     let limits = unsafe { mtl.library.pml.add(PML_LIMITS_OFFSET).cast::<[c_int; 2]>().read() };
     if limits != [LARGEST_CONTEXT as c_int, c_int::MAX] {
         Some("the PML's table has an unknown layout")
-    } else if number_of(host, c"pml_monitoring_enable").is_some_and(|level| level != 0)
+    } else if is_monitored(mtl)
         || text_of(host, c"vprotocol").is_some_and(|name| !name.is_empty())
     {
         Some("monitoring or a vprotocol is on")
@@ -93,8 +108,9 @@ pub unsafe fn undo(mtl: &Mtl) {
 
 /// # Safety
 /// The arguments must be those of a valid send.
+// Each caller gets a closure type of its own, or the panic guard around it would not be inlined.
 #[inline(always)]
-unsafe fn send_tiny(mtl: &Mtl, communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> bool {
+unsafe fn send_tiny<const BLOCKS: bool>(mtl: &Mtl, communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> bool {
     // SAFETY: the caller's promise.
     let own = unsafe { mtl.library.identity(communicator) };
     // SAFETY: as above.
@@ -115,7 +131,7 @@ unsafe extern "C" fn send(buffer: *mut u8, count: usize, datatype: *const Dataty
     unsafe {
         match flat(buffer, count, datatype).filter(|_| mode >= MODE_READY) {
             None => (original().send)(buffer, count, datatype, rank, tag, mode, communicator),
-            Some(data) if send_tiny(Mtl::get(), communicator, rank, tag, data) => SUCCESS,
+            Some(data) if send_tiny::<true>(Mtl::get(), communicator, rank, tag, data) => SUCCESS,
             Some(data) => in_general(communicator, rank, tag, data),
         }
     }
@@ -145,7 +161,7 @@ unsafe extern "C" fn isend(buffer: *mut u8, count: usize, datatype: *const Datat
     unsafe {
         if let Some(data) = flat(buffer, count, datatype).filter(|_| mode >= MODE_READY && tag >= 0) {
             let mtl = Mtl::get();
-            let is_sent = send_tiny(mtl, communicator, rank, tag, data);
+            let is_sent = send_tiny::<false>(mtl, communicator, rank, tag, data);
             *request = if is_sent { mtl.library.empty_request } else { in_general(communicator, rank, tag, data) };
             if !(*request).is_null() {
                 return SUCCESS;

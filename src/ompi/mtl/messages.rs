@@ -1,18 +1,18 @@
 //! The module's sends, receives and probes.
 
 use super::data::Data;
-use super::{Mtl, copy_status, error_of, pattern_of, status_of, tag_of};
+use super::{Kind, Mtl, copy_status, error_of, pattern_of, status_of, tag_of};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::engine::Engine;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Convertor, SUCCESS};
-use crate::tagged::{Envelope, Id, Message, Notify, Owner, Report, Started};
+use crate::tagged::{Envelope, Id, Message, Owner, Report, Started};
 use std::ffi::c_int;
 
 /// pml/cm's request with our own bytes after it.
 #[repr(C)]
-struct Pending {
+pub struct Pending {
     base: MtlRequest,
     id: Id,
     /// NULL for a send.
@@ -48,7 +48,7 @@ impl Mtl {
         unsafe {
             (&raw mut (*pending).data).write(data);
             ((*pending).convertor, (*pending).id) = (convertor, Id::NONE);
-            match begin(span, self.owner(Some(Notify::new(move |report| complete(pending, report)))))? {
+            match begin(span, self.owner(Kind::OfCm.naming(pending)))? {
                 Started::Ended(report) => complete(pending, &report),
                 Started::Pending(id) => (*pending).id = id,
             }
@@ -75,7 +75,7 @@ impl Mtl {
 /// # Safety
 /// `pending` must have been started, and is not used again.
 #[inline(always)]
-unsafe fn complete(pending: *mut Pending, report: &Report) {
+pub unsafe fn complete(pending: *mut Pending, report: &Report) {
     // SAFETY: the caller's promise.
     unsafe {
         let (data, convertor, request) = ((&raw const (*pending).data).read(), (*pending).convertor, (*pending).base.request);

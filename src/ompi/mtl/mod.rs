@@ -97,6 +97,35 @@ impl Mtl {
     }
 }
 
+/// The kinds of request. A notification names one by its address, with this in the lowest bits.
+#[derive(Clone, Copy)]
+enum Kind {
+    OwnReceive,
+    OwnSend,
+    OfCm,
+}
+
+impl Kind {
+    #[inline(always)]
+    fn naming<T>(self, request: *mut T) -> Option<Notify> {
+        Notify::new(request.expose_provenance() | self as usize)
+    }
+}
+
+fn complete_all(ended: &[(Notify, Report)]) {
+    for (name, report) in ended {
+        let request = std::ptr::with_exposed_provenance_mut::<u8>(name.get() & !3);
+        // SAFETY: each name is from `naming`, and its request ends once.
+        unsafe {
+            match name.get() & 3 {
+                kind if kind == Kind::OwnReceive as usize => requests::complete::<true>(request.cast(), report),
+                kind if kind == Kind::OwnSend as usize => requests::complete::<false>(request.cast(), report),
+                _ => messages::complete(request.cast(), report),
+            }
+        }
+    }
+}
+
 #[inline(always)]
 fn tag_of(context: u32, source: c_int, tag: c_int) -> Tag {
     Tag::new(Space::OpenMpi, u64::from(source as u32) << 32 | u64::from(tag as u32), context)

@@ -1,17 +1,17 @@
 //! MPI requests of ferrule's own, for the direct entry points. They are made only where calls never overlap.
 
-use super::{Mtl, error_of, status_of};
+use super::{Kind, Mtl, error_of, status_of};
 use crate::base::error::Result;
 use crate::ompi::host::release;
 use crate::ompi::layout::SUCCESS;
 use crate::ompi::layout::mtl::*;
-use crate::tagged::{Id, Notify, Owner, Report, Started};
+use crate::tagged::{Id, Owner, Report, Started};
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 
 #[repr(C)]
-struct Own {
+pub struct Own {
     base: Request,
     id: Id,
     has_ended: bool,
@@ -69,7 +69,7 @@ impl Mtl {
             self.idle_requests.0.set((*own).next_idle);
             (*communicator).references += 1;
             ((*own).base.communicator, (*own).base.complete, (*own).has_ended, (*own).is_freed) = (communicator, 0, false, false);
-            match begin(self.owner(Some(Notify::new(move |report| complete::<RECEIVES>(own, report)))))? {
+            match begin(self.owner(if RECEIVES { Kind::OwnReceive } else { Kind::OwnSend }.naming(own)))? {
                 Started::Ended(report) => complete::<RECEIVES>(own, &report),
                 Started::Pending(id) => (*own).id = id,
             }
@@ -92,12 +92,16 @@ impl Mtl {
 /// # Safety
 /// The request must be active.
 #[inline(always)]
-unsafe fn complete<const RECEIVES: bool>(own: *mut Own, report: &Report) {
+pub unsafe fn complete<const RECEIVES: bool>(own: *mut Own, report: &Report) {
     // SAFETY: the caller's promise. A completion callback may free the request, so it has not `ended` before that is over.
     unsafe {
         let request = &raw mut (*own).base;
         (*request).status = if RECEIVES { status_of(report) } else { MpiStatus { error: error_of(report.status), ..MpiStatus::default() } };
-        if (*request).complete == 0 && (*request).on_completion.is_null() {
+        let waiter = std::ptr::with_exposed_provenance_mut::<Waiter>((*request).complete).as_mut();
+        // A waiter needs waking only for an error, or for the last of its requests.
+        let needs_waking = waiter.as_ref().is_some_and(|waiter| waiter.outstanding <= 1 || (*request).status.error != 0);
+        if !needs_waking && (*request).on_completion.is_null() {
+            waiter.into_iter().for_each(|waiter| waiter.outstanding -= 1);
             (*request).complete = REQUEST_COMPLETED;
         } else {
             (*request).object.references += 1;
