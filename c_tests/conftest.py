@@ -4,6 +4,7 @@ import os
 
 import pytest
 from support import SERIES
+from two_hosts import TwoHosts
 
 
 @pytest.fixture(params=SERIES, ids=lambda series: series.name)
@@ -19,6 +20,12 @@ def mtl(request):
 @pytest.fixture(params=[*SERIES, *(series.tagged() for series in SERIES)], ids=str)
 def either(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def rig(request):
+    with TwoHosts(request.param) as hosts:
+        yield hosts
 
 
 def pytest_sessionfinish(session):

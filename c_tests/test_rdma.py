@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
+from between_hosts import carried, on_both, only_rxe, paths, said
 from support import CONTRACT_CASES, MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
-from two_hosts import TwoHosts
 
 MIB = 1 << 20
 OLD, NEW = SERIES
@@ -14,31 +14,6 @@ NOWHERE = "tc qdisc replace dev {} root netem loss 100%"
 # Someone else's files are readable, as the checkout may be in root's home.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--securebits=+no_setuid_fixup"]
 AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
-
-only_rxe = pytest.mark.parametrize("rig", ["rxe"], indirect=True)
-on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def rig(request):
-    with TwoHosts(request.param) as hosts:
-        yield hosts
-
-
-def said(done):
-    """ferrule's lines, apart from what verbose adds."""
-    return re.findall(r"^ferrule: (?!counters of|rank \d+ to rank)(.*)", done.stderr, re.MULTILINE)
-
-
-def paths(done):
-    return sorted(re.findall(r"rank \d+ to rank \d+: (?:process .*?: )?(.*)", done.stderr))
-
-
-def carried(rig, mpi, ranks, program, *cases, **options):
-    """Runs a job that must go over RDMA without a word, and returns it."""
-    done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
-    assert len(done.counters) == ranks and total(done.counters, "work_requests") and not said(done), done.stderr
-    return done
 
 
 @on_both
@@ -51,7 +26,9 @@ def test_the_device_and_the_kernels_watcher(rig):
 @on_both
 @pytest.mark.parametrize("case", harness_cases("any_link") + harness_cases("rdma"))
 def test_harness(rig, case):
-    assert rig.run(harness(), case, "rsh", "b").stderr == ""
+    settings = ["env", "FERRULE_GRACE_MS=3000"]
+    lines = rig.run(*settings, harness(), case, "rsh", "b", *settings).stderr.splitlines()
+    assert all(re.match("ferrule: process .*: (stopped|now) using ", line) for line in lines)
 
 
 @on_both
@@ -213,7 +190,8 @@ def test_set_up_and_traffic_survive_loss(rig):
         rig.run(*settings, harness(), "a_callback_may_send_and_poll_but_not_block", "rsh", "b", *settings)
 
 
-@on_both
+# siw ignores the type of service.
+@only_rxe
 def test_packet_settings_reach_the_wire(rig):
     settings = ["env", "FERRULE_TRAFFIC_CLASS=96", "FERRULE_SERVICE_LEVEL=3", "FERRULE_PKEY=0xffff"]
     # Only packets with that type of service land in the first band.

@@ -4,6 +4,7 @@ The guests see this machine's files read-only, and have no network but each othe
 """
 
 import contextlib
+import itertools
 import re
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -29,6 +31,7 @@ def qemu(folder, name, device):
     words += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off {identity}"]
     words += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]
     words += ["-virtfs", f"local,path={folder},mount_tag=rig,security_model=none", "-serial", f"file:{folder}/{name}.console"]
+    words += ["-monitor", f"unix:{folder}/{name}.monitor,server=on,wait=off"]
     for index, link in enumerate(LINKS):
         role = f"server={'on' if name == 'b' else 'off'}"
         words += ["-netdev", f"stream,id={link},{role},addr.type=unix,addr.path={folder}/{link}.socket"]
@@ -47,7 +50,7 @@ class TwoHosts:
         with contextlib.ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ferrule-rig-")))
             self.folder.chmod(0o755)
-            for file in (TESTS / "rig/guest.sh", TESTS / "rig/rails.sh", build("rsh", TESTS / "rig/rsh.c")):
+            for file in (TESTS / "rig/guest.sh", TESTS / "rig/rails.sh", TESTS / "rig/cable.sh", build("rsh", TESTS / "rig/rsh.c")):
                 shutil.copy(file, self.folder)
             listener = stack.enter_context(socket.create_server(f"{self.folder}/orders.socket", family=socket.AF_UNIX))
             listener.settimeout(BOOT_LIMIT)
@@ -86,6 +89,37 @@ class TwoHosts:
         assert not re.search("BUG|Oops|panic", self.consoles()), self.consoles()[-4000:]
         assert status != 124 and not (check and status), f"{line}: {status}\n{output[-4000:]}{errors[-4000:]}"
         return subprocess.CompletedProcess(command, status, output, errors)
+
+    def set_link(self, name, link, state):
+        """Pulls or plugs a cable at one guest."""
+        with socket.socket(socket.AF_UNIX) as monitor:
+            monitor.settimeout(20)
+            monitor.connect(f"{self.folder}/{name}.monitor")
+            monitor.sendall(f"set_link {link} {state}\n".encode())
+            answer = b""
+            while answer.count(b"(qemu)") < 2:
+                answer += monitor.recv(4096)
+
+    @contextlib.contextmanager
+    def cables_by_request(self):
+        """Lets a job call set_link, by writing its arguments to /run/rig/cable and waiting for that file to go."""
+        request, stop = self.folder / "cable", threading.Event()
+
+        def serve():
+            while not stop.wait(0.01):
+                if request.exists() and (text := request.read_text()).endswith("\n"):
+                    self.set_link(*text.split())
+                    request.unlink()
+
+        server = threading.Thread(target=serve)
+        server.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            server.join()
+            for name, link in itertools.product("ab", LINKS[1:]):
+                self.set_link(name, link, "on")
 
     @contextlib.contextmanager
     def rewired(self, on_a, on_b=None):

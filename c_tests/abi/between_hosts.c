@@ -136,7 +136,7 @@ CASE(a_killed_peer_is_noticed_on_an_idle_connection, 2, "rdma") {
     barrier();
     if (rank) die();
     UNTIL(errors.count);
-    CHECK(errors.status == FERRULE_ERR_PEER_LOST && strstr(errors.text, " on b: ") && strstr(errors.text, "192.0.2.2"));
+    CHECK(errors.status == FERRULE_ERR_PEER_LOST && strstr(errors.text, " on b: ") && strstr(errors.text, "see grace_ms"));
     UNTIL(!counter("connections"));
     errors.count--;
     finish();
@@ -159,6 +159,7 @@ CASE(many_short_lives_end_cleanly, 2, "rdma") {
     int files = 0;
     for (int life = 0; life < 18; life++) {
         start(NULL);
+        barrier();
         unsigned expected = received.total + (life % 3 == 2 || (life % 3 == 1 && rank));
         if (life % 3 == 2 || (life % 3 == 1 && !rank)) send_numbered(!rank, 3000);
         if (life % 2 && rank) usleep(30000);

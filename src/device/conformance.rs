@@ -35,10 +35,8 @@ pub fn run(device: &mut impl Device) {
     let (port, adapter) = (device.ports()[0].clone(), device.adapters()[0].clone());
     let route =
         Route { port: 0, gid: 0, to: Contact { gid: port.gids[0].bytes, lid: port.lid, service: port.service } };
-    device.send_datagram(&route, &[7; LARGEST_DATAGRAM]);
-    assert!(
-        matches!(until(device, Device::next_event), Event::Datagram { port: 0, bytes } if bytes == [7; LARGEST_DATAGRAM])
-    );
+    device.send_datagram(&route, &[7; 256], true);
+    assert!(matches!(until(device, Device::next_event), Event::Datagram { port: 0, bytes } if bytes == [7; 256]));
 
     let memory = device.allocate(2 * HALF).unwrap();
     assert_eq!(memory.to_vec(), [0; 2 * HALF]);

@@ -18,7 +18,8 @@ use port::{Port, Route};
 /// A registration handle has room for this many keys.
 pub const MOST_ADAPTERS: usize = 8;
 pub const MOST_PIECES: usize = 8;
-pub const LARGEST_DATAGRAM: usize = 256;
+/// On iWARP. Elsewhere a datagram may be as long as the MTU.
+pub const LARGEST_DATAGRAM: usize = 512;
 
 /// Rights on registered memory. The bits are those of Open MPI.
 pub const LOCAL_WRITE: u8 = 1;
@@ -177,6 +178,7 @@ pub type Completions = arrayvec::ArrayVec<Completion, COMPLETIONS_PER_POLL>;
 
 pub enum Event {
     Datagram { port: u8, bytes: Vec<u8> },
+    PortChanged { port: u8, is_up: bool },
     Joined { adapter: usize, number: u32 },
     QpFailed { adapter: usize, number: u32, cause: Error },
     AdapterFailed { adapter: usize, cause: Error },
@@ -227,8 +229,12 @@ pub trait Device {
 
     fn destroy_qp(&mut self, qp: Qp);
 
-    /// Never waits, and may lose the datagram.
-    fn send_datagram(&mut self, route: &Route, bytes: &[u8]);
+    /// Never waits, and may lose the datagram. `false` means that it has, as the port is busy.
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool;
+    /// With its port. It is what `next_event` would give, as far as that takes no system call.
+    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)>;
+    /// As `arm`, but it lasts. At first only urgent datagrams wake.
+    fn arm_for_datagrams(&mut self, only_urgent: bool);
 
     /// May make system calls, so it is not for every poll.
     fn next_event(&mut self) -> Option<Event>;

@@ -38,7 +38,7 @@ pub struct Options {
     pub partition_key: u16,
     pub service_level: u8,
     pub traffic_class: u8,
-    pub timeout: u8,
+    pub timeout: Option<u8>,
     pub retries: u8,
 }
 
@@ -60,7 +60,9 @@ impl Options {
             partition_key: settings.get(Key::Pkey) as u16 & 0x7fff,
             service_level: settings.get(Key::ServiceLevel) as u8,
             traffic_class: settings.get(Key::TrafficClass) as u8,
-            timeout: settings.get(Key::IbTimeout) as u8,
+            timeout: automatic_or(Key::IbTimeout, |text| {
+                parse_number(text).filter(|code| (1..=31).contains(code)).map(|code| code as u8)
+            })?,
             retries: settings.get(Key::IbRetryCount) as u8,
         })
     }

@@ -10,8 +10,6 @@ mod wait;
 
 pub use service::Service;
 
-use crate::tagged::{Notify, Report, Tagged};
-use crate::transport::{Endpoint, Outgoing, Request, Sent, Transport};
 use crate::base::clock::SystemClock;
 use crate::base::error::Result;
 use crate::base::gate::{Gate, Guard};
@@ -20,6 +18,8 @@ use crate::base::span::Span;
 use crate::link::address::{Address, random};
 use crate::link::router::Router;
 use crate::link::shm::{Listener, Mailbox};
+use crate::tagged::{Notify, Report, Tagged};
+use crate::transport::{Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
@@ -103,7 +103,17 @@ impl Engine {
         let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
         let (tagged, spare_notifications) = (Tagged::new(&settings), Vec::new());
         // SAFETY: the caller's promise. The service thread only visits.
-        let gate = unsafe { Gate::new(State { transport, tagged, notifier: |_| (), spare_notifications, callback_edges: 0, polls: 0, activity: 0 }) };
+        let gate = unsafe {
+            Gate::new(State {
+                transport,
+                tagged,
+                notifier: |_| (),
+                spare_notifications,
+                callback_edges: 0,
+                polls: 0,
+                activity: 0,
+            })
+        };
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }

@@ -1,10 +1,10 @@
 //! The poll: what is due is taken under the gate, and the host's callbacks run outside it.
 
 use super::{Engine, State};
-use crate::tagged::is_tagged;
-use crate::transport::Batch;
 use crate::base::gate::Guard;
 use crate::link::{Lane, Link};
+use crate::tagged::is_tagged;
+use crate::transport::Batch;
 
 /// So that a flood from peers does not keep progress from returning.
 const MESSAGES_PER_POLL: usize = 64;

@@ -2,7 +2,7 @@
 //! notices deaths. It sleeps in the kernel, and never runs a host's callback.
 
 use super::{Engine, State};
-use crate::base::error::{Result, Status};
+use crate::base::error::{Result, Status, tell_user};
 use crate::base::gate::Visit;
 use crate::base::thread;
 use crate::base::warning::warn_once_on_this_host;
@@ -112,6 +112,7 @@ impl Worker {
         let done = state.maintain();
         state.activity += done as u64;
         state.events.warnings.drain(..).for_each(|text| warn_once_on_this_host(&text, &text));
+        state.events.changes.drain(..).for_each(|text| tell_user(format_args!("{}: {text}", self.engine.address)));
         let host_is_away = std::mem::replace(&mut self.polls_seen, state.polls) == state.polls;
         state.link.watch(!host_is_away);
         if self.engine.mailbox.has_sleepers() && (!state.may_sleep() || done > 0) {

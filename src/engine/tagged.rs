@@ -47,7 +47,8 @@ impl Engine {
     #[inline(always)]
     pub fn receive_soon(&self, pattern: &Pattern, buffer: Span, polls: usize) -> Option<Report> {
         for _ in 0..polls / POLLS_PER_ENTRY {
-            let mut guard = self.gate.try_enter().filter(|state| state.tagged.has_no_rival() && !state.is_delivering())?;
+            let mut guard =
+                self.gate.try_enter().filter(|state| state.tagged.has_no_rival() && !state.is_delivering())?;
             let state = &mut *guard;
             state.polls += 1;
             for _ in 0..POLLS_PER_ENTRY {
@@ -67,7 +68,12 @@ impl Engine {
                     self.mailbox.wake_sleepers();
                     return None;
                 };
-                let report = state.tagged.deliver_whole(&mut state.transport, Envelope { tag, peer, len: data.len() }, data, buffer);
+                let report = state.tagged.deliver_whole(
+                    &mut state.transport,
+                    Envelope { tag, peer, len: data.len() },
+                    data,
+                    buffer,
+                );
                 state.link.expect_to_send(fragment.peer, Lane::Messages, fragment.data.len());
                 state.release_messages(1, fragment.data.len());
                 return Some(report);

@@ -1,12 +1,12 @@
 //! The calls that block: wait, flush, adding a peer that must be probed, and closing.
 
 use super::{Engine, State};
-use crate::tagged::{Id, Report};
-use crate::transport::{Endpoint, Fence, User};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::Key;
 use crate::link::Link;
 use crate::link::address::Address;
+use crate::tagged::{Id, Report};
+use crate::transport::{Endpoint, Fence, User};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,8 @@ fn out_of_patience(patience: Duration) -> Error {
 impl State {
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.
     pub(super) fn may_sleep(&mut self) -> bool {
-        (self.is_delivering() || !self.events.are_waiting() && self.tagged.notifications.is_empty()) && self.link.prepare_to_sleep()
+        (self.is_delivering() || !self.events.are_waiting() && self.tagged.notifications.is_empty())
+            && self.link.prepare_to_sleep()
     }
 }
 

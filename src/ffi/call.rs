@@ -4,7 +4,7 @@ use super::shared::Member;
 use super::status::remember;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
-use crate::engine::{Engine};
+use crate::engine::Engine;
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
@@ -132,7 +132,8 @@ impl<T> Growable<T> {
     /// `pointer` must be NULL, or valid for as many bytes as it says until the result has been used.
     pub unsafe fn at(pointer: *mut T, name: &str) -> Result<Self> {
         // SAFETY: the caller's promise.
-        let room = unsafe { Span::new(pointer.cast(), required(pointer, name)?.cast::<usize>().read().min(size_of::<T>())) };
+        let room =
+            unsafe { Span::new(pointer.cast(), required(pointer, name)?.cast::<usize>().read().min(size_of::<T>())) };
         if room.len() < size_of::<usize>() {
             return Err(Status::Invalid.because(format!("set `{name}->size` to the size of its struct")));
         }

@@ -4,7 +4,7 @@ use super::call::{checked_flags, ferrule_endpoint_t, ferrule_t, required, span};
 use super::one_sided::{Arguments, ferrule_done_fn, ferrule_handle_t, submit_by};
 use super::send::ferrule_segment_t;
 use crate::base::error::Result;
-use crate::transport::{Action};
+use crate::transport::Action;
 use std::ffi::{c_int, c_void};
 use std::ptr::null;
 

@@ -3,8 +3,8 @@
 use super::call::{FERRULE_ORDER_ANY, call, call_back, checked_flags, ferrule_endpoint_t, ferrule_t, required, span};
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
+use crate::engine::Engine;
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, RegionHandle};
-use crate::engine::{Engine};
 use crate::transport::{Action, Atomic, AtomicOp, Completion, Endpoint, Outcome, Request};
 use std::ffi::{c_int, c_uint, c_void};
 

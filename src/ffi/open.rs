@@ -1,7 +1,8 @@
 //! Opening and closing, and what an open engine says about itself.
 
 use super::call::{
-    FERRULE_ALL_ENDPOINTS, FERRULE_TAG_COUNT, Growable, call, ferrule_endpoint_t, ferrule_t, refuse_in_callback, required,
+    FERRULE_ALL_ENDPOINTS, FERRULE_TAG_COUNT, Growable, call, ferrule_endpoint_t, ferrule_t, refuse_in_callback,
+    required,
 };
 use super::shared::{Member, contain};
 use super::status::remember;
@@ -111,7 +112,8 @@ pub unsafe extern "C" fn ferrule_limits(ferrule: *mut ferrule_t, limits: *mut fe
                     | FERRULE_CAN_PUT
                     | FERRULE_CAN_GET
                     | FERRULE_CAN_ATOMICS
-                    | FERRULE_CAN_PASSIVE_TARGET | FERRULE_CAN_TAGGED,
+                    | FERRULE_CAN_PASSIVE_TARGET
+                    | FERRULE_CAN_TAGGED,
             });
             Ok(())
         })

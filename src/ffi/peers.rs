@@ -2,9 +2,9 @@
 
 use super::call::{FERRULE_NO_ENDPOINT, call, ferrule_endpoint_t, ferrule_t, required};
 use crate::base::error::{Result, tell_user};
+use crate::engine::Engine;
 use crate::link::address::Address;
-use crate::engine::{Engine};
-use crate::transport::{Endpoint};
+use crate::transport::Endpoint;
 use std::ffi::{c_int, c_void};
 
 /// Where an address's bytes lie. They are plain data, for the host to pass to peers by any means.

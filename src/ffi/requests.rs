@@ -34,22 +34,32 @@ pub(super) unsafe fn room_for_status(status: *mut ferrule_tagged_status_t) -> Re
     let room = (!status.is_null()).then(|| unsafe { Growable::at(status, "status") }).transpose()?;
     Ok(move |&Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, .. }: &Report| {
         let tag = ferrule_tag_t { low, high: high as u32 };
-        room.into_iter().for_each(|room| room.write(|size| ferrule_tagged_status_t { size, peer: peer.0, tag, length: len, delivered }));
+        room.into_iter().for_each(|room| {
+            room.write(|size| ferrule_tagged_status_t { size, peer: peer.0, tag, length: len, delivered })
+        });
     })
 }
 
 pub(super) fn conclude(engine: &Engine, &Report { envelope, delivered, status }: &Report) -> Result<()> {
     Err(match status {
         Status::Ok => return Ok(()),
-        Status::Truncated => status.because(format!("a message of {} bytes came for a buffer of {delivered}", envelope.len)),
-        Status::PeerLost => engine.enter().describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate)),
+        Status::Truncated => {
+            status.because(format!("a message of {} bytes came for a buffer of {delivered}", envelope.len))
+        }
+        Status::PeerLost => {
+            engine.enter().describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate))
+        }
         _ => status.into(),
     })
 }
 
 /// # Safety
 /// The pointers must be NULL or valid.
-unsafe fn end(ferrule: *mut ferrule_t, status: *mut ferrule_tagged_status_t, take: impl FnOnce(&Engine) -> Result<Option<Report>>) -> c_int {
+unsafe fn end(
+    ferrule: *mut ferrule_t,
+    status: *mut ferrule_tagged_status_t,
+    take: impl FnOnce(&Engine) -> Result<Option<Report>>,
+) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         call_for_count(ferrule, |_, engine| {
@@ -68,7 +78,11 @@ unsafe fn end(ferrule: *mut ferrule_t, status: *mut ferrule_tagged_status_t, tak
 /// Ownership: unless 0 or INVALID is returned, the request is gone and its memory is the caller's again.
 /// Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_test(ferrule: *mut ferrule_t, request: ferrule_request_t, status: *mut ferrule_tagged_status_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_test(
+    ferrule: *mut ferrule_t,
+    request: ferrule_request_t,
+    status: *mut ferrule_tagged_status_t,
+) -> c_int {
     let take = |engine: &Engine| {
         let at_once = engine.enter().tagged.take_report(Id(request))?;
         if at_once.is_some() {
@@ -85,7 +99,12 @@ pub unsafe extern "C" fn ferrule_tagged_test(ferrule: *mut ferrule_t, request: f
 ///
 /// Ownership: as there, and IN_CALLBACK leaves the request too. Threads: the usual rule. Errors: as there, and IN_CALLBACK.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_wait(ferrule: *mut ferrule_t, request: ferrule_request_t, timeout_ms: c_int, status: *mut ferrule_tagged_status_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_wait(
+    ferrule: *mut ferrule_t,
+    request: ferrule_request_t,
+    timeout_ms: c_int,
+    status: *mut ferrule_tagged_status_t,
+) -> c_int {
     let take = |engine: &Engine| {
         refuse_in_callback("ferrule_tagged_wait")?;
         engine.wait_for_report(Id(request), timeout_ms.try_into().ok().map(Duration::from_millis))
@@ -100,5 +119,7 @@ pub unsafe extern "C" fn ferrule_tagged_wait(ferrule: *mut ferrule_t, request: f
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_tagged_cancel(ferrule: *mut ferrule_t, request: ferrule_request_t) -> c_int {
     // SAFETY: the handle is NULL or valid.
-    unsafe { call_for_count(ferrule, |_, engine| engine.with_tagged(|tagged, _| tagged.cancel(Id(request))).map(c_int::from)) }
+    unsafe {
+        call_for_count(ferrule, |_, engine| engine.with_tagged(|tagged, _| tagged.cancel(Id(request))).map(c_int::from))
+    }
 }

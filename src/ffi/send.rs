@@ -7,7 +7,7 @@ use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::base::pool::Block;
 use crate::base::span::Span;
-use crate::engine::{Engine};
+use crate::engine::Engine;
 use crate::transport::{Completion, Endpoint, Outcome, Outgoing, Sent};
 use std::ffi::{c_int, c_uint, c_void};
 

@@ -93,7 +93,12 @@ impl Member {
     /// For a quick way that may decline. Whatever makes it, the ordinary way then reports.
     #[inline(always)]
     pub fn attempt(&self, action: impl FnOnce(&Engine) -> bool) -> bool {
-        self.epoch == EPOCH.load(Relaxed) && contain_panic(#[inline(always)] || action(&self.engine)).unwrap_or(false)
+        self.epoch == EPOCH.load(Relaxed)
+            && contain_panic(
+                #[inline(always)]
+                || action(&self.engine),
+            )
+            .unwrap_or(false)
     }
 
     /// Drains the user's work and gives up its share. No other call may follow.

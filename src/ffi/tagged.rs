@@ -6,7 +6,7 @@ use super::requests::{conclude, ferrule_request_t, ferrule_tagged_status_t, room
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
 use crate::tagged::{Id, Message, Owner, Pattern, Report, Space, Started, Tag};
-use crate::transport::{Endpoint};
+use crate::transport::Endpoint;
 use std::ffi::{c_int, c_void};
 
 /// The send ends only once a receive has matched it.
@@ -35,7 +35,13 @@ fn pattern(source: ferrule_endpoint_t, tag: ferrule_tag_t, ignore: ferrule_tag_t
 
 /// # Safety
 /// `data` must be NULL or valid until the send has ended.
-unsafe fn message(to: ferrule_endpoint_t, tag: ferrule_tag_t, data: *const c_void, length: usize, flags: u32) -> Result<Message> {
+unsafe fn message(
+    to: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    data: *const c_void,
+    length: usize,
+    flags: u32,
+) -> Result<Message> {
     Ok(Message {
         to: Endpoint(to),
         tag: Tag::new(Space::Own, tag.low, tag.high),
@@ -48,7 +54,11 @@ unsafe fn message(to: ferrule_endpoint_t, tag: ferrule_tag_t, data: *const c_voi
 
 /// # Safety
 /// The pointers must be NULL or valid.
-unsafe fn start(ferrule: *mut ferrule_t, request: *mut ferrule_request_t, begin: impl FnOnce(&Engine, Owner) -> Result<Started>) -> c_int {
+unsafe fn start(
+    ferrule: *mut ferrule_t,
+    request: *mut ferrule_request_t,
+    begin: impl FnOnce(&Engine, Owner) -> Result<Started>,
+) -> c_int {
     // SAFETY: the caller's promise.
     unsafe {
         call(ferrule, |ferrule, engine| {
@@ -69,7 +79,14 @@ unsafe fn start(ferrule: *mut ferrule_t, request: *mut ferrule_request_t, begin:
 ///
 /// Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID, IN_CALLBACK, PEER_LOST.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_send(ferrule: *mut ferrule_t, endpoint: ferrule_endpoint_t, tag: ferrule_tag_t, data: *const c_void, length: usize, flags: u32) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_send(
+    ferrule: *mut ferrule_t,
+    endpoint: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    data: *const c_void,
+    length: usize,
+    flags: u32,
+) -> c_int {
     // SAFETY: the pointers are NULL or valid, and the send ends within the call.
     unsafe {
         call(ferrule, |ferrule, engine| {
@@ -89,9 +106,19 @@ pub unsafe extern "C" fn ferrule_tagged_send(ferrule: *mut ferrule_t, endpoint: 
 /// Ownership: `data` must stay unchanged until `ferrule_tagged_test` or `ferrule_tagged_wait` has ended the request.
 /// Threads: the usual rule. Errors: INVALID, PEER_LOST.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_isend(ferrule: *mut ferrule_t, endpoint: ferrule_endpoint_t, tag: ferrule_tag_t, data: *const c_void, length: usize, flags: u32, request: *mut ferrule_request_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_isend(
+    ferrule: *mut ferrule_t,
+    endpoint: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    data: *const c_void,
+    length: usize,
+    flags: u32,
+    request: *mut ferrule_request_t,
+) -> c_int {
     // SAFETY: the caller keeps to the above.
-    unsafe { start(ferrule, request, |engine, owner| engine.send_tagged(message(endpoint, tag, data, length, flags)?, owner)) }
+    unsafe {
+        start(ferrule, request, |engine, owner| engine.send_tagged(message(endpoint, tag, data, length, flags)?, owner))
+    }
 }
 
 /// Starts a receive for the oldest message from `source` whose tag equals `tag` in every bit that is 0 in `ignore`.
@@ -100,7 +127,15 @@ pub unsafe extern "C" fn ferrule_tagged_isend(ferrule: *mut ferrule_t, endpoint:
 ///
 /// Ownership: `buffer` is ferrule's until the request has been ended. Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_irecv(ferrule: *mut ferrule_t, source: ferrule_endpoint_t, tag: ferrule_tag_t, ignore: ferrule_tag_t, buffer: *mut c_void, capacity: usize, request: *mut ferrule_request_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_irecv(
+    ferrule: *mut ferrule_t,
+    source: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    ignore: ferrule_tag_t,
+    buffer: *mut c_void,
+    capacity: usize,
+    request: *mut ferrule_request_t,
+) -> c_int {
     // SAFETY: the caller keeps to the above.
     unsafe {
         start(ferrule, request, |engine, owner| {
@@ -116,7 +151,14 @@ pub unsafe extern "C" fn ferrule_tagged_irecv(ferrule: *mut ferrule_t, source: f
 ///
 /// Ownership: a claimed message is the caller's to receive. Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_probe(ferrule: *mut ferrule_t, source: ferrule_endpoint_t, tag: ferrule_tag_t, ignore: ferrule_tag_t, status: *mut ferrule_tagged_status_t, message: *mut ferrule_message_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_probe(
+    ferrule: *mut ferrule_t,
+    source: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    ignore: ferrule_tag_t,
+    status: *mut ferrule_tagged_status_t,
+    message: *mut ferrule_message_t,
+) -> c_int {
     // SAFETY: the pointers are NULL or valid.
     unsafe {
         call_for_count(ferrule, |_, engine| {
@@ -136,7 +178,13 @@ pub unsafe extern "C" fn ferrule_tagged_probe(ferrule: *mut ferrule_t, source: f
 /// Ownership: the message is gone, and `buffer` is ferrule's until the request has been ended.
 /// Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_imrecv(ferrule: *mut ferrule_t, message: ferrule_message_t, buffer: *mut c_void, capacity: usize, request: *mut ferrule_request_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_imrecv(
+    ferrule: *mut ferrule_t,
+    message: ferrule_message_t,
+    buffer: *mut c_void,
+    capacity: usize,
+    request: *mut ferrule_request_t,
+) -> c_int {
     // SAFETY: the caller keeps to the above.
     unsafe {
         start(ferrule, request, |engine, owner| {
@@ -161,7 +209,11 @@ pub struct ferrule_tagged_limits_t {
 ///
 /// Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn ferrule_tagged_limits(ferrule: *mut ferrule_t, endpoint: ferrule_endpoint_t, limits: *mut ferrule_tagged_limits_t) -> c_int {
+pub unsafe extern "C" fn ferrule_tagged_limits(
+    ferrule: *mut ferrule_t,
+    endpoint: ferrule_endpoint_t,
+    limits: *mut ferrule_tagged_limits_t,
+) -> c_int {
     // SAFETY: the pointers are NULL or valid.
     unsafe {
         call(ferrule, |_, engine| {
@@ -169,7 +221,13 @@ pub unsafe extern "C" fn ferrule_tagged_limits(ferrule: *mut ferrule_t, endpoint
             state.check_endpoint(Endpoint(endpoint))?;
             let own = state.tagged.limits(Endpoint(endpoint));
             let [isend_eager_limit, send_eager_limit] = own.eager;
-            out.write(|size| ferrule_tagged_limits_t { size, tiny_limit: own.tiny, short_limit: own.short, send_eager_limit, isend_eager_limit });
+            out.write(|size| ferrule_tagged_limits_t {
+                size,
+                tiny_limit: own.tiny,
+                short_limit: own.short,
+                send_eager_limit,
+                isend_eager_limit,
+            });
             Ok(())
         })
     }

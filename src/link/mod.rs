@@ -64,6 +64,12 @@ pub enum Notice {
     Caller(Box<Address>),
     /// A transfer is complete at its target. Those that fail end with their peer.
     Transferred(PeerIndex, Ticket),
+    /// The link has dropped all of the peer's transfers, any of which may have moved in part. They are to be started again.
+    Returned(PeerIndex),
+    /// `maintain` should not wait for the service thread.
+    Overdue,
+    /// For the user: a rail has gone or come.
+    Change(String),
     /// For the user, though nothing has failed.
     Warning(String),
 }
@@ -117,8 +123,15 @@ pub struct LinkCounters {
     pub pins: u64,
     pub pins_reused: u64,
     pub connections_made: u64,
+    pub striped_bytes: u64,
+    pub failovers: u64,
+    pub fragments_interrupted: u64,
+    pub transfers_interrupted: u64,
+    pub datagrams_sent: u64,
+    pub datagrams_resent: u64,
     pub pinned_bytes: u64,
     pub connections: u64,
+    pub datagram_peers: u64,
 }
 
 /// The methods with a body are those that a link may have no use for.
@@ -126,6 +139,11 @@ pub trait Link {
     /// Says why, if the link cannot carry traffic to this address. Both ends come to the same verdict.
     /// `false` means that it is finding out: ask again after `maintain`.
     fn reaches(&mut self, address: &Address) -> Result<bool>;
+
+    /// The listing of a peer that has been added, in the form that the link wants it kept in.
+    fn condense(&mut self, _peer: PeerIndex, _listing: &[u8]) -> Box<[u8]> {
+        Box::default()
+    }
 
     /// Whether an adapter lies between us and this address.
     fn is_remote(&self, _address: &Address) -> bool {

@@ -78,6 +78,10 @@ impl Link for Router {
         }
     }
 
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+        self.rdma.as_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
+    }
+
     fn is_remote(&self, address: &Address) -> bool {
         !self.place.can_share_with(&address.place)
     }
@@ -140,11 +144,10 @@ impl Link for Router {
             && let Some(rdma) = &mut self.rdma
         {
             let from_rdma = &mut self.from_rdma[lane as usize];
-            if let Some(fragment) = rdma.receive(lane).filter(|_| !*from_rdma || !self.shm.has_fragment(lane)) {
-                *from_rdma = true;
-                return Some(fragment);
+            *from_rdma = rdma.has_fragment(lane) && !(*from_rdma && self.shm.has_fragment(lane));
+            if *from_rdma {
+                return rdma.receive(lane);
             }
-            *from_rdma = false;
         }
         self.shm.receive(lane)
     }

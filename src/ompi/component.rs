@@ -1,9 +1,9 @@
 //! What the two components share: how they name themselves, and how they join the engine.
 
+use super::hooks;
 use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
 use super::parameters::{self, Family};
-use super::hooks;
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::Key;
 use crate::ffi::shared::{Member, contain};

@@ -1,7 +1,7 @@
 //! Finding the running Open MPI, and declining one whose layouts are not known.
 
-use super::layout::{CLASS_SIZES, Class, Proc, ProcName};
 use super::layout::mtl::{Convert, Object};
+use super::layout::{CLASS_SIZES, Class, Proc, ProcName};
 use super::modex::Modex;
 use crate::base::error::{Result, Status};
 use once_cell::sync::OnceCell;

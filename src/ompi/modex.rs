@@ -1,9 +1,9 @@
 //! Publishing this process's address and looking up others'. In Open MPI these are macros, different in each series.
 
 use super::host::{Series, Symbols, release};
-use super::parameters::Family;
 use super::layout::{Aligned, OPAL_BYTE_OBJECT, OpalPmix, OpalValue, PMIX_BYTE_OBJECT, PmixProc, PmixValue, ProcName};
 use super::layout::{SCOPE_GLOBAL, SUCCESS};
+use super::parameters::Family;
 use crate::base::error::{Result, Status};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -47,9 +47,11 @@ impl Modex {
                         &mut OpalValue { class: null(), list_item: [0; 4], key, kind, size, bytes, rest: [0; 8] },
                     )
                 }),
-                Self::Pmix { put, .. } => {
-                    put(SCOPE_GLOBAL, KEYS[family as usize].as_ptr(), &mut PmixValue { kind: PMIX_BYTE_OBJECT, bytes, size, rest: 0 })
-                }
+                Self::Pmix { put, .. } => put(
+                    SCOPE_GLOBAL,
+                    KEYS[family as usize].as_ptr(),
+                    &mut PmixValue { kind: PMIX_BYTE_OBJECT, bytes, size, rest: 0 },
+                ),
             }
         };
         if code == SUCCESS {

@@ -41,10 +41,25 @@ pub fn register(host: &Host, family: Family) -> Result<()> {
         // SAFETY: Open MPI copies all the texts, and replaces the value with its own copy.
         let index = unsafe {
             let (kind, level, scope) = (VARIABLE_STRING, INFO_LEVEL_1, VARIABLE_SCOPE_READONLY);
-            (host.register_variable)(project, framework, component, name, help, kind, null(), 0, 0, level, scope, value.as_ptr())
+            (host.register_variable)(
+                project,
+                framework,
+                component,
+                name,
+                help,
+                kind,
+                null(),
+                0,
+                0,
+                level,
+                scope,
+                value.as_ptr(),
+            )
         };
         if index < 0 {
-            return Err(Status::System.because(format!("Open MPI refused the parameter {} (error {index})", setting.name)));
+            return Err(
+                Status::System.because(format!("Open MPI refused the parameter {} (error {index})", setting.name))
+            );
         }
     }
     Ok(())
@@ -57,7 +72,8 @@ pub fn read(host: &Host) -> Result<Settings> {
         // The other component may not be loaded.
         register(host, family)?;
         for (key, name) in KEYS.map(|key| (key, family.parameter(key))) {
-            if let Some(text) = text_of(host, &name).filter(|_| look_up(host, &name).is_some_and(|(_, is_set)| is_set)) {
+            if let Some(text) = text_of(host, &name).filter(|_| look_up(host, &name).is_some_and(|(_, is_set)| is_set))
+            {
                 settings.set(key, &name.to_string_lossy(), &text)?;
             }
         }

@@ -4,21 +4,21 @@ use super::*;
 use crate::base::error::Status;
 use crate::link::LinkCounters;
 
-fn world(count: usize, traits: Traits, settings: &str) -> World {
+pub fn world(count: usize, traits: Traits, settings: &str) -> World {
     World::new(1, vec![(traits, settings.into()); count])
 }
 
-fn two_rails() -> Traits {
+pub fn two_rails() -> Traits {
     Traits { rails: 2, ..Traits::roomy(false) }
 }
 
 impl World {
-    fn counters(&self, at: usize) -> LinkCounters {
+    pub fn counters(&self, at: usize) -> LinkCounters {
         self.nodes[at].transport.link.counters()
     }
 
     /// Both hosts poll, as under MPI.
-    fn ping_pong(&mut self, round_trips: usize) {
+    pub fn ping_pong(&mut self, round_trips: usize) {
         for from in (0..2 * round_trips).map(|turn| turn % 2) {
             self.nodes[from].send(1 - from, 8);
             let before = self.nodes[1 - from].received[from];
@@ -120,7 +120,7 @@ fn a_death_at_any_moment_fails_all_work_once_and_frees_everything() {
             seed,
             plan::hosts(&mut Rng::with_seed(seed))
                 .into_iter()
-                .map(|(traits, text)| (traits, text + " connect_timeout_ms=15000"))
+                .map(|(traits, text)| (traits, text + " connect_timeout_ms=8000 grace_ms=8000"))
                 .collect(),
         );
         world.storm(100 + 2 * seed as usize, None);
@@ -139,7 +139,8 @@ fn a_death_at_any_moment_fails_all_work_once_and_frees_everything() {
                 "{seed}: {:?}",
                 node.errors
             );
-            assert!(node.transport.link.counters().connections < world.nodes.len() as u64, "{seed}");
+            let LinkCounters { connections, datagram_peers, .. } = node.transport.link.counters();
+            assert!(connections + datagram_peers < world.nodes.len() as u64, "{seed}");
         }
         world.audit_links();
     }

@@ -5,8 +5,10 @@
 #![allow(unsafe_code)]
 
 mod cases;
+mod failover;
 mod node;
 mod plan;
+mod scale;
 mod talker;
 
 use crate::device::sim::{Fabric, Traits};
@@ -21,13 +23,15 @@ use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(250);
 /// Ticks without any progress after which a phase has failed.
-const PATIENCE: usize = 100;
+const PATIENCE: usize = 400;
 
 struct World {
     random: Rng,
     fabric: Rc<RefCell<Fabric>>,
     clock: FakeClock,
     nodes: Vec<Node>,
+    /// How many rails the storm cuts and repairs.
+    fragile_rails: u8,
 }
 
 impl World {
@@ -40,7 +44,7 @@ impl World {
             Node::new(&fabric, &clock, traits, &settings, (number, count), random.fork())
         };
         let nodes = hosts.into_iter().enumerate().map(node).collect();
-        Self { random, fabric, clock, nodes }
+        Self { random, fabric, clock, nodes, fragile_rails: 0 }
     }
 
     fn pass(&self, time: Duration) {
@@ -69,7 +73,11 @@ impl World {
         // Many go to one node, which has few buffers to share.
         let to = if from != 0 && self.random.bool() { 0 } else { to };
         if self.nodes[from].endpoints[to].is_none() {
+            // A peer that no cable leads to is left to TCP.
+            let cut: Vec<u8> =
+                self.fabric.borrow_mut().hosts.iter_mut().map(|host| std::mem::take(&mut host.cut)).collect();
             self.add(from, to).unwrap();
+            self.fabric.borrow_mut().hosts.iter_mut().zip(cut).for_each(|(host, cut)| host.cut = cut);
         }
         let window = self.nodes[to].window();
         self.nodes[from].start_something(to, window);
@@ -77,7 +85,8 @@ impl World {
 
     /// Posts up to so many receives for each topic of each sender, and none that no message has been sent for.
     fn post_receives(&mut self, at: usize, most: usize) {
-        for (from, topic) in (0..self.nodes.len()).flat_map(|from| (0..talker::TOPICS).map(move |topic| (from, topic))) {
+        for (from, topic) in (0..self.nodes.len()).flat_map(|from| (0..talker::TOPICS).map(move |topic| (from, topic)))
+        {
             let sent = self.nodes[from].talker.sent[at][topic];
             let Node { talker, transport, endpoints, .. } = &mut self.nodes[at];
             for _ in 0..most.min(sent - talker.posted[from][topic]) {
@@ -86,8 +95,29 @@ impl World {
         }
     }
 
+    fn meddle(&mut self, host: usize) {
+        let (port, is_up) = (self.random.u8(..self.fragile_rails), self.random.u8(..3) > 0);
+        let mut fabric = self.fabric.borrow_mut();
+        fabric.set_cable(host, port, is_up, self.random.bool());
+        if self.random.u8(..4) == 0 {
+            fabric.land_late_writes();
+        }
+    }
+
+    /// All of them, or only one rail's.
+    fn repair_cables(&mut self) {
+        let only = self.random.choice(0..self.fragile_rails).filter(|_| self.random.bool());
+        for (host, port) in (0..self.nodes.len()).flat_map(|host| (0..self.fragile_rails).map(move |port| (host, port)))
+        {
+            if only.is_none_or(|only| only == port) {
+                self.fabric.borrow_mut().set_cable(host, port, true, true);
+            }
+        }
+    }
+
     fn storm(&mut self, steps: usize, mut bug: Option<CreditBug>) {
         let (eagerness, slowness) = (self.random.u8(1..8), 1 << self.random.u8(..6));
+        let fragility = 1 << self.random.u8(..6);
         for _ in 0..steps {
             let at = self.random.usize(..self.nodes.len());
             match self.random.u8(..32) {
@@ -97,6 +127,8 @@ impl World {
                 17 if self.random.u8(..8) == 0 => self.nodes[at].is_computing ^= true,
                 18 if self.random.u8(..8) == 0 => _ = self.nodes[at].transport.link.prepare_to_sleep(),
                 20 if !self.nodes[at].is_computing && self.random.u8(..slowness) == 0 => self.post_receives(at, 2),
+                21 if self.fragile_rails > 0 && self.random.u8(..fragility) == 0 => self.meddle(at),
+                22 if self.fragile_rails > 0 && self.random.u8(..8) == 0 => self.pass(TICK),
                 19 => {
                     let microseconds = 1 << self.random.u8(..16);
                     self.pass(Duration::from_micros(microseconds));
@@ -152,10 +184,16 @@ impl World {
     }
 
     fn audit(&mut self) {
-        // Quiet peers acknowledge at their second tick.
+        // Quiet peers acknowledge at their second tick, and an idle connection is found broken after a second.
+        for _ in 0..1 + 2 * usize::from(self.fragile_rails > 0) {
+            self.wait(6 * TICK);
+            self.calm("reconnecting", |world| world.nodes.iter().all(|node| node.transport.link.is_settled()));
+        }
         self.wait(3 * TICK);
+        self.fabric.borrow_mut().land_late_writes();
         for (at, node) in self.nodes.iter().enumerate() {
             assert_eq!(node.transport.counters.unexpected_bytes, 0);
+            node.check_wiped();
             node.check_word(self.nodes.iter().map(|origin| &origin.atomics[at]));
         }
         self.audit_links();
@@ -182,15 +220,27 @@ impl World {
                 leaving.iter().filter(|&&at| !world.nodes[at].transport.link.leave()).count() == 0
             });
         }
-        self.calm("closing", |world| world.nodes.iter().all(|node| node.transport.link.counters().connections == 0));
+        let peers =
+            |node: &Node| node.transport.link.counters().connections + node.transport.link.counters().datagram_peers;
+        // A goodbye by datagram can be lost every time, and then only silence ends the exchange.
+        self.wait(Duration::from_secs(5));
+        self.pass(Duration::from_secs(if self.nodes.iter().any(|node| peers(node) > 0) { 3600 } else { 0 }));
+        self.calm("closing", |world| world.nodes.iter().all(|node| peers(node) == 0));
     }
 }
 
 fn run(seed: u64, bug: Option<CreditBug>) -> World {
     let mut random = Rng::with_seed(seed);
-    let mut world = World::new(seed, plan::hosts(&mut random));
+    let (mut hosts, is_fragile) = (plan::hosts(&mut random), bug.is_none() && random.bool());
+    if is_fragile {
+        // An adapter's atomic is the one thing that does not survive a break.
+        hosts.iter_mut().for_each(|(_, settings)| *settings += " atomic_domain=cpu");
+    }
+    let fragile_rails = if is_fragile { hosts[0].0.rails } else { 0 };
+    let mut world = World { fragile_rails, ..World::new(seed, hosts) };
     world.fabric.borrow_mut().datagram_loss = *random.choice(&[0, 0, 30, 70]).unwrap();
     world.storm(1 << random.u8(6..13), bug);
+    world.repair_cables();
     world.finish_traffic();
     world.audit();
     world

@@ -1,5 +1,6 @@
 //! One simulated process: it starts random work, and checks all that arrives and all that completes.
 
+use super::talker::Talker;
 use crate::base::callback::Callback;
 use crate::base::error::Status;
 use crate::base::settings::LARGEST_FRAGMENT;
@@ -9,7 +10,6 @@ use crate::link::Link;
 use crate::link::address::Address;
 use crate::link::rdma::{RdmaLink, tests::open};
 use crate::link::region::RegionHandle;
-use super::talker::Talker;
 use crate::transport::tests::fake_link::FakeClock;
 use crate::transport::*;
 use fastrand::Rng;
@@ -20,7 +20,8 @@ use std::sync::LazyLock;
 
 /// A window has a word for atomics, then bytes to get, then a slice for each origin's puts.
 const READABLE: std::ops::Range<usize> = 8..100_000;
-const SLICE: usize = 100_000;
+const SLICE: usize = 200_000;
+pub const LONG: usize = 80 << 10;
 const OWNER: User = User(User::LAST);
 
 /// Checked bytes are cut from this, at an offset that their sender and receiver both know.
@@ -55,6 +56,7 @@ pub struct Node {
     pub endpoints: Vec<Option<Endpoint>>,
     pub is_computing: bool,
     pub expects_errors: bool,
+    pub only_long_transfers: bool,
     pub errors: Vec<String>,
     pub received: Vec<usize>,
     pub atomics: Vec<Atomics>,
@@ -67,6 +69,7 @@ pub struct Node {
     random: Rng,
     window: Option<(RegionHandle, Span)>,
     memory: Vec<Vec<u64>>,
+    wiped: Vec<Span>,
 }
 
 impl Node {
@@ -86,6 +89,7 @@ impl Node {
             endpoints: vec![None; count],
             is_computing: false,
             expects_errors: false,
+            only_long_transfers: false,
             errors: Vec::new(),
             received: vec![0; count],
             atomics: vec![Atomics::default(); count],
@@ -97,6 +101,7 @@ impl Node {
             random,
             window: None,
             memory: Vec::new(),
+            wiped: Vec::new(),
         }
     }
 
@@ -134,7 +139,8 @@ impl Node {
         match self.random.u8(..16) {
             0 => (0..self.random.usize(..200)).for_each(|_| self.send(to, 60)),
             1..5 => self.send(to, LARGEST_FRAGMENT),
-            5..9 => (0..self.random.usize(1..6)).for_each(|_| self.talker.send(&mut self.transport, to, self.endpoints[to].unwrap())),
+            5..9 => (0..self.random.usize(1..6))
+                .for_each(|_| self.talker.send(&mut self.transport, to, self.endpoints[to].unwrap())),
             9..13 => self.transfer(to, window),
             _ => (0..self.random.usize(1..6)).for_each(|_| self.apply_atomic(to, window.0)),
         }
@@ -157,7 +163,8 @@ impl Node {
     }
 
     pub fn transfer(&mut self, to: usize, (region, theirs): (RegionHandle, Span)) {
-        let (is_put, mut len) = (self.random.bool(), self.size(READABLE.len()));
+        let (is_put, mut len) = (self.random.bool() && !self.only_long_transfers, self.size(READABLE.len()));
+        len = if self.only_long_transfers { LONG } else { len };
         let mut offset = READABLE.start + self.random.usize(..=READABLE.len() - len);
         let mut bytes = &NOISE[offset..][..len];
         if is_put {
@@ -165,8 +172,11 @@ impl Node {
             (bytes, offset) = (&bytes[..len], READABLE.end + self.number * SLICE + self.put_so_far[to]);
             self.put_so_far[to] += len;
         }
-        let mut cuts: Vec<usize> =
-            (0..self.random.choice([0, 0, 1, 9]).unwrap()).map(|_| self.random.usize(..=len)).chain([0, len]).collect();
+        let mut cuts: Vec<usize> = (0..self.random.choice([0, 0, 1, 9]).unwrap()
+            * usize::from(!self.only_long_transfers))
+            .map(|_| self.random.usize(..=len))
+            .chain([0, len])
+            .collect();
         cuts.sort();
         let piece = |cut: &[usize]| {
             if is_put { Span::aligned_copy(&bytes[cut[0]..cut[1]]) } else { Span::zeroed(cut[1] - cut[0]) }
@@ -194,7 +204,7 @@ impl Node {
     }
 
     /// Adapters have addition. Exclusive or goes by message, and must not be lost to it.
-    fn apply_atomic(&mut self, to: usize, region: RegionHandle) {
+    pub fn apply_atomic(&mut self, to: usize, region: RegionHandle) {
         let (op, operand, local, check) = if self.random.bool() {
             let result = self.keep(Span::zeroed(8));
             (AtomicOp::Add, 1, result, Check::Fetched(to, result))
@@ -209,6 +219,10 @@ impl Node {
         self.transport.submit(self.endpoints[to].unwrap(), request).unwrap();
     }
 
+    pub fn check_wiped(&self) {
+        assert!(self.wiped.iter().all(|place| place.to_vec().iter().all(|&byte| byte == 0)), "a late write has landed");
+    }
+
     pub fn check_word<'a>(&self, origins: impl Iterator<Item = &'a Atomics> + Clone) {
         let mut fetched: Vec<u32> = origins.clone().flat_map(|each| each.fetched.clone()).collect();
         fetched.sort();
@@ -221,8 +235,7 @@ impl Node {
     pub fn serve(&mut self) -> usize {
         let done = self.transport.maintain();
         self.transport.link.watch(!self.is_computing);
-        done + (0..).map(|_| self.advance()).take_while(|&moved| moved > 0).sum::<usize>()
-            + self.check_completions()
+        done + (0..).map(|_| self.advance()).take_while(|&moved| moved > 0).sum::<usize>() + self.check_completions()
     }
 
     fn advance(&mut self) -> usize {
@@ -232,7 +245,7 @@ impl Node {
     fn check_completions(&mut self) -> usize {
         let mut count = self.talker.check_reports(&self.transport, self.expects_errors);
         while let Some(finished) = self.transport.next_completion() {
- let (completion, outcome, disposal) = (finished.completion, finished.outcome, finished.disposal);
+            let (completion, outcome, disposal) = (finished.completion, finished.outcome, finished.disposal);
             self.transport.settle(disposal);
             count += 1;
             if completion.user == User::ENGINE {
@@ -249,8 +262,13 @@ impl Node {
                         places.iter().flat_map(|place| place.to_vec()).eq(bytes.iter().copied()),
                         "the bytes are in place"
                     );
+                    // Newer data, on which no late write may land.
+                    places.iter().for_each(|place| _ = place.append_bytes(&vec![0; place.len()]));
+                    self.wiped.extend(places);
                 }
-                Check::Fetched(to, result) => self.atomics[to].fetched.push(result.load_word() as u32),
+                Check::Fetched(to, result) if outcome.status == Status::Ok => {
+                    self.atomics[to].fetched.push(result.load_word() as u32)
+                }
                 _ => {}
             }
         }

@@ -32,7 +32,8 @@ fn settings(random: &mut Rng) -> String {
         text += &format!(" receive_queues={}", (0..count).map(|_| queue(random)).collect::<Vec<_>>().join(":"));
     }
     // Datagrams can be lost many times in a row.
-    text + " probe_ms=60000 connect_timeout_ms=600000"
+    text + " probe_ms=60000 connect_timeout_ms=600000 grace_ms=600000"
+        + pick(random, &["", "", "", " max_connections=1", " max_connections=0"])
 }
 
 fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
@@ -53,7 +54,7 @@ fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
 }
 
 pub fn hosts(random: &mut Rng) -> Vec<(Traits, String)> {
-    let (count, is_iwarp, rails) = (pick(random, &[2, 2, 3, 5]), random.u8(..3) == 0, pick(random, &[1, 1, 2]));
+    let (count, is_iwarp, rails) = (pick(random, &[2, 2, 3, 5]), random.u8(..3) == 0, pick(random, &[1, 2, 2, 3]));
     let (common, differ) = ((traits(random, is_iwarp, rails), settings(random)), random.bool());
     let limit = format!(" unexpected_limit={}", pick(random, &["0", "20k", "300k", "64m"]));
     (0..count)

@@ -41,7 +41,16 @@ impl Talker {
     pub fn new(settings: &str, number: usize, count: usize, random: Rng) -> Self {
         let (settings, counts) = (Settings::parse(settings).unwrap(), vec![[0; TOPICS]; count]);
         let (tagged, limit) = (Tagged::new(&settings), settings.get(Key::UnexpectedLimit));
-        Self { tagged, sent: counts.clone(), posted: counts, pending: Vec::new(), memory: Vec::new(), limit, number, random }
+        Self {
+            tagged,
+            sent: counts.clone(),
+            posted: counts,
+            pending: Vec::new(),
+            memory: Vec::new(),
+            limit,
+            number,
+            random,
+        }
     }
 
     fn size(&mut self) -> usize {
@@ -63,7 +72,8 @@ impl Talker {
         let (memory, data) = Span::aligned_copy(noise(self.sent[peer][topic] + len, len));
         self.sent[peer][topic] += 1;
         let tag = Tag::new(Space::Own, topic as u64 | self.random.u64(..) << 8, self.number as u32);
-        let message = Message { to, tag, data, is_synchronous: self.random.u8(..5) == 0, is_blocking: self.random.bool() };
+        let message =
+            Message { to, tag, data, is_synchronous: self.random.u8(..5) == 0, is_blocking: self.random.bool() };
         if message.is_synchronous || !self.tagged.send_tiny(transport, to, tag, data) {
             let started = self.tagged.send(transport, message, OWNER).unwrap();
             self.keep(started, None, memory);
@@ -87,13 +97,18 @@ impl Talker {
         assert!(transport.counters.unexpected_bytes <= self.limit, "more is held than the limit allows");
         let before = self.pending.len();
         self.pending.retain(|Pending { id, expected }| {
-            let Some(Report { envelope, delivered, status }) = self.tagged.take_report(*id).unwrap() else { return true };
+            let Some(Report { envelope, delivered, status }) = self.tagged.take_report(*id).unwrap() else {
+                return true;
+            };
             match *expected {
                 _ if expects_errors && matches!(status, Status::PeerLost | Status::Cancelled) => {}
                 None => assert_eq!(status, Status::Ok),
                 Some((serial, room)) => {
                     let (len, capacity) = (envelope.len, room.len() - GUARD);
-                    assert_eq!((delivered, status), if len > capacity { (capacity, Status::Truncated) } else { (len, Status::Ok) });
+                    assert_eq!(
+                        (delivered, status),
+                        if len > capacity { (capacity, Status::Truncated) } else { (len, Status::Ok) }
+                    );
                     let exact = [&noise(serial + len, len)[..delivered], &[0; GUARD]].concat();
                     assert!(room.take(exact.len()).to_vec() == exact, "a receive gets its own message and no more");
                 }

@@ -20,7 +20,13 @@ pub fn cost_of_whole(len: usize) -> usize {
 
 impl Tagged {
     #[inline(always)]
-    pub fn arrive(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, link_tag: u16, bytes: Span) {
+    pub fn arrive(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        link_tag: u16,
+        bytes: Span,
+    ) {
         let Some((tag, data)) = (link_tag == HEADED).then(|| read_whole(bytes)).flatten() else {
             return self.arrive_in_general(transport, from, link_tag, bytes);
         };
@@ -36,7 +42,13 @@ impl Tagged {
 
     /// Copies a whole message that is in hand to the buffer that it has matched.
     #[inline(always)]
-    pub fn deliver_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, envelope: Envelope, data: Span, buffer: Span) -> Report {
+    pub fn deliver_whole(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        envelope: Envelope,
+        data: Span,
+        buffer: Span,
+    ) -> Report {
         buffer.append(data.take(buffer.len()));
         self.release(transport, envelope.peer, cost_of_whole(data.len()));
         Report::of_receive(envelope, buffer.len())
@@ -54,7 +66,14 @@ impl Tagged {
         }
     }
 
-    fn hold(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, terms: Terms, first: Span) -> Id {
+    fn hold(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        tag: Tag,
+        terms: Terms,
+        first: Span,
+    ) -> Id {
         let (mut held, serial) = (Vec::with_capacity(terms.cost()), self.take_order() as u32);
         first.push_onto(&mut held);
         self.flow(from).share.held += terms.cost();
@@ -64,7 +83,13 @@ impl Tagged {
     }
 
     #[inline(never)]
-    fn arrive_in_general(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, link_tag: u16, bytes: Span) {
+    fn arrive_in_general(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        link_tag: u16,
+        bytes: Span,
+    ) {
         let makes_sense = if link_tag == BARE {
             self.take_data(from, bytes)
         } else if let Some((tag, terms, first)) = read_begin(bytes) {
@@ -73,11 +98,19 @@ impl Tagged {
             read_note(bytes).is_some_and(|note| self.take_note(transport, from, note))
         };
         if !makes_sense {
-            transport.fail_peer(from.index(), &Status::Protocol.because("it sent a malformed or unexpected tagged message"));
+            transport
+                .fail_peer(from.index(), &Status::Protocol.because("it sent a malformed or unexpected tagged message"));
         }
     }
 
-    fn take_begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, terms: Terms, first: Span) -> bool {
+    fn take_begin(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        tag: Tag,
+        terms: Terms,
+        first: Span,
+    ) -> bool {
         if self.flow(from).incoming.left > 0 {
             return false;
         }
@@ -117,7 +150,9 @@ impl Tagged {
 
     fn take_note(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, note: Note) -> bool {
         match note {
-            Note::Clear { send, receive, until } => return self.take_answer(transport, from, send, Some((receive, until))),
+            Note::Clear { send, receive, until } => {
+                return self.take_answer(transport, from, send, Some((receive, until)));
+            }
             Note::Done(send) => return self.take_answer(transport, from, send, None),
             Note::Resume { receive, offset, len } => return self.take_resume(from, receive, offset, len),
             Note::Ask(wanted) => {
@@ -142,7 +177,9 @@ impl Tagged {
     fn take_resume(&mut self, from: Endpoint, target: Id, offset: usize, len: usize) -> bool {
         let fits = match self.find_receive(target).map(|receive| (receive.stage, receive.buffer.len())) {
             Some((Stage::Filling { envelope, missing, .. }, capacity)) => {
-                envelope.peer == from && len <= missing && envelope.len.min(capacity).checked_sub(missing) == Some(offset)
+                envelope.peer == from
+                    && len <= missing
+                    && envelope.len.min(capacity).checked_sub(missing) == Some(offset)
             }
             Some((Stage::Posted, _)) => false,
             // The receive has failed or been given up.

@@ -71,7 +71,9 @@ impl Tagged {
         let sends: Vec<usize> = sends.map(|(entry, _)| entry).collect();
         sends.iter().for_each(|&entry| self.end_send(transport, entry, Status::PeerLost));
         let affected = |(entry, receive): (usize, &Receive)| match receive.stage {
-            Stage::Posted if receive.pattern.source() == Some(peer) => Some((entry, Envelope { peer, ..Envelope::default() })),
+            Stage::Posted if receive.pattern.source() == Some(peer) => {
+                Some((entry, Envelope { peer, ..Envelope::default() }))
+            }
             Stage::Filling { envelope, pulled: Id::NONE, .. } if envelope.peer == peer => Some((entry, envelope)),
             _ => None,
         };
@@ -89,10 +91,14 @@ impl Tagged {
     pub fn unfinished(&self, user: User) -> impl Iterator<Item = (Endpoint, usize)> {
         let sends = self.sends.iter().filter(move |(_, send)| send.owner.user == user && send.ended.is_none());
         let filling = move |(_, receive): (usize, &Receive)| match receive.stage {
-            Stage::Filling { envelope, missing, .. } if receive.owner.user == user => Some((envelope.peer, missing + 1)),
+            Stage::Filling { envelope, missing, .. } if receive.owner.user == user => {
+                Some((envelope.peer, missing + 1))
+            }
             _ => None,
         };
-        sends.map(|(_, send)| (send.message.to, send.message.data.len() - send.sent + 1)).chain(self.receives.iter().filter_map(filling))
+        sends
+            .map(|(_, send)| (send.message.to, send.message.data.len() - send.sent + 1))
+            .chain(self.receives.iter().filter_map(filling))
     }
 
     /// Forgets all of a user's requests, and tells nobody. A peer in the middle of one is left waiting.

@@ -28,8 +28,8 @@ use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
 use crate::link::{Lane, Link, PeerIndex};
 use crate::transport::{Endpoint, Transport, User};
-use table::Table;
 use std::collections::VecDeque;
+use table::Table;
 
 /// Names a send, a receive or a claimed message: a serial number, which of the three (2 bits), and a place (30).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -196,7 +196,8 @@ impl Tagged {
     }
 
     fn close_flow(&mut self, peer: Endpoint) {
-        if let Some(flow) = self.flows.get_mut(peer.index()).and_then(|slot| slot.take_if(|flow| flow.endpoint == peer)) {
+        if let Some(flow) = self.flows.get_mut(peer.index()).and_then(|slot| slot.take_if(|flow| flow.endpoint == peer))
+        {
             self.pool.close_share(&flow.share);
             self.busy.retain(|&index| index != peer.index());
         }

@@ -48,7 +48,11 @@ impl Posted {
         let order = |(_, place): &(_, Place)| place.first().map_or(u64::MAX, |first| receives[first].order);
         let (shape, place) = match &self.shapes[..] {
             [only] => (0, self.find(receives, only.0, tag, source)),
-            shapes => shapes.iter().map(|&(shape, _)| self.find(receives, shape, tag, source)).enumerate().min_by_key(order)?,
+            shapes => shapes
+                .iter()
+                .map(|&(shape, _)| self.find(receives, shape, tag, source))
+                .enumerate()
+                .min_by_key(order)?,
         };
         place.first().inspect(|&entry| self.remove_at(shape, place, entry))
     }

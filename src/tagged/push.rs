@@ -76,8 +76,10 @@ impl Tagged {
         let Some(&entry) = self.flow(peer).cleared.front() else { return Ok(false) };
         let send = &self.sends[entry];
         let (offset, len) = (send.sent, WINDOW.min(send.until - send.sent));
-        let (words, is_last) = (Note::Resume { receive: send.receive, offset, len }.words(), offset + len == send.until);
-        let sent = transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
+        let (words, is_last) =
+            (Note::Resume { receive: send.receive, offset, len }.words(), offset + len == send.until);
+        let sent =
+            transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
         if sent {
             let flow = self.flow(peer);
             flow.outgoing = Some((entry, offset + len));
@@ -87,7 +89,12 @@ impl Tagged {
         Ok(sent)
     }
 
-    fn put_data(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, stop: usize) -> Result<bool> {
+    fn put_data(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        stop: usize,
+    ) -> Result<bool> {
         let Message { to, data, .. } = self.sends[entry].message;
         let chunk = data.take(stop).skip(self.sends[entry].sent).take(self.limits(to).chunk(data.len()));
         let sent = transport.send_now(to, BARE, chunk.len(), false, |room| _ = room.append(chunk))?;
@@ -100,7 +107,8 @@ impl Tagged {
     fn note_sent(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, len: usize, stop: usize) {
         let send = &mut self.sends[entry];
         send.sent += len;
-        let (to, has_more, is_over) = (send.message.to, send.sent < stop, send.sent == send.until && !send.awaits_answer);
+        let (to, has_more, is_over) =
+            (send.message.to, send.sent < stop, send.sent == send.until && !send.awaits_answer);
         self.flow(to).outgoing = has_more.then_some((entry, stop));
         if is_over {
             self.end_send(transport, entry, Status::Ok);
@@ -140,7 +148,9 @@ impl Tagged {
         }
         let send = &mut self.sends[entry];
         if terms.has_handle {
-            let region = send.region.get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
+            let region = send
+                .region
+                .get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
             // A get by message would be no better than a push.
             terms.has_handle = region.is_pinned() || !to.is_remote();
         }
@@ -166,7 +176,13 @@ impl Tagged {
     }
 
     /// Takes `Clear` or `Done`. Returns whether it makes sense. One for a send that has been given up is dropped.
-    pub(super) fn take_answer(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, id: Id, clear: Option<(Id, usize)>) -> bool {
+    pub(super) fn take_answer(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        id: Id,
+        clear: Option<(Id, usize)>,
+    ) -> bool {
         self.flow(from).note_receiving();
         let Some(send) = self.find_send(id).filter(|send| send.message.to == from && send.awaits_answer) else {
             return true;

@@ -16,7 +16,11 @@ use crate::transport::{Action, Completion, Endpoint, Request, Transport, User};
 pub enum Stage {
     Posted,
     /// `missing` counts the bytes that are still to come as bare data. `pulled` is the send that a get is reading.
-    Filling { envelope: Envelope, missing: usize, pulled: Id },
+    Filling {
+        envelope: Envelope,
+        missing: usize,
+        pulled: Id,
+    },
     Ended(Report),
 }
 
@@ -46,12 +50,18 @@ impl Report {
 impl Tagged {
     /// The buffer is the engine's until the receive has ended.
     #[inline(always)]
-    pub fn receive(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: Pattern, buffer: Span, owner: Owner) -> Result<Started> {
+    pub fn receive(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        pattern: Pattern,
+        buffer: Span,
+        owner: Owner,
+    ) -> Result<Started> {
         if !self.unexpected.is_empty()
             && let Some(entry) = self.unexpected.find(&{ pattern })
         {
             self.unexpected.claim(entry);
-            return Ok(self.receive_arrival(transport, entry, buffer, { owner }));
+            return Ok(self.receive_arrival(transport, entry, buffer, owner));
         } else if let Some(source) = pattern.source() {
             transport.check_endpoint(source)?;
             transport.repeat_loss(source);
@@ -80,15 +90,24 @@ impl Tagged {
         Some((arrival.envelope(), Id::new(Kind::Arrival, entry, arrival.serial)))
     }
 
-    pub fn receive_claimed(&mut self, transport: &mut Transport<impl Link, impl Clock>, message: Id, buffer: Span, owner: Owner) -> Result<Started> {
-        let unknown = || Status::Invalid.because("the message is not one that a probe has claimed, or has been received");
+    pub fn receive_claimed(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        message: Id,
+        buffer: Span,
+        owner: Owner,
+    ) -> Result<Started> {
+        let unknown =
+            || Status::Invalid.because("the message is not one that a probe has claimed, or has been received");
         self.find_arrival(message).filter(|arrival| arrival.is_claimed).ok_or_else(unknown)?;
         Ok(self.receive_arrival(transport, message.entry(), buffer, owner))
     }
 
     /// Drops the unexpected messages that match. Their senders are let go.
     pub fn discard(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
-        let matches = |&entry: &usize| pattern.matches(self.unexpected.arrivals[entry].tag, self.unexpected.arrivals[entry].source);
+        let matches = |&entry: &usize| {
+            pattern.matches(self.unexpected.arrivals[entry].tag, self.unexpected.arrivals[entry].source)
+        };
         for entry in self.unexpected.in_order().filter(matches).collect::<Vec<_>>() {
             self.unexpected.claim(entry);
             let owner = Owner { user: User::ENGINE, notify: None };
@@ -99,7 +118,13 @@ impl Tagged {
     }
 
     #[inline(never)]
-    fn receive_arrival(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, buffer: Span, owner: Owner) -> Started {
+    fn receive_arrival(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        buffer: Span,
+        owner: Owner,
+    ) -> Started {
         let arrival = self.unexpected.arrivals.remove(entry);
         let envelope = arrival.envelope();
         let (terms, held) = match arrival.body {
@@ -152,7 +177,14 @@ impl Tagged {
     }
 
     /// Gives a receive its message, of which `held` is the handle and the data so far, and asks for the rest.
-    pub(super) fn start_filling(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, envelope: Envelope, terms: Terms, held: Span) {
+    pub(super) fn start_filling(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        envelope: Envelope,
+        terms: Terms,
+        held: Span,
+    ) {
         let Receive { buffer, order, .. } = self.receives[entry];
         let (first, unasked, send) = (held.skip(terms.handle_bytes()), terms.unasked as usize, terms.send);
         let rest = buffer.take(envelope.len).skip(unasked);
@@ -184,8 +216,15 @@ impl Tagged {
     }
 
     /// Takes the end of a receive's get.
-    pub(super) fn take_pulled(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, status: Status) {
-        let Stage::Filling { envelope, pulled, .. } = &mut self.receives[entry].stage else { unreachable!("a receive outlasts its get") };
+    pub(super) fn take_pulled(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        status: Status,
+    ) {
+        let Stage::Filling { envelope, pulled, .. } = &mut self.receives[entry].stage else {
+            unreachable!("a receive outlasts its get")
+        };
         let (envelope, send) = (*envelope, std::mem::replace(pulled, Id::NONE));
         transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
         match status {
@@ -198,7 +237,9 @@ impl Tagged {
     }
 
     pub(super) fn end_if_full(&mut self, entry: usize) {
-        if let Receive { stage: Stage::Filling { envelope, missing: 0, pulled: Id::NONE }, buffer, .. } = self.receives[entry] {
+        if let Receive { stage: Stage::Filling { envelope, missing: 0, pulled: Id::NONE }, buffer, .. } =
+            self.receives[entry]
+        {
             self.end_receive(entry, Report::of_receive(envelope, buffer.len()));
         }
     }
@@ -221,7 +262,9 @@ impl Tagged {
 
     #[inline(always)]
     pub(super) fn find_receive(&mut self, id: Id) -> Option<&mut Receive> {
-        self.receives.get_mut(id.entry()).filter(|receive| Id::new(Kind::Receive, id.entry(), receive.order as u32) == id)
+        self.receives
+            .get_mut(id.entry())
+            .filter(|receive| Id::new(Kind::Receive, id.entry(), receive.order as u32) == id)
     }
 
     pub(super) fn find_arrival(&mut self, id: Id) -> Option<&mut Arrival> {

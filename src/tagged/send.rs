@@ -56,10 +56,20 @@ pub fn count(counters: &mut Counters, protocol: Protocol, len: usize) {
 impl Tagged {
     /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
     #[inline(always)]
-    pub fn send_tiny(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> bool {
+    pub fn send_tiny(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        to: Endpoint,
+        tag: Tag,
+        data: Span,
+    ) -> bool {
         let sent = data.len() <= self.limits[0].tiny
             && self.busy.is_empty()
-            && Span::lend(&tag.0, #[inline(always)] |header| transport.send_quickly(to, HEADED, [header, data]));
+            && Span::lend(
+                &tag.0,
+                #[inline(always)]
+                |header| transport.send_quickly(to, HEADED, [header, data]),
+            );
         if sent {
             count(&mut transport.counters, Protocol::Tiny, data.len());
         }
@@ -68,14 +78,26 @@ impl Tagged {
 
     /// Sends a tiny or short message that is not synchronous, if it can go at once.
     #[inline(always)]
-    pub fn send_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> Result<bool> {
+    pub fn send_whole(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        to: Endpoint,
+        tag: Tag,
+        data: Span,
+    ) -> Result<bool> {
         transport.check_alive(to)?;
         let may_go = data.len() <= self.limits(to).short && self.flow(to).unbegun.is_empty();
         Ok(may_go && self.put_whole(transport, to, tag, data)?)
     }
 
     #[inline(always)]
-    pub(super) fn put_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: Tag, data: Span) -> Result<bool> {
+    pub(super) fn put_whole(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        to: Endpoint,
+        tag: Tag,
+        data: Span,
+    ) -> Result<bool> {
         let (protocol, cost) = (self.limits(to).protocol(data.len(), false), super::arrive::cost_of_whole(data.len()));
         let flow = self.flow(to);
         let fill = |room: Span| {
@@ -91,14 +113,20 @@ impl Tagged {
     }
 
     /// The data must stay as it is until the send has ended.
-    pub fn send(&mut self, transport: &mut Transport<impl Link, impl Clock>, message: Message, owner: Owner) -> Result<Started> {
+    pub fn send(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        message: Message,
+        owner: Owner,
+    ) -> Result<Started> {
         transport.check_alive(message.to)?;
         if !message.is_synchronous && self.send_whole(transport, message.to, message.tag, message.data)? {
             return Ok(Started::Ended(message.report(Status::Ok)));
         }
         let (serial, silent) = (self.take_order() as u32, Owner { notify: None, ..owner });
         let (sent, until, awaits_answer, region, ended) = Default::default();
-        let send = Send { message, owner: silent, serial, sent, until, awaits_answer, receive: Id::NONE, region, ended };
+        let send =
+            Send { message, owner: silent, serial, sent, until, awaits_answer, receive: Id::NONE, region, ended };
         let entry = self.sends.insert(send);
         let flow = self.flow(message.to);
         flow.unbegun.push_back(entry);

@@ -54,7 +54,11 @@ pub struct Shape {
 impl Shape {
     #[inline(always)]
     pub fn pattern_of(self, tag: Tag, source: Endpoint) -> Pattern {
-        Pattern { tag: tag.without(self.ignore), ignore: self.ignore, source: if self.is_from_any { ANY } else { source } }
+        Pattern {
+            tag: tag.without(self.ignore),
+            ignore: self.ignore,
+            source: if self.is_from_any { ANY } else { source },
+        }
     }
 }
 

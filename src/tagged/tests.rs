@@ -41,7 +41,8 @@ impl End {
     }
 
     fn poll(&mut self) -> usize {
-        let (mut batch, mut done) = (Batch::default(), self.transport.advance() + self.tagged.advance(&mut self.transport));
+        let (mut batch, mut done) =
+            (Batch::default(), self.transport.advance() + self.tagged.advance(&mut self.transport));
         while self.transport.next_message(&mut batch) {
             self.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, batch.messages[0]);
             self.transport.release_messages(1, 0);
@@ -57,7 +58,8 @@ impl End {
 
 fn pair(settings: &str) -> [End; 2] {
     let one = FakeLink { capacity: 4, ..FakeLink::default() };
-    let other = FakeLink { capacity: 4, outgoing: one.incoming.clone(), incoming: one.outgoing.clone(), ..FakeLink::default() };
+    let other =
+        FakeLink { capacity: 4, outgoing: one.incoming.clone(), incoming: one.outgoing.clone(), ..FakeLink::default() };
     [one, other].map(|link| End::new(link, settings))
 }
 
@@ -75,7 +77,8 @@ type Item = (u64, u64, Option<usize>, usize);
 /// Takes out the oldest item of the other kind that matches, or else queues this one.
 fn reference(item: Item, others: &mut Vec<Item>, own_kind: &mut Vec<Item>) -> Option<usize> {
     let (tag, ignore, source, _) = item;
-    let matches = |other: &Item| (tag ^ other.0) & !(ignore | other.1) == 0 && source.zip(other.2).is_none_or(|(a, b)| a == b);
+    let matches =
+        |other: &Item| (tag ^ other.0) & !(ignore | other.1) == 0 && source.zip(other.2).is_none_or(|(a, b)| a == b);
     let found = others.iter().position(matches).map(|at| others.remove(at).3);
     own_kind.extend(found.is_none().then_some(item));
     found
@@ -144,7 +147,10 @@ fn each_size_takes_its_protocol_and_only_a_rendezvous_waits_for_the_receive() {
         assert_eq!(ends[0].status(sent).is_some(), len <= 50 << 10, "{len}");
     }
     let counters = &ends[0].transport.counters;
-    assert_eq!([counters.tiny_bytes, counters.short_bytes, counters.eager_bytes, counters.rendezvous_bytes], [10, 111, 51301, 51201]);
+    assert_eq!(
+        [counters.tiny_bytes, counters.short_bytes, counters.eager_bytes, counters.rendezvous_bytes],
+        [10, 111, 51301, 51201]
+    );
 }
 
 #[test]

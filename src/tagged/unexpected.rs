@@ -65,7 +65,8 @@ impl Unexpected {
 
     pub fn insert(&mut self, tag: Tag, source: Endpoint, body: Body, serial: u32) -> usize {
         let earlier = self.newest;
-        let entry = self.arrivals.insert(Arrival { tag, source, body, serial, is_claimed: false, earlier, later: NONE });
+        let entry =
+            self.arrivals.insert(Arrival { tag, source, body, serial, is_claimed: false, earlier, later: NONE });
         self.newest = entry as u32;
         *self.arrivals.get_mut(earlier as usize).map_or(&mut self.oldest, |last| &mut last.later) = entry as u32;
         for (which, index) in self.indexes.iter_mut().enumerate() {

@@ -57,11 +57,19 @@ impl Terms {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {
     /// The message is matched, and its receiver wants the bytes up to `until`.
-    Clear { send: Id, receive: Id, until: usize },
+    Clear {
+        send: Id,
+        receive: Id,
+        until: usize,
+    },
     /// It is matched, and its receiver needs nothing more.
     Done(Id),
     /// The next `len` bytes of bare data are for this receive.
-    Resume { receive: Id, offset: usize, len: usize },
+    Resume {
+        receive: Id,
+        offset: usize,
+        len: usize,
+    },
     /// The sender is waiting for this much more credit.
     Ask(usize),
     /// Without credit, it is a refusal.
@@ -152,7 +160,8 @@ mod tests {
 
     #[test]
     fn a_begin_that_contradicts_itself_is_refused() {
-        for rest in [&[8, 4, 9, 0][..], &[9, 0, 8, 0], &[9, 4, 8, 1], &[9, 4, 7, 0, 0], &[1 << 40, 4, 1 << 32, 0], &[8]] {
+        for rest in [&[8, 4, 9, 0][..], &[9, 0, 8, 0], &[9, 4, 8, 1], &[9, 4, 7, 0, 0], &[1 << 40, 4, 1 << 32, 0], &[8]]
+        {
             assert!(read_begin(bytes(&[&[1, 1 << 56], rest].concat())).is_none(), "{rest:?}");
         }
     }

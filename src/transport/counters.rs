@@ -35,7 +35,8 @@ counters! {
         tiny_messages, tiny_bytes, short_messages, short_bytes, eager_messages, eager_bytes, rendezvous_messages,
         rendezvous_bytes, starved_messages, unexpected_messages, unexpected_bytes;
     of_the_link: work_requests, send_completions, receive_completions, control_messages, ring_fragments,
-        fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, pinned_bytes, connections;
+        fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, striped_bytes, failovers, fragments_interrupted,
+        transfers_interrupted, datagrams_sent, datagrams_resent, pinned_bytes, connections, datagram_peers;
     levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),
         registrations(transport) = transport.regions.len();
 }

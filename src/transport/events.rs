@@ -84,6 +84,7 @@ pub struct Events {
     pub failures: Vec<(User, Outcome)>,
     pub news: Vec<News>,
     pub warnings: Vec<String>,
+    pub changes: Vec<String>,
     pub completions_queued: u64,
     pub completions_run: u64,
 }
@@ -99,6 +100,7 @@ impl Default for Events {
             failures: Vec::new(),
             news: Vec::new(),
             warnings: Vec::new(),
+            changes: Vec::new(),
             completions_queued: 0,
             completions_run: 0,
         }

@@ -1,7 +1,7 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
-use super::{News, Transport};
 use super::peers::{Endpoint, Fate};
+use super::{News, Transport};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status};
 use crate::link::address::Address;
@@ -16,6 +16,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let index = self.peers.find_or_insert(address, self.link.is_remote(address));
         let peer = &mut self.peers[index];
         (peer.references, peer.dismissed) = (peer.references + 1, false);
+        peer.address.listing = self.link.condense(index, &address.listing);
         Ok(Some(peer.endpoint))
     }
 
@@ -81,6 +82,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
             count += usize::from(matches!(notice, Notice::Transferred(..)));
             match notice {
                 Notice::Transferred(peer, ticket) => self.finish_transfer(peer, ticket),
+                Notice::Returned(peer) => self.take_back_transfers(peer),
+                Notice::Overdue => self.link.maintain(self.clock.now()),
+                Notice::Change(text) => self.events.changes.push(text),
                 Notice::Warning(text) => self.events.warnings.push(text),
                 Notice::Caller(address) => {
                     let peer = self.peers.find_or_insert(&address, true);

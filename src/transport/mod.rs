@@ -15,10 +15,10 @@ pub mod tests;
 
 pub use counters::{COUNTER_NAMES, Counters};
 pub use events::{Batch, Completion, ErrorHandler, News, Outcome};
+pub use fence::Fence;
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use peers::Endpoint;
 pub use send::{Outgoing, Sent};
-pub use fence::Fence;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;

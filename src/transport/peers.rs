@@ -125,6 +125,10 @@ impl Peers {
                 (u64::from(is_remote) * REMOTE) | (self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64,
             );
             self.added += 1;
+            // Doubling would cost a large job as much again as its peers do.
+            if self.table.len() == self.table.capacity() {
+                self.table.reserve_exact(4 + self.table.len() / 8);
+            }
             let address = address.clone();
             self.table.insert(Peer {
                 endpoint,

@@ -149,7 +149,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
         let queued = self.take_block(len).and_then(|block| {
             write(block.payload());
-            let (parts, completion) = ([block.payload().take(len), Span::EMPTY], Completion { user: User::ENGINE, callback: None });
+            let (parts, completion) =
+                ([block.payload().take(len), Span::EMPTY], Completion { user: User::ENGINE, callback: None });
             let (ordered, engine_frees, always_call_back) = (false, true, false);
             let outgoing = Outgoing { block, parts, tag, ordered, engine_frees, always_call_back, completion };
             self.send(to, outgoing).inspect_err(|_| self.pool.give_back(block))

@@ -94,19 +94,23 @@ settings! {
         "InfiniBand service level";
     TrafficClass "traffic_class" = "0", Kind::Number { least: 0, most: 255 },
         "Traffic class, which on RoCE v2 and iWARP is the IP type of service";
-    IbTimeout "ib_timeout" = "17", Kind::Number { least: 1, most: 31 },
-        "An adapter waits 4.096 microseconds times 2 to this power for an acknowledgement";
+    IbTimeout "ib_timeout" = "auto", Kind::Text("auto, or a number from 1 to 31"),
+        "An adapter waits 4.096 microseconds times 2 to this power for an acknowledgement. With auto, 16 if there are several ports and 18 if not";
     IbRetryCount "ib_retry_count" = "6", Kind::Number { least: 0, most: 7 },
-        "How often it then sends again before the peer is lost";
+        "How often it then sends again before the connection counts as broken";
     ProbeMs "probe_ms" = "4000", MILLISECONDS,
         "How many milliseconds another host's ports have to answer a probe";
     ConnectTimeoutMs "connect_timeout_ms" = "30000", MILLISECONDS,
         "How many milliseconds a peer has to complete a connection";
+    GraceMs "grace_ms" = "60000", MILLISECONDS, "For how many milliseconds a peer on another host may be out of reach before it is lost";
+    MaxRails "max_rails" = "4", Kind::Number { least: 1, most: 8 }, "How many rails a large transfer is striped over";
+    MaxConnections "max_connections" = "192", Kind::Number { least: 0, most: 1 << 20 },
+        "How many peers get a connection. Further ones are reached by datagrams, except on iWARP";
     ReceiveQueues "receive_queues" = "S,256,1024,1008,128,64:S,2048,512,496,64,32:S,12288,256,248,32,8:S,65664,128,124,16,2",
         Kind::Text("queues such as P,128,64:S,64k,256"),
         "Sizes and counts of receive buffers, for each peer (P) or shared (S)";
     MemoryBudget "memory_budget" = "32m", Kind::Bytes { least: 256 << 10, most: 1 << 40 },
-        "Most pinned memory for ferrule's own buffers. It is also held to half of the memlock limit";
+        "Most pinned memory for ferrule's own buffers. It is also held to a quarter of the memlock limit";
     MaxEagerRdma "max_eager_rdma" = "16", Kind::Number { least: 0, most: 1024 },
         "How many peers may write small messages straight into a ring";
     EagerRdmaThreshold "eager_rdma_threshold" = "16", Kind::Number { least: 1, most: 1 << 30 },

@@ -1,109 +1,13 @@
 //! The simulated network and its adapters. Each step does one small thing, chosen by the seed.
 
+use super::parts::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Request};
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Adapter, Completion, Event, Failure, Partner, Piece, QpSpec, Receives, Remote, Verb, Work};
+use crate::device::{Completion, Event, Failure, Partner, Piece, Receives, Remote, Verb, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use fastrand::Rng;
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-
-pub struct Host {
-    adapter: Adapter,
-    pub events: VecDeque<Event>,
-    /// An armed completion queue has fired.
-    is_alarmed: bool,
-    /// The queue pair whose atomic has read its word and not yet written it.
-    atomic_under_way: Option<usize>,
-}
-
-impl Host {
-    pub fn new(adapter: Adapter) -> Self {
-        Self { adapter, events: VecDeque::new(), is_alarmed: false, atomic_under_way: None }
-    }
-}
-
-pub struct Region {
-    pub host: usize,
-    pub adapter: usize,
-    pub memory: Span,
-    pub access: u8,
-}
-
-#[derive(Default)]
-pub struct CompletionQueue {
-    pub host: usize,
-    pub depth: usize,
-    /// Each with its queue pair, and how many of its send slots polling it frees.
-    pub entries: VecDeque<(Completion, usize, usize)>,
-    pub armed_only_for_urgent: Option<bool>,
-}
-
-#[derive(Default)]
-pub struct ReceiveQueue {
-    pub depth: usize,
-    pub posted: VecDeque<(u64, Piece)>,
-}
-
-pub struct Request {
-    id: u64,
-    verb: Verb,
-    pieces: Vec<Piece>,
-    signalled: bool,
-    /// Read as late as is allowed.
-    data: Option<Vec<u8>>,
-    /// What of a write has not landed.
-    unlanded: Option<Vec<Range<usize>>>,
-    old_word: Option<u64>,
-}
-
-impl Request {
-    pub fn new(Work { id, verb, pieces, signalled, .. }: Work<'_>) -> Self {
-        Self { id, verb, pieces: pieces.into(), signalled, data: None, unlanded: None, old_word: None }
-    }
-
-    fn is_answered(&self) -> bool {
-        !matches!(self.verb, Verb::Send | Verb::UrgentSend | Verb::Write(_))
-    }
-}
-
-pub struct QueuePair {
-    pub host: usize,
-    number: u32,
-    pub spec: QpSpec,
-    pub receives: usize,
-    partner: Option<(usize, Partner)>,
-    is_halted: bool,
-    has_received: bool,
-    /// The first `executed` have taken effect, and the first `completed` have been reported.
-    requests: VecDeque<Request>,
-    executed: usize,
-    completed: usize,
-    pub slots_in_use: usize,
-    unreported: usize,
-}
-
-impl QueuePair {
-    pub fn new(host: usize, number: u32, spec: QpSpec, receives: usize) -> Self {
-        let (partner, is_halted, has_received, requests, executed, completed, slots_in_use, unreported) =
-            Default::default();
-        Self {
-            host,
-            number,
-            spec,
-            receives,
-            partner,
-            is_halted,
-            has_received,
-            requests,
-            executed,
-            completed,
-            slots_in_use,
-            unreported,
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Fabric {
@@ -122,6 +26,8 @@ pub struct Fabric {
     busy: Vec<usize>,
     /// Events on their way to a host, in no order.
     travelling: Vec<(usize, Event)>,
+    /// Writes that were on the wire when their queue pair gave up, with the queue pair that they are for.
+    pub late_writes: Vec<(usize, Remote, Vec<u8>)>,
 }
 
 /// The host and the rail.
@@ -140,9 +46,33 @@ impl Fabric {
         std::mem::take(&mut self.hosts[host].is_alarmed) || !self.hosts[host].events.is_empty()
     }
 
-    pub fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
+    fn joins(&self, rail: u8, hosts: [usize; 2]) -> bool {
+        (self.unplugged | self.hosts[hosts[0]].cut | self.hosts[hosts[1]].cut) & 1 << rail == 0
+    }
+
+    fn is_cabled(&self, qp: usize, other: usize) -> bool {
+        self.joins(self.qps[qp].spec.port, [qp, other].map(|each| self.qps[each].host))
+    }
+
+    /// A cable beyond the switch goes without an event.
+    pub fn set_cable(&mut self, host: usize, port: u8, is_up: bool, has_event: bool) {
+        let Host { cut, events, .. } = &mut self.hosts[host];
+        *cut = *cut & !(1 << port) | u8::from(!is_up) << port;
+        events.extend(has_event.then_some(Event::PortChanged { port, is_up }));
+    }
+
+    /// They land unless their target has been fenced.
+    pub fn land_late_writes(&mut self) {
+        for (target, to, data) in std::mem::take(&mut self.late_writes) {
+            if !self.qps[target].is_halted {
+                self.remote(target, to, data.len(), REMOTE_WRITE).append_bytes(&data);
+            }
+        }
+    }
+
+    pub fn send_datagram(&mut self, from: usize, route: &Route, bytes: &[u8]) {
         let (host, port) = locate(&route.to);
-        if port == route.port && self.unplugged & 1 << port == 0 {
+        if port == route.port && self.joins(port, [from, host]) {
             for _ in 0..1 + usize::from(self.random.u8(..) < self.datagram_loss) {
                 let is_lost = self.random.u8(..) < self.datagram_loss;
                 self.travelling.extend((!is_lost).then(|| (host, Event::Datagram { port, bytes: bytes.into() })));
@@ -161,15 +91,16 @@ impl Fabric {
                 (back, theirs.mtu, theirs.reads, theirs.secret),
                 (qp, partner.mtu, partner.reads, partner.secret)
             );
-            if self.is_iwarp(qp) {
+            if self.is_iwarp(qp) && !self.qps[other].is_halted {
                 self.tell_both(qp, other, |adapter, number| Event::Joined { adapter, number });
             }
         }
     }
 
     fn tell_both(&mut self, one: usize, other: usize, event: impl Fn(usize, u32) -> Event) {
+        let is_cabled = self.is_cabled(one, other);
         for QueuePair { host, spec, number, .. } in [&self.qps[one], &self.qps[other]] {
-            self.travelling.push((*host, event(spec.port.into(), *number)));
+            self.travelling.extend(is_cabled.then(|| (*host, event(spec.port.into(), *number))));
         }
     }
 
@@ -255,6 +186,7 @@ impl Fabric {
             self.halt(qp, None);
         }
         self.regions.retain(|_, region| region.host != host);
+        self.hosts[host].cut = u8::MAX;
     }
 
     /// Returns whether there was anything to do.
@@ -305,7 +237,11 @@ impl Fabric {
 
     fn execute(&mut self, qp: usize) {
         let (at, (other, partner)) = (self.qps[qp].executed, self.qps[qp].partner.expect("it was checked"));
-        if self.qps[other].is_halted || self.unplugged & 1 << self.qps[qp].spec.port != 0 {
+        if self.qps[other].is_halted || !self.is_cabled(qp, other) {
+            self.read_data(qp, at);
+            if let Request { verb: Verb::Write(to), data: Some(data), .. } = &self.qps[qp].requests[at] {
+                self.late_writes.push((other, *to, data.clone()));
+            }
             return self.halt(qp, Some(Failure::NoAnswer));
         } else if self.is_iwarp(qp) && !partner.is_caller && !self.qps[qp].has_received {
             return assert!(!self.qps[other].requests.is_empty(), "on iWARP the caller sends first");

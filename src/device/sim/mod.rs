@@ -3,6 +3,7 @@
 //! This file is what callers see. `fabric.rs` moves the bytes, a step at a time.
 
 mod fabric;
+mod parts;
 
 pub use fabric::Fabric;
 
@@ -13,7 +14,7 @@ use super::{
 use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use fabric::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Request};
+use parts::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Request};
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -70,7 +71,7 @@ impl Sim {
                 lid: 0,
                 mtu: 3 + (host % 3) as u8,
                 distance: 10,
-                gigabits: 100,
+                gigabits: if rail == 2 { 50 } else { 100 },
                 service: 1,
                 gids,
             }
@@ -183,8 +184,9 @@ impl Device for Sim {
             }
         };
         // Hosts and adapters hand out the same numbers, as real ones do.
-        let number =
-            17 + fabric.qps.iter().filter(|each| (each.host, each.spec.port) == (self.host, spec.port)).count() as u32;
+        let made = &mut fabric.hosts[self.host].qps_made[usize::from(spec.port)];
+        *made += 1;
+        let number = 16 + *made;
         fabric.qps.push(QueuePair::new(self.host, number, spec, receives));
         Ok(NewQp { qp: Qp(fabric.qps.len() as u32 - 1), number, largest_inline: self.traits.largest_inline })
     }
@@ -224,10 +226,28 @@ impl Device for Sim {
         self.halt(qp);
     }
 
-    fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
-        assert!(bytes.len() <= LARGEST_DATAGRAM);
-        self.fabric().send_datagram(route, bytes);
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8], _: bool) -> bool {
+        let largest =
+            if self.traits.adapter.is_iwarp { LARGEST_DATAGRAM } else { 128 << route.source(&self.ports).0.mtu };
+        assert!(bytes.len() <= largest);
+        let fabric = &mut *self.fabric();
+        // A busy port has sends whose completions are on their way.
+        let has_room = fabric.random.u8(..) >= fabric.datagram_loss / 8;
+        if has_room {
+            fabric.send_datagram(self.host, route, bytes);
+        }
+        fabric.hosts[self.host].is_alarmed |= !has_room;
+        has_room
     }
+
+    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+        let events = &mut self.fabric().hosts[self.host].events;
+        let at = events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
+        let Some(Event::Datagram { port, bytes }) = events.remove(at) else { return None };
+        Some((port, bytes))
+    }
+
+    fn arm_for_datagrams(&mut self, _: bool) {}
 
     fn next_event(&mut self) -> Option<Event> {
         self.fabric().hosts[self.host].events.pop_front()

@@ -1,4 +1,4 @@
-//! Set-up datagrams on InfiniBand and RoCE, by an unreliable-datagram queue pair on each port. They need no IP.
+//! Datagrams on InfiniBand and RoCE, by an unreliable-datagram queue pair on each port. They need no IP.
 
 use super::bindings::*;
 use super::context::{Context, Owned, Wiring};
@@ -9,7 +9,7 @@ use crate::base::span::Span;
 use crate::base::thread;
 use crate::device::options::Options;
 use crate::device::port::{Gid, Protocol, Route};
-use crate::device::{Completions, LARGEST_DATAGRAM, LOCAL_WRITE, Piece, Verb, Work};
+use crate::device::{Completions, LOCAL_WRITE, Piece, Verb, Work};
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -19,12 +19,11 @@ use std::thread::JoinHandle;
 const QUEUE_KEY: u32 = 0x4652_554c;
 /// What the adapter puts before each datagram.
 const ROUTING_HEADER: usize = 40;
-const SLOT: usize = ROUTING_HEADER + LARGEST_DATAGRAM;
 const RECEIVE_SLOTS: usize = 128;
-const SEND_SLOTS: usize = 64;
+const SEND_SLOTS: usize = 32;
 
-/// A datagram and the queue pair that it is for.
-type Letter = (u32, Vec<u8>);
+/// The queue pair that a datagram is for, its bytes, and whether it is urgent.
+type Letter = (u32, Vec<u8>, bool);
 
 /// On RoCE, making an address handle waits a second for a neighbour that is not there, so a thread does it.
 struct LookUp {
@@ -48,14 +47,15 @@ pub struct Datagrams {
     region: Owned<ibv_mr>,
     memory: Pages,
     wiring: Wiring,
+    only_urgent_wakes: bool,
     sends_posted: usize,
     sends_done: usize,
     context: Arc<Context>,
 }
 
 impl Datagrams {
-    pub fn open(context: Arc<Context>, wiring: Wiring) -> Result<Self> {
-        let memory = Pages::map((RECEIVE_SLOTS + SEND_SLOTS) * SLOT)?;
+    pub fn open(context: Arc<Context>, wiring: Wiring, mtu: u8) -> Result<Self> {
+        let memory = Pages::map((RECEIVE_SLOTS + SEND_SLOTS) * (ROUTING_HEADER + (128 << mtu)))?;
         let region = context.register(memory.0, LOCAL_WRITE)?;
         let (send_cq, receive_cq) = (context.create_cq(SEND_SLOTS)?, context.create_cq(RECEIVE_SLOTS)?);
         let (max_send_wr, max_recv_wr) = (SEND_SLOTS as u32, RECEIVE_SLOTS as u32);
@@ -76,6 +76,7 @@ impl Datagrams {
             region,
             memory,
             wiring,
+            only_urgent_wakes: true,
             sends_posted,
             sends_done,
             context,
@@ -98,7 +99,7 @@ impl Datagrams {
         }
         self.sends_done = self.sends_posted;
         self.context.move_qp(&self.qp, IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY)?;
-        self.receive_cq.arm(false);
+        self.receive_cq.arm(self.only_urgent_wakes);
         self.post_receives(0..RECEIVE_SLOTS)?;
         self.context.move_qp(&self.qp, IBV_QPS_RTR, attributes, 0)?;
         self.context.move_qp(&self.qp, IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
@@ -106,12 +107,13 @@ impl Datagrams {
 
     fn restart(&mut self) {
         if let Err(error) = self.start() {
-            log::warn!("a port takes no more set-up datagrams: {error}");
+            log::warn!("a port takes no more datagrams: {error}");
         }
     }
 
     fn slot(&self, slot: usize) -> Span {
-        self.memory.0.skip(slot * SLOT).take(SLOT)
+        let size = self.memory.0.len() / (RECEIVE_SLOTS + SEND_SLOTS);
+        self.memory.0.skip(slot * size).take(size)
     }
 
     fn piece(&self, memory: Span) -> Piece {
@@ -124,12 +126,24 @@ impl Datagrams {
     }
 
     /// `waker` is written to once a look-up has ended.
-    pub fn send(&mut self, route: &Route, from: &Gid, options: &Options, waker: &Arc<OwnedFd>, bytes: &[u8]) {
-        let (place, letter) = (route.without_service(), (route.to.service, bytes.to_vec()));
+    pub fn send(
+        &mut self,
+        route: &Route,
+        from: &Gid,
+        options: &Options,
+        waker: &Arc<OwnedFd>,
+        (bytes, is_urgent): (&[u8], bool),
+    ) -> bool {
+        let place = route.without_service();
         if let Some(handle) = self.handles.get(&place) {
-            return self.post(handle.raw(), &letter);
-        } else if let Some(look_up) = self.look_ups.get_mut(&place) {
-            return look_up.waiting.extend((!look_up.waiting.contains(&letter)).then_some(letter));
+            return self.post(handle.raw(), route.to.service, bytes, is_urgent);
+        }
+        let letter = (route.to.service, bytes.to_vec(), is_urgent);
+        if let Some(look_up) = self.look_ups.get_mut(&place) {
+            look_up
+                .waiting
+                .extend((!look_up.waiting.contains(&letter) && look_up.waiting.len() < SEND_SLOTS).then_some(letter));
+            return true;
         }
         let mut vector = address_vector(self.wiring, from, &route.to, options);
         let (context, waker, (sender, outcome)) = (self.context.clone(), waker.clone(), channel());
@@ -148,27 +162,34 @@ impl Datagrams {
             thread::spawn("ferrule-look-up", create).ok()
         };
         self.look_ups.insert(place, LookUp { outcome, waiting: vec![letter], thread });
+        true
     }
 
-    fn post(&mut self, ah: *mut ibv_ah, (remote_qpn, bytes): &Letter) {
+    fn post(&mut self, ah: *mut ibv_ah, remote_qpn: u32, bytes: &[u8], is_urgent: bool) -> bool {
         let done = polled(&self.send_cq);
         self.sends_done += done.len();
         if done.iter().any(|completion| completion.failure.is_some()) {
             self.restart();
         }
-        if self.sends_posted - self.sends_done < SEND_SLOTS {
+        let has_room = self.sends_posted - self.sends_done < SEND_SLOTS;
+        if has_room {
             let slot = self.slot(RECEIVE_SLOTS + self.sends_posted % SEND_SLOTS).take(bytes.len());
             slot.append_bytes(bytes);
             let pieces = [self.piece(slot)];
-            let mut request =
-                translate(Work { id: 0, verb: Verb::Send, pieces: &pieces, inline: false, signalled: true });
-            request.wr.ud =
-                ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn: *remote_qpn, remote_qkey: QUEUE_KEY };
+            let mut request = translate(Work {
+                id: 0,
+                verb: if is_urgent { Verb::UrgentSend } else { Verb::Send },
+                pieces: &pieces,
+                inline: false,
+                signalled: true,
+            });
+            request.wr.ud = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn, remote_qkey: QUEUE_KEY };
             match self.qp.post(&mut request) {
                 Ok(()) => self.sends_posted += 1,
                 Err(_) => self.restart(),
             }
         }
+        has_room
     }
 
     /// Sends what was waiting for look-ups, and hands over what has arrived.
@@ -184,21 +205,33 @@ impl Datagrams {
             false
         });
         for (place, handle, waiting) in found {
-            waiting.iter().for_each(|letter| self.post(handle.raw(), letter));
+            waiting
+                .iter()
+                .for_each(|(number, bytes, is_urgent)| _ = self.post(handle.raw(), *number, bytes, *is_urgent));
             self.handles.insert(place, handle);
         }
-        self.receive_cq.arm(false);
-        while let arrivals @ [_, ..] = &polled(&self.receive_cq)[..] {
-            if arrivals.iter().any(|arrival| arrival.failure.is_some()) {
-                return self.restart();
-            }
-            for arrival in arrivals {
-                deliver(self.slot(arrival.id as usize).take(arrival.len as usize).skip(ROUTING_HEADER).to_vec());
-            }
-            if self.post_receives(arrivals.iter().map(|arrival| arrival.id as usize)).is_err() {
-                return self.restart();
-            }
+        self.receive_cq.arm(self.only_urgent_wakes);
+        // Bounded, as peers can keep sending. What is left came after the arming.
+        (0..RECEIVE_SLOTS).take_while(|_| self.receive_some(&mut deliver)).count();
+    }
+
+    pub fn arm(&mut self, only_urgent: bool) {
+        self.only_urgent_wakes = only_urgent;
+        self.receive_cq.arm(only_urgent);
+    }
+
+    /// Returns whether there may be more.
+    pub fn receive_some(&mut self, mut deliver: impl FnMut(Vec<u8>)) -> bool {
+        let arrivals = polled(&self.receive_cq);
+        for arrival in arrivals.iter().filter(|arrival| arrival.failure.is_none()) {
+            deliver(self.slot(arrival.id as usize).take(arrival.len as usize).skip(ROUTING_HEADER).to_vec());
         }
+        let slots = arrivals.iter().map(|arrival| arrival.id as usize);
+        if arrivals.iter().any(|arrival| arrival.failure.is_some()) || self.post_receives(slots).is_err() {
+            self.restart();
+            return false;
+        }
+        !arrivals.is_empty()
     }
 }
 

@@ -16,7 +16,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 /// Less than this cannot hold one connection's queues.
-const LEAST_PINNED: usize = 1 << 20;
+const LEAST_PINNED: usize = 2 << 20;
 
 impl Verbs {
     /// The status is `Unreachable` if there is simply nothing to use, which is no fault.
@@ -91,11 +91,11 @@ impl Verbs {
         addresses: &[IpAddress],
     ) -> Result<()> {
         if let Some(limit) = host::pin_limit().filter(|&limit| limit < LEAST_PINNED) {
-            return Err(host::too_little_may_be_pinned(limit).within("RDMA needs 1024 KiB"));
+            return Err(host::too_little_may_be_pinned(limit).within("RDMA needs 2048 KiB"));
         }
         let port = Port { adapter: self.adapters.len() as u8, ..port };
         if !adapter.is_iwarp {
-            let datagrams = Datagrams::open(context.clone(), wiring)?;
+            let datagrams = Datagrams::open(context.clone(), wiring, port.mtu)?;
             self.push(Port { service: datagrams.number(), ..port }, wiring, Endpoint::Queue(Box::new(datagrams)));
             return Ok(());
         }

@@ -20,7 +20,16 @@ impl Verbs {
         for (adapter, context) in self.contexts.iter().enumerate() {
             context.dismiss_completion_events();
             while let Some(event) = context.next_async_event(adapter, &self.adapters[adapter].name) {
-                self.events.extend(event);
+                let Some(Event::PortChanged { port: number, is_up }) = event else {
+                    self.events.extend(event);
+                    continue;
+                };
+                let is_meant = |&at: &usize| {
+                    usize::from(self.ports[at].adapter) == adapter && self.endpoints[at].0.number == number
+                };
+                self.events.extend(
+                    (0..self.ports.len()).filter(is_meant).map(|at| Event::PortChanged { port: at as u8, is_up }),
+                );
             }
         }
         for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
@@ -48,7 +57,7 @@ impl Context {
         }
     }
 
-    /// The inner `None` is an event that needs nothing done.
+    /// The inner `None` is an event that needs nothing done. A port is given by its number on the adapter.
     fn next_async_event(&self, adapter: usize, name: &str) -> Option<Option<Event>> {
         let mut event = ibv_async_event::default();
         let failed = |what: &str| Status::System.because(format!("{name} reports {what}"));
@@ -65,12 +74,10 @@ impl Context {
                 IBV_EVENT_CQ_ERR => of_adapter("an error of a completion queue"),
                 IBV_EVENT_SRQ_ERR => of_adapter("an error of a shared receive queue"),
                 IBV_EVENT_DEVICE_FATAL => of_adapter("a fatal error"),
-                // Connections outlast a short outage, and a long one fails their work.
-                kind @ (IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE) => {
-                    let state = if kind == IBV_EVENT_PORT_ERR { "down" } else { "up" };
-                    log::warn!("{name}:{} is {state}", event.element.port_num);
-                    None
-                }
+                kind @ (IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE) => Some(Event::PortChanged {
+                    port: event.element.port_num as u8,
+                    is_up: kind == IBV_EVENT_PORT_ACTIVE,
+                }),
                 other => {
                     log::debug!("{name} reports event {other}");
                     None

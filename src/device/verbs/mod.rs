@@ -238,7 +238,8 @@ impl Device for Verbs {
             max_rd_atomic: partner.reads,
             min_rnr_timer: RECEIVER_NOT_READY_TIMER,
             rnr_retry: RECEIVER_NOT_READY_RETRIES,
-            timeout: self.options.timeout,
+            // Two seconds of retries if there is another rail to turn to, and otherwise eight.
+            timeout: self.options.timeout.unwrap_or(if self.ports.len() > 1 { 16 } else { 18 }),
             retry_cnt: self.options.retries,
             ..Default::default()
         };
@@ -276,12 +277,34 @@ impl Device for Verbs {
         self.manager.iter_mut().for_each(|manager| manager.forget(name));
     }
 
-    fn send_datagram(&mut self, route: &Route, bytes: &[u8]) {
+    fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool {
         let (_, from) = route.source(&self.ports);
         match &mut self.endpoints[usize::from(route.port)].1 {
-            Endpoint::Queue(datagrams) => datagrams.send(route, from, &self.options, &self.waker, bytes),
+            Endpoint::Queue(datagrams) => datagrams.send(route, from, &self.options, &self.waker, (bytes, is_urgent)),
             Endpoint::Socket(socket) => {
-                _ = socket.send_to(bytes, iwarp::socket_address(route.to.gid, route.to.service as u16))
+                let _ = socket.send_to(bytes, iwarp::socket_address(route.to.gid, route.to.service as u16));
+                true
+            }
+        }
+    }
+
+    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+        for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
+            if let Endpoint::Queue(datagrams) = endpoint
+                && self.events.is_empty()
+            {
+                datagrams.receive_some(|bytes| self.events.push_back(Event::Datagram { port: port as u8, bytes }));
+            }
+        }
+        let at = self.events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
+        let Some(Event::Datagram { port, bytes }) = self.events.remove(at) else { return None };
+        Some((port, bytes))
+    }
+
+    fn arm_for_datagrams(&mut self, only_urgent: bool) {
+        for (_, endpoint) in &mut self.endpoints {
+            if let Endpoint::Queue(datagrams) = endpoint {
+                datagrams.arm(only_urgent);
             }
         }
     }

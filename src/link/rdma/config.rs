@@ -17,6 +17,9 @@ pub struct Config {
     pub atomic_domain: &'static str,
     pub probe_time: Duration,
     pub connect_time: Duration,
+    pub grace_time: Duration,
+    pub most_rails: usize,
+    pub most_connections: u64,
     /// Whether the user is still to be told if the queues are cut down. Defaults give way silently.
     warns_of_cuts: bool,
     /// What sets the budget.
@@ -36,16 +39,20 @@ impl Config {
             atomic_domain: settings.choice(Key::AtomicDomain),
             probe_time: Duration::from_millis(settings.get(Key::ProbeMs)),
             connect_time: Duration::from_millis(settings.get(Key::ConnectTimeoutMs)),
+            grace_time: Duration::from_millis(settings.get(Key::GraceMs)),
+            most_rails: settings.size(Key::MaxRails),
+            most_connections: settings.get(Key::MaxConnections),
             warns_of_cuts: settings.is_chosen(Key::ReceiveQueues) || settings.is_chosen(Key::MemoryBudget),
             limited_by: format!("memory_budget ({} KiB)", budget >> 10),
         })
     }
 
-    /// Half of what may be pinned is left for the host's buffers, and half of the budget for sending.
+    /// Half of what may be pinned is for the host's buffers, and a quarter for the ports and for the least that a new
+    /// connection needs. Half of the budget is left for sending.
     /// Returns whether the queues were cut down.
     pub fn fit(&mut self, device: &impl Device) -> bool {
-        if let Some(limit) = device.pin_limit().filter(|limit| limit / 2 < self.budget) {
-            (self.budget, self.limited_by) = (limit / 2, format!("`ulimit -l` ({} KiB)", limit >> 10));
+        if let Some(limit) = device.pin_limit().filter(|limit| limit / 4 < self.budget) {
+            (self.budget, self.limited_by) = (limit / 4, format!("`ulimit -l` ({} KiB)", limit >> 10));
         }
         layout::shrink_to(&mut self.queues, self.budget / 2)
     }

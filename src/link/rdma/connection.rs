@@ -7,12 +7,14 @@ use super::inflow::{Buffers, Inflow};
 use super::layout::{self, QueueSpec};
 use super::line::{Line, Origin, WorkId};
 use super::pinned::{Buffer, Chunk, stride};
+use super::rails::Rails;
 use super::receive::Arrival;
 use super::ring;
-use super::send::Staged;
+use super::session::Session;
 use super::transfer::Transfers;
 use super::wire::{Control, MOST_LINES};
 use crate::base::error::{Result, Status};
+use crate::base::wire::digest;
 use crate::device::port::Route;
 use crate::device::{Cq, Device, LOCAL_WRITE, Partner, QpSpec, Receiver, Receives};
 use crate::link::PeerIndex;
@@ -23,14 +25,16 @@ use std::time::Duration;
 /// Line 0's queue, apart from the buffers for control messages.
 const URGENT: QueueSpec = QueueSpec { is_shared: false, size: 496, count: 8, batch: 2, window: 4, initial: 1 };
 const FIRST_LINE_DEPTH: usize = 128;
-const LINE_DEPTH: usize = 64;
+pub const LINE_DEPTH: usize = 64;
 const SHALLOWEST: usize = 16;
-const MOST_READS: u8 = 16;
+pub const MOST_READS: u8 = 16;
 /// Each further completion queue is four times the last, so that polling stays short.
 const FIRST_CQ_DEPTH: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// It has no queues, and waits to hear on which route it is to make them.
+    Seeking,
     /// Our request has not been accepted.
     Calling,
     /// So many queue pairs are not yet joined.
@@ -39,9 +43,11 @@ pub enum Stage {
     Called,
     Open,
     /// One end has finalized, and all that it sent has arrived.
-    Parted(Duration),
-    /// Its queue pairs are stopped. It is destroyed once they have flushed and the host has had its fragments.
-    Halted(Duration),
+    Parted,
+    /// Its queue pairs are stopped. Once they have flushed it seeks again.
+    Broken,
+    /// They are stopped for good. It is destroyed once they have flushed and the host has had its fragments.
+    Halted,
 }
 
 pub struct Connection {
@@ -60,9 +66,8 @@ pub struct Connection {
     /// Copies of fragments, each with the `acked` that frees it. Those sent to the ring are in its mirror.
     pub unacked: VecDeque<(u32, Buffer)>,
     pub writer: Option<ring::Writer>,
-    /// The peer polls its ring, and nothing staged would be overtaken.
+    /// The peer polls its ring, and nothing waiting would be overtaken.
     pub may_write: bool,
-    pub staged: Option<Staged>,
 
     /// The lines whose due credits are worth a place in the next header.
     pub ripe: u8,
@@ -72,13 +77,16 @@ pub struct Connection {
     pub small_arrivals: u32,
     /// Fragments that overtook others on another line, by their number.
     pub early: BTreeMap<u32, Arrival>,
-    /// The parts of a long message so far, then those messages that wait for the host.
-    pub partial: Vec<u8>,
-    pub assembled: VecDeque<Vec<u64>>,
-
+    pub session: Session,
     pub control: ControlState,
     pub transfers: Transfers,
+    pub rails: Rails,
     pub route: Route,
+    /// When the stage began, and when its datagram last went.
+    pub since: Duration,
+    pub last_said: Duration,
+    /// What `progress` was when it opened.
+    pub opened_at: u32,
     pub terms: Terms,
     pub their_adapter: usize,
     /// When the peer was last known to be alive, and how much had come from it by then.
@@ -88,14 +96,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(site: &Site<impl Device>, peer: PeerIndex, route: Route, secret: u64) -> Self {
+    pub fn new(site: &Site<impl Device>, peer: PeerIndex, route: Route, session: Session) -> Self {
         let (port, _) = route.source(site.device.ports());
         let adapter = usize::from(port.adapter);
         let reads = site.device.adapters()[adapter].reads.min(MOST_READS);
         Self {
             peer,
             adapter,
-            stage: Stage::Calling,
+            stage: Stage::Seeking,
             lines: ArrayVec::new(),
             credits: [0; MOST_LINES + 1],
             sent: 0,
@@ -105,18 +113,20 @@ impl Connection {
             unacked: VecDeque::new(),
             writer: None,
             may_write: false,
-            staged: None,
             ripe: 0,
             reader: None,
             ring_due: 0,
             small_arrivals: 0,
             early: BTreeMap::new(),
-            partial: Vec::new(),
-            assembled: VecDeque::new(),
+            session,
             control: ControlState::default(),
             transfers: Transfers::default(),
+            rails: Rails::default(),
             route,
-            terms: Terms { secret, adapter: port.adapter, mtu: port.mtu, reads, lines: Vec::new() },
+            since: site.now,
+            last_said: site.now,
+            opened_at: 0,
+            terms: Terms { adapter: port.adapter, mtu: port.mtu, reads, ..Terms::default() },
             their_adapter: 0,
             heard: (site.now, 0),
             cq: None,
@@ -127,6 +137,25 @@ impl Connection {
     #[inline(always)]
     pub fn is_open(&self) -> bool {
         self.stage == Stage::Open
+    }
+
+    pub fn is_halted(&self) -> bool {
+        matches!(self.stage, Stage::Broken | Stage::Halted)
+    }
+
+    pub fn enter(&mut self, stage: Stage, now: Duration) {
+        (self.stage, self.since) = (stage, now);
+    }
+
+    /// Known to both ends, and different for each attempt and each further rail.
+    pub fn secret(&self, site: &Site<impl Device>, serial: u32) -> u64 {
+        let tokens = site
+            .own
+            .token
+            .iter()
+            .zip(self.session.address.token)
+            .map(|(ours, theirs)| u64::from(*ours) + u64::from(theirs));
+        digest(tokens.chain([self.session.epoch.into(), serial.into()]))
     }
 
     /// Queues of our own for this peer take at most half of the budget that is left.
@@ -164,6 +193,7 @@ impl Connection {
         let send_depth = |line| deepest.min(if line == 0 { FIRST_LINE_DEPTH } else { LINE_DEPTH });
         let extra = |line| if line == 0 { usize::from(CONTROL_CREDITS) } else { 0 };
         let receive_depth = |line| queues.get(line).map_or(0, QueueSpec::most_for_a_peer) + extra(line);
+        self.terms.proof = site.proof_on(self.adapter)?;
         let entries = (0..count).map(|line| send_depth(line) + receive_depth(line)).sum();
         let cq = self.cq.insert((site.reserve_completions(self.adapter, entries)?, entries)).0;
 
@@ -202,7 +232,7 @@ impl Connection {
             }
             site.owners.insert((self.adapter, qp.number), self.peer);
             self.terms.lines.push((qp.number, inflow.size as u32));
-            self.lines.push(Line::new(qp, self.peer, line, send_depth(line), inflow));
+            self.lines.push(Line::new(qp, WorkId::base(self.peer, Origin::Send, line), send_depth(line), inflow));
         }
         Ok(())
     }
@@ -218,7 +248,10 @@ impl Connection {
         }
         (self.terms.mtu, self.terms.reads) = (self.terms.mtu.min(theirs.mtu), self.terms.reads.min(theirs.reads));
         (self.their_adapter, self.transfers.reads_left) = (theirs.adapter.into(), self.terms.reads);
-        let Terms { mtu, reads, secret, .. } = self.terms;
+        let (Terms { mtu, reads, .. }, secret) = (&self.terms, self.secret(site, 0));
+        let (mtu, reads) = (*mtu, *reads);
+        self.transfers.their_proof = theirs.proof;
+        self.resume_from(theirs.received)?;
         let mut pending = 0;
         for (line, &(number, size)) in self.lines.iter_mut().zip(&theirs.lines) {
             line.their_size = (size as usize).min(crate::base::settings::LARGEST_FRAGMENT);
@@ -230,7 +263,8 @@ impl Connection {
     }
 
     /// Its queue pairs must have been destroyed, and their completions handled.
-    pub fn destroy(mut self, site: &mut Site<impl Device>) {
+    pub fn destroy(mut self, site: &mut Site<impl Device>) -> Session {
+        self.rails.free(site);
         for line in 0..self.lines.len() {
             site.owners.remove(&(self.adapter, self.lines[line].qp.number));
             if self.lines[line].inflow.is_shared() {
@@ -238,11 +272,10 @@ impl Connection {
                 self.narrow(site, line, self.lines[line].inflow.share);
             }
         }
-        if let Some((cq, entries)) = self.cq {
-            site.cqs.iter_mut().filter(|each| each.cq == cq).for_each(|each| each.unreserved += entries);
-        }
+        self.cq.into_iter().for_each(|reservation| site.unreserve_completions(reservation));
         let rings = [self.writer.map(|writer| writer.mirror.0), self.reader.map(|reader| reader.memory.0)];
         rings.into_iter().chain([self.memory]).flatten().for_each(|chunk| site.unpin(chunk));
+        self.session
     }
 }
 
@@ -254,8 +287,12 @@ pub struct CompletionQueue {
 }
 
 impl<D: Device> Site<D> {
+    pub fn unreserve_completions(&mut self, (cq, entries): (Cq, usize)) {
+        self.cqs.iter_mut().filter(|each| each.cq == cq).for_each(|each| each.unreserved += entries);
+    }
+
     /// Each connection reserves room for all that it can have outstanding, so no completion queue ever overflows.
-    fn reserve_completions(&mut self, adapter: usize, entries: usize) -> Result<Cq> {
+    pub fn reserve_completions(&mut self, adapter: usize, entries: usize) -> Result<Cq> {
         if let Some(found) = self.cqs.iter_mut().find(|each| each.adapter == adapter && each.unreserved >= entries) {
             found.unreserved -= entries;
             return Ok(found.cq);

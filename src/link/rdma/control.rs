@@ -12,6 +12,8 @@ use super::wire::{
 };
 use crate::base::error::Status;
 use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
+use crate::link::Lane;
+use std::collections::VecDeque;
 
 pub const CONTROL_CREDITS: u8 = 8;
 
@@ -85,6 +87,7 @@ impl Connection {
             }
         }
         self.control.raise(0);
+        self.note_opening(site);
     }
 
     /// Changes with everything that comes from the peer.
@@ -124,7 +127,10 @@ impl Connection {
     }
 
     pub fn say_goodbye(&mut self, site: &mut Site<impl Device>) {
-        if self.is_open() && self.staged.is_none() && !std::mem::replace(&mut self.control.has_said_goodbye, true) {
+        if self.is_open()
+            && self.session.waiting.iter().all(VecDeque::is_empty)
+            && !std::mem::replace(&mut self.control.has_said_goodbye, true)
+        {
             self.control.raise(GOODBYE);
             self.send_control(site);
         }
@@ -150,7 +156,7 @@ impl Connection {
             message.full |= u8::from(self.lines[line].inflow.share == self.lines[line].inflow.most) << line;
         }
         message.credits[RING] = std::mem::take(&mut self.ring_due);
-        message.ring = self.reader.as_ref().map(ring::Reader::place).unwrap_or_default();
+        message.ring = self.reader.as_ref().map(|reader| reader.memory.0.place()).unwrap_or_default();
         let state = &mut self.control;
         message.flags = std::mem::take(&mut state.flags) | if state.our_ring_is_open { RING_OPEN } else { 0 };
         message.control_credits = std::mem::take(&mut state.due);
@@ -248,7 +254,7 @@ impl Connection {
     }
 
     pub fn review_writing(&mut self) {
-        self.may_write = self.control.their_ring_is_open && self.writer.is_some() && self.staged.is_none();
+        self.may_write = self.control.their_ring_is_open && self.writer.is_some() && !self.is_held_up(Lane::Messages);
     }
 
     /// For a peer that sends often.
@@ -290,7 +296,8 @@ impl Connection {
     }
 
     fn part(&mut self, site: &Site<impl Device>) {
-        (self.stage, self.credits) = (Stage::Parted(site.now), Default::default());
+        self.enter(Stage::Parted, site.now);
+        self.credits = Default::default();
     }
 }
 

@@ -1,10 +1,12 @@
-//! What engines tell each other before they are connected: their ports, and set-up datagrams.
+//! What engines tell each other before they are connected: their ports, and datagrams.
 
+use super::stream::Part;
 use super::wire::MOST_LINES;
 use crate::base::wire::Reader;
-use crate::device::MOST_ADAPTERS;
 use crate::device::port::{Contact, Gid, MOST_GIDS, MOST_PORTS, Port, Protocol, Route};
+use crate::device::{MOST_ADAPTERS, Remote};
 use crate::link::address::Address;
+use crate::link::{LANES, Lane};
 use std::net::Ipv6Addr;
 
 /// The part of an address that says how to reach it by RDMA.
@@ -14,7 +16,32 @@ pub struct Listing {
     pub ports: Vec<Port>,
 }
 
+/// No listing begins with this.
+const PACKED: u8 = 0xff;
+
 impl Listing {
+    /// A peer's listing is much like our own, so only the bytes that differ are kept, each eight behind a mask.
+    pub fn pack(bytes: &[u8], own: &[u8]) -> Box<[u8]> {
+        let mut packed = [&[PACKED][..], &(bytes.len() as u16).to_le_bytes()].concat();
+        for (group, start) in bytes.chunks(8).zip((0..).step_by(8)) {
+            let differing = group.iter().enumerate().filter(|&(at, byte)| own.get(start + at) != Some(byte));
+            packed.push(differing.clone().map(|(at, _)| 1 << at).sum());
+            packed.extend(differing.map(|(_, byte)| byte));
+        }
+        if packed.len() < bytes.len() { packed.into() } else { bytes.into() }
+    }
+
+    /// Packed or not.
+    pub fn unpack(bytes: &[u8], own: &[u8]) -> Option<Self> {
+        let Some(mut reader) = bytes.strip_prefix(&[PACKED]).map(Reader) else { return Self::decode(bytes) };
+        let (len, mut mask) = (usize::from(reader.u16()?), 0);
+        let byte = |at: usize| {
+            mask = if at.is_multiple_of(8) { reader.u8()? } else { mask >> 1 };
+            if mask & 1 == 1 { reader.u8() } else { own.get(at).copied() }
+        };
+        Self::decode(&(0..len).map(byte).collect::<Option<Vec<_>>>()?)
+    }
+
     pub fn encode(&self) -> Box<[u8]> {
         let mut bytes = vec![self.lines as u8];
         for Port { name, adapter, lid, mtu, distance, gigabits, service, gids } in &self.ports {
@@ -51,10 +78,10 @@ impl Listing {
     }
 }
 
-/// The steps of connecting. The engine with the lower id always makes the request, so two calls never cross.
+/// The steps of connecting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Asks for a request.
+    /// The sender has no connection, and its last attempt, if any, is over.
     Invite = 2,
     Request = 3,
     Accept = 4,
@@ -62,12 +89,23 @@ pub enum Step {
     Refuse = 5,
     /// The sender is finalizing.
     Gone = 6,
+    /// Of a further rail, on which it is sent.
+    Offer = 7,
+    Agree = 8,
+    /// The sender has no room for a connection, and will use datagrams.
+    Post = 9,
 }
 
 /// What the sender brings to a connection.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Terms {
-    pub secret: u64,
+    pub epoch: u32,
+    /// How many fragments the sender has had. For a further rail, the offer's number.
+    pub received: u32,
+    /// The two have been connected before.
+    pub resumes: bool,
+    /// On iWARP, a byte that may be read to prove that earlier writes have landed.
+    pub proof: Option<Remote>,
     pub adapter: u8,
     pub mtu: u8,
     pub reads: u8,
@@ -83,25 +121,85 @@ pub struct Hello {
     pub from: Address,
 }
 
+/// What peers without a connection send each other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Segment {
+    pub from: u64,
+    /// The least of the sender's ports'.
+    pub mtu: u8,
+    /// For each lane, the number that the sender expects next, and whether it has seen later ones.
+    pub answers: [(u32, bool); 2],
+    pub wants_answer: bool,
+    pub part: Option<(Lane, u32, Part)>,
+}
+
+const SEGMENT: u8 = 10;
+/// The bytes of a segment's datagram that are not data.
+pub const SEGMENT_OVERHEAD: usize = 56 + 24;
+
+impl Segment {
+    fn encode(&self) -> Vec<u8> {
+        let none = (Lane::Messages, 0, Part { tag: 0, has_more: false, bytes: Vec::new() });
+        let ([(first, lacks_first), (second, lacks_second)], (lane, number, part)) =
+            (self.answers, self.part.as_ref().unwrap_or(&none));
+        let bits =
+            [lacks_first, lacks_second, self.wants_answer, self.part.is_some(), *lane == Lane::OneSided, part.has_more];
+        let flags = bits.into_iter().rev().fold(0, |flags, bit| flags << 1 | u8::from(bit));
+        let numbers = [first, second, *number].map(u32::to_le_bytes);
+        [&self.from.to_le_bytes()[..], &[self.mtu, flags], &part.tag.to_le_bytes(), numbers.as_flattened(), &part.bytes]
+            .concat()
+    }
+
+    fn decode(mut reader: Reader<'_>) -> Option<Self> {
+        let (from, [mtu @ 1..=5, flags], tag) = (reader.u64()?, reader.array()?, reader.u16()?) else { return None };
+        let bit = |at: u8| flags >> at & 1 == 1;
+        let (answers, number) = ([(reader.u32()?, bit(0)), (reader.u32()?, bit(1))], reader.u32()?);
+        let part = bit(3)
+            .then(|| (LANES[usize::from(bit(4))], number, Part { tag, has_more: bit(5), bytes: reader.0.into() }));
+        Some(Self { from, mtu, answers, wants_answer: bit(2), part })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Datagram {
     /// With the token for the answer.
     Probe([u8; 16]),
     Answer,
     Hello(Hello),
+    Segment(Segment),
 }
 
 impl Datagram {
+    /// Whether it is to wake the service thread of a peer that may be polling anyway.
+    pub fn is_urgent(&self) -> bool {
+        !matches!(self, Self::Segment(Segment { wants_answer: false, .. }))
+    }
+
     pub fn encode(&self, token: &[u8; 16], route: &Route, ports: &[Port]) -> Vec<u8> {
         let (port, gid) = route.source(ports);
         let (kind, body) = match self {
             Self::Probe(token) => (0, token.to_vec()),
             Self::Answer => (1, Vec::new()),
-            Self::Hello(Hello { step, terms: Terms { secret, adapter, mtu, reads, lines }, from }) => {
-                let mut body = [&secret.to_le_bytes()[..], &[*adapter, *mtu, *reads, lines.len() as u8]].concat();
+            Self::Segment(segment) => (SEGMENT, segment.encode()),
+            Self::Hello(Hello {
+                step,
+                terms: Terms { epoch, received, resumes, proof, adapter, mtu, reads, lines },
+                from,
+            }) => {
+                let mut body = [
+                    &epoch.to_le_bytes()[..],
+                    &received.to_le_bytes(),
+                    &[u8::from(*resumes) | u8::from(proof.is_some()) << 1, *adapter, *mtu, *reads, lines.len() as u8],
+                ]
+                .concat();
                 for &(number, size) in lines {
                     body.extend(&(u64::from(number) | u64::from(size) << 24).to_le_bytes()[..6]);
                 }
+                body.extend(
+                    proof
+                        .iter()
+                        .flat_map(|proof| [&proof.address.to_le_bytes()[..], &proof.key.to_le_bytes()].concat()),
+                );
                 (*step as u8, [body, from.encode()].concat())
             }
         };
@@ -119,6 +217,7 @@ impl Datagram {
         let datagram = match kind {
             0 => Self::Probe(reader.array()?),
             1 => Self::Answer,
+            SEGMENT => Self::Segment(Segment::decode(reader)?),
             _ => Self::Hello(read_hello(kind, reader)?),
         };
         Some((datagram, Route { port, gid: gid as u8, to }))
@@ -126,23 +225,27 @@ impl Datagram {
 }
 
 fn read_hello(kind: u8, mut reader: Reader<'_>) -> Option<Hello> {
-    let steps = [Step::Invite, Step::Request, Step::Accept, Step::Refuse, Step::Gone];
+    let steps =
+        [Step::Invite, Step::Request, Step::Accept, Step::Refuse, Step::Gone, Step::Offer, Step::Agree, Step::Post];
     let step = steps.into_iter().find(|&step| step as u8 == kind)?;
-    let (secret, [adapter, mtu, reads, lines]) = (reader.u64()?, reader.array()?);
+    let (epoch, received, [flags, adapter, mtu, reads, lines]) = (reader.u32()?, reader.u32()?, reader.array()?);
     let line = |_| {
         reader.array().map(|[a, b, c, d, e, f]| (u32::from_le_bytes([a, b, c, 0]), u32::from_le_bytes([d, e, f, 0])))
     };
     let lines: Vec<_> = (0..lines).map(line).collect::<Option<_>>()?;
+    let proof = if flags & 2 == 0 { None } else { Some(Remote { address: reader.u64()?, key: reader.u32()? }) };
     let is_sound =
-        usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (2..=MOST_LINES).contains(&lines.len());
-    let (terms, from) = (Terms { secret, adapter, mtu, reads, lines }, Address::decode(reader.0).ok()?);
+        usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_LINES).contains(&lines.len());
+    let (terms, from) = (
+        Terms { epoch, received, resumes: flags & 1 != 0, proof, adapter, mtu, reads, lines },
+        Address::decode(reader.0).ok()?,
+    );
     (is_sound || matches!(step, Step::Refuse | Step::Gone)).then_some(Hello { step, terms, from })
 }
 
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::device::LARGEST_DATAGRAM;
     use crate::link::address::tests::example;
     use proptest::prelude::*;
 
@@ -155,7 +258,16 @@ pub mod tests {
         Route { port: 0, gid: 0, to: Contact { gid: Ipv6Addr::from_bits(u128::MAX / 255), lid: 5, service: 9 } };
 
     fn hello(lines: usize, from: Address) -> Datagram {
-        let terms = Terms { secret: 6, adapter: 1, mtu: 2, reads: 3, lines: vec![(0x07_0809, 0x01_0080); lines] };
+        let terms = Terms {
+            epoch: 6,
+            received: 5,
+            resumes: true,
+            proof: None,
+            adapter: 1,
+            mtu: 2,
+            reads: 3,
+            lines: vec![(0x07_0809, 0x01_0080); lines],
+        };
         Datagram::Hello(Hello { step: Step::Request, terms, from })
     }
 
@@ -165,11 +277,19 @@ pub mod tests {
         let golden = [&[2, 4, 3, 7, 1, 3][..], b"a:1", &[5, 0, 8, 0, 9, 0, 0, 0, 1, 2, 3], &[1; 16]].concat();
         assert_eq!((listing.encode().to_vec(), Listing::decode(&golden)), (golden, Some(listing)));
 
-        let terms = [&[6, 0, 0, 0, 0, 0, 0, 0, 1, 2, 3, 2][..], &[9, 8, 7, 0x80, 0, 1].repeat(2), &example(1).encode()]
-            .concat();
+        let terms =
+            [&[6, 0, 0, 0, 5, 0, 0, 0, 1, 1, 2, 3, 2][..], &[9, 8, 7, 0x80, 0, 1].repeat(2), &example(1).encode()]
+                .concat();
+        let part = Some((Lane::OneSided, 5, Part { tag: 6, has_more: true, bytes: vec![7] }));
+        let segment = Segment { from: 1, mtu: 2, answers: [(3, false), (4, true)], wants_answer: false, part };
         for (datagram, kind, body) in [
             (Datagram::Probe([4; 16]), 0, vec![4; 16]),
             (Datagram::Answer, 1, vec![]),
+            (
+                Datagram::Segment(segment),
+                10,
+                vec![1, 0, 0, 0, 0, 0, 0, 0, 2, 0b11_1010, 6, 0, 3, 0, 0, 0, 4, 0, 0, 0, 5, 0, 0, 0, 7],
+            ),
             (hello(2, example(1)), 3, terms),
         ] {
             let golden = [&[0xbb; 16][..], &[kind, 1], &[1; 32], &[5, 0, 9, 0, 0, 0], &body].concat();
@@ -182,7 +302,7 @@ pub mod tests {
     #[test]
     fn the_longest_fits_the_smallest_mtu() {
         let from = Address { host_name: "n".repeat(64).into(), ..example(1) };
-        assert!(hello(MOST_LINES, from).encode(&[0; 16], &ROUTE, &[port()]).len() <= LARGEST_DATAGRAM);
+        assert!(hello(MOST_LINES, from).encode(&[0; 16], &ROUTE, &[port()]).len() <= 256);
     }
 
     proptest! {

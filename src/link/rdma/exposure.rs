@@ -27,10 +27,10 @@ pub struct Loopback {
 }
 
 impl<D: Device> Site<D> {
-    /// Pins the memory on one adapter or on all, as far as it can, and puts the keys in the handle.
-    pub fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only: Option<usize>) {
+    /// Pins the memory on the adapters in the mask, as far as it can, and puts the keys in the handle.
+    pub fn expose(&mut self, handle: &mut RegionHandle, memory: Span, adapters: u8) {
         let mut leases = Vec::new();
-        for adapter in (0..self.device.adapters().len()).filter(|&each| only.is_none_or(|only| only == each)) {
+        for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {
             let is_domain = handle.access & REMOTE_ATOMIC != 0
                 && self.atomic_adapter == Some(adapter)
                 && self.has_loopback(adapter);

@@ -3,7 +3,6 @@
 use super::Site;
 use super::inflow::Inflow;
 use crate::device::{Device, NewQp, Piece, Verb, Work};
-use crate::link::PeerIndex;
 
 const MOST_UNSIGNALLED: u32 = 32;
 /// Tokens that only control messages may take.
@@ -14,6 +13,8 @@ pub enum Origin {
     Send,
     OwnBuffer,
     SharedBuffer,
+    /// A send on a further rail, whose place stands for the line.
+    Rail,
 }
 
 /// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the line (3) and a number (32),
@@ -36,7 +37,7 @@ impl WorkId {
     }
 
     pub fn origin(self) -> Origin {
-        [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Send][(self.0 >> 35) as usize & 3]
+        [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Rail][(self.0 >> 35) as usize & 3]
     }
 
     pub fn line(self) -> usize {
@@ -63,10 +64,10 @@ pub struct Line {
 }
 
 impl Line {
-    pub fn new(qp: NewQp, peer: PeerIndex, index: usize, depth: usize, inflow: Inflow) -> Self {
+    pub fn new(qp: NewQp, id: WorkId, depth: usize, inflow: Inflow) -> Self {
         // So a queue that is half full always has a completion coming.
         let signal_every = (depth as u32 / 2 - 1).clamp(1, MOST_UNSIGNALLED);
-        let (id, depth) = (WorkId::base(peer, Origin::Send, index), depth as u32);
+        let depth = depth as u32;
         Self { qp, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, inflow }
     }
 

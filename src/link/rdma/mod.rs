@@ -4,15 +4,21 @@ mod config;
 mod connection;
 mod control;
 mod datagram;
+mod exchange;
 mod exposure;
 mod inflow;
 mod layout;
 mod line;
 mod paths;
 mod pinned;
+mod rails;
 mod receive;
+mod recovery;
 mod ring;
 mod send;
+mod session;
+mod site;
+mod stream;
 #[cfg(test)]
 pub mod tests;
 mod transfer;
@@ -25,100 +31,27 @@ pub use config::Config;
 use super::address::Address;
 use super::region::RegionHandle;
 use super::{Destination, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, WordOp};
-use crate::base::error::{Error, Result, Status};
+use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
 use crate::device::{Completions, Device};
-use crate::memory::{Cache, WatcherSource};
+use crate::memory::WatcherSource;
 use connection::Connection;
 use datagram::{Hello, Listing};
 use hashbrown::HashMap;
-use std::collections::{BTreeMap, VecDeque};
+use site::Site;
+use std::collections::VecDeque;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(200);
 
-/// Those that want attention at the next poll, each once, in the order of asking.
-struct Agenda<T>(Vec<T>);
-
-impl<T: PartialEq> Agenda<T> {
-    fn insert(&mut self, item: T) {
-        if !self.0.contains(&item) {
-            self.0.push(item);
-        }
-    }
-
-    /// The first in line goes to the back for the next time.
-    fn take(&mut self) -> Vec<T> {
-        let mut items = std::mem::take(&mut self.0);
-        let shift = items.len().min(1);
-        items.rotate_left(shift);
-        items
-    }
-}
-
-/// What the connections on one adapter share.
-#[derive(Default)]
-struct Station {
-    send_buffers: pinned::SendBuffers,
-    shared: [Option<inflow::SharedQueue>; wire::MOST_LINES],
-}
-
-/// All but the connections, so that one of them can be borrowed beside it.
-struct Site<D> {
-    device: D,
-    config: Config,
-    /// Without its listing.
-    own: Address,
-    /// As of the last maintenance.
-    now: Duration,
-    stations: Vec<Station>,
-    cqs: Vec<connection::CompletionQueue>,
-    /// By adapter and queue pair number.
-    owners: HashMap<(usize, u32), PeerIndex>,
-    /// The peers whose rings are polled.
-    rings: Vec<PeerIndex>,
-    lanes: [VecDeque<receive::Arrival>; 2],
-    notices: VecDeque<Notice>,
-
-    faults: Vec<(PeerIndex, Error)>,
-    /// Peers with work in the link that nothing of their own will resume.
-    stalled: Agenda<PeerIndex>,
-    /// The shared queues, by adapter and line, that peers are waiting for.
-    crowded: Agenda<(usize, usize)>,
-    is_short_of_buffers: bool,
-
-    pinned_bytes: usize,
-    cache: Cache,
-    /// By the index of the host's registration.
-    exposures: HashMap<u32, exposure::Exposure>,
-    atomic_adapter: Option<usize>,
-    loopback: Option<exposure::Loopback>,
-    counters: LinkCounters,
-}
-
-impl<D> Site<D> {
-    /// The connection is halted at the end of the next poll, when what had arrived has been taken in.
-    #[cold]
-    fn fail(&mut self, peer: PeerIndex, error: Error) {
-        if !self.faults.iter().any(|(whose, _)| *whose == peer) {
-            self.faults.push((peer, error));
-        }
-    }
-
-    fn holds(&self, peer: PeerIndex, lane: Lane) -> bool {
-        self.lanes[lane as usize].iter().any(|arrival| arrival.fragment.peer == peer)
-    }
-
-    fn warn_of_cut(&mut self, queues: &[layout::QueueSpec]) {
-        self.notices.extend(self.config.warning_of_cut(queues).map(Notice::Warning));
-    }
-}
-
 pub struct RdmaLink<D> {
     site: Site<D>,
     connections: Vec<Option<Box<Connection>>>,
-    calls: BTreeMap<PeerIndex, wireup::Call>,
+    /// A peer has a connection or one of these, never both.
+    exchanges: Vec<Option<Box<exchange::Exchange>>>,
+    exchanges_by_id: HashMap<u64, PeerIndex>,
+    timed_polls: u32,
     /// One for each `Notice::Caller` that has not been answered.
     hellos: VecDeque<(Hello, Route)>,
     paths: paths::Paths,
@@ -130,38 +63,42 @@ pub struct RdmaLink<D> {
 
 impl<D: Device> RdmaLink<D> {
     /// Adds the listing to the address.
-    pub fn open(device: D, mut config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
-        let was_cut = config.fit(&device);
-        let for_the_host = device.pin_limit().map_or(usize::MAX, |limit| limit - config.budget);
-        let listing = Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() };
-        let mut site = Site {
-            own: Address { listing: Box::default(), ..address.clone() },
-            now: Duration::ZERO,
-            stations: device.adapters().iter().map(|_| Station::default()).collect(),
-            cqs: Vec::new(),
-            owners: HashMap::new(),
-            rings: Vec::new(),
-            lanes: Default::default(),
-            notices: VecDeque::new(),
-            faults: Vec::new(),
-            stalled: Agenda(Vec::new()),
-            crowded: Agenda(Vec::new()),
-            is_short_of_buffers: false,
-            pinned_bytes: 0,
-            cache: Cache::new(watcher, config.registration_budget, for_the_host),
-            exposures: HashMap::new(),
-            atomic_adapter: config.atomic_adapter(&device),
-            loopback: None,
-            counters: LinkCounters::default(),
-            config,
-            device,
-        };
-        if was_cut {
-            site.warn_of_cut(&site.config.queues.clone());
+    pub fn open(device: D, config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
+        let site = Site::new(device, config, watcher, address);
+        address.listing = site.listing.clone();
+        let (connections, exchanges, exchanges_by_id, timed_polls, hellos, paths, has_peers, next_tick, left_at) =
+            Default::default();
+        Self {
+            site,
+            connections,
+            exchanges,
+            exchanges_by_id,
+            timed_polls,
+            hellos,
+            paths,
+            has_peers,
+            next_tick,
+            left_at,
         }
-        address.listing = listing.encode();
-        let (connections, calls, hellos, paths, has_peers, next_tick, left_at) = Default::default();
-        Self { site, connections, calls, hellos, paths, has_peers, next_tick, left_at }
+    }
+
+    /// Those that a transfer of this length to a peer may use, as a mask.
+    fn adapters_for(&self, peer: PeerIndex, len: usize) -> u8 {
+        let ports = self.site.device.ports();
+        match self.connection(peer) {
+            None if self.exchange(peer).is_some() => 0,
+            Some(connection) if connection.is_open() && len < rails::SMALLEST_STRIPED => 1 << connection.adapter,
+            Some(connection) if connection.is_open() => {
+                let mut nearest: Vec<_> = ports
+                    .iter()
+                    .map(|port| (usize::from(port.adapter) != connection.adapter, port.distance, port.adapter))
+                    .collect();
+                nearest.sort();
+                nearest.dedup();
+                nearest.into_iter().take(self.site.config.most_rails).fold(0, |mask, (.., adapter)| mask | 1 << adapter)
+            }
+            _ => u8::MAX,
+        }
     }
 
     #[inline(always)]
@@ -176,7 +113,7 @@ impl<D: Device> RdmaLink<D> {
 
     /// Completions come first: one that follows a write to the ring must not be seen without it.
     #[inline(always)]
-    fn poll_device(&mut self) {
+    fn poll_queues(&mut self) {
         for at in 0..self.site.cqs.len() {
             let (cq, mut completions) = (self.site.cqs[at].cq, Completions::new());
             self.site.device.poll(cq, &mut completions);
@@ -195,10 +132,18 @@ impl<D: Device> RdmaLink<D> {
 impl<D: Device> Link for RdmaLink<D> {
     fn reaches(&mut self, peer: &Address) -> Result<bool> {
         let listing =
-            Listing::decode(&peer.listing).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
+            self.site.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
         let Site { device, own, now, config, .. } = &mut self.site;
         let question = paths::Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
         self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
+    }
+
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+        let packed = Listing::pack(listing, &self.site.listing);
+        // One that called first has been known without it.
+        self.with(peer).into_iter().for_each(|(connection, _)| connection.session.address.listing = packed.clone());
+        self.with_exchange(peer).into_iter().for_each(|(exchange, _)| exchange.address.listing = packed.clone());
+        packed
     }
 
     fn is_remote(&self, _: &Address) -> bool {
@@ -207,19 +152,23 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn knows(&self, peer: PeerIndex) -> bool {
         let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
-        self.connection(peer).is_some() || self.calls.contains_key(&peer) || self.site.notices.iter().any(is_last_word)
+        self.connection(peer).is_some() || self.exchange(peer).is_some() || self.site.notices.iter().any(is_last_word)
     }
 
     fn describe(&self, peer: PeerIndex, address: &Address) -> String {
         let ports = self.site.device.ports();
-        let planned = || self.paths.best(&paths::candidates(ports, &Listing::decode(&address.listing)?.ports));
-        let route = self.route_to(peer).or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports));
+        let planned = || self.paths.best(&paths::candidates(ports, &self.site.listing_of(address)?.ports));
+        let in_use = self
+            .connection(peer)
+            .map(|connection| connection.route)
+            .or(self.exchange(peer).map(|exchange| exchange.route));
+        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports));
         match self.connection(peer) {
             Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
                 "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
                 128 << terms.mtu
             ),
-            None => route,
+            None => self.exchange(peer).map_or(route.clone(), |exchange| format!("{route}, {}", exchange.describe())),
         }
     }
 
@@ -227,7 +176,10 @@ impl<D: Device> Link for RdmaLink<D> {
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         match self.with(to.peer) {
             Some((connection, site)) => connection.send(site, to.lane, tag, len, fill),
-            None => self.call(to.peer, to.address).map(|()| false),
+            None => match self.with_exchange(to.peer) {
+                Some((exchange, site)) => Ok(exchange.send(site, to.lane, tag, len, fill)),
+                None => self.call(to.peer, to.address).map(|()| false),
+            },
         }
     }
 
@@ -264,7 +216,10 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
-        self.poll_device();
+        self.poll_queues();
+        if !self.exchanges.is_empty() {
+            self.poll_exchanges();
+        }
         let site = &self.site;
         if site.faults.len() | site.stalled.0.len() | site.crowded.0.len() | usize::from(site.is_short_of_buffers) != 0
         {
@@ -280,6 +235,9 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        if lane == Lane::Messages {
+            self.site.is_message_in_hand = !self.site.lanes[lane as usize].is_empty();
+        }
         self.site.lanes[lane as usize].front().map(|arrival| arrival.fragment)
     }
 
@@ -292,10 +250,12 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        if let Some(arrival) = self.site.lanes[lane as usize].pop_front()
-            && let Some((connection, site)) = self.with(arrival.fragment.peer)
-        {
-            connection.release(site, arrival);
+        self.site.is_message_in_hand &= lane != Lane::Messages;
+        let Some(arrival) = self.site.lanes[lane as usize].pop_front() else { return };
+        match (self.with(arrival.fragment.peer), arrival.home) {
+            (Some((connection, site)), _) => connection.release(site, arrival),
+            (None, receive::Home::Heap(entry)) => self.site.discard(entry),
+            (None, _) => unreachable!("a connection outlasts its fragments"),
         }
     }
 
@@ -304,15 +264,26 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
+        if self.exchange(to.peer).is_some() {
+            return Ok(Start::Declined);
+        }
+        let is_large = transfer.local.len() >= rails::SMALLEST_STRIPED;
+        if is_large && self.connection(to.peer).is_some_and(|each| each.is_open() && !each.session.wants_rails) {
+            self.want_rails(to.peer);
+        }
         match self.with(to.peer) {
-            Some((connection, site)) if connection.is_open() => Ok(connection.start_transfer(site, transfer)),
-            Some(_) => Ok(Start::Blocked),
+            Some((connection, site)) if !connection.is_open() || (is_large && connection.awaits_rail(site.now)) => {
+                Ok(Start::Blocked)
+            }
+            Some((connection, site)) => Ok(connection.start_transfer(site, transfer)),
             None => self.call(to.peer, to.address).map(|()| Start::Blocked),
         }
     }
 
     fn post_transfers(&mut self, peer: PeerIndex) {
-        self.with(peer).into_iter().for_each(|(connection, site)| connection.post_transfers(site));
+        if let Some((connection, site)) = self.with(peer).filter(|(connection, _)| connection.is_open()) {
+            connection.post_transfers(site);
+        }
     }
 
     fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
@@ -321,9 +292,8 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         if self.has_peers && memory.len() > 0 {
-            let route = only_for.and_then(|to| self.route_to(to.peer));
-            let adapter = route.map(|route| route.source(self.site.device.ports()).0.adapter.into());
-            self.site.expose(handle, memory, adapter);
+            let adapters = only_for.map_or(u8::MAX, |to| self.adapters_for(to.peer, memory.len()));
+            self.site.expose(handle, memory, adapters);
         }
     }
 
@@ -333,10 +303,14 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn nudge(&mut self, peer: PeerIndex) {
         self.with(peer).into_iter().for_each(|(connection, site)| connection.nudge(site));
+        self.with_exchange(peer).into_iter().for_each(|(exchange, site)| exchange.nudge(site));
     }
 
     fn watch(&mut self, only_urgent: bool) {
         self.site.cqs.iter().for_each(|each| self.site.device.arm(each.cq, only_urgent));
+        if !self.exchanges.is_empty() {
+            self.site.device.arm_for_datagrams(only_urgent);
+        }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -360,11 +334,16 @@ impl<D: Device> Link for RdmaLink<D> {
         while let Some(event) = self.site.device.next_event() {
             self.take_event(event);
         }
-        self.poll_device();
+        self.poll_queues();
         self.repeat_calls();
+        self.widen_all();
         let is_tick = now >= self.next_tick;
         if is_tick || self.left_at.is_some() {
             (0..self.connections.len()).for_each(|peer| self.tend(peer, is_tick));
+            (0..self.exchanges.len()).for_each(|peer| self.tend_exchange(peer, is_tick));
+        }
+        for peer in std::mem::take(&mut self.site.timed) {
+            self.tend_exchange(peer, false);
         }
         if is_tick {
             self.next_tick = now + TICK;

@@ -56,7 +56,8 @@ pub fn candidates(ours: &[Port], theirs: &[Port]) -> Vec<(u8, Route)> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
-    Works,
+    /// With when it last answered.
+    Works(Duration),
     SilentUntil(Duration),
 }
 
@@ -69,6 +70,7 @@ struct Probing {
 #[derive(Default)]
 pub struct Paths {
     verdicts: HashMap<Route, Verdict>,
+    pub answers: u64,
     /// By the peer's id.
     probing: HashMap<u64, Probing>,
 }
@@ -82,8 +84,13 @@ pub struct Question<'a> {
 }
 
 impl Paths {
-    pub fn note_working(&mut self, route: Route) {
-        self.verdicts.insert(route.without_service(), Verdict::Works);
+    pub fn note_working(&mut self, route: Route, now: Duration) {
+        self.verdicts.insert(route.without_service(), Verdict::Works(now));
+        self.answers += 1;
+    }
+
+    pub fn has_answered_since(&self, route: Route, since: Duration) -> bool {
+        matches!(self.verdict(route), Some(Verdict::Works(then)) if then >= since)
     }
 
     fn verdict(&self, route: Route) -> Option<Verdict> {
@@ -91,7 +98,7 @@ impl Paths {
     }
 
     pub fn best(&self, candidates: &[(u8, Route)]) -> Option<Route> {
-        candidates.iter().map(|&(_, route)| route).find(|&route| self.verdict(route) == Some(Verdict::Works))
+        candidates.iter().map(|&(_, route)| route).find(|&route| self.has_answered_since(route, Duration::ZERO))
     }
 
     /// `false` asks for another call soon.
@@ -115,7 +122,7 @@ impl Paths {
             return Err(unreachable("no two ports speak the same protocol on the same kind of address"));
         }
         // When nothing has ever answered, the next host will hardly be different.
-        let is_hopeless = !self.verdicts.is_empty() && self.verdicts.values().all(|&each| each != Verdict::Works);
+        let is_hopeless = !self.verdicts.is_empty() && self.answers == 0;
         routes.retain(|&(_, route)| !matches!(self.verdict(route), Some(Verdict::SilentUntil(until)) if now < until));
         let probing =
             self.probing.entry(peer.id).or_insert(Probing { began: now, next_round: now, first_answer: None });
@@ -129,7 +136,11 @@ impl Paths {
             for (_, route) in
                 routes.iter().filter(|(class, _)| *class == routes[0].0 || waited >= HEAD_START.min(patience / 8))
             {
-                device.send_datagram(route, &Datagram::Probe(own.token).encode(&peer.token, route, device.ports()));
+                device.send_datagram(
+                    route,
+                    &Datagram::Probe(own.token).encode(&peer.token, route, device.ports()),
+                    true,
+                );
             }
         }
         Ok(false)

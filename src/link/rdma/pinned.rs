@@ -6,7 +6,7 @@ use crate::base::cpu::CACHE_LINE;
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Device, LOCAL_WRITE, Piece, REMOTE_WRITE, Registration};
+use crate::device::{Device, LOCAL_WRITE, Piece, REMOTE_WRITE, Registration, Remote};
 
 const PAGE: usize = 4096;
 /// The fragments that each class of send buffer holds.
@@ -27,6 +27,10 @@ pub struct Chunk {
 impl Chunk {
     pub fn buffer(&self, memory: Span) -> Buffer {
         Buffer { memory, key: self.registration.local_key }
+    }
+
+    pub fn place(&self) -> Remote {
+        Remote { address: self.memory.start().expose_provenance() as u64, key: self.registration.remote_key }
     }
 
     pub fn buffers(&self, size: usize, count: usize) -> impl Iterator<Item = Buffer> {

@@ -5,12 +5,13 @@
 use super::connection::{Connection, Stage};
 use super::control::has_reached;
 use super::line::{Origin, WorkId};
-use super::wire::{BUNDLE, CONTROL, Control, Header, PART, split_bundle, split_tag};
+use super::recovery::Fault;
+use super::wire::{BUNDLE, CONTROL, Control, Header, PART, lane_of, split_bundle, split_tag, tag_on};
 use super::{RdmaLink, Site, ring};
 use crate::base::error::Status;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Completion, Completions, Cq, Device};
+use crate::device::{Completion, Completions, Cq, Device, Failure};
 use crate::link::{Fragment, Lane};
 
 /// Where a fragment lies.
@@ -23,10 +24,13 @@ pub enum Home {
         line: u8,
         index: u16,
     },
-    /// On the heap. It keeps its last part's buffer, so that credits bound these too.
+    /// In the site's heap.
+    Heap(u32),
+    /// There too. It keeps its last part's buffer, so that credits bound these as well.
     Assembled {
         line: u8,
         index: u16,
+        entry: u32,
     },
 }
 
@@ -57,7 +61,7 @@ impl Connection {
         if is_plain
             && header.sequence() == self.received as u16
             && self.early.is_empty()
-            && self.partial.is_empty()
+            && self.session.partial[Lane::Messages as usize].is_empty()
             && !self.control.has_duties
         {
             self.received = self.received.wrapping_add(1);
@@ -97,26 +101,24 @@ impl Connection {
     /// Queues for the host what the next fragment holds. `None` if it is malformed, and then nothing was queued.
     fn unpack(&mut self, site: &mut Site<impl Device>, arrival: Arrival) -> Option<()> {
         let Arrival { fragment: fragment @ Fragment { tag, data, .. }, home } = arrival;
-        let messages = &mut site.lanes[Lane::Messages as usize];
+        let lane = lane_of(tag);
+        let is_whole = self.session.partial[lane as usize].is_empty();
         match (split_tag(tag), home) {
-            (Some((0, _)), _) if self.partial.is_empty() => messages.push_back(arrival),
-            (Some((0, _)), Home::Buffer { line, index }) => {
-                self.add_part(data)?;
-                let (whole, data) = Span::aligned_copy(&std::mem::take(&mut self.partial));
-                self.assembled.push_back(whole);
-                messages.push_back(Arrival {
-                    fragment: Fragment { data, ..fragment },
-                    home: Home::Assembled { line, index },
-                });
+            (Some((_, tag)), _) if is_whole && (lane == Lane::Messages || matches!(home, Home::Buffer { .. })) => {
+                site.lanes[lane as usize].push_back(Arrival { fragment: Fragment { tag, ..fragment }, home })
             }
-            (Some((lane, tag)), Home::Buffer { .. }) => {
-                site.lanes[lane].push_back(Arrival { fragment: Fragment { tag, ..fragment }, home })
+            (Some((_, tag)), Home::Buffer { line, index }) => {
+                self.add_part(lane, data)?;
+                let (entry, data) = site.store(&std::mem::take(&mut self.session.partial[lane as usize]));
+                let (fragment, home) = (Fragment { tag, data, ..fragment }, Home::Assembled { line, index, entry });
+                site.lanes[lane as usize].push_back(Arrival { fragment, home });
             }
-            (None, Home::Buffer { .. }) if tag == PART => {
-                self.add_part(data)?;
+            (None, Home::Buffer { .. }) if tag == tag_on(lane, PART) => {
+                self.add_part(lane, data)?;
                 self.release(site, arrival);
             }
             (None, Home::Buffer { .. }) if tag == BUNDLE => {
+                let messages = &mut site.lanes[Lane::Messages as usize];
                 let (before, mut rest) = (messages.len(), data);
                 while let Some((tag, data, after)) = split_bundle(rest) {
                     rest = after;
@@ -133,8 +135,9 @@ impl Connection {
         Some(())
     }
 
-    fn add_part(&mut self, data: Span) -> Option<()> {
-        (self.partial.len() + data.len() <= LARGEST_FRAGMENT).then(|| self.partial.extend(data.to_vec()))
+    fn add_part(&mut self, lane: Lane, data: Span) -> Option<()> {
+        let partial = &mut self.session.partial[lane as usize];
+        (partial.len() + data.len() <= LARGEST_FRAGMENT).then(|| data.push_onto(partial))
     }
 
     #[inline(always)]
@@ -154,10 +157,10 @@ impl Connection {
 
     #[inline(never)]
     fn release_buffer(&mut self, site: &mut Site<impl Device>, home: Home) {
-        let (Home::Buffer { line, index } | Home::Assembled { line, index }) = home else { return };
-        if let Home::Assembled { .. } = home {
-            self.assembled.pop_front();
+        if let Home::Heap(entry) | Home::Assembled { entry, .. } = home {
+            site.discard(entry);
         }
+        let (Home::Buffer { line, index } | Home::Assembled { line, index, .. }) = home else { return };
         self.free_buffer(site, line.into(), index);
         self.send_control(site);
     }
@@ -173,7 +176,7 @@ impl Connection {
 
     fn take_received(&mut self, site: &mut Site<impl Device>, line: usize, index: u16, completion: &Completion) {
         let bytes = self.buffers(site, line).all[usize::from(index)].memory.take(completion.len as usize);
-        let is_usable = completion.failure.is_none() && !matches!(self.stage, Stage::Halted(_));
+        let is_usable = completion.failure.is_none() && !self.is_halted();
         let read = Header::read(bytes).filter(|_| is_usable);
         if self.stage == Stage::Called && read.is_some() {
             self.open(site);
@@ -193,7 +196,7 @@ impl Connection {
             Some((header, data)) if had_credit => {
                 let is_small = line > 0
                     && (header.len() <= ring::LARGEST || header.tag() == BUNDLE)
-                    && split_tag(header.tag()).is_none_or(|(lane, _)| lane == 0);
+                    && lane_of(header.tag()) == Lane::Messages;
                 self.absorb(site, header, data, Home::Buffer { line: line as u8, index });
                 self.small_arrivals += u32::from(is_small && !self.control.our_ring_is_open);
                 if self.small_arrivals >= site.config.ring_threshold && self.is_open() {
@@ -215,7 +218,7 @@ impl Connection {
         }
         self.send_control(site);
         if line + 1 == self.lines.len() {
-            self.finish_transfers(site);
+            self.finish_transfers(site, None);
         }
     }
 }
@@ -246,15 +249,20 @@ impl<D: Device> RdmaLink<D> {
             }
             return;
         };
-        if let Some(failure) = completion.failure.filter(|_| !matches!(connection.stage, Stage::Halted(_))) {
-            site.fail(connection.peer, Status::PeerLost.because(failure));
+        let rail = (id.origin() == Origin::Rail).then(|| id.line());
+        if let Some(failure) = completion.failure.filter(|_| !connection.is_halted()) {
+            let (error, is_final) = (Status::PeerLost.because(failure), failure == Failure::Refused);
+            site.note_fault(Fault { peer: connection.peer, error, rail, is_final });
         }
-        if id.origin() != Origin::Send {
+        if matches!(id.origin(), Origin::OwnBuffer | Origin::SharedBuffer) {
             site.counters.receive_completions += 1;
             connection.take_received(site, id.line(), id.number() as u16, completion);
-        } else if completion.failure.is_none() {
+        } else if completion.failure.is_none() && !connection.is_halted() {
             site.counters.send_completions += 1;
-            connection.take_sent(site, id.line(), id.number());
+            match rail {
+                None => connection.take_sent(site, id.line(), id.number()),
+                Some(rail) => connection.take_sent_on_rail(site, rail, id.number()),
+            }
         }
     }
 }

@@ -72,6 +72,17 @@ impl Writer {
         Self { mirror: Memory(mirror), ring, next: Position(0) }
     }
 
+    /// The records whose credits have not come back, oldest first.
+    pub fn records(&self, credits: u16) -> impl Iterator<Item = (Header, Span)> {
+        let out = CREDITS.saturating_sub(credits);
+        let (mut at, end) = (Position(self.next.0.wrapping_sub(out)), self.next.0);
+        std::iter::from_fn(move || {
+            (1..=out).contains(&end.wrapping_sub(at.0)).then_some(())?;
+            let header = Header(self.mirror.record(at, 0).0.read_words()?);
+            Some((header, self.mirror.record(at.advance(header.len()), header.len()).1.take(header.len())))
+        })
+    }
+
     /// Builds the next record, of up to `LARGEST` bytes, and says what to write where.
     #[inline(always)]
     pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
@@ -94,13 +105,6 @@ pub struct Reader {
 impl Reader {
     pub fn new(memory: Chunk) -> Self {
         Self { memory: Memory(memory), next: Position(0) }
-    }
-
-    pub fn place(&self) -> Remote {
-        Remote {
-            address: self.memory.0.memory.start().expose_provenance() as u64,
-            key: self.memory.0.registration.remote_key,
-        }
     }
 
     /// Whether anything of the next record has landed.

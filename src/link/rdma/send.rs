@@ -14,11 +14,18 @@ use crate::link::{LARGEST_ONE_SIDED_FRAGMENT, Lane};
 const LARGEST_BUNDLED: usize = 512;
 const LARGEST_BUNDLE: usize = 8 << 10;
 
-/// A message too long for the peer's buffers, which goes in parts.
-pub struct Staged {
-    tag: u16,
+/// A fragment that the link has accepted and still has to send: it is too long for the peer's buffers and goes in parts,
+/// or its connection broke.
+pub struct Waiting {
+    pub tag: u16,
     bytes: Vec<u8>,
     sent: usize,
+}
+
+impl Waiting {
+    pub fn new(tag: u16, bytes: Vec<u8>) -> Self {
+        Self { tag, bytes, sent: 0 }
+    }
 }
 
 impl Connection {
@@ -66,23 +73,31 @@ impl Connection {
         len: usize,
         fill: impl FnOnce(Span),
     ) -> Result<bool> {
+        if !self.is_open() || self.is_held_up(lane) {
+            return Ok(false);
+        } else if lane == Lane::Messages && self.fits_ring(len) {
+            self.write_to_ring(site, tag, len, fill);
+            return Ok(true);
+        }
+        match self.line_for(lane, len) {
+            Some(line) => self.send_on(site, line, tag_on(lane, tag), len, fill),
+            None => self.stage_parts(site, tag, len, fill),
+        }
+    }
+
+    /// Messages keep off line 0. A one-sided fragment was sized by `one_sided_room`, and takes any line that is ready.
+    fn line_for(&self, lane: Lane, len: usize) -> Option<usize> {
         let fitting = |first| (first..self.lines.len()).filter(|&line| len.max(1) <= self.lines[line].their_size);
-        let line = match lane {
-            _ if !self.is_open() => return Ok(false),
-            Lane::Messages if self.fits_ring(len) => {
-                self.write_to_ring(site, tag, len, fill);
-                return Ok(true);
-            }
-            Lane::Messages if self.staged.is_some() => return Ok(false),
-            Lane::Messages => match fitting(1).next() {
-                Some(line) => line,
-                None => return self.stage_parts(site, tag, len, fill),
-            },
+        match lane {
+            Lane::Messages => fitting(1).next(),
             Lane::OneSided => {
-                fitting(0).find(|&line| self.is_ready(line)).or(fitting(0).next()).expect("see `one_sided_room`")
+                Some(fitting(0).find(|&line| self.is_ready(line)).or(fitting(0).next()).expect("it was sized"))
             }
-        };
-        self.send_on(site, line, tag_on(lane, tag), len, fill)
+        }
+    }
+
+    pub fn is_held_up(&self, lane: Lane) -> bool {
+        !self.session.waiting[lane as usize].is_empty()
     }
 
     fn is_ready(&self, line: usize) -> bool {
@@ -140,24 +155,33 @@ impl Connection {
             self.await_credit(site, self.widest_line());
             return Ok(false);
         }
-        self.staged = Some(Staged { tag, bytes: Span::filled(len, fill), sent: 0 });
-        self.send_staged(site)?;
+        self.session.waiting[Lane::Messages as usize].push_back(Waiting::new(tag, Span::filled(len, fill)));
+        self.send_waiting(site)?;
         Ok(true)
     }
 
-    pub fn send_staged(&mut self, site: &mut Site<impl Device>) -> Result<()> {
-        let line = self.widest_line();
-        while let Some(mut staged) = self.staged.take() {
-            let rest = &staged.bytes[staged.sent..];
-            let part = &rest[..rest.len().min(self.lines[line].their_size)];
-            let tag = if part.len() < rest.len() { PART } else { staged.tag };
-            if !self.send_on(site, line, tag, part.len(), |room| _ = room.append_bytes(part))? {
-                self.staged = Some(staged);
-                site.stalled.insert(self.peer);
-                break;
+    pub fn send_waiting(&mut self, site: &mut Site<impl Device>) -> Result<()> {
+        for lane in [Lane::OneSided, Lane::Messages] {
+            while let Some(mut waiting) = self.session.waiting[lane as usize].pop_front() {
+                let rest = &waiting.bytes[waiting.sent..];
+                let room = match lane {
+                    Lane::Messages => self.lines[self.widest_line()].their_size,
+                    Lane::OneSided => self.one_sided_room(site, rest.len()),
+                };
+                let part = &rest[..rest.len().min(room)];
+                let (is_last, line) =
+                    (part.len() == rest.len(), self.line_for(lane, part.len()).expect("it was cut to fit"));
+                let tag = if is_last { waiting.tag } else { tag_on(lane, PART) };
+                let has_gone = self.send_on(site, line, tag, part.len(), |room| _ = room.append_bytes(part))?;
+                waiting.sent += if has_gone { part.len() } else { 0 };
+                if !has_gone || !is_last {
+                    self.session.waiting[lane as usize].push_front(waiting);
+                }
+                if !has_gone {
+                    site.stalled.insert(self.peer);
+                    break;
+                }
             }
-            staged.sent += part.len();
-            self.staged = (tag == PART).then_some(staged);
         }
         self.review_writing();
         Ok(())
@@ -170,7 +194,7 @@ impl Connection {
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
         let room = |line: usize| self.lines[line].their_size.min(LARGEST_BUNDLE);
-        let ready = (1..self.lines.len()).rev().filter(|&line| self.is_ready(line) && self.staged.is_none());
+        let ready = (1..self.lines.len()).rev().filter(|&line| self.is_ready(line) && !self.is_held_up(Lane::Messages));
         let Some(line) = ready.max_by_key(|&line| room(line)) else { return Ok(0) };
         let (mut count, mut len) = (0, 0);
         for size in messages.clone().map(|(_, parts)| parts[0].len() + parts[1].len()) {

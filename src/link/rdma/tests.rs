@@ -56,6 +56,11 @@ impl RdmaLink<Sim> {
         true
     }
 
+    /// Whether every connection is open, or has ended.
+    pub fn is_settled(&self) -> bool {
+        self.site.calls.is_empty() && self.site.datagram_bytes == 0
+    }
+
     /// With nothing in flight, every credit, token, buffer and lease is where it belongs.
     pub fn audit<'a>(&self, other_end: impl Fn(PeerIndex) -> (&'a Self, PeerIndex)) {
         let mut shares = vec![[0; wire::MOST_LINES]; self.site.stations.len()];
@@ -66,7 +71,8 @@ impl RdmaLink<Sim> {
             assert_eq!(ours.control.credits + theirs.control.due, CONTROL_CREDITS, "control credits are conserved");
             assert_eq!(ours.credits[RING] + theirs.ring_due, if theirs.reader.is_some() { ring::CREDITS } else { 0 });
             assert!(ours.transfers.is_idle() && ours.transfers.reads_left == ours.terms.reads);
-            assert!(ours.early.is_empty() && ours.partial.is_empty() && ours.assembled.is_empty());
+            assert!(ours.rails.extra_parts.is_empty() && ours.rails.own.iter().all(|rail| rail.transfers.is_idle()));
+            assert!(ours.early.is_empty() && ours.session.partial.iter().all(Vec::is_empty) && ours.owes_nothing());
             for (at, line) in ours.lines.iter().enumerate() {
                 assert_eq!(theirs.credits[at], line.inflow.granted, "credits are conserved");
                 assert_eq!(line.inflow.granted + line.inflow.due, line.inflow.share, "credits are conserved");
@@ -82,6 +88,7 @@ impl RdmaLink<Sim> {
                 assert_eq!(queue.spare + shares, queue.buffers.all.len(), "shared buffers are conserved");
             }
         }
+        assert_eq!([self.site.heap_bytes, self.site.datagram_bytes], [0, 0]);
         assert!(self.site.rings.len() <= self.site.config.most_rings);
         assert!(!self.site.exposures.is_empty() || self.site.cache.leases() == 0);
     }

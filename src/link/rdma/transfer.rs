@@ -1,14 +1,15 @@
-//! Puts, gets and atomics that the adapter carries out, on a connection's last line.
+//! Puts, gets and atomics that the adapter carries out, on a connection's last line and on its further rails.
 
 use super::Site;
 use super::connection::Connection;
 use super::control::has_reached;
-use super::pinned::Buffer;
+use super::line::Line;
+use super::pinned::{Buffer, Chunk};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Device, LOCAL_WRITE, MOST_PIECES, Piece, REMOTE_WRITE, Remote, Verb};
-use crate::link::{Movement, Notice, Start, Ticket, Transfer, WordOp};
+use crate::device::{Device, LOCAL_WRITE, MOST_PIECES, Piece, REMOTE_READ, REMOTE_WRITE, Remote, Verb};
+use crate::link::{Movement, Notice, PeerIndex, Start, Ticket, Transfer, WordOp};
 use crate::memory::Lease;
 use arrayvec::ArrayVec;
 use std::collections::VecDeque;
@@ -34,6 +35,7 @@ struct End {
 }
 
 /// One piece of a work request.
+#[derive(Default)]
 struct Posted {
     /// The line's count of completed requests that ends it.
     until: u32,
@@ -41,6 +43,7 @@ struct Posted {
     bounce: Option<(Buffer, Span)>,
     end: Option<End>,
     frees_read: bool,
+    is_atomic: bool,
 }
 
 #[derive(Default)]
@@ -48,12 +51,33 @@ pub struct Transfers {
     waiting: VecDeque<Waiting>,
     posted: VecDeque<Posted>,
     pub reads_left: u8,
+    pub their_proof: Option<Remote>,
+    /// Work requests, ever. It wraps.
+    pub finished: u32,
+}
+
+/// Where transfers are posted.
+pub struct Carrier<'a> {
+    pub peer: PeerIndex,
+    pub adapter: usize,
+    pub line: &'a mut Line,
 }
 
 impl Transfers {
     #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.posted.is_empty()
+    }
+}
+
+impl<D: Device> Site<D> {
+    /// On iWARP, the byte that peers read after their writes, and that our own such reads land on.
+    /// A read of no bytes would do, but makes siw check whatever it last sent and end the connection.
+    pub fn proof_on(&mut self, adapter: usize) -> Result<Option<Remote>> {
+        if self.device.adapters()[adapter].is_iwarp && self.stations[adapter].proof.is_none() {
+            self.stations[adapter].proof = Some(self.pin(adapter, 1, LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE)?);
+        }
+        Ok(self.stations[adapter].proof.as_ref().map(Chunk::place))
     }
 }
 
@@ -69,26 +93,26 @@ impl WordOp {
 impl Connection {
     /// `post_transfers` must follow.
     pub fn start_transfer(&mut self, site: &mut Site<impl Device>, transfer: &Transfer<'_>) -> Start {
-        let &Transfer { ticket, movement, local, local_region, address, region } = transfer;
-        let adapter = &site.device.adapters()[self.adapter];
-        let can_read = self.terms.reads > 0;
-        let (is_possible, access) = match movement {
-            Movement::Put => (local.len() > 0 && (can_read || !adapter.is_iwarp), 0),
-            Movement::Get => {
-                (local.len() > 0 && can_read, LOCAL_WRITE | if adapter.is_iwarp { REMOTE_WRITE } else { 0 })
-            }
+        let &Transfer { ticket, movement, local, address, region, .. } = transfer;
+        let (adapter, can_read) = (&site.device.adapters()[self.adapter], self.terms.reads > 0);
+        let is_possible = match movement {
+            Movement::Put => local.len() > 0 && (can_read || !adapter.is_iwarp),
+            Movement::Get => local.len() > 0 && can_read,
             Movement::Word(_) => {
-                (can_read && adapter.has_atomics && region.atomic_adapter == Some(self.their_adapter as u8), 0)
+                can_read && adapter.has_atomics && region.atomic_adapter == Some(self.their_adapter as u8)
             }
         };
         let Some(key) = region.key_on(self.their_adapter).filter(|_| is_possible) else { return Start::Declined };
-        let registered = local_region.filter(|_| !matches!(movement, Movement::Word(_)));
-        let local_key = registered.and_then(|index| site.local_key(index, self.adapter, local, access));
-        let needs_lease = local_key.is_none() && local.len() > LARGEST_COPIED;
-        let lease = needs_lease.then(|| site.cache.lease(&mut site.device, self.adapter, local, access)).flatten();
-        let local_key = local_key.or(lease.as_ref().map(|lease| lease.registration.local_key));
-        let (remote, end) = (Remote { address, key }, End { ticket, lease });
-        self.transfers.waiting.push_back(Waiting { movement, local, remote, local_key, end });
+        let mut own_part = local;
+        for (rail, key, len) in self.rails.stripes(region, local.len()) {
+            let (kept, rail) = (own_part.len() - len, &mut self.rails.own[rail]);
+            let remote = Remote { address: address + kept as u64, key };
+            rail.transfers.queue(site, rail.adapter, &Transfer { local: own_part.skip(kept), ..*transfer }, remote);
+            *self.rails.extra_parts.entry(ticket).or_default() += 1;
+            site.counters.striped_bytes += len as u64;
+            own_part = own_part.take(kept);
+        }
+        self.transfers.queue(site, self.adapter, &Transfer { local: own_part, ..*transfer }, Remote { address, key });
         match movement {
             Movement::Word(_) => site.counters.adapter_atomics += 1,
             _ => site.counters.rdma_bytes += local.len() as u64,
@@ -96,65 +120,97 @@ impl Connection {
         Start::Started
     }
 
+    /// Those of a further rail, or of the connection's own.
+    fn transfers_on(&mut self, rail: Option<usize>) -> (&mut Transfers, Carrier<'_>) {
+        let (transfers, adapter, line) = match rail.map(|rail| &mut self.rails.own[rail]) {
+            Some(rail) => (&mut rail.transfers, rail.adapter, &mut rail.line),
+            None => (&mut self.transfers, self.adapter, self.lines.last_mut().expect("it is open")),
+        };
+        (transfers, Carrier { peer: self.peer, adapter, line })
+    }
+
     pub fn post_transfers(&mut self, site: &mut Site<impl Device>) {
-        if let Err(error) = self.try_posting(site) {
-            site.fail(self.peer, error);
+        for rail in (0..self.rails.own.len()).map(Some).chain([None]) {
+            let (transfers, carrier) = self.transfers_on(rail);
+            transfers.post(site, carrier).unwrap_or_else(|error| site.fail(self.peer, error));
         }
     }
 
-    fn try_posting(&mut self, site: &mut Site<impl Device>) -> Result<()> {
-        let is_iwarp = site.device.adapters()[self.adapter].is_iwarp;
-        while let Some(&Waiting { movement, remote, .. }) = self.transfers.waiting.front() {
-            let Some(line) = self.lines.last_mut() else { break };
+    pub fn finish_transfers(&mut self, site: &mut Site<impl Device>, rail: Option<usize>) {
+        loop {
+            let (transfers, Carrier { adapter, line, .. }) = self.transfers_on(rail);
+            let is_over = transfers.posted.front().is_some_and(|first| has_reached(line.completed, first.until));
+            let Some(posted) = is_over.then(|| transfers.posted.pop_front()).flatten() else { break };
+            if let Some((buffer, destination)) = posted.bounce {
+                destination.append(buffer.memory.take(destination.len()));
+            }
+            transfers.reads_left += u8::from(posted.frees_read);
+            transfers.finished = transfers.finished.wrapping_add(1);
+            let ticket = posted.end.as_ref().map(|end| end.ticket).filter(|&ticket| self.rails.was_last_part(ticket));
+            site.notices.extend(ticket.map(|ticket| Notice::Transferred(self.peer, ticket)));
+            posted.let_go(site, adapter);
+        }
+        self.post_transfers(site);
+    }
+}
+
+impl Transfers {
+    fn queue(&mut self, site: &mut Site<impl Device>, adapter: usize, transfer: &Transfer<'_>, remote: Remote) {
+        let &Transfer { ticket, movement, local, local_region, .. } = transfer;
+        let sink = LOCAL_WRITE | if site.device.adapters()[adapter].is_iwarp { REMOTE_WRITE } else { 0 };
+        let access = if movement == Movement::Get { sink } else { 0 };
+        let registered = local_region.filter(|_| !matches!(movement, Movement::Word(_)));
+        let local_key = registered.and_then(|index| site.local_key(index, adapter, local, access));
+        let needs_lease = local_key.is_none() && local.len() > LARGEST_COPIED;
+        let lease = needs_lease.then(|| site.cache.lease(&mut site.device, adapter, local, access)).flatten();
+        let local_key = local_key.or(lease.as_ref().map(|lease| lease.registration.local_key));
+        self.waiting.push_back(Waiting { movement, local, remote, local_key, end: End { ticket, lease } });
+    }
+
+    fn post(&mut self, site: &mut Site<impl Device>, Carrier { peer, adapter, line }: Carrier<'_>) -> Result<()> {
+        while let Some(&Waiting { movement, remote, .. }) = self.waiting.front() {
             // On iWARP only the answer to a read shows that the writes before it have landed.
-            let needs_proof = is_iwarp && movement == Movement::Put;
+            let sink = site.stations[adapter].proof.as_ref().map(|chunk| chunk.buffer(chunk.memory).piece(1));
+            let proof = self.their_proof.zip(sink).filter(|_| movement == Movement::Put);
+            let needs_proof = proof.is_some();
             let reads = needs_proof || movement != Movement::Put;
             // A quarter of the tokens is left for fragments.
-            if !line.has_token(line.depth / 4 + 1) || (reads && self.transfers.reads_left == 0) {
+            if !line.has_token(line.depth / 4 + 1) || (reads && self.reads_left == 0) {
                 break;
             }
             let until = line.posted.wrapping_add(1 + u32::from(needs_proof));
-            let pieces = self.transfers.gather(site, self.adapter, until)?;
-            let Some(last) = self.transfers.posted.back_mut().filter(|_| !pieces.is_empty()) else {
-                site.stalled.insert(self.peer);
+            let pieces = self.gather(site, adapter, until)?;
+            let Some(last) = self.posted.back_mut().filter(|_| !pieces.is_empty()) else {
+                site.stalled.insert(peer);
                 break;
             };
-            last.frees_read = reads;
-            self.transfers.reads_left -= u8::from(reads);
+            (last.frees_read, last.is_atomic) = (reads, matches!(movement, Movement::Word(_)));
+            self.reads_left -= u8::from(reads);
             let verb = match movement {
                 Movement::Put => Verb::Write(remote),
                 Movement::Get => Verb::Read(remote),
                 Movement::Word(op) => op.verb(remote),
             };
             line.post(site, verb, &pieces, !needs_proof);
-            if needs_proof {
-                line.post(site, Verb::Read(NOWHERE), &[self.control.slots[0].piece(0)], true);
+            if let Some((source, sink)) = proof {
+                line.post(site, Verb::Read(source), &[sink], true);
             }
         }
         Ok(())
     }
 
-    pub fn finish_transfers(&mut self, site: &mut Site<impl Device>) {
-        let completed = self.lines.last().map_or(0, |line| line.completed);
-        while self.transfers.posted.front().is_some_and(|first| has_reached(completed, first.until))
-            && let Some(posted) = self.transfers.posted.pop_front()
-        {
-            if let Some((buffer, destination)) = posted.bounce {
-                destination.append(buffer.memory.take(destination.len()));
-            }
-            self.transfers.reads_left += u8::from(posted.frees_read);
-            site.notices.extend(posted.end.as_ref().map(|end| Notice::Transferred(self.peer, end.ticket)));
-            posted.let_go(site, self.adapter);
-        }
-        self.post_transfers(site);
+    /// Whether the adapter has an atomic that may or may not have been applied.
+    pub fn has_atomic_in_flight(&self) -> bool {
+        self.posted.iter().any(|posted| posted.is_atomic)
     }
 
-    /// The queue pairs must have been halted.
-    pub fn drop_transfers(&mut self, site: &mut Site<impl Device>) {
-        let Transfers { waiting, posted, .. } = std::mem::take(&mut self.transfers);
-        let unposted =
-            waiting.into_iter().map(|each| Posted { until: 0, bounce: None, end: Some(each.end), frees_read: false });
-        posted.into_iter().chain(unposted).for_each(|each| each.let_go(site, self.adapter));
+    /// The queue pair must have been halted. Returns how many were dropped.
+    pub fn drop_all(&mut self, site: &mut Site<impl Device>, adapter: usize) -> usize {
+        let unposted = self.waiting.drain(..).map(|each| Posted { end: Some(each.end), ..Posted::default() });
+        let all: Vec<_> = self.posted.drain(..).chain(unposted).collect();
+        let count = all.iter().filter(|each| each.end.is_some()).count();
+        all.into_iter().for_each(|each| each.let_go(site, adapter));
+        count
     }
 }
 
@@ -206,7 +262,7 @@ impl Transfers {
             (room, remote.address) = (room - len, remote.address + len as u64);
             (next.local, next.remote) = (next.local.skip(len), remote);
             let end = (next.local.len() == 0).then(|| self.waiting.pop_front()).flatten().map(|done| done.end);
-            self.posted.push_back(Posted { until, bounce, end, frees_read: false });
+            self.posted.push_back(Posted { until, bounce, end, ..Posted::default() });
         }
         Ok(pieces)
     }

@@ -3,18 +3,21 @@
 use super::RdmaLink;
 use super::connection::{Connection, Stage};
 use super::line::CONTROL_TOKENS;
+use super::recovery::FLUSH_TIME;
+use super::session::Session;
 use super::transfer::NOWHERE;
-use crate::base::error::{Error, Status};
 use crate::device::{Device, Verb};
 use crate::link::{LANES, Lane, Notice, PeerIndex};
 use std::time::Duration;
 
+const DATAGRAMS_PER_POLL: usize = 64;
+const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
 /// A silent peer gets an empty write this often. Its adapter answers that while the process lives, however busy.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// How long halted queue pairs get to flush.
-const FLUSH_TIME: Duration = Duration::from_millis(400);
+/// A connection that has lasted this long has proved itself.
+const PROOF: Duration = Duration::from_secs(5);
 /// How long to wait for a goodbye or a farewell to get through, when no data depends on it.
-const COURTESY: Duration = Duration::from_secs(2);
+pub const COURTESY: Duration = Duration::from_secs(2);
 
 impl Connection {
     fn has_said_all(&self) -> bool {
@@ -22,6 +25,7 @@ impl Connection {
     }
 
     fn tick(&mut self, site: &mut super::Site<impl Device>) {
+        self.session.deadline.take_if(|_| site.now >= self.since + PROOF);
         // A send that is still waiting says so again.
         (self.control.awaited, self.control.recalled) = (0, 0);
         if self.arrivals() != self.heard.1 {
@@ -39,6 +43,33 @@ impl Connection {
 }
 
 impl<D: Device> RdmaLink<D> {
+    /// What a poll does for peers that are reached by datagrams.
+    #[inline(never)]
+    pub(super) fn poll_exchanges(&mut self) {
+        for _ in 0..DATAGRAMS_PER_POLL {
+            let Some((port, bytes)) = self.site.device.next_datagram() else { break };
+            self.take_datagram(port, &bytes);
+        }
+        for _ in 0..self.site.congested.len() {
+            let Some(peer) = self.site.congested.pop_first() else { break };
+            self.with_exchange(peer).into_iter().for_each(|(exchange, site)| exchange.pump(site));
+            if self.site.congested.contains(&peer) {
+                break;
+            }
+        }
+        if self.site.heap_bytes < self.site.config.budget / 16
+            && let Some((exchange, site)) = self.site.refused.pop_first().and_then(|peer| self.with_exchange(peer))
+        {
+            exchange.note_room(site);
+        }
+        // A lost datagram must not have to wait for the service thread's tick.
+        self.timed_polls = self.timed_polls.wrapping_add(u32::from(!self.site.timed.is_empty()));
+        if self.timed_polls >= POLLS_PER_LOOK_AT_THE_CLOCK {
+            self.timed_polls = 0;
+            self.site.notices.push_back(Notice::Overdue);
+        }
+    }
+
     /// What a poll does when more than arrivals wants attention.
     #[cold]
     pub(super) fn catch_up(&mut self) {
@@ -46,7 +77,7 @@ impl<D: Device> RdmaLink<D> {
         for peer in site.stalled.take() {
             if let Some(connection) = self.connections[peer].as_mut().filter(|connection| connection.is_open()) {
                 connection.post_transfers(site);
-                connection.send_staged(site).unwrap_or_else(|error| site.fail(peer, error));
+                connection.send_waiting(site).unwrap_or_else(|error| site.fail(peer, error));
             }
         }
         if std::mem::take(&mut site.is_short_of_buffers) {
@@ -55,75 +86,41 @@ impl<D: Device> RdmaLink<D> {
         for (adapter, line) in self.site.crowded.take() {
             self.share_out(adapter, line);
         }
-        for (peer, error) in std::mem::take(&mut self.site.faults) {
-            self.take_fault(peer, error);
+        for fault in std::mem::take(&mut self.site.faults) {
+            self.take_fault(fault);
         }
-    }
-
-    fn take_fault(&mut self, peer: PeerIndex, error: Error) {
-        let Some(route) = self.route_to(peer) else { return };
-        let has_finalized = self.connection(peer).is_some_and(|each| matches!(each.stage, Stage::Parted(_)));
-        let error = error.status().because(format!("{error} ({})", route.describe(self.site.device.ports())));
-        let is_expected = has_finalized || (self.left_at.is_some() && error.status() == Status::PeerLost);
-        self.halt(peer, Some(if is_expected { Notice::Closed(peer) } else { Notice::Failed(peer, error) }));
-    }
-
-    /// Stops all traffic with a peer, and gives the notice unless that has happened before.
-    pub(super) fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
-        let (site, was_calling) = (&mut self.site, self.calls.remove(&peer).is_some());
-        let Some(connection) = self.connections.get_mut(peer).and_then(Option::as_mut) else {
-            return site.notices.extend(notice.into_iter().chain([Notice::Forgotten(peer)]).filter(|_| was_calling));
-        };
-        if let Stage::Halted(_) = connection.stage {
-            return;
-        }
-        connection.lines.iter().for_each(|line| site.device.halt(line.qp.qp));
-        (connection.stage, connection.control.credits) = (Stage::Halted(site.now), 0);
-        connection.poll_ring(site);
-        (connection.credits, connection.staged, connection.may_write) = (Default::default(), None, false);
-        site.rings.retain(|&owner| owner != peer);
-        for arrival in std::mem::take(&mut connection.early).into_values() {
-            connection.release(site, arrival);
-        }
-        connection.acked = connection.sent;
-        connection.free_acknowledged(site);
-        connection.drop_transfers(site);
-        site.notices.extend(notice);
     }
 
     /// `is_tick` is set a few times a second at most.
     pub(super) fn tend(&mut self, peer: PeerIndex, is_tick: bool) {
         let (Some(connection), now) = (&mut self.connections[peer], self.site.now) else { return };
+        let since = connection.since;
         match connection.stage {
             Stage::Open if self.left_at.is_some() && !connection.control.has_said_goodbye => {
                 connection.say_goodbye(&mut self.site)
             }
             Stage::Open if is_tick => connection.tick(&mut self.site),
             // Its last replies are taken first.
-            Stage::Parted(since)
+            Stage::Parted
                 if (connection.has_said_all() || now >= since + COURTESY) && !self.site.holds(peer, Lane::OneSided) =>
             {
                 self.halt(peer, Some(Notice::Closed(peer)));
             }
-            Stage::Halted(since)
-                if now >= since + FLUSH_TIME && !LANES.iter().any(|&lane| self.site.holds(peer, lane)) =>
-            {
+            Stage::Halted if now >= since + FLUSH_TIME && !LANES.iter().any(|&lane| self.site.holds(peer, lane)) => {
                 self.bury(peer)
             }
             _ => {}
         }
     }
 
-    fn bury(&mut self, peer: PeerIndex) {
-        self.connections[peer]
-            .iter()
-            .flat_map(|connection| &connection.lines)
-            .for_each(|line| self.site.device.destroy_qp(line.qp.qp));
-        // Completions can outlive their queue pair, and must not outlive the peer's index.
-        self.poll_device();
-        self.site.faults.retain(|(whose, _)| *whose != peer);
-        self.connections[peer].take().into_iter().for_each(|connection| connection.destroy(&mut self.site));
+    pub(super) fn discard_connection(&mut self, peer: PeerIndex) -> Session {
+        self.destroy_qps(peer);
         self.site.counters.connections -= 1;
+        self.connections[peer].take().expect("there is one").destroy(&mut self.site)
+    }
+
+    fn bury(&mut self, peer: PeerIndex) {
+        self.discard_connection(peer);
         self.site.notices.push_back(Notice::Forgotten(peer));
     }
 
@@ -131,10 +128,10 @@ impl<D: Device> RdmaLink<D> {
     pub(super) fn keep_leaving(&mut self) -> bool {
         let is_late = self.site.now >= *self.left_at.get_or_insert(self.site.now) + COURTESY;
         let is_done = |connection: &Connection| match connection.stage {
-            Stage::Halted(_) => true,
-            Stage::Parted(_) => is_late,
-            _ => is_late && connection.acked == connection.sent && connection.staged.is_none(),
+            Stage::Halted => true,
+            Stage::Parted => is_late,
+            _ => is_late && connection.owes_nothing(),
         };
-        (is_late || self.calls.is_empty()) && self.connections.iter().flatten().all(|connection| is_done(connection))
+        self.connections.iter().flatten().all(|connection| is_done(connection)) && self.exchanges_have_left(is_late)
     }
 }

@@ -15,7 +15,7 @@ pub const HEADER_BYTES: usize = 16;
 
 /// The bits of a header's tag above the host's.
 const ONE_SIDED: u16 = TAGS as u16;
-/// The front of a message too long for any buffer. The next fragment on its lane goes on from it.
+/// On either lane, the front of a fragment that is too long for the buffers. The next on its lane goes on from it.
 pub const PART: u16 = 2 * ONE_SIDED;
 /// Several messages, each after a word with its length and tag, and padded to whole words.
 pub const BUNDLE: u16 = 4 * ONE_SIDED;
@@ -25,6 +25,11 @@ pub const BUNDLED_HEADER_BYTES: usize = 8;
 #[inline(always)]
 pub fn tag_on(lane: Lane, tag: u16) -> u16 {
     tag | (lane as u16 * ONE_SIDED)
+}
+
+/// Not for `CONTROL`.
+pub fn lane_of(tag: u16) -> Lane {
+    if tag & ONE_SIDED == 0 { Lane::Messages } else { Lane::OneSided }
 }
 
 /// The lane and the host's tag, unless it is one of the link's own tags.

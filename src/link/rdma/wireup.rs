@@ -1,200 +1,266 @@
-//! Connecting at first use, by datagrams that are repeated until they are answered.
+//! Connecting at first use and after a break, by datagrams that are repeated until they are answered.
+//!
+//! The engine with the lower id makes every request, so two never cross. An end without a connection sends invitations,
+//! on all routes if need be. They tell the peer of the break, and the first to arrive shows a route that works.
 
 use super::connection::{Connection, Stage};
-use super::datagram::{Datagram, Hello, Listing, Step, Terms};
+use super::datagram::{Datagram, Hello, Step, Terms};
 use super::paths::candidates;
+use super::session::Session;
 use super::transfer::NOWHERE;
 use super::{RdmaLink, Site};
 use crate::base::error::{Result, Status};
-use crate::base::wire::digest;
 use crate::device::port::Route;
 use crate::device::{Device, Event, Verb};
 use crate::link::address::Address;
 use crate::link::{Notice, PeerIndex};
 use std::time::Duration;
 
-const REPEAT: Duration = Duration::from_millis(200);
-
-/// A connection that is not yet open, and may not yet exist.
-pub struct Call {
-    route: Route,
-    /// Empty once there is nothing to repeat.
-    datagram: Vec<u8>,
-    last_sent: Duration,
-    deadline: Duration,
-}
+pub const REPEAT: Duration = Duration::from_millis(200);
+/// A first invitation keeps to the best route for this long, and a port that has failed is shunned for as long.
+const PREFERENCE: Duration = Duration::from_secs(1);
+/// An attempt gets this long for each one that has failed before it, and one more.
+const ATTEMPT_TIME: Duration = Duration::from_secs(2);
+const MOST_ROUTES: usize = 8;
 
 impl<D: Device> Site<D> {
-    fn say(&mut self, step: Step, terms: Terms, to: &Address, route: &Route) -> Vec<u8> {
-        let hello = Datagram::Hello(Hello { step, terms, from: self.own.clone() });
-        let bytes = hello.encode(&to.token, route, self.device.ports());
-        self.device.send_datagram(route, &bytes);
-        bytes
+    /// Returns `false` if the port has no room for it now.
+    pub fn send(&mut self, datagram: &Datagram, token: &[u8; 16], route: &Route) -> bool {
+        let bytes = datagram.encode(token, route, self.device.ports());
+        self.device.send_datagram(route, &bytes, datagram.is_urgent())
+    }
+
+    pub fn say(&mut self, step: Step, terms: Terms, to: &Address, route: &Route) {
+        self.send(&Datagram::Hello(Hello { step, terms, from: self.own.clone() }), &to.token, route);
     }
 }
 
 impl<D: Device> RdmaLink<D> {
+    /// Those worth trying when the one in use has failed.
+    pub(super) fn routes_to(&self, address: &Address) -> Vec<Route> {
+        let all = self
+            .site
+            .listing_of(address)
+            .map_or(Vec::new(), |listing| candidates(self.site.device.ports(), &listing.ports));
+        let is_likely =
+            |&&(class, route): &&(u8, Route)| class == all[0].0 || self.paths.has_answered_since(route, Duration::ZERO);
+        all.iter().filter(is_likely).map(|&(_, route)| route).take(MOST_ROUTES).collect()
+    }
+
     #[cold]
     pub(super) fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
-        if self.calls.contains_key(&peer) {
-            return Ok(());
-        }
         let listing =
-            Listing::decode(&address.listing).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
+            self.site.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
         let route =
             self.paths.best(&candidates(self.site.device.ports(), &listing.ports)).ok_or(Status::Unreachable)?;
-        if self.site.own.id < address.id {
-            return self.request(peer, address, route, listing.lines);
+        if self.is_full(route) {
+            self.open_exchange(peer, address, route, None);
+            return Ok(());
         }
-        let terms = Terms { mtu: 1, lines: vec![(0, 0); self.site.config.queues.len() + 1], ..Terms::default() };
-        let datagram = self.site.say(Step::Invite, terms, address, &route);
-        self.note_call(peer, route, datagram);
+        self.create(peer, address, route).session.is_wanted = true;
+        if self.site.own.id < address.id {
+            return self.attempt(peer, route, listing.lines, None);
+        }
+        self.invite(peer);
         Ok(())
     }
 
-    fn note_call(&mut self, peer: PeerIndex, route: Route, datagram: Vec<u8>) {
-        let (last_sent, deadline) = (self.site.now, self.site.now + self.site.config.connect_time);
-        self.calls.insert(peer, Call { route, datagram, last_sent, deadline });
+    /// Whether a new peer on this route must do with datagrams. iWARP has none.
+    fn is_full(&self, route: Route) -> bool {
+        let Site { device, counters, config, .. } = &self.site;
+        counters.connections >= config.most_connections
+            && !device.adapters()[usize::from(route.source(device.ports()).0.adapter)].is_iwarp
     }
 
-    fn create(
-        &mut self,
-        peer: PeerIndex,
-        route: Route,
-        secret: u64,
-        lines: usize,
-    ) -> Result<(&mut Connection, &mut Site<D>)> {
+    fn create(&mut self, peer: PeerIndex, address: &Address, route: Route) -> &mut Connection {
+        let session = Session::new(address.clone(), self.site.now + self.site.config.connect_time);
         self.connections.resize_with(self.connections.len().max(peer + 1), || None);
-        let connection = self.connections[peer].insert(Box::new(Connection::new(&self.site, peer, route, secret)));
         self.site.counters.connections += 1;
-        self.site.counters.connections_made += 1;
-        connection.create_lines(&mut self.site, lines)?;
-        Ok((connection, &mut self.site))
+        self.site.calls.insert(peer);
+        self.connections[peer].insert(Box::new(Connection::new(&self.site, peer, route, session)))
     }
 
-    fn request(&mut self, peer: PeerIndex, address: &Address, route: Route, lines: usize) -> Result<()> {
-        let secret = digest(self.site.own.token.iter().chain(&address.token).map(|&byte| byte.into()));
-        let (connection, site) = self.create(peer, route, secret, lines)?;
-        let datagram = site.say(Step::Request, connection.terms.clone(), address, &route);
-        self.note_call(peer, route, datagram);
-        Ok(())
+    pub(super) fn invite(&mut self, peer: PeerIndex) {
+        let Some(connection) = self.connection(peer) else { return };
+        let Session { address, epoch, has_opened, heard_on, .. } = &connection.session;
+        let mut routes = vec![connection.route];
+        if *epoch > 0 || self.site.now >= connection.since + PREFERENCE {
+            routes = self.routes_to(address);
+            let learnt: Vec<_> =
+                heard_on.iter().chain([&connection.route]).filter(|route| !routes.contains(route)).collect();
+            routes.extend(learnt);
+        }
+        let lines = vec![(0, 0); self.site.config.queues.len() + 1];
+        let terms = Terms { epoch: *epoch, resumes: *has_opened, mtu: 1, lines, ..Terms::default() };
+        let (connection, site) = self.with(peer).expect("it was there");
+        routes.iter().for_each(|route| site.say(Step::Invite, terms.clone(), &connection.session.address, route));
+        connection.last_said = site.now;
     }
 
-    fn accept(&mut self, peer: PeerIndex, hello: &Hello, route: Route) -> Result<()> {
-        let (connection, site) = self.create(peer, route, hello.terms.secret, hello.terms.lines.len())?;
-        connection.join(site, &hello.terms, false)?;
-        connection.stage = Stage::Called;
-        site.say(Step::Accept, connection.terms.clone(), &hello.from, &route);
-        self.note_call(peer, route, Vec::new());
+    /// Makes the queues of a connection that is seeking, and sends our request, or accepts theirs.
+    fn attempt(&mut self, peer: PeerIndex, route: Route, lines: usize, request: Option<&Terms>) -> Result<()> {
+        self.renew(peer, route);
+        let (connection, site) = self.with(peer).expect("it was renewed");
+        connection.session.epoch = request.map_or(connection.session.epoch + 1, |theirs| theirs.epoch);
+        let Session { epoch, has_opened, .. } = connection.session;
+        (connection.terms.epoch, connection.terms.resumes, connection.terms.received) =
+            (epoch, has_opened, connection.received);
+        connection.enter(if request.is_some() { Stage::Called } else { Stage::Calling }, site.now);
+        site.counters.connections_made += 1;
+        connection.create_lines(site, lines)?;
+        match request.map(|theirs| connection.join(site, theirs, false)) {
+            Some(Err(error)) => site.fail(peer, error),
+            outcome => connection.state_terms(site, if outcome.is_some() { Step::Accept } else { Step::Request }),
+        }
         Ok(())
     }
 
     /// See `Link::answer`.
     pub(super) fn take_hello(&mut self, peer: PeerIndex, is_welcome: bool) {
         let Some((hello, route)) = self.hellos.pop_front() else { return };
-        let (is_lower, site) = (self.site.own.id < hello.from.id, &mut self.site);
-        let connection = self.connections.get_mut(peer).and_then(|slot| slot.as_deref_mut());
-        let stage = connection.as_ref().map(|connection| connection.stage);
-        let outcome = match (hello.step, connection) {
-            (Step::Invite | Step::Request, None) if self.left_at.is_some() || !is_welcome => {
-                site.say(if is_welcome { Step::Gone } else { Step::Refuse }, Terms::default(), &hello.from, &route);
-                return self.calls.remove(&peer).map_or((), drop);
-            }
-            (Step::Invite, None) if is_lower => self.request(peer, &hello.from, route, hello.terms.lines.len()),
-            (Step::Request, None) if !is_lower => self.accept(peer, &hello, route),
-            (Step::Request, Some(connection)) if stage == Some(Stage::Called) => {
-                site.say(Step::Accept, connection.terms.clone(), &hello.from, &route);
-                Ok(())
-            }
-            (Step::Accept, Some(connection)) if stage == Some(Stage::Calling) => {
-                self.calls.entry(peer).and_modify(|call| call.datagram.clear());
-                connection.join(site, &hello.terms, true).map(|pending| connection.await_joins(site, pending))
-            }
-            (Step::Refuse | Step::Gone, _)
-                if matches!(stage, None | Some(Stage::Calling)) && self.calls.contains_key(&peer) =>
+        let stage = self.connection(peer).map(|connection| connection.stage);
+        let is_over = matches!(stage, Some(Stage::Parted | Stage::Halted));
+        let is_stranger = stage.is_none() && self.exchange(peer).is_none();
+        let outcome = match hello.step {
+            Step::Refuse | Step::Gone => return self.take_refusal(peer, hello.step),
+            Step::Invite | Step::Request | Step::Post
+                if is_over || !is_welcome || (is_stranger && (self.left_at.is_some() || hello.terms.resumes)) =>
             {
-                let refusal = Status::PeerLost.because("it refused to connect; its own messages say why");
-                return self.halt(
-                    peer,
-                    Some(if hello.step == Step::Gone { Notice::Closed(peer) } else { Notice::Failed(peer, refusal) }),
-                );
+                let step = if self.left_at.is_some() { Step::Gone } else { Step::Refuse };
+                return self.site.say(step, Terms::default(), &hello.from, &route);
             }
-            _ => Ok(()),
+            Step::Post => return self.take_post(peer, &hello, route),
+            Step::Invite | Step::Request if is_stranger && self.is_full(route) => {
+                return self.open_exchange(peer, &hello.from, route, None);
+            }
+            Step::Invite | Step::Request if is_stranger => {
+                self.create(peer, &hello.from, route);
+                self.has_peers = true;
+                self.take_call(peer, &hello, route)
+            }
+            _ => self.take_call(peer, &hello, route),
         };
-        match outcome {
-            Ok(()) => self.has_peers |= self.calls.contains_key(&peer),
-            Err(error) => {
-                self.site.say(Step::Refuse, Terms::default(), &hello.from, &route);
-                self.halt(peer, Some(Notice::Failed(peer, error)));
+        if let Err(error) = outcome {
+            self.site.say(Step::Refuse, Terms::default(), &hello.from, &route);
+            self.halt(peer, Some(Notice::Failed(peer, error)));
+        }
+    }
+
+    fn take_refusal(&mut self, peer: PeerIndex, step: Step) {
+        let is_open =
+            self.connection(peer).is_some_and(|connection| matches!(connection.stage, Stage::Open | Stage::Parted));
+        let refusal = Status::PeerLost
+            .because("it refused to connect, or has given up on this process; its own messages say why");
+        if !is_open {
+            let is_expected = step == Step::Gone || self.left_at.is_some();
+            self.halt(peer, Some(if is_expected { Notice::Closed(peer) } else { Notice::Failed(peer, refusal) }));
+        }
+    }
+
+    fn take_call(&mut self, peer: PeerIndex, hello @ Hello { step, terms, from }: &Hello, route: Route) -> Result<()> {
+        let Some((connection, site)) = self.with(peer) else { return Ok(()) };
+        let (is_lower, session) = (site.own.id < from.id, &mut connection.session);
+        if *step == Step::Invite && !session.heard_on.contains(&route) && session.heard_on.len() < MOST_ROUTES {
+            session.heard_on.push(route);
+        }
+        let (is_current, is_newer) = (terms.epoch == session.epoch, terms.epoch > session.epoch);
+        let is_shunned = session.shunned.contains(&route.port) && site.now < connection.since + PREFERENCE;
+        match (step, connection.stage) {
+            (_, Stage::Broken | Stage::Halted | Stage::Parted) => {}
+            (Step::Invite, Stage::Seeking) if is_lower && !is_shunned => {
+                self.attempt(peer, route, terms.lines.len(), None)?
             }
+            (Step::Invite, Stage::Seeking) => {}
+            (Step::Request, Stage::Seeking) if !is_lower && is_newer => {
+                self.attempt(peer, route, terms.lines.len(), Some(terms))?
+            }
+            (Step::Request, Stage::Called) if is_current => connection.state_terms(site, Step::Accept),
+            (Step::Invite | Step::Request, _) if is_newer || (is_current && *step == Step::Invite) => {
+                self.interrupt(peer, Status::PeerLost.because("the peer found the connection broken"));
+            }
+            (Step::Accept, Stage::Calling) if is_current => match connection.join(site, terms, true) {
+                Ok(pending) => connection.await_joins(site, pending),
+                Err(error) => {
+                    connection.stage = Stage::Joining(usize::MAX);
+                    site.fail(peer, error);
+                }
+            },
+            (Step::Offer, Stage::Open) if is_current => {
+                connection
+                    .take_offer(site, hello, route)
+                    .unwrap_or_else(|error| log::warn!("no further rail: {error}"));
+            }
+            (Step::Agree, Stage::Open) if is_current => {
+                connection.take_agreement(site, terms);
+                self.widen_all();
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
+        let site = &mut self.site;
+        match Datagram::decode(bytes, &site.own.token, port, site.device.ports()) {
+            Some((Datagram::Probe(token), route)) => _ = site.send(&Datagram::Answer, &token, &route),
+            Some((Datagram::Answer, route)) => self.paths.note_working(route, site.now),
+            Some((Datagram::Hello(hello), route)) => {
+                site.notices.push_back(Notice::Caller(Box::new(hello.from.clone())));
+                self.hellos.push_back((hello, route));
+            }
+            Some((Datagram::Segment(segment), route)) => self.take_segment(segment, route),
+            None => log::debug!("dropped a datagram that is not from this job, or not for this port"),
         }
     }
 
     pub(super) fn take_event(&mut self, event: Event) {
         let site = &mut self.site;
-        match event {
-            Event::Datagram { port, bytes } => {
-                match Datagram::decode(&bytes, &site.own.token, port, site.device.ports()) {
-                    Some((Datagram::Probe(token), route)) => {
-                        site.device
-                            .send_datagram(&route, &Datagram::Answer.encode(&token, &route, site.device.ports()));
-                    }
-                    Some((Datagram::Answer, route)) => self.paths.note_working(route),
-                    Some((Datagram::Hello(hello), route)) => {
-                        site.notices.push_back(Notice::Caller(Box::new(hello.from.clone())));
-                        self.hellos.push_back((hello, route));
-                    }
-                    None => log::debug!("dropped a datagram that is not from this job, or not for this port"),
-                }
-            }
-            Event::Joined { adapter, number } => {
-                if let Some(connection) =
-                    site.owners.get(&(adapter, number)).and_then(|&peer| self.connections[peer].as_mut())
-                    && let Stage::Joining(pending) = connection.stage
-                {
-                    connection.await_joins(site, pending - 1);
-                }
-            }
-            Event::QpFailed { adapter, number, cause } => {
-                if let Some(&peer) = site.owners.get(&(adapter, number)) {
-                    site.fail(peer, cause);
-                }
-            }
+        let (qp, outcome) = match event {
+            Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
+            Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
             Event::AdapterFailed { adapter, cause } => {
                 let affected = self.connections.iter().flatten().filter(|each| each.adapter == adapter);
-                affected.for_each(|each| site.fail(each.peer, cause.clone()));
+                return affected.for_each(|each| site.fail(each.peer, cause.clone()));
             }
+            Event::Joined { adapter, number } => ((adapter, number), Ok(())),
+            Event::QpFailed { adapter, number, cause } => ((adapter, number), Err(cause)),
+        };
+        let owner = site.owners.get(&qp).and_then(|&peer| self.connections[peer].as_mut());
+        let Some(connection) = owner.filter(|connection| !connection.is_halted()) else { return };
+        match (connection.end_offer(site, qp, outcome.is_ok()), outcome, connection.stage) {
+            (false, Ok(()), Stage::Joining(pending)) => connection.await_joins(site, pending - 1),
+            (false, Err(cause), _) => site.fail(connection.peer, cause),
+            _ => {}
         }
     }
 
+    /// Moves on each connection that is not open.
     pub(super) fn repeat_calls(&mut self) {
-        let site = &mut self.site;
-        self.calls.retain(|&peer, call| {
-            let stage = self.connections.get(peer).and_then(|slot| Some(slot.as_ref()?.stage));
-            if let Some(Stage::Open | Stage::Parted(_)) = stage {
-                self.paths.note_working(call.route);
-                return false;
-            } else if site.now >= call.deadline {
-                let cause = format!(
-                    "it did not connect within {} ms (see connect_timeout_ms); it has ended or is stopped, or the \
-                     network drops connections",
-                    site.config.connect_time.as_millis()
-                );
-                site.fail(peer, Status::PeerLost.because(cause));
-            } else if site.now >= call.last_sent + REPEAT && !call.datagram.is_empty() {
-                call.last_sent = site.now;
-                site.device.send_datagram(&call.route, &call.datagram);
+        for peer in self.site.calls.clone() {
+            let (connection, site) = self.with(peer).expect("a call has its connection");
+            let (now, stage) = (site.now, connection.stage);
+            let attempt_ends = connection.since + ATTEMPT_TIME * (1 + connection.session.shunned.len().min(4) as u32);
+            match stage {
+                _ if connection.session.deadline.is_some_and(|deadline| now >= deadline) => self.give_up_calling(peer),
+                Stage::Broken if connection.may_be_renewed(site) => self.seek_again(peer),
+                Stage::Calling | Stage::Joining(_) | Stage::Called if now >= attempt_ends => {
+                    self.interrupt(peer, Status::PeerLost.because("an attempt to connect got no answer"));
+                }
+                _ if now < connection.last_said + REPEAT => {}
+                Stage::Seeking | Stage::Broken => self.invite(peer),
+                Stage::Calling => connection.state_terms(site, Step::Request),
+                _ => {}
             }
-            true
-        });
-    }
-
-    pub(super) fn route_to(&self, peer: PeerIndex) -> Option<Route> {
-        self.connection(peer).map(|connection| connection.route).or(self.calls.get(&peer).map(|call| call.route))
+        }
     }
 }
 
 impl Connection {
+    fn state_terms(&mut self, site: &mut Site<impl Device>, step: Step) {
+        site.say(step, self.terms.clone(), &self.session.address, &self.route);
+        self.last_said = site.now;
+    }
+
     fn await_joins(&mut self, site: &mut Site<impl Device>, pending: usize) {
         self.stage = Stage::Joining(pending);
         if pending == 0 {

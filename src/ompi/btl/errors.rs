@@ -3,7 +3,7 @@
 use super::{Btl, Role};
 use crate::base::error::{Error, Status, tell_user};
 use crate::ompi::layout::*;
-use crate::transport::{Endpoint};
+use crate::transport::Endpoint;
 use parking_lot::Mutex;
 use std::ffi::{CString, c_int};
 

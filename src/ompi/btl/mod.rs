@@ -14,9 +14,9 @@ mod send;
 use super::host::Host;
 use super::layout::{HostEndpoint, Module};
 use crate::base::error::Result;
+use crate::engine::Engine;
 use crate::ffi::shared::Member;
-use crate::engine::{Engine};
-use crate::transport::{Endpoint};
+use crate::transport::Endpoint;
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
 

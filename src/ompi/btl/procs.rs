@@ -3,11 +3,11 @@
 use super::{Btl, Role};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::warning::warn_once_on_this_host;
+use crate::engine::Engine;
 use crate::link::address::Address;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
-use crate::engine::{Engine};
-use crate::transport::{Endpoint};
 use crate::ompi::parameters::Family;
+use crate::transport::Endpoint;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
@@ -44,11 +44,18 @@ impl Btl {
         if name == self.host.own_name() {
             // btl/self copies a self-send only once.
             return (role == Role::OneSided).then(|| engine.add_peer(&engine.address));
-        } else if name.job == self.host.own_name().job && !on_this_node && !(self.looks_abroad && role == Role::OneSided) {
+        } else if name.job == self.host.own_name().job
+            && !on_this_node
+            && !(self.looks_abroad && role == Role::OneSided)
+        {
             // Looking its address up could cost a round trip to its host.
             return if self.looks_abroad { None } else { elsewhere() };
         }
-        let bytes = self.host.modex.look_up(Family::Btl, name).ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
+        let bytes = self
+            .host
+            .modex
+            .look_up(Family::Btl, name)
+            .ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
         let address = match bytes.and_then(|bytes| Address::decode(&bytes)) {
             Ok(address) => address,
             Err(error) => return Some(Err(error)),

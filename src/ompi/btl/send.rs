@@ -145,7 +145,10 @@ pub unsafe extern "C" fn sendi(
     unsafe {
         if header_size + payload_size <= LARGEST_QUICK_FRAGMENT && (payload_size == 0 || is_flat(convertor)) {
             let parts = [Span::new(header, header_size), flat_payload(convertor, payload_size)];
-            if Btl::get().member.attempt(#[inline(always)] |engine| engine.send_quickly(endpoint.peer(), FIRST_TAG + u16::from(tag), parts)) {
+            if Btl::get().member.attempt(
+                #[inline(always)]
+                |engine| engine.send_quickly(endpoint.peer(), FIRST_TAG + u16::from(tag), parts),
+            ) {
                 advance(convertor, payload_size);
                 return SUCCESS;
             }

@@ -149,9 +149,18 @@ pub struct MtlModule {
 }
 
 /// Each takes the buffer, the count, the datatype, the peer and the tag first.
-type Receive<Last> = unsafe extern "C" fn(*mut u8, usize, *const Datatype, c_int, c_int, *mut Communicator, Last) -> c_int;
-type Isend =
-    unsafe extern "C" fn(*mut u8, usize, *const Datatype, c_int, c_int, c_int, *mut Communicator, *mut *mut Request) -> c_int;
+type Receive<Last> =
+    unsafe extern "C" fn(*mut u8, usize, *const Datatype, c_int, c_int, *mut Communicator, Last) -> c_int;
+type Isend = unsafe extern "C" fn(
+    *mut u8,
+    usize,
+    *const Datatype,
+    c_int,
+    c_int,
+    c_int,
+    *mut Communicator,
+    *mut *mut Request,
+) -> c_int;
 
 /// A run of entries in `mca_pml`, through which the MPI calls reach the PML.
 #[repr(C)]

@@ -115,7 +115,14 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
 
 #[test]
 fn the_mtls_table_matches_the_headers() {
-    let headers = ["ompi_config", "ompi/mca/mtl/mtl", "ompi/mca/pml/pml", "ompi/communicator/communicator", "ompi/message/message", "opal/datatype/opal_convertor"];
+    let headers = [
+        "ompi_config",
+        "ompi/mca/mtl/mtl",
+        "ompi/mca/pml/pml",
+        "ompi/communicator/communicator",
+        "ompi/message/message",
+        "opal/datatype/opal_convertor",
+    ];
     let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat();
     assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_mtl()), "");
 }

@@ -15,7 +15,16 @@ struct Persistent {
     keeper: *mut Request,
 }
 
-pub unsafe extern "C" fn isend_init(buffer: *mut u8, count: usize, datatype: *const Datatype, rank: c_int, tag: c_int, mode: c_int, communicator: *mut Communicator, request: *mut *mut Request) -> c_int {
+pub unsafe extern "C" fn isend_init(
+    buffer: *mut u8,
+    count: usize,
+    datatype: *const Datatype,
+    rank: c_int,
+    tag: c_int,
+    mode: c_int,
+    communicator: *mut Communicator,
+    request: *mut *mut Request,
+) -> c_int {
     // SAFETY: called through the patched table, with valid arguments.
     unsafe {
         let code = (original().isend_init)(buffer, count, datatype, rank, tag, mode, communicator, request);
@@ -33,9 +42,19 @@ unsafe extern "C" fn start(count: usize, requests: *mut *mut Request) -> c_int {
     for at in 0..count {
         // SAFETY: called with requests that all have this function. A buffered send is complete once it has started.
         unsafe {
-            let Persistent { base, arguments: (buffer, count, datatype, rank, tag), .. } = &mut *(*requests.add(at)).cast();
+            let Persistent { base, arguments: (buffer, count, datatype, rank, tag), .. } =
+                &mut *(*requests.add(at)).cast();
             let mut single = std::ptr::null_mut();
-            let code = (original().isend)(*buffer, *count, *datatype, *rank, *tag, MODE_BUFFERED, base.communicator, &mut single);
+            let code = (original().isend)(
+                *buffer,
+                *count,
+                *datatype,
+                *rank,
+                *tag,
+                MODE_BUFFERED,
+                base.communicator,
+                &mut single,
+            );
             if code != SUCCESS {
                 return code;
             }

@@ -70,7 +70,10 @@ impl Communicators {
     }
 
     pub fn delete_peers(&self, engine: &Engine, is_meant: impl Fn(&ProcName) -> bool) -> Result<()> {
-        self.peers.lock().extract_if(|name, _| is_meant(name)).try_for_each(|(_, peer)| engine.enter().delete_peer(peer))
+        self.peers
+            .lock()
+            .extract_if(|name, _| is_meant(name))
+            .try_for_each(|(_, peer)| engine.enter().delete_peer(peer))
     }
 }
 
@@ -90,7 +93,12 @@ impl Mtl {
     /// # Safety
     /// The communicator must be alive, and the rank one of its remote group.
     #[inline(always)]
-    pub(super) unsafe fn endpoint(&self, engine: &Engine, communicator: *mut Communicator, rank: c_int) -> Result<Endpoint> {
+    pub(super) unsafe fn endpoint(
+        &self,
+        engine: &Engine,
+        communicator: *mut Communicator,
+        rank: c_int,
+    ) -> Result<Endpoint> {
         // SAFETY: the caller's promise.
         unsafe {
             let entry = self.communicators.entry(self.library.identity(communicator).context, rank);
@@ -162,7 +170,8 @@ pub unsafe extern "C" fn add_comm(_: *mut MtlModule, communicator: *mut Communic
     unsafe {
         let mtl = Mtl::get();
         mtl.run(|engine| {
-            let (Identity { context, rank }, remote) = (mtl.library.identity(communicator), mtl.remote_group(communicator)?);
+            let (Identity { context, rank }, remote) =
+                (mtl.library.identity(communicator), mtl.remote_group(communicator)?);
             let local = *communicator.cast::<*const Group>().add(mtl.communicators.remote_group_offset.wait() - 1);
             let is_as_expected = context as usize <= LARGEST_CONTEXT
                 && rank == (*local).own_rank
@@ -201,7 +210,8 @@ pub unsafe extern "C" fn del_procs(_: *mut MtlModule, count: usize, procs: *cons
     // SAFETY: called through the module, with `count` processes.
     unsafe {
         let Some(mtl) = super::MTL.load(Relaxed).as_ref() else { return SUCCESS };
-        let names: std::collections::HashSet<_> = (0..count).map(|at| name_of((*procs.add(at)).expose_provenance())).collect();
+        let names: std::collections::HashSet<_> =
+            (0..count).map(|at| name_of((*procs.add(at)).expose_provenance())).collect();
         mtl.run(|engine| mtl.communicators.delete_peers(engine, |name| names.contains(name)).map(|()| SUCCESS))
     }
 }

@@ -52,23 +52,23 @@ unsafe extern "C" fn init(_progress_threads: bool, thread_multiple: bool) -> *mu
 
 /// pml/cm keeps the pointer that query gives.
 static mut MODULE: MtlModule = MtlModule {
-        largest_context: LARGEST_CONTEXT as c_int,
-        largest_tag: c_int::MAX,
-        request_size: messages::PRIVATE_BYTES,
-        // Without the flag for extended context ids, Open MPI refuses MPI_Comm_create_from_group as unsupported.
-        flags: 0,
-        add_procs: add_procs as Entry,
-        del_procs: communicators::del_procs as Entry,
-        finalize: finalize as Entry,
-        send: messages::send as Entry,
-        isend: messages::isend as Entry,
-        irecv: messages::irecv as Entry,
-        iprobe: messages::iprobe as Entry,
-        imrecv: messages::imrecv as Entry,
-        improbe: messages::improbe as Entry,
-        cancel: messages::cancel as Entry,
-        add_comm: communicators::add_comm as Entry,
-        del_comm: communicators::del_comm as Entry,
+    largest_context: LARGEST_CONTEXT as c_int,
+    largest_tag: c_int::MAX,
+    request_size: messages::PRIVATE_BYTES,
+    // Without the flag for extended context ids, Open MPI refuses MPI_Comm_create_from_group as unsupported.
+    flags: 0,
+    add_procs: add_procs as Entry,
+    del_procs: communicators::del_procs as Entry,
+    finalize: finalize as Entry,
+    send: messages::send as Entry,
+    isend: messages::isend as Entry,
+    irecv: messages::irecv as Entry,
+    iprobe: messages::iprobe as Entry,
+    imrecv: messages::imrecv as Entry,
+    improbe: messages::improbe as Entry,
+    cancel: messages::cancel as Entry,
+    add_comm: communicators::add_comm as Entry,
+    del_comm: communicators::del_comm as Entry,
 };
 
 /// The first call shows that pml/cm has won. Peers are added at their first send, as most are never listed here.
@@ -81,7 +81,8 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const 
         }
         mtl.run(|engine| {
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
-                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.knows(peer)) {
+                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.knows(peer))
+                {
                     Mtl::get().fail(error);
                 }
             };

@@ -43,7 +43,8 @@ impl Data {
 
     fn room_for(len: usize) -> Result<Self> {
         let mut copy = Vec::new();
-        copy.try_reserve_exact(len).map_err(|_| Status::NoMemory.because(format!("no memory to pack {len} bytes in")))?;
+        copy.try_reserve_exact(len)
+            .map_err(|_| Status::NoMemory.because(format!("no memory to pack {len} bytes in")))?;
         // SAFETY: the room lasts as long as the vector.
         Ok(Self { span: unsafe { Span::new(copy.as_mut_ptr(), len) }, copy })
     }
@@ -60,7 +61,10 @@ impl Data {
             }
             let data = Self::to_receive(convertor)?;
             if data.copy.capacity() > 0 {
-                assert!(pack(library.host, convertor, data.span) == data.span.len(), "Open MPI packed a part of a message");
+                assert!(
+                    pack(library.host, convertor, data.span) == data.span.len(),
+                    "Open MPI packed a part of a message"
+                );
             }
             Ok(data)
         }

@@ -56,9 +56,7 @@ fn obstacle(mtl: &Mtl) -> Option<&'static str> {
     let limits = unsafe { mtl.library.pml.add(PML_LIMITS_OFFSET).cast::<[c_int; 2]>().read() };
     if limits != [LARGEST_CONTEXT as c_int, c_int::MAX] {
         Some("the PML's table has an unknown layout")
-    } else if is_monitored(mtl)
-        || text_of(host, c"vprotocol").is_some_and(|name| !name.is_empty())
-    {
+    } else if is_monitored(mtl) || text_of(host, c"vprotocol").is_some_and(|name| !name.is_empty()) {
         Some("monitoring or a vprotocol is on")
     } else {
         is_on(c"ompi_ftmpi_enabled").then_some("fault tolerance is on")
@@ -83,7 +81,11 @@ pub unsafe fn apply(mtl: &Mtl, engine: &Engine) {
         .or((!engine.settings.is_on(Key::Direct)).then_some("direct is off"))
         .or(may_meet_device_memory(series).then_some("buffers may be on a GPU"));
     if mtl.member.verbose >= 1 && mtl.library.host.own_name().rank == 0 {
-        tell_user(obstacle.map_or("the MTL is entered directly".into(), |why| format!("the MTL is entered through pml/cm: {why}")));
+        tell_user(
+            obstacle.map_or("the MTL is entered directly".into(), |why| {
+                format!("the MTL is entered through pml/cm: {why}")
+            }),
+        );
     }
     if table_obstacle.is_none() {
         // SAFETY: the caller's promise, and the table has the known layout.
@@ -110,21 +112,40 @@ pub unsafe fn undo(mtl: &Mtl) {
 /// The arguments must be those of a valid send.
 // Each caller gets a closure type of its own, or the panic guard around it would not be inlined.
 #[inline(always)]
-unsafe fn send_tiny<const BLOCKS: bool>(mtl: &Mtl, communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> bool {
+unsafe fn send_tiny<const BLOCKS: bool>(
+    mtl: &Mtl,
+    communicator: *mut Communicator,
+    rank: c_int,
+    tag: c_int,
+    data: Span,
+) -> bool {
     // SAFETY: the caller's promise.
     let own = unsafe { mtl.library.identity(communicator) };
     // SAFETY: as above.
     let to = unsafe { mtl.communicators.known_endpoint(own.context, rank) };
-    mtl.member.attempt(#[inline(always)] |engine| engine.send_tiny(to, tag_of(own.context, own.rank, tag), data))
+    mtl.member.attempt(
+        #[inline(always)]
+        |engine| engine.send_tiny(to, tag_of(own.context, own.rank, tag), data),
+    )
 }
 
-unsafe extern "C" fn send(buffer: *mut u8, count: usize, datatype: *const Datatype, rank: c_int, tag: c_int, mode: c_int, communicator: *mut Communicator) -> c_int {
+unsafe extern "C" fn send(
+    buffer: *mut u8,
+    count: usize,
+    datatype: *const Datatype,
+    rank: c_int,
+    tag: c_int,
+    mode: c_int,
+    communicator: *mut Communicator,
+) -> c_int {
     #[inline(never)]
     unsafe fn in_general(communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> c_int {
         // SAFETY: as below.
         unsafe {
             let mtl = Mtl::get();
-            mtl.run(|engine| mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?))
+            mtl.run(|engine| {
+                mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?)
+            })
         }
     }
     // SAFETY: called through the patched table, with valid arguments.
@@ -137,7 +158,16 @@ unsafe extern "C" fn send(buffer: *mut u8, count: usize, datatype: *const Dataty
     }
 }
 
-unsafe extern "C" fn isend(buffer: *mut u8, count: usize, datatype: *const Datatype, rank: c_int, tag: c_int, mode: c_int, communicator: *mut Communicator, request: *mut *mut Request) -> c_int {
+unsafe extern "C" fn isend(
+    buffer: *mut u8,
+    count: usize,
+    datatype: *const Datatype,
+    rank: c_int,
+    tag: c_int,
+    mode: c_int,
+    communicator: *mut Communicator,
+    request: *mut *mut Request,
+) -> c_int {
     /// Returns NULL if it is left to pml/cm.
     #[inline(never)]
     unsafe fn in_general(communicator: *mut Communicator, rank: c_int, tag: c_int, data: Span) -> *mut Request {
@@ -171,28 +201,47 @@ unsafe extern "C" fn isend(buffer: *mut u8, count: usize, datatype: *const Datat
     }
 }
 
-unsafe extern "C" fn recv(buffer: *mut u8, count: usize, datatype: *const Datatype, source: c_int, tag: c_int, communicator: *mut Communicator, status: *mut MpiStatus) -> c_int {
+unsafe extern "C" fn recv(
+    buffer: *mut u8,
+    count: usize,
+    datatype: *const Datatype,
+    source: c_int,
+    tag: c_int,
+    communicator: *mut Communicator,
+    status: *mut MpiStatus,
+) -> c_int {
     // SAFETY: called through the patched table, with valid arguments.
     unsafe {
         let through_cm = || (original().recv)(buffer, count, datatype, source, tag, communicator, status);
         let Some(room) = flat(buffer, count, datatype) else { return through_cm() };
         let mtl = Mtl::get();
         let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
-        mtl.run(#[inline(always)] |engine| {
-            let report = match engine.receive_soon(&pattern, room, POLLS_PER_TURN) {
-                Some(report) => report,
-                // There, all but one of the waiting threads sleep.
-                None if mtl.has_threads => return Ok(through_cm()),
-                None => mtl.receive_and_wait(engine, pattern, room)?,
-            };
-            let found = status_of(&report);
-            copy_status(status, found);
-            Ok(found.error)
-        })
+        mtl.run(
+            #[inline(always)]
+            |engine| {
+                let report = match engine.receive_soon(&pattern, room, POLLS_PER_TURN) {
+                    Some(report) => report,
+                    // There, all but one of the waiting threads sleep.
+                    None if mtl.has_threads => return Ok(through_cm()),
+                    None => mtl.receive_and_wait(engine, pattern, room)?,
+                };
+                let found = status_of(&report);
+                copy_status(status, found);
+                Ok(found.error)
+            },
+        )
     }
 }
 
-unsafe extern "C" fn irecv(buffer: *mut u8, count: usize, datatype: *const Datatype, source: c_int, tag: c_int, communicator: *mut Communicator, request: *mut *mut Request) -> c_int {
+unsafe extern "C" fn irecv(
+    buffer: *mut u8,
+    count: usize,
+    datatype: *const Datatype,
+    source: c_int,
+    tag: c_int,
+    communicator: *mut Communicator,
+    request: *mut *mut Request,
+) -> c_int {
     // SAFETY: called through the patched table, with valid arguments, and only where calls never overlap.
     unsafe {
         let Some(room) = flat(buffer, count, datatype).filter(|_| tag >= ANY) else {
@@ -200,11 +249,21 @@ unsafe extern "C" fn irecv(buffer: *mut u8, count: usize, datatype: *const Datat
         };
         let mtl = Mtl::get();
         let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
-        mtl.run(#[inline(always)] |engine| {
-            *request = mtl.start_own::<true>(communicator, #[inline(always)] |owner| {
-                engine.with_tagged(#[inline(always)] |tagged, transport| tagged.receive(transport, pattern, room, owner))
-            })?;
-            Ok(SUCCESS)
-        })
+        mtl.run(
+            #[inline(always)]
+            |engine| {
+                *request = mtl.start_own::<true>(
+                    communicator,
+                    #[inline(always)]
+                    |owner| {
+                        engine.with_tagged(
+                            #[inline(always)]
+                            |tagged, transport| tagged.receive(transport, pattern, room, owner),
+                        )
+                    },
+                )?;
+                Ok(SUCCESS)
+            },
+        )
     }
 }

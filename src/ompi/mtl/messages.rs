@@ -26,7 +26,13 @@ impl Mtl {
     /// # Safety
     /// The communicator must be alive, and `rank` one of its remote group.
     #[inline(always)]
-    pub(super) unsafe fn message(&self, engine: &Engine, communicator: *mut Communicator, (rank, tag, mode): (c_int, c_int, c_int), data: Span) -> Result<Message> {
+    pub(super) unsafe fn message(
+        &self,
+        engine: &Engine,
+        communicator: *mut Communicator,
+        (rank, tag, mode): (c_int, c_int, c_int),
+        data: Span,
+    ) -> Result<Message> {
         // SAFETY: the caller's promise.
         let (own, to) = unsafe { (self.library.identity(communicator), self.endpoint(engine, communicator, rank)?) };
         let (tag, is_synchronous) = (tag_of(own.context, own.rank, tag), mode == MODE_SYNCHRONOUS);
@@ -42,7 +48,13 @@ impl Mtl {
     /// # Safety
     /// `request` must be pml/cm's, with room for our bytes, and `data` must be for that convertor.
     #[inline(always)]
-    unsafe fn start(&self, request: *mut MtlRequest, convertor: *mut Convertor, data: Data, begin: impl FnOnce(Span, Owner) -> Result<Started>) -> Result<c_int> {
+    unsafe fn start(
+        &self,
+        request: *mut MtlRequest,
+        convertor: *mut Convertor,
+        data: Data,
+        begin: impl FnOnce(Span, Owner) -> Result<Started>,
+    ) -> Result<c_int> {
         let (pending, span) = (request.cast::<Pending>(), data.span);
         // SAFETY: the caller's promise. The request lasts until it has completed, and until this call has returned.
         unsafe {
@@ -60,7 +72,14 @@ impl Mtl {
     ///
     /// # Safety
     /// The communicator must be alive.
-    unsafe fn probe(&self, engine: &Engine, communicator: *mut Communicator, source: c_int, tag: c_int, claims: bool) -> Option<(MpiStatus, Id)> {
+    unsafe fn probe(
+        &self,
+        engine: &Engine,
+        communicator: *mut Communicator,
+        source: c_int,
+        tag: c_int,
+        claims: bool,
+    ) -> Option<(MpiStatus, Id)> {
         // SAFETY: the caller's promise.
         let pattern = pattern_of(unsafe { self.library.identity(communicator) }.context, source, tag);
         let look = || engine.enter().tagged.probe(&pattern, claims);
@@ -78,7 +97,8 @@ impl Mtl {
 pub unsafe fn complete(pending: *mut Pending, report: &Report) {
     // SAFETY: the caller's promise.
     unsafe {
-        let (data, convertor, request) = ((&raw const (*pending).data).read(), (*pending).convertor, (*pending).base.request);
+        let (data, convertor, request) =
+            ((&raw const (*pending).data).read(), (*pending).convertor, (*pending).base.request);
         if convertor.is_null() {
             drop(data);
             (*request).status.error = error_of(report.status);
@@ -90,7 +110,14 @@ pub unsafe fn complete(pending: *mut Pending, report: &Report) {
     }
 }
 
-pub unsafe extern "C" fn send(_: *mut MtlModule, communicator: *mut Communicator, rank: c_int, tag: c_int, convertor: *mut Convertor, mode: c_int) -> c_int {
+pub unsafe extern "C" fn send(
+    _: *mut MtlModule,
+    communicator: *mut Communicator,
+    rank: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    mode: c_int,
+) -> c_int {
     // SAFETY: called through the module, with the arguments of a valid send.
     unsafe {
         let mtl = Mtl::get();
@@ -101,7 +128,16 @@ pub unsafe extern "C" fn send(_: *mut MtlModule, communicator: *mut Communicator
     }
 }
 
-pub unsafe extern "C" fn isend(_: *mut MtlModule, communicator: *mut Communicator, rank: c_int, tag: c_int, convertor: *mut Convertor, mode: c_int, _blocking: bool, request: *mut MtlRequest) -> c_int {
+pub unsafe extern "C" fn isend(
+    _: *mut MtlModule,
+    communicator: *mut Communicator,
+    rank: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    mode: c_int,
+    _blocking: bool,
+    request: *mut MtlRequest,
+) -> c_int {
     // SAFETY: called through the module, with the arguments of a valid send.
     unsafe {
         let mtl = Mtl::get();
@@ -113,7 +149,14 @@ pub unsafe extern "C" fn isend(_: *mut MtlModule, communicator: *mut Communicato
     }
 }
 
-pub unsafe extern "C" fn irecv(_: *mut MtlModule, communicator: *mut Communicator, source: c_int, tag: c_int, convertor: *mut Convertor, request: *mut MtlRequest) -> c_int {
+pub unsafe extern "C" fn irecv(
+    _: *mut MtlModule,
+    communicator: *mut Communicator,
+    source: c_int,
+    tag: c_int,
+    convertor: *mut Convertor,
+    request: *mut MtlRequest,
+) -> c_int {
     // SAFETY: called through the module, with the arguments of a valid receive.
     unsafe {
         let mtl = Mtl::get();
@@ -126,7 +169,14 @@ pub unsafe extern "C" fn irecv(_: *mut MtlModule, communicator: *mut Communicato
     }
 }
 
-pub unsafe extern "C" fn iprobe(_: *mut MtlModule, communicator: *mut Communicator, source: c_int, tag: c_int, found: *mut c_int, status: *mut MpiStatus) -> c_int {
+pub unsafe extern "C" fn iprobe(
+    _: *mut MtlModule,
+    communicator: *mut Communicator,
+    source: c_int,
+    tag: c_int,
+    found: *mut c_int,
+    status: *mut MpiStatus,
+) -> c_int {
     // SAFETY: called through the module. The status may be NULL.
     unsafe {
         let mtl = Mtl::get();
@@ -138,7 +188,15 @@ pub unsafe extern "C" fn iprobe(_: *mut MtlModule, communicator: *mut Communicat
     }
 }
 
-pub unsafe extern "C" fn improbe(_: *mut MtlModule, communicator: *mut Communicator, source: c_int, tag: c_int, found: *mut c_int, message: *mut *mut MessageHandle, status: *mut MpiStatus) -> c_int {
+pub unsafe extern "C" fn improbe(
+    _: *mut MtlModule,
+    communicator: *mut Communicator,
+    source: c_int,
+    tag: c_int,
+    found: *mut c_int,
+    message: *mut *mut MessageHandle,
+    status: *mut MpiStatus,
+) -> c_int {
     // SAFETY: called through the module. The status may be NULL.
     unsafe {
         let mtl = Mtl::get();
@@ -162,7 +220,12 @@ pub unsafe extern "C" fn improbe(_: *mut MtlModule, communicator: *mut Communica
     }
 }
 
-pub unsafe extern "C" fn imrecv(_: *mut MtlModule, convertor: *mut Convertor, message: *mut *mut MessageHandle, request: *mut MtlRequest) -> c_int {
+pub unsafe extern "C" fn imrecv(
+    _: *mut MtlModule,
+    convertor: *mut Convertor,
+    message: *mut *mut MessageHandle,
+    request: *mut MtlRequest,
+) -> c_int {
     // SAFETY: called through the module, with a handle from `improbe`.
     unsafe {
         let mtl = Mtl::get();
@@ -170,7 +233,8 @@ pub unsafe extern "C" fn imrecv(_: *mut MtlModule, convertor: *mut Convertor, me
         mtl.library.forget_fortran_index(mtl.library.fortran_messages, handle.fortran_index);
         mtl.run(|engine| {
             mtl.start(request, convertor, Data::to_receive(convertor)?, |buffer, owner| {
-                engine.with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(handle.ours), buffer, owner))
+                engine
+                    .with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(handle.ours), buffer, owner))
             })
         })
     }

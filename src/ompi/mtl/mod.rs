@@ -9,8 +9,8 @@ mod library;
 mod messages;
 mod requests;
 
-use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus};
 use super::layout::ERROR;
+use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::span::Span;
 use crate::engine::Engine;
@@ -76,7 +76,10 @@ impl Mtl {
 
     #[inline(never)]
     fn receive_and_wait(&self, engine: &Engine, pattern: Pattern, buffer: Span) -> Result<Report> {
-        self.finish(engine, engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, self.owner(None)))?)
+        self.finish(
+            engine,
+            engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, self.owner(None)))?,
+        )
     }
 
     fn wait_for(&self, engine: &Engine, id: Id) -> Result<Report> {
@@ -161,6 +164,9 @@ fn status_of(&Report { envelope: Envelope { tag: Tag([low, _]), .. }, delivered,
 unsafe fn copy_status(to: *mut MpiStatus, from: MpiStatus) {
     if !to.is_null() {
         // SAFETY: the caller's promise.
-        unsafe { ((*to).source, (*to).tag, (*to).cancelled, (*to).bytes) = (from.source, from.tag, from.cancelled, from.bytes) };
+        unsafe {
+            ((*to).source, (*to).tag, (*to).cancelled, (*to).bytes) =
+                (from.source, from.tag, from.cancelled, from.bytes)
+        };
     }
 }

@@ -61,14 +61,19 @@ impl Mtl {
     /// # Safety
     /// The communicator must be alive, and no other thread in MPI.
     #[inline(always)]
-    pub(super) unsafe fn start_own<const RECEIVES: bool>(&self, communicator: *mut Communicator, begin: impl FnOnce(Owner) -> Result<Started>) -> Result<*mut Request> {
+    pub(super) unsafe fn start_own<const RECEIVES: bool>(
+        &self,
+        communicator: *mut Communicator,
+        begin: impl FnOnce(Owner) -> Result<Started>,
+    ) -> Result<*mut Request> {
         let idle = self.idle_requests.0.get();
         let own = if idle.is_null() { self.new_request() } else { idle };
         // SAFETY: the caller's promise. The request is not recycled before it has ended.
         unsafe {
             self.idle_requests.0.set((*own).next_idle);
             (*communicator).references += 1;
-            ((*own).base.communicator, (*own).base.complete, (*own).has_ended, (*own).is_freed) = (communicator, 0, false, false);
+            ((*own).base.communicator, (*own).base.complete, (*own).has_ended, (*own).is_freed) =
+                (communicator, 0, false, false);
             match begin(self.owner(if RECEIVES { Kind::OwnReceive } else { Kind::OwnSend }.naming(own)))? {
                 Started::Ended(report) => complete::<RECEIVES>(own, &report),
                 Started::Pending(id) => (*own).id = id,
@@ -96,10 +101,15 @@ pub unsafe fn complete<const RECEIVES: bool>(own: *mut Own, report: &Report) {
     // SAFETY: the caller's promise. A completion callback may free the request, so it has not `ended` before that is over.
     unsafe {
         let request = &raw mut (*own).base;
-        (*request).status = if RECEIVES { status_of(report) } else { MpiStatus { error: error_of(report.status), ..MpiStatus::default() } };
+        (*request).status = if RECEIVES {
+            status_of(report)
+        } else {
+            MpiStatus { error: error_of(report.status), ..MpiStatus::default() }
+        };
         let waiter = std::ptr::with_exposed_provenance_mut::<Waiter>((*request).complete).as_mut();
         // A waiter needs waking only for an error, or for the last of its requests.
-        let needs_waking = waiter.as_ref().is_some_and(|waiter| waiter.outstanding <= 1 || (*request).status.error != 0);
+        let needs_waking =
+            waiter.as_ref().is_some_and(|waiter| waiter.outstanding <= 1 || (*request).status.error != 0);
         if !needs_waking && (*request).on_completion.is_null() {
             waiter.into_iter().for_each(|waiter| waiter.outstanding -= 1);
             (*request).complete = REQUEST_COMPLETED;

@@ -27,6 +27,8 @@ pub struct Operation {
     pub moved: usize,
     pub way: Way,
     pub is_in_list: bool,
+    /// Its place in the order of issuing, which replies follow. `None` until then, and after the link has given it back.
+    pub turn: Option<std::num::NonZeroU64>,
     /// When it began, if it is timed for the race.
     pub started: Option<Duration>,
 }

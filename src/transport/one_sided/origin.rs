@@ -26,6 +26,10 @@ pub struct Origin {
     issued: usize,
     /// How many of them go by message, and so need the target's attention.
     by_message: usize,
+    /// How many of them the link has given back, and whether any of those may since have gone by message out of order.
+    returned: usize,
+    is_shuffled: bool,
+    turns: u64,
     /// When the target is to be nudged, and the delay that led there. Any movement clears it.
     nudge: Option<(Duration, Duration)>,
     race: Race,
@@ -33,7 +37,7 @@ pub struct Origin {
 
 impl Origin {
     pub fn has_unsent(&self) -> bool {
-        self.issued < self.operations.len()
+        self.issued < self.operations.len() || self.returned > 0
     }
 
     /// Whether the target has been silent for long enough that it should be nudged now.
@@ -107,8 +111,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
             (piece.address, piece.ordered) = (piece.address + local.len() as u64, false);
         }
         let (request, ticket) = (Request { local: Span::EMPTY, ordered: false, ..request }, self.take_ticket());
-        let end =
-            Operation { request, ticket, moved: 0, way: Way::EndOfList(Status::Ok), is_in_list: false, started: None };
+        let end = Operation {
+            request,
+            ticket,
+            moved: 0,
+            way: Way::EndOfList(Status::Ok),
+            is_in_list: false,
+            turn: None,
+            started: None,
+        };
         self.peers[peer].work().origin.operations.push_back(end);
         self.start_work(peer);
         Ok(())
@@ -138,7 +149,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             way = if origin.race.prefers_messages(len, started.is_some()) { way } else { Way::Direct };
         }
         origin.by_message += usize::from(way == Way::Messages);
-        origin.operations.push_back(Operation { request, ticket, moved: 0, way, is_in_list, started });
+        origin.operations.push_back(Operation { request, ticket, moved: 0, way, is_in_list, turn: None, started });
     }
 
     #[inline]
@@ -147,8 +158,16 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let Some((work, to)) = self.peers[peer].work_for(Lane::OneSided) else { return Ok(0) };
         let origin = &mut work.origin;
         let mut steps = 0;
-        while let Some(next) = origin.operations.get_mut(origin.issued) {
-            if steps == STEPS_PER_PUMP || origin.issued == WINDOW || (next.request.ordered && origin.issued > 0) {
+        origin.is_shuffled &= origin.issued > 0;
+        while steps < STEPS_PER_PUMP {
+            let is_returned = |each: &Operation| each.turn.is_none();
+            let at = if origin.returned > 0 {
+                origin.operations.iter().position(is_returned).expect("it is counted")
+            } else {
+                origin.issued
+            };
+            let Some(next) = origin.operations.get_mut(at) else { break };
+            if at == origin.issued && (at == WINDOW || (next.request.ordered && at > 0)) {
                 break;
             }
             let way = next.way;
@@ -159,7 +178,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
             match step? {
                 Step::Blocked => break,
                 Step::Yield => return Ok(steps + 1),
-                Step::Issued => origin.issued += 1,
+                Step::Issued => {
+                    origin.turns += 1;
+                    next.turn = origin.turns.try_into().ok();
+                    if at == origin.issued { origin.issued += 1 } else { origin.returned -= 1 }
+                }
                 Step::Complete => origin.end(origin.issued, outcome, &mut self.events, &self.clock),
                 Step::Partial => {}
             }
@@ -171,6 +194,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
             self.link.post_transfers(peer);
         }
         Ok(steps)
+    }
+
+    /// They keep their places, so fences and lists still wait for them.
+    pub(in crate::transport) fn take_back_transfers(&mut self, peer: PeerIndex) {
+        let Some(origin) = self.peers[peer].work.as_mut().map(|work| &mut work.origin) else { return };
+        for operation in origin.operations.range_mut(..origin.issued).filter(|each| each.way == Way::Adapter) {
+            origin.returned += usize::from(operation.turn.take().is_some());
+            origin.is_shuffled = true;
+        }
     }
 
     pub(in crate::transport) fn finish_transfer(&mut self, peer: PeerIndex, ticket: Ticket) {
@@ -186,7 +218,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
     pub(super) fn take_reply(&mut self, peer: PeerIndex, reply: Reply) -> bool {
         let endpoint = self.peers[peer].endpoint;
         let origin = &mut self.peers[peer].work().origin;
-        let Some(at) = (0..origin.issued).find(|&at| origin.operations[at].way == Way::Messages) else { return false };
+        let turn = |at: usize| origin.operations[at].turn.filter(|_| origin.operations[at].way == Way::Messages);
+        let mut asked = (0..origin.issued).filter_map(|at| Some((turn(at)?, at)));
+        let Some((_, at)) = (if origin.is_shuffled { asked.min() } else { asked.next() }) else { return false };
         let oldest = &mut origin.operations[at];
         origin.nudge = None;
         let status = match (reply, oldest.request.action) {

@@ -1,0 +1,25 @@
+"""What the tests on the two-guest rig share."""
+
+import re
+
+import pytest
+from support import total
+
+only_rxe = pytest.mark.parametrize("rig", ["rxe"], indirect=True)
+on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
+
+
+def said(done):
+    """ferrule's lines, apart from what verbose adds."""
+    return re.findall(r"^ferrule: (?!counters of|the MTL is entered|rank \d+ to rank)(.*)", done.stderr, re.MULTILINE)
+
+
+def paths(done):
+    return sorted(re.findall(r"rank \d+ to rank \d+: (?:process .*?: )?(.*)", done.stderr))
+
+
+def carried(rig, mpi, ranks, program, *cases, **options):
+    """Runs a job that must go over RDMA without a word, and returns it."""
+    done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
+    assert len(done.counters) == ranks and total(done.counters, "work_requests") and not said(done), done.stderr
+    return done

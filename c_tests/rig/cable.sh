@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Cuts or repairs a rail at one guest, from guest a.  Usage: cable.sh set_link|ip GUEST RAIL on|off
+if [[ $1 == ip ]]; then
+    exec rsh "$2" ip link set "$3" "$([[ $4 == on ]] && echo up || echo down)"
+fi
+echo "$2 $3 $4" >/run/rig/cable
+while [[ -e /run/rig/cable ]]; do sleep 0.05; done

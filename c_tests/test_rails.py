@@ -1,0 +1,92 @@
+"""Striping, failover and datagrams between the two guests."""
+
+import re
+
+import pytest
+from between_hosts import carried, on_both, only_rxe, said
+from support import CONTRACT_CASES, MESSAGE_CASES, SERIES, WINDOW_CASES, harness, total
+
+OLD, NEW = SERIES
+LOSS = "for rail in r0 r1; do tc qdisc replace dev $rail root netem limit 10000 loss 5%; done"
+
+
+def sent_bytes(rig):
+    files = [f"/sys/class/net/{rail}/statistics/{way}_bytes" for rail in ("r0", "r1") for way in ("tx", "rx")]
+    numbers = [int(word) for word in rig.run("cat", *files).stdout.split()]
+    return sum(numbers[:2]), sum(numbers[2:])
+
+
+def meddled(rig, mpi, traffic, *commands, **options):
+    with rig.rewired(""), rig.cables_by_request():
+        done = rig.mpirun(mpi, 2, mpi.program("failover"), traffic, *commands, limit=150, **options)
+    print(done.stdout, *said(done), sep="\n")
+    return done
+
+
+@on_both
+@pytest.mark.parametrize("wiring", ["", "rails=(r1 r0)"], ids=["alike", "swapped"])
+def test_two_equal_rails_share_the_load(rig, wiring):
+    mpi = NEW.tagged() if wiring else OLD
+    with rig.rewired("", wiring):
+        before = sent_bytes(rig)
+        carried(rig, mpi, 2, "failover", "messages")
+        first, second = (now - then for now, then in zip(sent_bytes(rig), before, strict=True))
+    assert 0.4 < first / (first + second) < 0.6 and first > 8 << 20
+
+
+@on_both
+@pytest.mark.parametrize(
+    ("mpi", "traffic", "how", "guests"),
+    [(OLD, "messages", "set_link", "ab"), (NEW.tagged(), "messages", "ip", "ba"), (NEW, "computing", "set_link", "ba")],
+    ids=str,
+)
+def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
+    first, second = f"cable.sh {how} {guests[0]} r0", f"cable.sh {how} {guests[1]} r1"
+    done = meddled(rig, mpi, traffic, f"{first} off", f"{first} on; sleep 3", f"{second} off")
+    assert all(each["failovers"] >= 2 and not each["peers_lost"] for each in done.counters) and done.counters
+    assert total(done.counters, "transfers_interrupted") >= 2
+    assert sum(bool(re.search(r"on a: now using .* from \w+0:1", line)) for line in said(done)) >= 1
+
+
+@on_both
+def test_both_rails_are_away_for_4_s(rig):
+    both = "cable.sh set_link b r0 {0}; cable.sh set_link b r1 {0}"
+    done = meddled(rig, NEW.tagged(), "messages", f"{both.format('off')}; sleep 4; {both.format('on')}")
+    assert total(done.counters, "failovers") >= 2 and total(done.counters, "transfers_interrupted")
+
+
+@only_rxe
+def test_with_no_rail_left_the_job_ends_after_the_grace_time(rig):
+    cuts = "cable.sh set_link b r0 off; cable.sh set_link b r1 off"
+    done = meddled(rig, OLD.tagged(), "messages", cuts, check=False, btl_ferrule_grace_ms=2000)
+    assert done.returncode and "no route led there within 2000 ms" in done.stderr
+
+
+@on_both
+def test_5_percent_loss(rig):
+    with rig.rewired(LOSS):
+        done = rig.mpirun(NEW.tagged(), 2, NEW.program("messages"), "datatypes", "collectives", btl_ferrule_ib_timeout=12)
+    assert total(done.counters, "rdma_bytes") and not total(done.counters, "peers_lost")
+
+
+@only_rxe
+def test_datagrams_only(rig):
+    options = {"btl_ferrule_max_connections": 0}
+    found = rig.mpirun(OLD.tagged(), 2, OLD.program("contract"), *CONTRACT_CASES, **options).counters
+    found += rig.mpirun(NEW, 2, NEW.program("windows"), *WINDOW_CASES, **options).counters
+    with rig.rewired(LOSS):
+        found += rig.mpirun(NEW, 4, NEW.program("messages"), *MESSAGE_CASES[2:], **options).counters
+    assert all(each["datagrams_sent"] and not each["connections_made"] for each in found)
+    assert total(found, "datagrams_resent") and total(found, "atomics")
+
+
+@only_rxe
+def test_datagrams_find_the_other_rail(rig):
+    done = meddled(rig, NEW.tagged(), "messages", "cable.sh set_link b r0 off", btl_ferrule_max_connections=0)
+    assert total(done.counters, "datagrams_resent")
+
+
+@only_rxe
+def test_a_killed_peer_that_had_only_datagrams_is_noticed(rig):
+    settings = ["env", "FERRULE_GRACE_MS=3000", "FERRULE_MAX_CONNECTIONS=0"]
+    assert not rig.run(*settings, harness(), "a_killed_peer_is_noticed_on_an_idle_connection", "rsh", "b", *settings).stdout

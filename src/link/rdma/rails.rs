@@ -1,0 +1,307 @@
+//! Further rails of an open connection, over which large puts and gets are striped.
+//!
+//! Each end adds rails for its own transfers when it first has a large one, and the peer only makes the far end of each
+//! queue pair. So the two never have to agree. A rail that fails breaks the whole connection, which fences them all.
+
+use super::connection::{Connection, LINE_DEPTH, MOST_READS};
+use super::datagram::{Datagram, Hello, Listing, Step, Terms};
+use super::line::{Line, Origin, WorkId};
+use super::paths::{Paths, candidates};
+use super::transfer::Transfers;
+use super::wireup::REPEAT;
+use super::{RdmaLink, Site};
+use crate::base::error::Result;
+use crate::device::port::{Port, Route};
+use crate::device::{Cq, Device, NewQp, Partner, QpSpec, Receives};
+use crate::link::region::RegionHandle;
+use crate::link::{PeerIndex, Ticket};
+use arrayvec::ArrayVec;
+use hashbrown::HashMap;
+use std::time::Duration;
+
+pub const MOST_RAILS: usize = 8;
+/// Below this, a second work request and registration cost more than the rail saves.
+pub const SMALLEST_STRIPED: usize = 64 << 10;
+const STRIPE_UNIT: usize = 4096;
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+const OFFER_TIME: Duration = Duration::from_secs(3);
+/// The first large transfers wait this long for rails that are known to work.
+const HOLD_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Offered,
+    Joining,
+    Open,
+}
+
+pub struct Rail {
+    pub route: Route,
+    pub adapter: usize,
+    pub line: Line,
+    pub transfers: Transfers,
+    stage: Stage,
+    /// With the offer's serial number as `received`.
+    terms: Terms,
+    their_adapter: usize,
+    gigabits: usize,
+    /// The first and the last time.
+    offered: (Duration, Duration),
+    cq: (Cq, usize),
+}
+
+/// Our end of one of the peer's rails. Nothing is ever posted on it.
+struct FarEnd {
+    port: u8,
+    qp: NewQp,
+    terms: Terms,
+}
+
+#[derive(Default)]
+pub struct Rails {
+    /// Only the last can be other than open.
+    pub own: Vec<Rail>,
+    theirs: Vec<FarEnd>,
+    /// For each striped transfer, how many of its parts are under way beyond one.
+    pub extra_parts: HashMap<Ticket, u8>,
+    /// Of the connection's own route.
+    gigabits: usize,
+    offers: u32,
+    next_probe: Duration,
+    answers_seen: u64,
+    hold_until: Duration,
+}
+
+impl Rails {
+    /// For each further rail that takes a part of a transfer: its place, the region's key there, and the length.
+    pub fn stripes(&self, region: &RegionHandle, len: usize) -> ArrayVec<(usize, u32, usize), MOST_RAILS> {
+        let open = self.own.iter().enumerate().filter(|(_, rail)| len >= SMALLEST_STRIPED && rail.stage == Stage::Open);
+        let usable = open.filter_map(|(at, rail)| Some((at, region.key_on(rail.their_adapter)?, rail.gigabits)));
+        let total = usable.clone().map(|(.., gigabits)| gigabits).sum::<usize>() + self.gigabits;
+        let stripes = usable.map(|(at, key, gigabits)| (at, key, len / STRIPE_UNIT * gigabits / total * STRIPE_UNIT));
+        stripes.filter(|&(.., len)| len > 0).collect()
+    }
+
+    pub fn was_last_part(&mut self, ticket: Ticket) -> bool {
+        let Some(extra) = self.extra_parts.get_mut(&ticket) else { return true };
+        *extra -= 1;
+        if *extra == 0 {
+            self.extra_parts.remove(&ticket);
+        }
+        false
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = NewQp> {
+        self.own.iter().map(|rail| rail.line.qp).chain(self.theirs.iter().map(|end| end.qp))
+    }
+
+    pub fn open_routes(&self) -> impl Iterator<Item = Route> {
+        self.own.iter().filter(|rail| rail.stage == Stage::Open).map(|rail| rail.route)
+    }
+
+    pub fn uses_port(&self, port: u8) -> bool {
+        self.open_routes().any(|route| route.port == port)
+    }
+
+    /// Their queue pairs must have been destroyed.
+    pub fn free(&mut self, site: &mut Site<impl Device>) {
+        self.own.drain(..).for_each(|rail| rail.free(site));
+    }
+}
+
+impl Rail {
+    fn free(self, site: &mut Site<impl Device>) {
+        site.owners.remove(&(self.adapter, self.line.qp.number));
+        site.unreserve_completions(self.cq);
+    }
+}
+
+impl<D: Device> Site<D> {
+    /// A queue pair that receives nothing, and what to tell the peer of it.
+    fn create_rail_qp(&mut self, route: Route, depth: usize, cq: Cq) -> Result<(NewQp, Terms)> {
+        let &Port { adapter, mtu, .. } = route.source(self.device.ports()).0;
+        let limits = &self.device.adapters()[usize::from(adapter)];
+        let (pieces, reads) = (limits.write_pieces.max(limits.read_pieces), limits.reads.min(MOST_READS));
+        let spec = QpSpec { port: route.port, cq, send_depth: depth, pieces, receives: Receives::Own { depth: 0 } };
+        let proof = self.proof_on(adapter.into())?;
+        let qp = self.making_room(|device| device.create_qp(spec))?;
+        Ok((qp, Terms { adapter, mtu, reads, proof, lines: vec![(qp.number, 0)], ..Terms::default() }))
+    }
+}
+
+impl Connection {
+    /// Whether a large transfer had better wait for a rail that is on its way.
+    pub fn awaits_rail(&self, now: Duration) -> bool {
+        now < self.rails.hold_until && self.rails.own.last().is_some_and(|rail| rail.stage != Stage::Open)
+    }
+
+    /// The routes between ports that no rail uses yet, with their speeds.
+    fn spare_routes(&mut self, site: &Site<impl Device>) -> Vec<(Route, usize)> {
+        let Some(Listing { ports: theirs, .. }) = site.listing_of(&self.session.address) else { return Vec::new() };
+        let ours = site.device.ports();
+        let ends = |route: Route| {
+            let far = theirs
+                .iter()
+                .find(|port| port.service == route.to.service && port.gids.iter().any(|gid| gid.bytes == route.to.gid));
+            Some([route.source(ours).0, far?])
+        };
+        let speed = |[near, far]: [&Port; 2]| usize::from(near.gigabits.min(far.gigabits).max(1));
+        let used: Vec<_> = self.rails.open_routes().chain([self.route]).filter_map(ends).collect();
+        self.rails.gigabits = ends(self.route).map_or(1, speed);
+        let is_spare =
+            |ends: &[&Port; 2]| used.iter().all(|used| used[0].name != ends[0].name && used[1].name != ends[1].name);
+        let spare =
+            candidates(ours, &theirs).into_iter().filter_map(|(_, route)| Some((route, ends(route).filter(is_spare)?)));
+        spare.map(|(route, ends)| (route, speed(ends))).collect()
+    }
+
+    /// Takes the next step towards more rails. Returns whether there may be others.
+    fn widen_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) -> bool {
+        if let Some(rail) = self.rails.own.last_mut().filter(|rail| rail.stage != Stage::Open) {
+            if site.now >= rail.offered.0 + OFFER_TIME {
+                self.withdraw_offer(site);
+            } else if rail.stage == Stage::Offered && site.now >= rail.offered.1 + REPEAT {
+                rail.offered.1 = site.now;
+                site.say(Step::Offer, rail.terms.clone(), &self.session.address, &rail.route);
+            }
+            return true;
+        } else if self.rails.own.len() + 1 >= site.config.most_rails {
+            return false;
+        } else if std::mem::replace(&mut self.rails.answers_seen, paths.answers) == paths.answers
+            && site.now < self.rails.next_probe
+        {
+            return true;
+        }
+        let spare = self.spare_routes(site);
+        if let Some(&(route, gigabits)) =
+            spare.iter().find(|(route, _)| paths.has_answered_since(*route, self.session.doubts_since))
+        {
+            return self
+                .offer(site, route, gigabits)
+                .inspect_err(|error| log::warn!("no further rail: {error}"))
+                .is_ok();
+        } else if site.now >= self.rails.next_probe {
+            self.rails.next_probe = site.now + PROBE_EVERY;
+            let (probe, token) = (Datagram::Probe(site.own.token), self.session.address.token);
+            spare.iter().for_each(|(route, _)| _ = site.send(&probe, &token, route));
+        }
+        !spare.is_empty()
+    }
+
+    fn offer(&mut self, site: &mut Site<impl Device>, route: Route, gigabits: usize) -> Result<()> {
+        let adapter = usize::from(route.source(site.device.ports()).0.adapter);
+        let limits = &site.device.adapters()[adapter];
+        let depth = LINE_DEPTH.min(limits.queue_depth).min(limits.cq_depth / 16);
+        let cq = (site.reserve_completions(adapter, depth)?, depth);
+        let (qp, terms) = site.create_rail_qp(route, depth, cq.0).inspect_err(|_| site.unreserve_completions(cq))?;
+        self.rails.offers += 1;
+        let terms = Terms { epoch: self.session.epoch, received: self.rails.offers, ..terms };
+        site.owners.insert((adapter, qp.number), self.peer);
+        site.say(Step::Offer, terms.clone(), &self.session.address, &route);
+        let line =
+            Line::new(qp, WorkId::base(self.peer, Origin::Rail, self.rails.own.len()), depth, Default::default());
+        let (transfers, stage, offered) = (Transfers::default(), Stage::Offered, (site.now, site.now));
+        self.rails.own.push(Rail {
+            route,
+            adapter,
+            line,
+            transfers,
+            stage,
+            terms,
+            their_adapter: 0,
+            gigabits,
+            offered,
+            cq,
+        });
+        Ok(())
+    }
+
+    fn withdraw_offer(&mut self, site: &mut Site<impl Device>) {
+        let rail = self.rails.own.pop().expect("there is an offer");
+        site.device.destroy_qp(rail.line.qp.qp);
+        rail.free(site);
+        self.session.doubts_since = site.now + PROBE_EVERY;
+    }
+
+    /// Makes the far end of the peer's rail, in place of any earlier one on that port.
+    pub fn take_offer(
+        &mut self,
+        site: &mut Site<impl Device>,
+        Hello { terms: theirs, from, .. }: &Hello,
+        route: Route,
+    ) -> Result<()> {
+        let ends = &mut self.rails.theirs;
+        let stale = ends.extract_if(.., |end| end.port == route.port && end.terms.received < theirs.received);
+        stale.for_each(|end| site.device.destroy_qp(end.qp.qp));
+        if !ends.iter().any(|end| end.port == route.port) {
+            let cq = site.reserve_completions(route.source(site.device.ports()).0.adapter.into(), 0)?;
+            let (qp, ours) = site.create_rail_qp(route, 1, cq)?;
+            let (mtu, reads) = (ours.mtu.min(theirs.mtu), ours.reads.min(theirs.reads));
+            let secret = self.secret(site, theirs.received);
+            let partner = Partner { route, number: theirs.lines[0].0, mtu, reads, secret, is_caller: false };
+            site.device.join(qp.qp, &partner).inspect_err(|_| site.device.destroy_qp(qp.qp))?;
+            let terms = Terms { epoch: theirs.epoch, received: theirs.received, mtu, reads, ..ours };
+            self.rails.theirs.push(FarEnd { port: route.port, qp, terms });
+        }
+        let end = self.rails.theirs.iter().filter(|end| end.port == route.port);
+        end.for_each(|end| site.say(Step::Agree, end.terms.clone(), from, &route));
+        Ok(())
+    }
+
+    pub fn take_agreement(&mut self, site: &mut Site<impl Device>, theirs: &Terms) {
+        let secret = self.secret(site, theirs.received);
+        let is_awaited = |rail: &&mut Rail| rail.stage == Stage::Offered && rail.terms.received == theirs.received;
+        let Some(rail) = self.rails.own.last_mut().filter(is_awaited) else { return };
+        let (mtu, reads) = (rail.terms.mtu.min(theirs.mtu), rail.terms.reads.min(theirs.reads));
+        (rail.stage, rail.their_adapter, rail.transfers.reads_left) = (Stage::Joining, theirs.adapter.into(), reads);
+        let (qp, partner) = (
+            rail.line.qp,
+            Partner { route: rail.route, number: theirs.lines[0].0, mtu, reads, secret, is_caller: true },
+        );
+        let adapter = rail.adapter;
+        rail.transfers.their_proof = theirs.proof;
+        match (reads > 0).then(|| site.device.join(qp.qp, &partner)) {
+            Some(Ok(false)) => {}
+            outcome => _ = self.end_offer(site, (adapter, qp.number), matches!(outcome, Some(Ok(true)))),
+        }
+    }
+
+    /// Takes the device's word on a queue pair. Returns whether that is the one on offer.
+    pub fn end_offer(&mut self, site: &mut Site<impl Device>, qp: (usize, u32), is_joined: bool) -> bool {
+        let is_meant = |rail: &&mut Rail| rail.stage != Stage::Open && (rail.adapter, rail.line.qp.number) == qp;
+        let Some(rail) = self.rails.own.last_mut().filter(is_meant) else { return false };
+        if is_joined {
+            (rail.stage, self.rails.next_probe) = (Stage::Open, Duration::ZERO);
+            site.note_rail_up(rail.route, false);
+        } else {
+            self.withdraw_offer(site);
+        }
+        true
+    }
+
+    pub fn take_sent_on_rail(&mut self, site: &mut Site<impl Device>, rail: usize, count: u32) {
+        self.rails.own[rail].line.completed = count;
+        self.finish_transfers(site, Some(rail));
+    }
+}
+
+impl<D: Device> RdmaLink<D> {
+    /// At a connection's first large transfer.
+    #[cold]
+    pub(super) fn want_rails(&mut self, peer: PeerIndex) {
+        let (Some(connection), site) = (&mut self.connections[peer], &mut self.site) else { return };
+        (connection.session.wants_rails, connection.rails.hold_until) = (true, site.now + HOLD_TIME);
+        if connection.widen_rails(site, &self.paths) {
+            site.widening.insert(peer);
+        }
+    }
+
+    pub(super) fn widen_all(&mut self) {
+        for peer in std::mem::take(&mut self.site.widening) {
+            let open = self.connections[peer].as_mut().filter(|connection| connection.is_open());
+            if open.is_some_and(|connection| connection.widen_rails(&mut self.site, &self.paths)) {
+                self.site.widening.insert(peer);
+            }
+        }
+    }
+}

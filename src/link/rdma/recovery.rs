@@ -1,0 +1,243 @@
+//! What follows a fault: stopping a connection, and then either finding it a new route or ending it.
+
+use super::connection::{Connection, Stage};
+use super::session::Session;
+use super::{RdmaLink, Site};
+use crate::base::error::{Error, Status};
+use crate::device::Device;
+use crate::device::port::Route;
+use crate::link::{Notice, PeerIndex};
+use std::time::Duration;
+
+/// How long halted queue pairs get to flush.
+pub const FLUSH_TIME: Duration = Duration::from_millis(400);
+
+pub struct Fault {
+    pub peer: PeerIndex,
+    pub error: Error,
+    /// The further rail that it was on, if that is known.
+    pub rail: Option<usize>,
+    /// A new connection would fare no better.
+    pub is_final: bool,
+}
+
+impl<D: Device> Site<D> {
+    /// The connection is stopped at the end of the next poll, when what had arrived has been taken in.
+    #[cold]
+    pub fn fail(&mut self, peer: PeerIndex, error: Error) {
+        let is_final = matches!(error.status(), Status::Protocol | Status::NoMemory);
+        self.note_fault(Fault { peer, error, rail: None, is_final });
+    }
+
+    pub fn note_fault(&mut self, fault: Fault) {
+        match self.faults.iter_mut().find(|earlier| earlier.peer == fault.peer) {
+            Some(earlier) if fault.is_final && !earlier.is_final => *earlier = fault,
+            Some(_) => {}
+            None => self.faults.push(fault),
+        }
+    }
+
+    /// A route is told of when its state changes, and not again for each process behind it.
+    pub fn note_rail_down(&mut self, route: Route, cause: &Error) {
+        if self.rails_up.insert(route.without_service(), false) != Some(false) {
+            let text = format!("stopped using {}: {cause}", route.describe(self.device.ports()));
+            self.notices.push_back(Notice::Change(text));
+        }
+    }
+
+    pub fn note_rail_up(&mut self, route: Route, takes_over: bool) {
+        let before = self.rails_up.get(&route.without_service());
+        if before == Some(&false) || (before.is_none() && takes_over) {
+            self.rails_up.insert(route.without_service(), true);
+            self.notices.push_back(Notice::Change(format!("now using {}", route.describe(self.device.ports()))));
+        }
+    }
+}
+
+impl Connection {
+    /// Changes when a fragment or a transfer gets through.
+    fn progress(&self) -> u32 {
+        self.acked.wrapping_add(self.received).wrapping_add(self.transfers.finished)
+    }
+
+    pub fn note_opening(&mut self, site: &mut Site<impl Device>) {
+        let is_again = std::mem::replace(&mut self.session.has_opened, true);
+        self.session.deadline.take_if(|_| !is_again);
+        self.session.shunned.clear();
+        (self.since, self.opened_at) = (site.now, self.progress());
+        site.calls.remove(&self.peer);
+        site.widening.extend(self.session.wants_rails.then_some(self.peer));
+        site.note_rail_up(self.route, is_again);
+        if is_again {
+            site.counters.failovers += 1;
+            site.stalled.insert(self.peer);
+        }
+    }
+
+    pub fn may_be_renewed(&self, site: &Site<impl Device>) -> bool {
+        let in_hand = site.lanes[0].front().filter(|_| site.is_message_in_hand);
+        site.now >= self.since + FLUSH_TIME && in_hand.is_none_or(|arrival| arrival.fragment.peer != self.peer)
+    }
+
+    /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.
+    fn stop(&mut self, site: &mut Site<impl Device>, stage: Stage) -> usize {
+        self.lines.iter().map(|line| line.qp).chain(self.rails.qps()).for_each(|qp| site.device.halt(qp.qp));
+        let was_open = self.is_open();
+        self.enter(stage, site.now);
+        self.control.credits = 0;
+        self.poll_ring(site);
+        if was_open && stage == Stage::Broken {
+            self.keep_unacknowledged(self.credits[super::wire::RING]);
+        }
+        (self.credits, self.may_write) = (Default::default(), false);
+        site.rings.retain(|&owner| owner != self.peer);
+        site.faults.retain(|fault| fault.peer != self.peer);
+        for arrival in std::mem::take(&mut self.early).into_values() {
+            self.release(site, arrival);
+        }
+        self.unacked.drain(..).for_each(|(_, buffer)| site.stations[self.adapter].send_buffers.give_back(buffer));
+        let on_rails = self.rails.own.iter_mut().map(|rail| rail.transfers.drop_all(site, rail.adapter)).sum::<usize>();
+        on_rails + self.transfers.drop_all(site, self.adapter)
+    }
+}
+
+impl<D: Device> RdmaLink<D> {
+    pub(super) fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
+        let is_leaving = self.left_at.is_some();
+        let Some((connection, site)) =
+            self.with(peer).filter(|(each, _)| !each.is_halted() && each.stage != Stage::Seeking)
+        else {
+            return;
+        };
+        let route = rail.and_then(|rail| connection.rails.own.get(rail)).map_or(connection.route, |rail| rail.route);
+        let located = error.status().because(format!("{error} ({})", route.describe(site.device.ports())));
+        if is_final && connection.stage != Stage::Parted {
+            return self.halt(peer, Some(Notice::Failed(peer, located)));
+        } else if connection.is_open() && !is_leaving {
+            site.note_rail_down(route, &error);
+        }
+        self.interrupt(peer, located);
+    }
+
+    /// Stops a connection that has queues, and starts the search for another route if that can help.
+    pub(super) fn interrupt(&mut self, peer: PeerIndex, cause: Error) {
+        let is_leaving = self.left_at.is_some();
+        let Some((connection, site)) = self.with(peer) else { return };
+        if connection.stage == Stage::Parted || (is_leaving && connection.owes_nothing()) {
+            return self.halt(peer, Some(Notice::Closed(peer)));
+        } else if connection.transfers.has_atomic_in_flight() {
+            let cause = format!(
+                "{cause}; an atomic was in the adapter, and may or may not have been applied (atomic_domain=cpu survives this)"
+            );
+            return self.halt(peer, Some(Notice::Failed(peer, Status::PeerLost.because(cause))));
+        }
+        let (was_open, has_moved) = (connection.is_open(), connection.progress() != connection.opened_at);
+        let (dropped, port) = (connection.stop(site, Stage::Broken), connection.route.port);
+        let session = &mut connection.session;
+        if was_open {
+            // One that breaks again and again before anything gets through must not be renewed for ever.
+            session.deadline = session.deadline.filter(|_| !has_moved).or(Some(site.now + site.config.grace_time));
+            site.counters.fragments_interrupted += session.kept.len() as u64;
+            site.counters.transfers_interrupted += dropped as u64;
+            site.notices.push_back(Notice::Returned(peer));
+            session.cause = None;
+        } else {
+            session.shunned.push(port);
+        }
+        session.cause.get_or_insert(cause);
+        session.doubts_since = site.now + FLUSH_TIME;
+        site.calls.insert(peer);
+        self.invite(peer);
+    }
+
+    /// With one port there is nothing better to do than to let the adapter's retries outlast the outage.
+    pub(super) fn take_port_change(&mut self, port: u8, is_up: bool) {
+        let site = &mut self.site;
+        if std::mem::replace(&mut site.ports_down[usize::from(port)], !is_up) == !is_up {
+            return;
+        }
+        let (ports, state) = (site.device.ports(), if is_up { "up" } else { "down" });
+        let text = format!("port {} is {state}", ports[usize::from(port)].name);
+        let has_others = ports.iter().any(|other| other.name != ports[usize::from(port)].name);
+        site.notices.push_back(Notice::Change(text.clone()));
+        for connection in self.connections.iter().flatten().filter(|each| each.is_open() && has_others && !is_up) {
+            if connection.route.port == port || connection.rails.uses_port(port) {
+                let rail = connection.rails.own.iter().position(|rail| rail.route.port == port);
+                site.note_fault(Fault {
+                    peer: connection.peer,
+                    error: Status::PeerLost.because(&text),
+                    rail,
+                    is_final: false,
+                });
+            }
+        }
+    }
+
+    pub(super) fn seek_again(&mut self, peer: PeerIndex) {
+        self.destroy_qps(peer);
+        let (connection, site) = self.with(peer).expect("it is broken");
+        connection.evacuate(site);
+        let route = connection.route;
+        self.renew(peer, route);
+        self.invite(peer);
+    }
+
+    /// Replaces a connection whose queue pairs are gone with one that has only its session and its counts.
+    pub(super) fn renew(&mut self, peer: PeerIndex, route: Route) {
+        let old = self.connections[peer].take().expect("there is one");
+        let (sent, acked, received) = (old.sent, old.acked, old.received);
+        let session = old.destroy(&mut self.site);
+        let new = Connection::new(&self.site, peer, route, session);
+        let new = self.connections[peer].insert(Box::new(new));
+        (new.sent, new.acked, new.received, new.ack_sent) = (sent, acked, received, received);
+    }
+
+    pub(super) fn destroy_qps(&mut self, peer: PeerIndex) {
+        let (connection, site) = self.with(peer).expect("there is one");
+        connection
+            .lines
+            .iter()
+            .map(|line| line.qp)
+            .chain(connection.rails.qps())
+            .for_each(|qp| site.device.destroy_qp(qp.qp));
+        // Completions can outlive their queue pair, and must not outlive their connection.
+        self.poll_queues();
+        self.site.faults.retain(|fault| fault.peer != peer);
+    }
+
+    pub(super) fn give_up_calling(&mut self, peer: PeerIndex) {
+        let (connection, site) = self.with(peer).expect("there is one");
+        let Session { has_opened, is_wanted, cause, .. } = &connection.session;
+        let (route, config) = (connection.route.describe(site.device.ports()), &site.config);
+        let cause = match cause {
+            Some(cause) if *has_opened => {
+                format!("{cause}, and no route led there within {} ms (see grace_ms)", config.grace_time.as_millis())
+            }
+            _ => format!(
+                "it did not connect within {} ms (see connect_timeout_ms); it has ended or is stopped, or the network drops connections ({})",
+                config.connect_time.as_millis(),
+                cause.as_ref().map_or(route, Error::to_string)
+            ),
+        };
+        // A late copy of a datagram may have been all that there was.
+        let is_news = *has_opened || *is_wanted;
+        self.halt(
+            peer,
+            Some(if is_news { Notice::Failed(peer, Status::PeerLost.because(cause)) } else { Notice::Closed(peer) }),
+        );
+    }
+
+    /// Ends all traffic with a peer, and gives the notice unless that has happened before.
+    pub(super) fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
+        let Some((connection, site)) = self.with(peer) else { return self.halt_exchange(peer, notice) };
+        match connection.stage {
+            Stage::Halted => return,
+            Stage::Broken => connection.stage = Stage::Halted,
+            _ => _ = connection.stop(site, Stage::Halted),
+        }
+        connection.acked = connection.sent;
+        (connection.session.kept, connection.session.waiting) = Default::default();
+        site.calls.remove(&peer);
+        site.notices.extend(notice);
+    }
+}

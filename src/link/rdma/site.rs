@@ -1,0 +1,167 @@
+//! All that the link holds apart from its peers, so that one of them can be borrowed beside it.
+
+use super::datagram::Listing;
+use super::{Config, connection, exposure, inflow, layout, pinned, receive, recovery, wire};
+use crate::base::span::Span;
+use crate::device::Device;
+use crate::device::port::{MOST_PORTS, Route};
+use crate::link::address::Address;
+use crate::link::{Lane, LinkCounters, Notice, PeerIndex};
+use crate::memory::{Cache, WatcherSource};
+use hashbrown::HashMap;
+use slab::Slab;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+/// Those that want attention at the next poll, each once, in the order of asking.
+pub struct Agenda<T>(pub Vec<T>);
+
+impl<T: PartialEq> Agenda<T> {
+    pub fn insert(&mut self, item: T) {
+        if !self.0.contains(&item) {
+            self.0.push(item);
+        }
+    }
+
+    /// The first in line goes to the back for the next time.
+    pub fn take(&mut self) -> Vec<T> {
+        let mut items = std::mem::take(&mut self.0);
+        let shift = items.len().min(1);
+        items.rotate_left(shift);
+        items
+    }
+}
+
+/// What the connections on one adapter share.
+#[derive(Default)]
+pub struct Station {
+    pub send_buffers: pinned::SendBuffers,
+    /// See `Site::proof_on`.
+    pub proof: Option<pinned::Chunk>,
+    pub shared: [Option<inflow::SharedQueue>; wire::MOST_LINES],
+}
+
+pub struct Site<D> {
+    pub device: D,
+    pub config: Config,
+    /// Without its listing.
+    pub own: Address,
+    pub listing: Box<[u8]>,
+    /// As of the last maintenance.
+    pub now: Duration,
+    pub stations: Vec<Station>,
+    pub cqs: Vec<connection::CompletionQueue>,
+    /// By adapter and queue pair number.
+    pub owners: HashMap<(usize, u32), PeerIndex>,
+    /// The peers whose rings are polled.
+    pub rings: Vec<PeerIndex>,
+    pub lanes: [VecDeque<receive::Arrival>; 2],
+    /// Whether the host may be reading the first of them.
+    pub is_message_in_hand: bool,
+    /// Fragments that wait for the host outside any connection's memory.
+    heap: Slab<Vec<u64>>,
+    pub heap_bytes: usize,
+    pub notices: VecDeque<Notice>,
+    pub faults: Vec<recovery::Fault>,
+    /// Peers with work in the link that nothing of their own will resume.
+    pub stalled: Agenda<PeerIndex>,
+    /// The shared queues, by adapter and line, that peers are waiting for.
+    pub crowded: Agenda<(usize, usize)>,
+    pub is_short_of_buffers: bool,
+    /// The connections that are not open yet or again, and those that are looking for more rails.
+    pub calls: BTreeSet<PeerIndex>,
+    pub widening: BTreeSet<PeerIndex>,
+    /// What the user was last told of each route, and of each port.
+    pub rails_up: HashMap<Route, bool>,
+    pub ports_down: [bool; MOST_PORTS],
+    /// The exchanges that have a timer running, that found their port busy, and whose data found no room here.
+    pub timed: BTreeSet<PeerIndex>,
+    pub congested: BTreeSet<PeerIndex>,
+    pub refused: BTreeSet<PeerIndex>,
+    /// What all exchanges have yet to get acknowledged.
+    pub datagram_bytes: usize,
+    pub pinned_bytes: usize,
+    pub cache: Cache,
+    /// By the index of the host's registration.
+    pub exposures: HashMap<u32, exposure::Exposure>,
+    pub atomic_adapter: Option<usize>,
+    pub loopback: Option<exposure::Loopback>,
+    pub counters: LinkCounters,
+}
+
+impl<D: Device> Site<D> {
+    pub fn new(device: D, mut config: Config, watcher: WatcherSource, address: &Address) -> Self {
+        let was_cut = config.fit(&device);
+        let for_the_host = device.pin_limit().map_or(usize::MAX, |limit| limit / 2);
+        let mut site = Self {
+            own: Address { listing: Box::default(), ..address.clone() },
+            listing: Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
+            now: Duration::ZERO,
+            stations: device.adapters().iter().map(|_| Station::default()).collect(),
+            cqs: Vec::new(),
+            owners: HashMap::new(),
+            rings: Vec::new(),
+            lanes: Default::default(),
+            is_message_in_hand: false,
+            heap: Slab::new(),
+            heap_bytes: 0,
+            notices: VecDeque::new(),
+            faults: Vec::new(),
+            stalled: Agenda(Vec::new()),
+            crowded: Agenda(Vec::new()),
+            is_short_of_buffers: false,
+            calls: BTreeSet::new(),
+            widening: BTreeSet::new(),
+            rails_up: HashMap::new(),
+            ports_down: [false; MOST_PORTS],
+            timed: BTreeSet::new(),
+            congested: BTreeSet::new(),
+            refused: BTreeSet::new(),
+            datagram_bytes: 0,
+            pinned_bytes: 0,
+            cache: Cache::new(watcher, config.registration_budget, for_the_host),
+            exposures: HashMap::new(),
+            atomic_adapter: config.atomic_adapter(&device),
+            loopback: None,
+            counters: LinkCounters::default(),
+            config,
+            device,
+        };
+        if was_cut {
+            site.warn_of_cut(&site.config.queues.clone());
+        }
+        site
+    }
+
+    pub fn listing_of(&self, address: &Address) -> Option<Listing> {
+        Listing::unpack(&address.listing, &self.listing)
+    }
+
+    pub fn least_mtu(&self) -> u8 {
+        self.device.ports().iter().map(|port| port.mtu).min().unwrap_or(1)
+    }
+
+    pub fn holds(&self, peer: PeerIndex, lane: Lane) -> bool {
+        self.lanes[lane as usize].iter().any(|arrival| arrival.fragment.peer == peer)
+    }
+
+    pub fn warn_of_cut(&mut self, queues: &[layout::QueueSpec]) {
+        self.notices.extend(self.config.warning_of_cut(queues).map(Notice::Warning));
+    }
+
+    /// Keeps an aligned copy until `discard`.
+    pub fn store(&mut self, bytes: &[u8]) -> (u32, Span) {
+        let (words, data) = Span::aligned_copy(bytes);
+        self.heap_bytes += cost_of(&words);
+        (self.heap.insert(words) as u32, data)
+    }
+
+    pub fn discard(&mut self, entry: u32) {
+        self.heap_bytes -= cost_of(&self.heap.remove(entry as usize));
+    }
+}
+
+/// With its entries in the heap and in its lane, so that empty fragments count too.
+fn cost_of(words: &[u64]) -> usize {
+    size_of_val(words) + 96
+}

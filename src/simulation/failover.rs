@@ -1,0 +1,111 @@
+//! Particular stories of rails, cut cables and datagrams.
+
+use super::cases::{two_rails, world};
+use super::node::LONG;
+use super::*;
+
+impl World {
+    fn connected(count: usize, traits: Traits, settings: &str) -> Self {
+        let mut world = world(count, traits, settings);
+        world.add(0, 1).and(world.add(1, 0)).unwrap();
+        world.ping_pong(30);
+        world
+    }
+
+    /// Gives the hundredths of some long gets that went over further rails.
+    fn stripe(&mut self) -> u64 {
+        let (window, before) = (self.nodes[1].window(), self.counters(0).striped_bytes);
+        self.nodes[0].only_long_transfers = true;
+        (0..10).for_each(|_| self.nodes[0].transfer(1, window));
+        self.finish_traffic();
+        (self.counters(0).striped_bytes - before) * 10 / LONG as u64
+    }
+
+    fn set_cable(&self, host: usize, port: u8, is_up: bool) {
+        self.fabric.borrow_mut().set_cable(host, port, is_up, true);
+    }
+
+    /// Without what follows the route's name.
+    fn changes(&mut self, at: usize) -> Vec<String> {
+        let lines = self.nodes[at].transport.events.changes.drain(..);
+        lines.map(|line| line.split(" GID").next().unwrap().replace("RoCE v2 from ", "")).collect()
+    }
+}
+
+#[test]
+fn long_transfers_are_striped_by_bandwidth() {
+    // The third rail has half the speed.
+    for (rails, settings, share) in [(2, "", 50), (3, "", 60), (3, "max_rails=1", 0)] {
+        assert_eq!(World::connected(2, Traits { rails, ..two_rails() }, settings).stripe(), share);
+    }
+}
+
+#[test]
+fn a_repaired_rail_is_used_again_and_each_change_is_told_once() {
+    let mut world = World::connected(2, two_rails(), "");
+    assert_eq!(world.stripe(), 50);
+    world.set_cable(0, 0, false);
+    let began = world.clock.0.get();
+    world.stripe();
+    assert!(world.clock.0.get() - began < Duration::from_secs(2) && world.stripe() == 0);
+    world.wait(Duration::from_secs(50));
+    assert_eq!(world.changes(0), ["port sim0:1 is down", "stopped using sim0:1", "now using sim1:1"]);
+    world.set_cable(0, 0, true);
+    world.wait(Duration::from_secs(2));
+    assert_eq!((world.stripe(), world.changes(0)), (50, vec!["port sim0:1 is up".into(), "now using sim0:1".into()]));
+}
+
+#[test]
+fn with_no_rail_left_work_waits_for_the_grace_time_and_then_fails_with_one_report() {
+    for settings in ["", "max_connections=0"] {
+        for (outage, errors) in [(55, 0), (65, 1)] {
+            let mut world = World::connected(2, two_rails(), settings);
+            world.nodes.iter_mut().for_each(|node| node.expects_errors = errors > 0);
+            (0..2).for_each(|port| world.set_cable(1, port, false));
+            let window = world.nodes[1].window();
+            (0..20).for_each(|_| world.nodes[0].transfer(1, window));
+            world.wait(Duration::from_secs(outage));
+            world.set_cable(1, 1, true);
+            world.calm("the end", |world| world.nodes[0].is_idle());
+            assert!(
+                world.nodes[0].errors.len() == errors
+                    && world.nodes[0].errors.iter().all(|text| text.contains("grace_ms"))
+            );
+        }
+    }
+}
+
+#[test]
+fn an_adapters_atomic_whose_outcome_is_unknown_is_fatal_and_never_repeated() {
+    let mut world = World::connected(2, Traits::roomy(false), "");
+    let (region, word) = world.nodes[1].window();
+    while world.counters(0).adapter_atomics == 0 {
+        world.nodes[0].apply_atomic(1, region);
+    }
+    while word.load_word() as u32 == 0 {
+        world.fabric.borrow_mut().step();
+    }
+    // It has been applied, and the answer is lost.
+    let last = world.fabric.borrow().qps.iter().rposition(|qp| {
+        qp.host == 0 && qp.partner.is_some_and(|(other, _)| world.fabric.borrow().qps[other].host == 1)
+    });
+    world.fabric.borrow_mut().halt(last.unwrap(), None);
+    world.nodes.iter_mut().for_each(|node| node.expects_errors = true);
+    world.wait(Duration::from_secs(10));
+    assert!(world.nodes[0].errors[0].contains("may or may not have been applied") && word.load_word() as u32 == 1);
+}
+
+#[test]
+fn peers_past_the_limit_are_reached_by_datagrams_that_are_sent_again() {
+    let mut world = world(4, two_rails(), "max_connections=1");
+    world.fabric.borrow_mut().datagram_loss = 20;
+    for (from, _) in (1..4).flat_map(|from| (0..60).map(move |step| (from, step))) {
+        world.nodes[from].endpoints[0].is_none().then(|| world.add(from, 0).unwrap());
+        let window = world.nodes[0].window();
+        world.nodes[from].start_something(0, window);
+    }
+    world.finish_traffic();
+    world.audit();
+    let hub = world.counters(0);
+    assert!((hub.connections, hub.datagram_peers) == (1, 2) && hub.datagrams_resent > 0);
+}
