@@ -9,10 +9,10 @@ TOOLS = "$$FERRULE_CACHE/venv/bin"
 UNIT_TESTS = cargo test --locked --lib --no-run && timeout 600 cargo test --locked --lib -q
 HEADER = cargo run --locked -q --profile test --example generate-header
 
-.PHONY: all demo check test lint bench install uninstall header bindings clean help
+.PHONY: all demo check test lint soak bench install uninstall dist deb header docs abi bindings clean help
 .NOTPARALLEL:
 
-all: ## Build the library, the plugin and the header under build/
+all: ## Build the command, the library and the plugins under build/
 	@scripts/setup.sh build
 	cargo build --locked --release
 	@DESTDIR= PREFIX="$$PWD/build" scripts/install.sh install
@@ -42,14 +42,21 @@ lint:
 	$(TOOLS)/ruff format -q --check
 	$(TOOLS)/mypy
 
+soak: ## 100,000 seeds of the simulator; FERRULE_SEEDS=FIRST..END picks others
+	FERRULE_SEEDS=$${FERRULE_SEEDS:-100000} cargo test --locked --lib _seeds
+
 bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet machine
 	@scripts/setup.sh bench
 	python3 bench/compare.py --suite btl
 	python3 bench/compare.py --suite rma
+	python3 bench/compare.py --suite mtl
+	python3 bench/compare.py --suite threads
+	python3 bench/compare.py --suite depth
 	python3 bench/sweep.py build/sweep.svg
 	cc -O2 -Wall -Wextra -Werror bench/idle_poll.c -o build/idle_poll -Iinclude -Lbuild/lib -lferrule
 	LD_LIBRARY_PATH=build/lib build/idle_poll
 	python3 bench/cost.py
+	cargo test --locked --lib -q ten_thousand_peers -- --nocapture
 
 install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 	@if command -v cargo >/dev/null || [ ! -e build/lib/libferrule.so.1 ]; then $(MAKE) --no-print-directory all; fi
@@ -57,6 +64,21 @@ install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 
 uninstall: ## Remove what install put there
 	@scripts/install.sh uninstall
+
+dist: all ## Make a tarball under build/ that works wherever it is unpacked
+	@scripts/package.sh dist
+
+deb: all ## Make a Debian package under build/
+	@scripts/package.sh deb
+
+docs: all ## Regenerate the table in docs/settings.md
+	{ sed '/^| Name | Default/,$$d' docs/settings.md; build/bin/ferrule settings; } >build/settings.md
+	mv build/settings.md docs/settings.md
+
+abi: all ## Take additions to the C ABI into its baseline; needs abidw
+	scripts/abi_model.sh include/ferrule.h build/model.so
+	abidw --no-corpus-path --no-comp-dir-path --no-show-locs --no-architecture --no-elf-needed build/model.so >c_tests/baseline/ferrule.abi
+	nm -D --defined-only --format=just-symbols build/lib/libferrule.so.1 | LC_ALL=C sort >c_tests/baseline/exports.txt
 
 header: ## Regenerate include/ferrule.h from the sources
 	$(HEADER) >include/ferrule.h.new && mv include/ferrule.h.new include/ferrule.h

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import shlex
 import signal
 import subprocess
 from dataclasses import dataclass, replace
@@ -12,13 +13,14 @@ TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 LIBRARIES = ROOT / "build/lib"
 PROGRAMS = ROOT / "build/tests"
+FERRULE = ROOT / "build/bin/ferrule"
 PLUGINS = LIBRARIES / "ferrule/openmpi"
 CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
 STRICT = ["-O2", "-g", "-Wall", "-Wextra", "-Werror"]
 WITH_FERRULE = [f"-I{ROOT}/include", f"-L{LIBRARIES}", f"-Wl,-rpath,{LIBRARIES}", "-lferrule"]
 MESSAGE_CASES = ["sizes", "datatypes", "collectives", "many_to_one", "buffered_send_at_the_end"]
 CONTRACT_CASES = ["synchronous", "truncation", "wildcards", "probes", "cancelling", "persistent", "freed_early"]
-CONTRACT_CASES += ["reused_contexts", "intercommunicators"]
+CONTRACT_CASES += ["reused_contexts", "intercommunicators", "claimed_on_a_freed_communicator"]
 WINDOW_CASES = ["created", "allocated", "dynamic", "counters", "sleeping_targets"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("FERRULE_", "OMPI_MCA_"))}
 ENVIRONMENT |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
@@ -70,6 +72,15 @@ def total(found, name):
 def libraries(mpi):
     """Both series have the same soname, so Debian's programs run under either."""
     return ["-x", f"LD_LIBRARY_PATH={mpi.folder.parent / 'lib'}"] if mpi.name == "5.0" else []
+
+
+def in_two_fake_hosts(mpi, command, **options):
+    """`command` is given mpirun's flags for two ranks on each of two host names, in a network namespace of their own."""
+    agent = ["--mca", "plm_rsh_agent"] if mpi.name == "4.1" else ["--prtemca", "plm_ssh_agent"]
+    line = shlex.join(map(str, command(["--host", "one:2,two:2", *agent, TESTS / "fake_host.sh"])))
+    network = "ip link set lo up && ip link add v0 up type veth peer v1 && ip link set v1 up"
+    script = f"{network} && ip addr add 192.0.2.1/24 dev v0 && exec {line}"
+    return run("unshare", "--map-root-user", "--net", "sh", "-c", script, **options)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """MPI programs on one host, under both series. The counters prove that ferrule carried the traffic."""
 
-import shlex
-
 import pytest
-from support import MESSAGE_CASES, PLUGINS, SERIES, TESTS, WINDOW_CASES, WITH_FERRULE, build, counters, run, total
+from support import MESSAGE_CASES, PLUGINS, SERIES, TESTS, WINDOW_CASES, WITH_FERRULE, build, counters, in_two_fake_hosts, run, total
 
 MIB = 1 << 20
 
@@ -127,13 +125,8 @@ def test_ompi_info_shows_the_parameters(mpi):
 
 
 def on_two_fake_hosts(mpi, *arguments, **parameters):
-    """Two ranks on each of two host names, in a network namespace of their own."""
-    agent = ["--mca", "plm_rsh_agent"] if mpi.name == "4.1" else ["--prtemca", "plm_ssh_agent"]
-    options = ["--host", "one:2,two:2", *agent, TESTS / "fake_host.sh"]
-    command = mpi.command(4, *options, *arguments, btl="self,tcp,ferrule", btl_ferrule_verbose=2, **parameters)
-    network = "ip link set lo up && ip link add v0 up type veth peer v1 && ip link set v1 up"
-    script = f"{network} && ip addr add 192.0.2.1/24 dev v0 && exec {shlex.join(map(str, command))}"
-    return run("unshare", "--map-root-user", "--net", "sh", "-c", script).stderr
+    parameters |= {"btl": "self,tcp,ferrule", "btl_ferrule_verbose": 2}
+    return in_two_fake_hosts(mpi, lambda hosts: mpi.command(4, *hosts, *arguments, **parameters)).stderr
 
 
 def test_other_hosts_are_left_to_tcp(mpi):

@@ -41,18 +41,21 @@ def test_two_equal_rails_share_the_load(rig, wiring):
     ids=str,
 )
 def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
-    first, second = f"cable.sh {how} {guests[0]} r0", f"cable.sh {how} {guests[1]} r1"
+    # r1 carries only stripes, and r0 the fragments too.
+    first, second = f"cable.sh {how} {guests[0]} r1", f"cable.sh {how} {guests[1]} r0"
     done = meddled(rig, mpi, traffic, f"{first} off", f"{first} on; sleep 3", f"{second} off")
     assert all(each["failovers"] >= 2 and not each["peers_lost"] for each in done.counters) and done.counters
-    assert total(done.counters, "transfers_interrupted") >= 2
-    assert sum(bool(re.search(r"on a: now using .* from \w+0:1", line)) for line in said(done)) >= 1
+    transfers = total(done.counters, "transfers_interrupted")
+    assert transfers >= 1 and transfers + total(done.counters, "fragments_interrupted") >= 2
+    assert sum(bool(re.search(r"on a: now using .* from \w+1:1", line)) for line in said(done)) >= 1
 
 
 @on_both
 def test_both_rails_are_away_for_4_s(rig):
     both = "cable.sh set_link b r0 {0}; cable.sh set_link b r1 {0}"
     done = meddled(rig, NEW.tagged(), "messages", f"{both.format('off')}; sleep 4; {both.format('on')}")
-    assert total(done.counters, "failovers") >= 2 and total(done.counters, "transfers_interrupted")
+    assert total(done.counters, "failovers") >= 2
+    assert total(done.counters, "transfers_interrupted") + total(done.counters, "fragments_interrupted")
 
 
 @only_rxe

@@ -7,6 +7,7 @@
  *
  * Threads. The usual rule: unless a user of the process's engine opened it with "threads=on", no two calls may
  * overlap, whichever handles they use; MPI calls over ferrule count too. With it, any thread may call at any time.
+ * But a call that makes progress also runs Open MPI's callbacks, so it must keep to the program's MPI thread level.
  *
  * Callbacks run only inside ferrule_progress, ferrule_wait, ferrule_flush and ferrule_finalize, one at a time and
  * with no lock held. They may make any call except the last three. They must return: no longjmp, no C++ exception.

@@ -78,6 +78,8 @@ fi
 if [[ $goal == test ]]; then
     need netpipe-openmpi command -v NPopenmpi
     need hpcc command -v hpcc
+    need abigail-tools command -v abidiff
+    need git command -v git
     need g++ command -v g++
     need pkg-config command -v pkg-config
     need libjemalloc2 compgen -G '/usr/lib/*/libjemalloc.so.2'

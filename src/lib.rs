@@ -1,13 +1,15 @@
 //! ferrule moves bytes between processes, for C programs and for unmodified Open MPI.
 //!
-//! The layers, each importing only those after it: `ompi`, `ffi`, `engine`, `tagged`, `transport`, `link`, `memory`, `device`, `base`.
-//! docs/architecture.md explains them.
+//! The layers, each importing only those after it: `command`, `ompi`, `ffi`, `engine`, `tagged`, `transport`, `link`,
+//! `memory`, `device`, `base`. docs/architecture.md explains them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("ferrule needs 64-bit little-endian Linux");
 
 /// cbindgen:ignore
 mod base;
+/// cbindgen:ignore
+mod command;
 /// cbindgen:ignore
 mod device;
 /// cbindgen:ignore

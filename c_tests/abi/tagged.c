@@ -133,3 +133,25 @@ CASE(finalize_finishes_tagged_sends_or_gives_up, 2, "any_link") {
     GIVES(wait_for(irecv(peers[0], 3, 1)), FERRULE_ERR_PEER_LOST);
     OK(ferrule_finalize(engine));
 }
+
+CASE(tagged_messages_move_while_their_receiver_computes, 2, "any_link") {
+    start(NULL);
+    ferrule_request_t request = rank ? irecv(peers[0], 2, sizeof out) : 0;
+    fill(out, sizeof out, 3);
+    if (!rank) OK(ferrule_tagged_send(engine, peers[1], tag(1), out, 40 * KIB, 0));
+    if (!rank) OK(ferrule_tagged_send(engine, peers[1], tag(2), out, sizeof out, 0));
+    barrier();
+    CHECK(!rank || (wait_for(request) == 1 && holds(in, sizeof out, 3) && wait_for(irecv(peers[0], 1, MIB)) == 1));
+    finish();
+}
+
+CASE(a_sender_that_has_finalized_is_not_lost_for_want_of_credit, 2, "") {
+    start(NULL);
+    if (!rank) OK(ferrule_tagged_send(engine, peers[1], tag(1), out, 8 * KIB, 0));
+    if (!rank) OK(ferrule_finalize(engine));
+    barrier();
+    if (!rank) return;
+    GIVES(wait_for(irecv(FERRULE_ANY_SOURCE, 1, MIB)), 1);
+    CHECK(ferrule_progress(engine) >= 0 && !errors.count);
+    OK(ferrule_finalize(engine));
+}

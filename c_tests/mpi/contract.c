@@ -165,6 +165,20 @@ static void freed_early(void) {
     }
 }
 
+static void claimed_on_a_freed_communicator(void) {
+    MPI_Comm copy, others[4];
+    MPI_Message message;
+    MPI_Comm_dup(WORLD, &copy);
+    MPI_Send(fill(out, 8, rank), 8, MPI_BYTE, PEER, 6, copy);
+    MPI_Mprobe(PEER, 6, copy, &message, IGNORE);
+    MPI_Comm freed = copy;
+    MPI_Comm_free(&copy);
+    for (size_t at = 0; at < COUNT(others); at++) MPI_Comm_dup(MPI_COMM_SELF, &others[at]);
+    for (size_t at = 0; at < COUNT(others); at++) CHECK(others[at] != freed && !MPI_Comm_free(&others[at]));
+    MPI_Mrecv(in, 8, MPI_BYTE, &message, IGNORE);
+    CHECK(holds(in, 8, PEER));
+}
+
 /* A message that was never received must not show up on the next communicator with that id. */
 static void reused_contexts(void) {
     for (int round = 0; round < 60; round++) {
@@ -263,7 +277,7 @@ int main(int, char **names) {
         NAMED(synchronous), NAMED(truncation),      NAMED(wildcards),           NAMED(probes),
         NAMED(cancelling),  NAMED(persistent),      NAMED(freed_early),         NAMED(reused_contexts),
         NAMED(flood),       NAMED(both_send_first), NAMED(threads_share_a_tag), NAMED(intercommunicators),
-        NAMED(from_a_group),
+        NAMED(from_a_group), NAMED(claimed_on_a_freed_communicator),
     };
     return run_cases(names, cases, COUNT(cases));
 }

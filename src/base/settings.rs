@@ -19,13 +19,40 @@ impl Key {
         format!("FERRULE_{}", self.setting().name.to_ascii_uppercase())
     }
 
-    fn named(name: &str) -> Result<Self> {
+    pub fn named(name: &str) -> Result<Self> {
+        Self::named_after("", name)
+    }
+
+    /// `prefix` is what the user has put before the name.
+    pub fn named_after(prefix: &str, name: &str) -> Result<Self> {
         let wanted = name.trim().to_ascii_lowercase().replace('-', "_");
         KEYS.into_iter().find(|key| key.setting().name == wanted).ok_or_else(|| {
-            let known = KEYS.map(|key| key.setting().name).join(", ");
-            Status::Setting.because(format!("there is no setting {:?}; the settings are {known}", name.trim()))
+            let hint = match nearest(&wanted, KEYS.map(|key| key.setting().name)) {
+                Some(near) => format!("did you mean {prefix}{near}?"),
+                None => "`man ferrule-settings` lists them".into(),
+            };
+            Status::Setting.because(format!("there is no setting {:?}; {hint}", format!("{prefix}{}", name.trim())))
         })
     }
+}
+
+pub fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|text| text.to_string_lossy().into())
+}
+
+/// A warning for each `FERRULE_` variable that is nearly a setting. Others may be a script's own.
+pub fn misspelt_variables() -> impl Iterator<Item = String> {
+    std::env::vars_os().filter_map(|(name, _)| {
+        let (name, variables) = (name.into_string().ok()?, KEYS.map(|key| key.setting().name));
+        let meant = Key::named(nearest(&name.strip_prefix("FERRULE_")?.to_ascii_lowercase(), variables)?).ok()?;
+        (meant.variable() != name).then(|| format!("{name} is not a setting; did you mean {}?", meant.variable()))
+    })
+}
+
+/// The name that was most likely meant, if any is close.
+pub fn nearest<'a>(typed: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = names.into_iter().map(|name| (strsim::jaro_winkler(typed, name), name));
+    scored.filter(|&(likeness, _)| likeness > 0.84).max_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, name)| name)
 }
 
 impl Kind {
@@ -39,7 +66,7 @@ impl Kind {
         }
     }
 
-    fn parse(self, text: &str) -> Option<Value> {
+    pub fn parse(self, text: &str) -> Option<Value> {
         let text = text.trim().trim_matches(['"', '\'']).trim();
         match self {
             Kind::Text(_) => Some(Value::Text(text.into())),
@@ -150,7 +177,7 @@ impl Settings {
 
     /// The error for a text that its user cannot parse, with the rule that it breaks, if that adds anything.
     pub fn refuse(&self, key: Key, rule: &str) -> Error {
-        let spelling = self.0[key as usize].as_ref().map_or(key.setting().name, |(_, spelling)| spelling);
+        let spelling = self.spelling(key).unwrap_or(key.setting().name);
         Status::Setting.because(refusal(key, spelling, self.text(key)) + if rule.is_empty() { "" } else { ": " } + rule)
     }
 
@@ -166,6 +193,11 @@ impl Settings {
             return Err(Status::Setting.because("eager_limit must not be larger than max_send_size"));
         }
         Ok(self)
+    }
+
+    /// The name under which the user has set it.
+    pub fn spelling(&self, key: Key) -> Option<&str> {
+        self.0[key as usize].as_ref().map(|(_, spelling)| &**spelling)
     }
 
     pub fn is_chosen(&self, key: Key) -> bool {
@@ -211,6 +243,14 @@ impl Settings {
     pub fn size(&self, key: Key) -> usize {
         self.get(key) as usize
     }
+}
+
+/// In Markdown.
+pub fn reference_table() -> String {
+    let rows = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
+        format!("| `{name}` | {default} | {} | {help} |\n", kind.allowed())
+    });
+    format!("| Name | Default | Allowed | Meaning |\n|---|---|---|---|\n{}", rows.concat())
 }
 
 #[cfg(test)]

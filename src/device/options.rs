@@ -31,6 +31,10 @@ pub struct Options {
     ports: Filter<(String, Option<u8>)>,
     networks: Filter<(Ipv6Addr, u8)>,
     gid_index: Option<u8>,
+    protocols: Vec<Protocol>,
+    pub most_ports: usize,
+    pub most_reads: u8,
+    pub largest_inline: u32,
     /// Verbs' code.
     pub largest_mtu: u8,
     pub largest_message: usize,
@@ -56,6 +60,11 @@ impl Options {
             networks: Filter::read(settings, [Key::IpaddrInclude, Key::IpaddrExclude], parse_network)?,
             gid_index: automatic_or(Key::GidIndex, |text| parse_number(text)?.try_into().ok())?,
             largest_mtu: automatic_or(Key::Mtu, parse_mtu)?.unwrap_or(5),
+            protocols: parse_protocols(settings.text(Key::Protocols))
+                .ok_or_else(|| settings.refuse(Key::Protocols, ""))?,
+            most_ports: settings.size(Key::MaxPorts),
+            most_reads: settings.get(Key::MaxReads) as u8,
+            largest_inline: settings.get(Key::MaxInlineData) as u32,
             largest_message: settings.size(Key::MaxHwMsgSize),
             partition_key: settings.get(Key::Pkey) as u16 & 0x7fff,
             service_level: settings.get(Key::ServiceLevel) as u8,
@@ -74,6 +83,7 @@ impl Options {
     pub fn allows_gid(&self, gid: &Gid) -> bool {
         let in_network = || self.networks.passes(|&(network, bits)| same_prefix(network, gid.bytes, bits));
         match gid.protocol {
+            protocol if !self.protocols.contains(&protocol) => false,
             Protocol::InfiniBand => gid.index == self.gid_index.unwrap_or(0),
             Protocol::Iwarp => in_network(),
             Protocol::RoceV1 | Protocol::RoceV2 => self.gid_index.is_none_or(|only| only == gid.index) && in_network(),
@@ -87,6 +97,19 @@ impl Options {
             || self.gid_index.is_some()
             || self.partition_key != 0
     }
+}
+
+fn parse_protocols(text: &str) -> Option<Vec<Protocol>> {
+    use Protocol::*;
+    let meaning = |word: &str| match &word.to_ascii_lowercase()[..] {
+        "all" => Some(&[InfiniBand, RoceV1, RoceV2, Iwarp][..]),
+        "infiniband" | "ib" => Some(&[InfiniBand][..]),
+        "roce" => Some(&[RoceV1, RoceV2][..]),
+        "iwarp" | "iw" => Some(&[Iwarp][..]),
+        _ => None,
+    };
+    let lists = text.split([',', ' ']).filter(|word| !word.is_empty()).map(meaning).collect::<Option<Vec<_>>>()?;
+    (!lists.is_empty()).then(|| lists.concat())
 }
 
 fn parse_port(text: &str) -> Option<(String, Option<u8>)> {
@@ -130,6 +153,8 @@ mod tests {
             |text: &str| Gid { bytes: as_gid(text.parse().unwrap()), protocol: Protocol::RoceV2, index: 1, prefix: 0 };
         let addresses = ["192.0.2.127", "192.0.2.128", "fe80::1", "2001:db8::1"];
         assert_eq!(addresses.map(|text| options.allows_gid(&gid(text))), [true, false, false, true]);
+        let allowed = |list| read(&format!("protocols={list}")).unwrap().allows_gid(&gid("192.0.2.1"));
+        assert_eq!(["IB, iWARP", "RoCE", "all"].map(allowed), [false, true, true]);
         assert!(!read("gid_index=3").unwrap().allows_gid(&gid("192.0.2.1")));
     }
 

@@ -4,10 +4,12 @@
 #![allow(unsafe_code)]
 
 mod progress;
+mod report;
 mod service;
 mod tagged;
 mod wait;
 
+pub use report::{ProcessReport, REPORT_MARK};
 pub use service::Service;
 
 use crate::base::clock::SystemClock;

@@ -85,7 +85,10 @@ impl Engine {
             let spare = std::mem::take(&mut state.spare_notifications);
             let mut due = std::mem::replace(&mut state.tagged.notifications, spare);
             let notifier = state.notifier;
-            state = self.outside(state, || notifier(&due));
+            // No fragment is in hand, so progress from inside may deliver, as a blocking send there needs.
+            drop(state);
+            notifier(&due);
+            state = self.enter();
             due.clear();
             state.spare_notifications = due;
         }

@@ -1,5 +1,5 @@
-//! The thread that answers while the host computes: it admits peers, serves one-sided requests, drains backlogs and
-//! notices deaths. It sleeps in the kernel, and never runs a host's callback.
+//! The thread that answers while the host computes: it admits peers, serves one-sided requests, moves tagged messages,
+//! drains backlogs and notices deaths. It sleeps in the kernel, and never runs a host's callback.
 
 use super::{Engine, State};
 use crate::base::error::{Result, Status, tell_user};
@@ -122,11 +122,11 @@ impl Worker {
         while state.polls == self.polls_seen {
             if start.elapsed() > LONGEST_ROUND {
                 return true;
-            } else if self.advance(&mut state) {
+            } else if self.advance(&mut state, host_is_away) {
                 last_work = Some(Instant::now());
             } else if !host_is_away || last_work.is_none_or(|then| then.elapsed() > LINGER) {
                 state.ask_for_room();
-                if !self.advance(&mut state) {
+                if !self.advance(&mut state, host_is_away) {
                     break;
                 }
             }
@@ -136,9 +136,9 @@ impl Worker {
         false
     }
 
-    fn advance(&self, state: &mut State) -> bool {
+    fn advance(&self, state: &mut State, host_is_away: bool) -> bool {
         let served = state.counters.requests_served;
-        let done = state.advance();
+        let done = state.advance() + usize::from(host_is_away && state.take_tagged_fragment());
         state.counters.requests_served_in_background += state.counters.requests_served - served;
         if done > 0 {
             state.activity += done as u64;

@@ -5,14 +5,24 @@ use crate::base::clock::SystemClock;
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::router::Router;
-use crate::link::{Lane, Link};
-use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, read_whole};
+use crate::link::{Fragment, Lane, Link};
+use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, is_tagged, read_whole};
 use crate::transport::{Batch, Endpoint, Transport};
 
 /// Other threads wait while a receive polls, so it opens the gate this often.
 const POLLS_PER_ENTRY: usize = 32;
 
 impl State {
+    /// Matching runs no callback, so the service thread can do it. Returns whether there was a fragment for it.
+    pub(super) fn take_tagged_fragment(&mut self) -> bool {
+        let next = (!self.is_delivering()).then(|| self.transport.link.receive_message_if(is_tagged)).flatten();
+        let Some(Fragment { peer, tag, data }) = next else { return false };
+        let from = self.endpoint_of(peer);
+        self.tagged.arrive(&mut self.transport, from, tag, data);
+        self.release_messages(1, data.len());
+        true
+    }
+
     /// See `Tagged::send_whole`.
     #[inline(always)]
     pub fn send_whole(&mut self, Message { to, tag, data, .. }: Message) -> Result<bool> {

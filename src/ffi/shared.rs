@@ -1,7 +1,8 @@
 //! The one engine of a process, counted among its users, and the guard around every call into it.
 
 use crate::base::error::{Error, Result, Status, tell_user};
-use crate::base::settings::{KEYS, Key, Settings};
+use crate::base::settings::{KEYS, Key, Settings, misspelt_variables, variable};
+use crate::base::warning::warn_once_on_this_host;
 use crate::engine::{Engine, Service};
 use crate::transport::User;
 use parking_lot::Mutex;
@@ -53,8 +54,8 @@ impl Member {
     /// Unless some user has turned on `threads`, calls by all users together must not overlap.
     pub unsafe fn join(settings: Settings) -> Result<Self> {
         prepare_process();
-        let settings =
-            settings.or_variables(|name| std::env::var_os(name).map(|text| text.to_string_lossy().into()))?;
+        let settings = settings.or_variables(variable)?;
+        misspelt_variables().for_each(|warning| warn_once_on_this_host(&warning, &warning));
         let verbose = settings.get(Key::Verbose);
         let epoch = EPOCH.load(Relaxed);
         let mut slot = SHARED.lock();
@@ -114,6 +115,9 @@ impl Member {
             if last.verbose >= 2 {
                 tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
             }
+            if engine.settings.is_on(Key::Report) {
+                engine.report_lines().into_iter().for_each(tell_user);
+            }
             let closed = engine.close();
             SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));
             outcome.and(closed)
@@ -138,7 +142,7 @@ fn adapt(engine: &Engine, wanted: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn prepare_process() {
+pub fn prepare_process() {
     extern "C" fn in_forked_child() {
         EPOCH.fetch_add(1, Relaxed);
         for socket in SOCKETS.iter().map(|slot| slot.swap(-1, Relaxed)).filter(|&socket| socket >= 0) {

@@ -116,6 +116,7 @@ pub struct LinkCounters {
     pub send_completions: u64,
     pub receive_completions: u64,
     pub control_messages: u64,
+    pub credit_stalls: u64,
     pub ring_fragments: u64,
     pub fragments_coalesced: u64,
     pub rdma_bytes: u64,

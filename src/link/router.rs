@@ -46,6 +46,30 @@ impl Router {
         Ok(Self { shm, rdma, is_active: false, from_rdma: [false; 2], place: address.place, absence, alarm })
     }
 
+    /// As `receive`, but only a message that is next on its link and has such a tag.
+    pub fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
+        let from_rdma = self.active().and_then(|rdma| rdma.next_message_tag()).is_some_and(is_wanted);
+        self.from_rdma[Lane::Messages as usize] = from_rdma;
+        match self.holder(Lane::Messages) {
+            Some(rdma) => rdma.receive(Lane::Messages),
+            None => {
+                self.shm.next_message_tag().filter(|&tag| is_wanted(tag)).and_then(|_| self.shm.receive(Lane::Messages))
+            }
+        }
+    }
+
+    pub fn port_names(&self) -> Vec<String> {
+        let mut names: Vec<_> =
+            self.rdma.iter().flat_map(|rdma| rdma.ports()).map(|port| port.name.to_string()).collect();
+        names.dedup();
+        names
+    }
+
+    /// Each host with each route to it, if the `report` setting is on.
+    pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
+        self.rdma.as_ref().map_or_else(Vec::new, |rdma| rdma.routes_used())
+    }
+
     #[inline(always)]
     fn active(&mut self) -> Option<&mut RdmaLink<Verbs>> {
         if self.is_active { self.rdma.as_deref_mut() } else { None }

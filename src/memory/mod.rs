@@ -28,6 +28,10 @@ pub trait Watcher: Send {
 /// Finds a watcher when first asked, as that can start a thread. Without one nothing is cached.
 pub type WatcherSource = Box<dyn FnOnce() -> Option<Box<dyn Watcher>> + Send>;
 
+pub fn kernel_reports_releases() -> bool {
+    userfault::Userfault::of_this_process().is_some()
+}
+
 pub fn watcher_for(settings: &Settings) -> WatcherSource {
     let choice = settings.choice(Key::RegistrationCache);
     Box::new(move || {

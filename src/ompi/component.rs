@@ -5,10 +5,14 @@ use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
 use super::parameters::{self, Family};
 use crate::base::error::{Error, Result, Status, tell_user};
-use crate::base::settings::Key;
+use crate::base::settings::{Key, variable};
+use crate::base::warning::warn_once_on_this_host;
 use crate::ffi::shared::{Member, contain};
 use crate::memory;
 use std::ffi::c_int;
+use std::time::Duration;
+
+const DEFERENCE: Duration = Duration::from_secs(5);
 
 const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
@@ -66,7 +70,11 @@ fn register(family: Family) -> c_int {
 /// Carrying on over another transport would hide a bad setting, so that ends the process.
 pub fn decline(error: &Error) {
     if error.status() == Status::Setting {
-        tell_user(error);
+        // The first rank most likely has the same to say, and its end is the end of all.
+        if variable("PMIX_RANK").is_some_and(|rank| rank != "0") {
+            std::thread::sleep(DEFERENCE);
+        }
+        warn_once_on_this_host("setting", &error.to_string());
         // SAFETY: it only ends the process.
         unsafe { libc::_exit(1) }
     }
@@ -79,7 +87,7 @@ pub fn decline(error: &Error) {
 /// Without `thread_multiple`, calls into the component must not overlap.
 pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result<Member> {
     let mut settings = parameters::read(host)?;
-    if thread_multiple {
+    if thread_multiple || host.is_started_by_a_session() {
         settings.set(Key::Threads, "threads", "on")?;
     }
     memory::offer_hooks(hooks::install);

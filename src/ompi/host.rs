@@ -56,6 +56,14 @@ impl Host {
         unsafe { (*(self.own_proc)()).name }
     }
 
+    /// Whether MPI is being started by a session. It then says nothing of threads, and a later start may ask for them.
+    pub fn is_started_by_a_session(&self) -> bool {
+        const INIT_STARTED: i32 = 1;
+        // SAFETY: the symbol is a 32-bit integer.
+        let state = || unsafe { Symbols::open().find::<*const i32>(c"ompi_mpi_state").map(|state| *state) };
+        self.series == Series::V5 && state().is_ok_and(|state| state != INIT_STARTED)
+    }
+
     /// Such as "rank 0 to rank 1".
     pub fn name_pair(&self, peer: ProcName) -> String {
         let job = if peer.job == self.own_name().job { String::new() } else { format!(" of job {:#x}", peer.job) };

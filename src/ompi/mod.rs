@@ -11,4 +11,6 @@ mod host;
 mod layout;
 mod modex;
 mod mtl;
+pub mod openib;
 mod parameters;
+pub mod site;

@@ -4,8 +4,11 @@
 
 use super::host::Host;
 use super::layout::{INFO_LEVEL_1, SUCCESS, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
+use super::openib;
+use super::site::{Files, Site};
 use crate::base::error::{Result, Status};
-use crate::base::settings::{KEYS, Key, Settings};
+use crate::base::settings::{KEYS, Key, Settings, variable};
+use crate::base::warning::warn_once_on_this_host;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
@@ -65,9 +68,11 @@ pub fn register(host: &Host, family: Family) -> Result<()> {
     Ok(())
 }
 
-/// The parameters that the user has set. The MTL's name wins.
+/// What the user has set, under the MTL's name, the BTL's, a variable's or openib's. The first wins.
 pub fn read(host: &Host) -> Result<Settings> {
-    let mut settings = Settings::default();
+    let site = Site::read(&Files::find(|name| text_of(host, &CString::new(name).ok()?)));
+    // Open MPI drops a name that nobody has registered without a word.
+    let mut settings = site.own_settings()?;
     for family in [Family::Btl, Family::Mtl] {
         // The other component may not be loaded.
         register(host, family)?;
@@ -77,6 +82,10 @@ pub fn read(host: &Host) -> Result<Settings> {
                 settings.set(key, &name.to_string_lossy(), &text)?;
             }
         }
+    }
+    let mut settings = settings.or_variables(variable)?;
+    for warning in openib::fill(&mut settings, &site)? {
+        warn_once_on_this_host(&warning, &warning);
     }
     Ok(settings)
 }

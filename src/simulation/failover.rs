@@ -56,6 +56,42 @@ fn a_repaired_rail_is_used_again_and_each_change_is_told_once() {
 }
 
 #[test]
+fn on_iwarp_a_cut_that_nobody_reports_is_survived_within_5_s() {
+    for port in 0..2 {
+        let mut world = World::connected(2, Traits { rails: 2, ..Traits::roomy(true) }, "");
+        assert_eq!(world.stripe(), 50);
+        world.fabric.borrow_mut().set_cable(1, port, false, false);
+        let began = world.clock.0.get();
+        world.stripe();
+        assert!(world.clock.0.get() - began < Duration::from_secs(5) && world.counters(0).failovers == 1);
+    }
+}
+
+#[test]
+fn a_failed_adapter_is_never_used_again() {
+    for adapter in 0..2 {
+        let mut world = World::connected(2, two_rails(), "");
+        assert_eq!(world.stripe(), 50);
+        let cause = crate::base::error::Status::System.because("a fatal error");
+        world.fabric.borrow_mut().hosts[1].events.push_back(crate::device::Event::AdapterFailed { adapter, cause });
+        world.wait(Duration::from_secs(10));
+        assert_eq!((world.stripe(), world.counters(0).failovers), (0, 1));
+        assert!(world.nodes[1].transport.dump(None).unwrap().contains(&format!("from sim{}:1", 1 - adapter)));
+    }
+}
+
+#[test]
+fn a_small_memlock_limit_lowers_the_number_of_connections() {
+    let mut world = world(7, Traits { pin_limit: Some(2 << 20), ..Traits::roomy(false) }, "");
+    for from in 1..7 {
+        world.add(from, 0).unwrap();
+        world.nodes[from].send(0, 8);
+        world.finish_traffic();
+    }
+    assert_eq!((world.counters(0).connections, world.counters(0).datagram_peers), (4, 2));
+}
+
+#[test]
 fn with_no_rail_left_work_waits_for_the_grace_time_and_then_fails_with_one_report() {
     for settings in ["", "max_connections=0"] {
         for (outage, errors) in [(55, 0), (65, 1)] {

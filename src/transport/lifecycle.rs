@@ -165,6 +165,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(text)
     }
 
+    /// The path alone, without the state of its queues.
+    pub fn path_to(&self, endpoint: Endpoint) -> Result<String> {
+        let text = self.link.describe(endpoint.index(), &self.peers.get(endpoint)?.address);
+        Ok(text.split(';').next().unwrap_or_default().into())
+    }
+
     /// A line for one peer or for each, and one with the counters.
     pub fn dump(&self, only: Option<Endpoint>) -> Result<String> {
         let endpoints = only.map_or_else(|| self.peers.iter().map(|peer| peer.endpoint).collect(), |one| vec![one]);

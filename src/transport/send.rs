@@ -144,8 +144,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
     pub fn send_note<const N: usize>(&mut self, to: Endpoint, tag: u16, words: [u64; N]) {
         let bytes = words.map(u64::to_le_bytes);
         let (len, write) = (size_of_val(&bytes), |room: Span| _ = room.append_bytes(bytes.as_flattened()));
-        if self.is_lost(to) || self.send_now(to, tag, len, false, write).unwrap_or(true) {
-            return;
+        let Some(peer) = self.peers.find(to).filter(|peer| peer.fate.is_none()) else { return };
+        let is_held_up = peer.work.as_ref().is_some_and(|work| work.holds_up_new_send(false));
+        match (!is_held_up).then(|| self.link.send(peer.destination(Lane::Messages), tag, len, write)) {
+            Some(Ok(true)) => return self.counters.count_sent(len),
+            // Nothing of the host's is lost with a note, and the link tells whether the end was orderly.
+            Some(Err(error)) if error.status() == Status::PeerLost => return,
+            _ => {}
         }
         let queued = self.take_block(len).and_then(|block| {
             write(block.payload());

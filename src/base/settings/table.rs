@@ -45,10 +45,11 @@ const MILLISECONDS: Kind = Kind::Number { least: 1, most: 86_400_000 };
 settings! {
     Verbose "verbose" = "0", Kind::Number { least: 0, most: 100 },
         "1 prints the path to each peer; 2 also prints the counters at the end";
+    Report "report" = "off", Kind::Switch, "At the end, print the line of JSON from which `ferrule run --report` makes its summary";
     Threads "threads" = "off", Kind::Switch,
         "Allow calls from several threads at once. MPI_THREAD_MULTIPLE turns it on";
     EagerLimit "eager_limit" = "65664", FRAGMENT,
-        "Largest message, with its header, that Open MPI sends without a handshake. Between hosts, 12288 unless set";
+        "Largest message, with its header, that Open MPI sends without a handshake.";
     MaxSendSize "max_send_size" = "65664", FRAGMENT,
         "Largest fragment, with its header";
     PipelineSize "pipeline_size" = "32800", FRAGMENT,
@@ -76,6 +77,10 @@ settings! {
     Direct "direct" = "on", Kind::Switch, "Let MPI's sends and receives reach the MTL without passing through pml/cm";
     Rdma "rdma" = "on", Kind::Switch,
         "Use RDMA adapters for peers that do not share memory";
+    RdmaEagerLimit "rdma_eager_limit" = "12k", FRAGMENT, "As eager_limit, between hosts. Unless it is set, eager_limit holds if that is";
+    RdmaMaxSendSize "rdma_max_send_size" = "64k", FRAGMENT, "As pipeline_size, between hosts. Unless it is set, pipeline_size holds if that is";
+    Protocols "protocols" = "all", Kind::Text("all, or a list of infiniband, roce and iwarp"), "Use only ports that speak these";
+    MaxPorts "max_ports" = "16", Kind::Number { least: 1, most: 16 }, "How many ports to use, the nearest first";
     IfInclude "if_include" = "", PORTS,
         "Use only these ports";
     IfExclude "if_exclude" = "", PORTS,
@@ -117,6 +122,10 @@ settings! {
         "How many small messages a peer sends before it is offered a ring";
     MaxHwMsgSize "max_hw_msg_size" = "1g", Kind::Bytes { least: 4096, most: 1 << 31 },
         "Puts and gets are split at this size, or at the port's limit if that is lower";
+    MaxReads "max_reads" = "16", Kind::Number { least: 1, most: 16 }, "How many gets and atomics may be in flight on a connection";
+    MaxInlineData "max_inline_data" = "128", Kind::Bytes { least: 0, most: 1024 }, "Largest send that is copied into its work request, if the adapter allows as much";
+    Coalesce "coalesce" = "on", Kind::Switch, "Send small messages that are waiting for the same peer as one";
+    ZeroCopy "zero_copy" = "on", Kind::Switch, "Let adapters read and write the application's memory. Otherwise all data is copied";
     AtomicDomain "atomic_domain" = "auto", Kind::Choice(&["auto", "cpu", "adapter"]),
         "Who applies atomics to memory registered here. With auto, the adapter if it has them and there is one port";
     RegistrationCache "registration_cache" = "auto", Kind::Choice(&["auto", "userfaultfd", "hooks", "off"]),

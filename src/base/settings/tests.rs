@@ -33,7 +33,8 @@ fn errors_name_the_setting_the_value_and_what_is_allowed() {
     assert_eq!(error("threads=perhaps"), "threads is \"perhaps\", but must be on or off");
     assert_eq!(error("threads"), "\"threads\" is not name=value");
     assert_eq!(error("eager_limit=2k,max_send_size=1k"), "eager_limit must not be larger than max_send_size");
-    assert!(error("eagre=1").starts_with("there is no setting \"eagre\"; the settings are verbose, "));
+    assert_eq!(error("Eagre_limit=1"), "there is no setting \"Eagre_limit\"; did you mean eager_limit?");
+    assert_eq!(error("xyzzy=1"), "there is no setting \"xyzzy\"; `man ferrule-settings` lists them");
     assert!(error("single_copy_min=99999999999999999g").contains("must be a size"));
 }
 
@@ -56,12 +57,8 @@ fn the_unchosen_fragment_size_gives_way() {
 
 #[test]
 fn the_reference_page_holds_the_table() {
-    let rows = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
-        format!("| `{name}` | {default} | {} | {help} |\n", kind.allowed())
-    });
-    let table = format!("| Name | Default | Allowed | Meaning |\n|---|---|---|---|\n{}\n", rows.concat());
     let page = include_str!("../../../docs/settings.md");
-    assert!(page.contains(&table), "docs/settings.md must hold this table:\n\n{table}");
+    assert!(page.contains(&reference_table()), "docs/settings.md is stale: run `make docs`");
 }
 
 proptest! {

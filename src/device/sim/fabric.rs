@@ -59,6 +59,8 @@ impl Fabric {
         let Host { cut, events, .. } = &mut self.hosts[host];
         *cut = *cut & !(1 << port) | u8::from(!is_up) << port;
         events.extend(has_event.then_some(Event::PortChanged { port, is_up }));
+        let stalled = (0..self.qps.len()).filter(|qp| !self.qps[*qp].requests.is_empty() && !self.busy.contains(qp));
+        self.busy.extend(stalled.collect::<Vec<_>>());
     }
 
     /// They land unless their target has been fenced.
@@ -237,7 +239,10 @@ impl Fabric {
 
     fn execute(&mut self, qp: usize) {
         let (at, (other, partner)) = (self.qps[qp].executed, self.qps[qp].partner.expect("it was checked"));
-        if self.qps[other].is_halted || !self.is_cabled(qp, other) {
+        if self.is_iwarp(qp) && !self.is_cabled(qp, other) && !self.qps[other].is_halted {
+            // TCP tells nobody, and goes on when the cable is back.
+            return self.busy.retain(|&each| each != qp);
+        } else if self.qps[other].is_halted || !self.is_cabled(qp, other) {
             self.read_data(qp, at);
             if let Request { verb: Verb::Write(to), data: Some(data), .. } = &self.qps[qp].requests[at] {
                 self.late_writes.push((other, *to, data.clone()));

@@ -14,6 +14,8 @@ use std::net::Ipv6Addr;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 
+const GRH_REQUIRED: u8 = 1;
+
 /// An object of libibverbs or librdmacm, destroyed when dropped. Owners keep what it was made on alive for longer.
 pub struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T) -> c_int);
 
@@ -56,6 +58,8 @@ pub struct Context {
 pub struct Wiring {
     pub number: u8,
     pub partition_index: u16,
+    /// As a virtual function on InfiniBand does, even within its subnet.
+    pub needs_routing_header: bool,
 }
 
 /// # Safety
@@ -133,7 +137,7 @@ impl Context {
             gids.sort_by_key(|gid| (gid.protocol, gid.is_link_local(), !gid.is_ipv4()));
             gids.truncate(MOST_GIDS);
             if gids.is_empty() {
-                return Err(unfit("it has no GID that gid_index and the ipaddr settings allow"));
+                return Err(unfit("it has no GID that protocols, gid_index and the ipaddr settings allow"));
             }
             partition_index = (self.find_partition(number, state.pkey_tbl_len, options.partition_key))
                 .ok_or_else(|| unfit("it is not in the partition that pkey names"))?;
@@ -141,6 +145,7 @@ impl Context {
         // Some software devices report -1, and some nothing.
         let port_limit = if state.max_msg_sz == 0 { usize::MAX } else { state.max_msg_sz as usize };
         adapter.largest_message = adapter.largest_message.min(port_limit).min(options.largest_message);
+        adapter.reads = adapter.reads.min(options.most_reads);
         let rate = host::attribute(&adapter.name, &format!("ports/{number}/rate")).unwrap_or_default();
         let port = Port {
             name: format!("{}:{number}", adapter.name).into(),
@@ -152,7 +157,7 @@ impl Context {
             service: 0,
             gids,
         };
-        Ok((port, Wiring { number, partition_index }))
+        Ok((port, Wiring { number, partition_index, needs_routing_header: state.flags & GRH_REQUIRED != 0 }))
     }
 
     fn gid(&self, adapter: &str, port: u8, index: u8, is_ethernet: bool, addresses: &[IpAddress]) -> Option<Gid> {
@@ -177,6 +182,21 @@ impl Context {
             return None;
         }
         Some(Gid { bytes, protocol, index, prefix: own.map_or(64, |own| own.prefix) })
+    }
+
+    /// An address that is taken away and given back may return at another index. Returns whether any has.
+    pub fn find_gids_again(&self, adapter: &str, port: u8, gids: &mut [Gid]) -> bool {
+        let (addresses, mut has_moved) = (host::ip_addresses(), false);
+        for gid in gids.iter_mut().filter(|gid| matches!(gid.protocol, Protocol::RoceV1 | Protocol::RoceV2)) {
+            let mut table = [gid.index]
+                .into_iter()
+                .chain(0..=u8::MAX)
+                .filter_map(|index| self.gid(adapter, port, index, true, &addresses));
+            if let Some(found) = table.find(|found| (found.bytes, found.protocol) == (gid.bytes, gid.protocol)) {
+                has_moved |= std::mem::replace(&mut gid.index, found.index) != found.index;
+            }
+        }
+        has_moved
     }
 
     fn find_partition(&self, port: u8, entries: u16, wanted: u16) -> Option<u16> {

@@ -3,7 +3,7 @@
 use super::bindings::*;
 use super::context::{Context, Owned, Wiring};
 use super::queues::translate;
-use super::{Pages, address_vector};
+use super::{NEEDS_ROUTING_HEADER, Pages, address_vector};
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::base::thread;
@@ -85,13 +85,20 @@ impl Datagrams {
         Ok(datagrams)
     }
 
-    pub fn number(&self) -> u32 {
-        self.qp.number()
+    pub fn service(&self) -> u32 {
+        self.qp.number() | if self.wiring.needs_routing_header { NEEDS_ROUTING_HEADER } else { 0 }
+    }
+
+    /// After the port's GIDs have moved.
+    pub fn forget_neighbours(&mut self) {
+        // Nothing is in flight with a handle after this.
+        self.restart();
+        self.handles.clear();
     }
 
     /// Also after an error, which a link that goes down can cause. The queue pair keeps its number.
     fn start(&mut self) -> Result<()> {
-        let Wiring { number: port_num, partition_index: pkey_index } = self.wiring;
+        let Wiring { number: port_num, partition_index: pkey_index, .. } = self.wiring;
         let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QUEUE_KEY, ..Default::default() };
         self.context.move_qp(&self.qp, IBV_QPS_RESET, attributes, 0)?;
         for cq in [&self.send_cq, &self.receive_cq] {
@@ -165,7 +172,7 @@ impl Datagrams {
         true
     }
 
-    fn post(&mut self, ah: *mut ibv_ah, remote_qpn: u32, bytes: &[u8], is_urgent: bool) -> bool {
+    fn post(&mut self, ah: *mut ibv_ah, service: u32, bytes: &[u8], is_urgent: bool) -> bool {
         let done = polled(&self.send_cq);
         self.sends_done += done.len();
         if done.iter().any(|completion| completion.failure.is_some()) {
@@ -183,6 +190,7 @@ impl Datagrams {
                 inline: false,
                 signalled: true,
             });
+            let remote_qpn = service & (NEEDS_ROUTING_HEADER - 1);
             request.wr.ud = ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn, remote_qkey: QUEUE_KEY };
             match self.qp.post(&mut request) {
                 Ok(()) => self.sends_posted += 1,

@@ -16,15 +16,29 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 /// Less than this cannot hold one connection's queues.
-const LEAST_PINNED: usize = 2 << 20;
+pub const LEAST_PINNED: usize = 2 << 20;
 
 impl Verbs {
     /// The status is `Unreachable` if there is simply nothing to use, which is no fault.
     pub fn open(options: Options) -> Result<Self> {
+        let (verbs, obstacles) = Self::survey(options)?;
+        obstacles.iter().for_each(|obstacle| log::info!("not using {obstacle}"));
+        if verbs.ports.is_empty() {
+            return Err(explain(&obstacles, verbs.options.is_particular()));
+        }
+        Ok(verbs)
+    }
+
+    /// Opens what it can, which may be nothing, and says why not the rest.
+    pub fn survey(options: Options) -> Result<(Self, Vec<Error>)> {
         if !host::has_adapters() {
             return Err(Status::Unreachable.because("there is no RDMA adapter"));
         }
         let calls = Ibverbs::get()?;
+        if !host::fork_copies_pinned_pages() {
+            // SAFETY: it takes nothing. If it comes too late, whoever registered first has made the choice.
+            unsafe { (calls.ibv_fork_init)() };
+        }
         let failed = |errno| Error::system("create an event file", errno);
         let mut verbs = Self::new(
             options,
@@ -37,7 +51,9 @@ impl Verbs {
         unsafe {
             let list = (calls.ibv_get_device_list)(&mut count);
             if !list.is_null() {
-                for &device in std::slice::from_raw_parts(list, count as usize) {
+                let mut devices = std::slice::from_raw_parts(list, count as usize).to_vec();
+                devices.sort_by_cached_key(|&device| host::distance_to(&name_of(device)));
+                for device in devices {
                     if let Err(error) = verbs.add_adapter(calls, device, &addresses, &mut obstacles) {
                         obstacles.push(error.within(name_of(device)));
                     }
@@ -45,11 +61,7 @@ impl Verbs {
                 (calls.ibv_free_device_list)(list);
             }
         }
-        obstacles.iter().for_each(|obstacle| log::info!("not using {obstacle}"));
-        if verbs.ports.is_empty() {
-            return Err(explain(&obstacles, verbs.options.is_particular()));
-        }
-        Ok(verbs)
+        Ok((verbs, obstacles))
     }
 
     /// # Safety
@@ -93,10 +105,13 @@ impl Verbs {
         if let Some(limit) = host::pin_limit().filter(|&limit| limit < LEAST_PINNED) {
             return Err(host::too_little_may_be_pinned(limit).within("RDMA needs 2048 KiB"));
         }
+        if self.ports.len() >= self.options.most_ports {
+            return Err(Status::Unreachable.because("it is left out by max_ports"));
+        }
         let port = Port { adapter: self.adapters.len() as u8, ..port };
         if !adapter.is_iwarp {
             let datagrams = Datagrams::open(context.clone(), wiring, port.mtu)?;
-            self.push(Port { service: datagrams.number(), ..port }, wiring, Endpoint::Queue(Box::new(datagrams)));
+            self.push(Port { service: datagrams.service(), ..port }, wiring, Endpoint::Queue(Box::new(datagrams)));
             return Ok(());
         }
         let mut manager = match self.manager.take() {
@@ -121,7 +136,7 @@ impl Verbs {
     }
 
     fn push(&mut self, port: Port, wiring: Wiring, endpoint: Endpoint) {
-        if self.ports.len() < MOST_PORTS {
+        if self.ports.len() < self.options.most_ports.min(MOST_PORTS) {
             self.ports.push(port);
             self.endpoints.push((wiring, endpoint));
         }

@@ -19,7 +19,9 @@ impl Verbs {
         let _ = rustix::io::read(&self.waker, &mut [0u8; 8]);
         for (adapter, context) in self.contexts.iter().enumerate() {
             context.dismiss_completion_events();
-            while let Some(event) = context.next_async_event(adapter, &self.adapters[adapter].name) {
+            let (name, mut has_stirred) = (&self.adapters[adapter].name, false);
+            while let Some(event) = context.next_async_event(adapter, name) {
+                has_stirred = true;
                 let Some(Event::PortChanged { port: number, is_up }) = event else {
                     self.events.extend(event);
                     continue;
@@ -30,6 +32,16 @@ impl Verbs {
                 self.events.extend(
                     (0..self.ports.len()).filter(is_meant).map(|at| Event::PortChanged { port: at as u8, is_up }),
                 );
+            }
+            let ports = self.ports.iter_mut().zip(&mut self.endpoints);
+            for (port, (wiring, endpoint)) in
+                ports.filter(|(port, _)| has_stirred && usize::from(port.adapter) == adapter)
+            {
+                if let Endpoint::Queue(datagrams) = endpoint
+                    && context.find_gids_again(name, wiring.number, &mut port.gids)
+                {
+                    datagrams.forget_neighbours();
+                }
             }
         }
         for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {

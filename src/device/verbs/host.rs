@@ -27,6 +27,13 @@ pub fn distance_to(adapter: &str) -> u8 {
     look_up().unwrap_or(10)
 }
 
+/// Before Linux 5.12 a fork can leave the adapter with the child's copy of a page, unless children get none.
+pub fn fork_copies_pinned_pages() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    release.split('.').take(2).map(|number| number.parse().unwrap_or(u32::MAX)).ge([5, 12])
+}
+
 pub fn pin_limit() -> Option<usize> {
     // The capability counts only in the first user namespace.
     let is_first = || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));

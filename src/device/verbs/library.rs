@@ -27,6 +27,7 @@ macro_rules! library {
 
 library! { Ibverbs = "libibverbs.so.1", "libibverbs":
     ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+    ibv_fork_init() -> c_int;
     ibv_free_device_list(*mut *mut ibv_device);
     ibv_open_device(*mut ibv_device) -> *mut ibv_context;
     ibv_close_device(*mut ibv_context) -> c_int;

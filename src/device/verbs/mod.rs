@@ -6,12 +6,14 @@ mod context;
 mod datagrams;
 mod discover;
 mod events;
-mod host;
+pub mod host;
 mod iwarp;
 mod library;
 mod queues;
 #[cfg(test)]
 mod tests;
+
+pub use discover::LEAST_PINNED;
 
 use super::options::Options;
 use super::port::{Contact, Gid, Port, Protocol, Route};
@@ -29,9 +31,9 @@ use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-/// Enough for a header and a short message. More would make every slot of every send queue larger.
-const WANTED_INLINE: u32 = 128;
 const HOP_LIMIT: u8 = 64;
+/// In a port's service, above the 24 bits of its queue pair's number.
+const NEEDS_ROUTING_HEADER: u32 = 1 << 24;
 /// Credits keep receivers from ever being short of buffers, so a refusal is a fault, and is not retried for ever.
 const RECEIVER_NOT_READY_RETRIES: u8 = 6;
 /// 0.64 ms.
@@ -95,7 +97,8 @@ fn address_vector(wiring: Wiring, from: &Gid, to: &Contact, options: &Options) -
         traffic_class: options.traffic_class,
     };
     // A port without a LID, such as a virtual function's, is reached by its GID.
-    let is_global = (from.protocol != Protocol::InfiniBand || to.lid == 0).into();
+    let is_asked_for = wiring.needs_routing_header || to.service & NEEDS_ROUTING_HEADER != 0;
+    let is_global = (from.protocol != Protocol::InfiniBand || to.lid == 0 || is_asked_for).into();
     ibv_ah_attr {
         grh,
         is_global,
@@ -208,10 +211,16 @@ impl Device for Verbs {
             Receives::Shared(srq) => (self.srqs[srq.0 as usize].raw(), 0),
         };
         let (max_send_wr, max_send_sge, max_recv_sge) = (send_depth as u32, pieces as u32, srq.is_null().into());
-        let cap = ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data: WANTED_INLINE };
+        let cap = ibv_qp_cap {
+            max_send_wr,
+            max_recv_wr,
+            max_send_sge,
+            max_recv_sge,
+            max_inline_data: self.options.largest_inline,
+        };
         let spec = ibv_qp_init_attr { send_cq: cq, recv_cq: cq, srq, cap, qp_type: IBV_QPT_RC, ..Default::default() };
         let (qp, largest_inline) = context.create_qp(spec)?;
-        let Wiring { number: port_num, partition_index: pkey_index } = self.endpoints[usize::from(port)].0;
+        let Wiring { number: port_num, partition_index: pkey_index, .. } = self.endpoints[usize::from(port)].0;
         let atomics = if self.adapters[adapter].has_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics;
         let attributes = ibv_qp_attr { port_num, pkey_index, qp_access_flags, ..Default::default() };

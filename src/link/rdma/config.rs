@@ -6,6 +6,9 @@ use crate::base::settings::{Key, Settings};
 use crate::device::Device;
 use std::time::Duration;
 
+const QUEUE_BYTES_OF_A_CONNECTION: usize = 128 << 10;
+const FEWEST_CONNECTIONS: usize = 4;
+
 #[derive(Clone)]
 pub struct Config {
     pub queues: Vec<QueueSpec>,
@@ -20,6 +23,9 @@ pub struct Config {
     pub grace_time: Duration,
     pub most_rails: usize,
     pub most_connections: u64,
+    pub coalesces: bool,
+    pub pins_the_hosts_memory: bool,
+    pub records_routes: bool,
     /// Whether the user is still to be told if the queues are cut down. Defaults give way silently.
     warns_of_cuts: bool,
     /// What sets the budget.
@@ -42,6 +48,9 @@ impl Config {
             grace_time: Duration::from_millis(settings.get(Key::GraceMs)),
             most_rails: settings.size(Key::MaxRails),
             most_connections: settings.get(Key::MaxConnections),
+            coalesces: settings.is_on(Key::Coalesce),
+            pins_the_hosts_memory: settings.is_on(Key::ZeroCopy),
+            records_routes: settings.is_on(Key::Report),
             warns_of_cuts: settings.is_chosen(Key::ReceiveQueues) || settings.is_chosen(Key::MemoryBudget),
             limited_by: format!("memory_budget ({} KiB)", budget >> 10),
         })
@@ -54,6 +63,9 @@ impl Config {
         if let Some(limit) = device.pin_limit().filter(|limit| limit / 4 < self.budget) {
             (self.budget, self.limited_by) = (limit / 4, format!("`ulimit -l` ({} KiB)", limit >> 10));
         }
+        // Most adapters count their queues as locked memory too.
+        let room = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
+        self.most_connections = self.most_connections.min(room.max(FEWEST_CONNECTIONS) as u64);
         layout::shrink_to(&mut self.queues, self.budget / 2)
     }
 

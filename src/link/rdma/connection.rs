@@ -12,6 +12,7 @@ use super::receive::Arrival;
 use super::ring;
 use super::session::Session;
 use super::transfer::Transfers;
+use super::watchdog::Watchdog;
 use super::wire::{Control, MOST_LINES};
 use crate::base::error::{Result, Status};
 use crate::base::wire::digest;
@@ -91,6 +92,9 @@ pub struct Connection {
     pub their_adapter: usize,
     /// When the peer was last known to be alive, and how much had come from it by then.
     pub heard: (Duration, u32),
+    /// On iWARP, the count of line 0's completions that shows it again.
+    pub keep_alive: Option<u32>,
+    pub watchdog: Watchdog,
     cq: Option<(Cq, usize)>,
     memory: Option<Chunk>,
 }
@@ -129,6 +133,8 @@ impl Connection {
             terms: Terms { adapter: port.adapter, mtu: port.mtu, reads, ..Terms::default() },
             their_adapter: 0,
             heard: (site.now, 0),
+            keep_alive: None,
+            watchdog: Watchdog::default(),
             cq: None,
             memory: None,
         }

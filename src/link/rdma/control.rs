@@ -103,6 +103,7 @@ impl Connection {
     /// A send has found no credit on this line.
     #[cold]
     pub fn await_credit(&mut self, site: &mut Site<impl Device>, line: usize) {
+        site.counters.credit_stalls += u64::from(self.control.awaited & 1 << line == 0);
         self.control.awaited |= 1 << line;
         self.control.is_needed |= self.wanted() != 0;
         self.send_control(site);

@@ -213,6 +213,7 @@ impl<D: Device> RdmaLink<D> {
         };
         let exchange = self.exchanges[peer].insert(Box::new(exchange));
         site.counters.datagram_peers += 1;
+        site.record_route(&exchange.address, route, ", by datagrams");
         if stage == Stage::Posting {
             exchange.post(site);
             site.timed.insert(peer);

@@ -8,7 +8,7 @@ use super::pinned::Chunk;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completions, Cq, Device, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
+use crate::device::{Completions, Cq, Device, Failure, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
@@ -24,7 +24,12 @@ pub struct Loopback {
     qp: Qp,
     cq: Cq,
     result: Chunk,
+    /// A port that changes state, or a failure, may have stopped the queue pair.
+    pub is_stale: bool,
 }
+
+/// An adapter that has died completes nothing. So many pauses take several seconds.
+const MOST_POLLS: u32 = 50_000_000;
 
 impl<D: Device> Site<D> {
     /// Pins the memory on the adapters in the mask, as far as it can, and puts the keys in the handle.
@@ -70,10 +75,20 @@ impl<D: Device> Site<D> {
     }
 
     fn open_loopback(&mut self, adapter: usize) -> Result<Loopback> {
+        let cq = self.device.create_cq(adapter, 4)?;
+        Ok(Loopback {
+            qp: self.join_to_itself(adapter, cq)?,
+            cq,
+            result: self.pin(adapter, 8, LOCAL_WRITE)?,
+            is_stale: false,
+        })
+    }
+
+    fn join_to_itself(&mut self, adapter: usize, cq: Cq) -> Result<Qp> {
         let ports = self.device.ports();
         let port = ports.iter().position(|port| usize::from(port.adapter) == adapter).ok_or(Status::Internal)?;
         let (to, mtu) = (Contact { gid: ports[port].gids[0].bytes, lid: ports[port].lid, service: 0 }, ports[port].mtu);
-        let (port, cq) = (port as u8, self.device.create_cq(adapter, 4)?);
+        let port = port as u8;
         let new = self.device.create_qp(QpSpec {
             port,
             cq,
@@ -82,20 +97,29 @@ impl<D: Device> Site<D> {
             receives: Receives::Own { depth: 0 },
         })?;
         let route = Route { port, gid: 0, to };
-        self.device.join(new.qp, &Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true })?;
-        Ok(Loopback { qp: new.qp, cq, result: self.pin(adapter, 8, LOCAL_WRITE)? })
+        let partner = Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true };
+        self.device.join(new.qp, &partner).map(|_| new.qp).inspect_err(|_| self.device.destroy_qp(new.qp))
     }
 
     /// Waits for the adapter, which takes a few microseconds, or fails when its retries run out.
     pub fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
         let key = region.atomic_adapter.and_then(|adapter| region.key_on(adapter.into()));
-        let (key, Loopback { qp, cq, result }) = key.zip(self.loopback.as_ref()).ok_or(Status::Internal)?;
+        if let Some((adapter, &Loopback { qp, cq, is_stale: true, .. })) =
+            self.atomic_adapter.zip(self.loopback.as_ref())
+        {
+            let new = self.join_to_itself(adapter, cq)?;
+            self.device.destroy_qp(qp);
+            self.device.poll(cq, &mut Completions::new());
+            self.loopback.iter_mut().for_each(|loopback| loopback.qp = new);
+        }
+        let (key, Loopback { qp, cq, result, is_stale }) = key.zip(self.loopback.as_mut()).ok_or(Status::Internal)?;
+        *is_stale = true;
         let (verb, pieces) =
             (op.verb(Remote { address, key }), [Piece::new(result.memory.take(8), result.registration.local_key)]);
         self.device.post(*qp, Work { id: 0, verb, pieces: &pieces, inline: false, signalled: true })?;
         self.counters.adapter_atomics += 1;
         let mut completions = Completions::new();
-        for polls in 0u64.. {
+        for polls in 0..MOST_POLLS {
             self.device.poll(*cq, &mut completions);
             if !completions.is_empty() {
                 break;
@@ -103,8 +127,11 @@ impl<D: Device> Site<D> {
                 self.device.pause();
             }
         }
-        match completions[0].failure {
-            None => Ok(result.memory.load_word()),
+        match completions.first().map_or(Some(Failure::NoAnswer), |completion| completion.failure) {
+            None => {
+                *is_stale = false;
+                Ok(result.memory.load_word())
+            }
             Some(failure) => {
                 Err(Status::System.because(format!("an atomic through our own adapter failed: {failure}")))
             }

@@ -23,6 +23,7 @@ mod stream;
 pub mod tests;
 mod transfer;
 mod upkeep;
+mod watchdog;
 mod wire;
 mod wireup;
 
@@ -80,6 +81,18 @@ impl<D: Device> RdmaLink<D> {
             next_tick,
             left_at,
         }
+    }
+
+    pub fn next_message_tag(&self) -> Option<u16> {
+        self.site.lanes[Lane::Messages as usize].front().map(|arrival| arrival.fragment.tag)
+    }
+
+    pub fn ports(&self) -> &[crate::device::port::Port] {
+        self.site.device.ports()
+    }
+
+    pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
+        self.site.routes_used.iter().cloned().collect()
     }
 
     /// Those that a transfer of this length to a peer may use, as a mask.
@@ -205,7 +218,7 @@ impl<D: Device> Link for RdmaLink<D> {
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
         self.with(peer)
-            .filter(|(connection, _)| connection.is_open())
+            .filter(|(connection, site)| connection.is_open() && site.config.coalesces)
             .map_or(Ok(0), |(connection, site)| connection.send_together(site, messages))
     }
 

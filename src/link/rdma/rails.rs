@@ -8,6 +8,7 @@ use super::datagram::{Datagram, Hello, Listing, Step, Terms};
 use super::line::{Line, Origin, WorkId};
 use super::paths::{Paths, candidates};
 use super::transfer::Transfers;
+use super::watchdog::Watchdog;
 use super::wireup::REPEAT;
 use super::{RdmaLink, Site};
 use crate::base::error::Result;
@@ -40,6 +41,7 @@ pub struct Rail {
     pub adapter: usize,
     pub line: Line,
     pub transfers: Transfers,
+    pub watchdog: Watchdog,
     stage: Stage,
     /// With the offer's serial number as `received`.
     terms: Terms,
@@ -100,7 +102,7 @@ impl Rails {
     }
 
     pub fn uses_port(&self, port: u8) -> bool {
-        self.open_routes().any(|route| route.port == port)
+        self.open_routes().any(|route| route.port == port) || self.theirs.iter().any(|end| end.port == port)
     }
 
     /// Their queue pairs must have been destroyed.
@@ -206,6 +208,7 @@ impl Connection {
             adapter,
             line,
             transfers,
+            watchdog: Watchdog::default(),
             stage,
             terms,
             their_adapter: 0,
@@ -273,6 +276,7 @@ impl Connection {
         if is_joined {
             (rail.stage, self.rails.next_probe) = (Stage::Open, Duration::ZERO);
             site.note_rail_up(rail.route, false);
+            site.record_route(&self.session.address, rail.route, "");
         } else {
             self.withdraw_offer(site);
         }

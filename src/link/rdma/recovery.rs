@@ -68,6 +68,7 @@ impl Connection {
         site.calls.remove(&self.peer);
         site.widening.extend(self.session.wants_rails.then_some(self.peer));
         site.note_rail_up(self.route, is_again);
+        site.record_route(&self.session.address, self.route, "");
         if is_again {
             site.counters.failovers += 1;
             site.stalled.insert(self.peer);
@@ -153,22 +154,33 @@ impl<D: Device> RdmaLink<D> {
     /// With one port there is nothing better to do than to let the adapter's retries outlast the outage.
     pub(super) fn take_port_change(&mut self, port: u8, is_up: bool) {
         let site = &mut self.site;
-        if std::mem::replace(&mut site.ports_down[usize::from(port)], !is_up) == !is_up {
+        if std::mem::replace(&mut site.ports_down[usize::from(port)], !is_up) != is_up {
             return;
         }
         let (ports, state) = (site.device.ports(), if is_up { "up" } else { "down" });
         let text = format!("port {} is {state}", ports[usize::from(port)].name);
-        let has_others = ports.iter().any(|other| other.name != ports[usize::from(port)].name);
         site.notices.push_back(Notice::Change(text.clone()));
-        for connection in self.connections.iter().flatten().filter(|each| each.is_open() && has_others && !is_up) {
+        site.loopback.iter_mut().for_each(|loopback| loopback.is_stale = true);
+        if site.has_several_ports() && !is_up {
+            self.fail_users_of(port, &Status::PeerLost.because(text), Connection::is_open);
+        }
+    }
+
+    pub(super) fn take_adapter_failure(&mut self, adapter: usize, cause: &Error) {
+        self.site.stations[adapter].has_failed = true;
+        for port in
+            (0..self.site.device.ports().len() as u8).filter(|&port| self.site.is_dead(port)).collect::<Vec<_>>()
+        {
+            self.fail_users_of(port, cause, |_| true);
+        }
+    }
+
+    fn fail_users_of(&mut self, port: u8, cause: &Error, is_meant: fn(&Connection) -> bool) {
+        let site = &mut self.site;
+        for connection in self.connections.iter().flatten().filter(|each| is_meant(each)) {
             if connection.route.port == port || connection.rails.uses_port(port) {
                 let rail = connection.rails.own.iter().position(|rail| rail.route.port == port);
-                site.note_fault(Fault {
-                    peer: connection.peer,
-                    error: Status::PeerLost.because(&text),
-                    rail,
-                    is_final: false,
-                });
+                site.note_fault(Fault { peer: connection.peer, error: cause.clone(), rail, is_final: false });
             }
         }
     }

@@ -25,6 +25,7 @@ pub const CREDITS: u16 = UNITS as u16 - 1;
 pub const WINDOW: u16 = UNITS as u16 / 4;
 
 #[inline(always)]
+#[expect(clippy::manual_div_ceil, reason = "the sum cannot overflow, and takes fewer instructions")]
 pub fn units(len: usize) -> u16 {
     ((HEADER_BYTES + len + UNIT - 1) / UNIT) as u16
 }

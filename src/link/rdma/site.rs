@@ -35,6 +35,7 @@ impl<T: PartialEq> Agenda<T> {
 /// What the connections on one adapter share.
 #[derive(Default)]
 pub struct Station {
+    pub has_failed: bool,
     pub send_buffers: pinned::SendBuffers,
     /// See `Site::proof_on`.
     pub proof: Option<pinned::Chunk>,
@@ -87,12 +88,15 @@ pub struct Site<D> {
     pub atomic_adapter: Option<usize>,
     pub loopback: Option<exposure::Loopback>,
     pub counters: LinkCounters,
+    /// For the report: each host, with each route that has been in use to it.
+    pub routes_used: BTreeSet<(Box<str>, String)>,
 }
 
 impl<D: Device> Site<D> {
     pub fn new(device: D, mut config: Config, watcher: WatcherSource, address: &Address) -> Self {
         let was_cut = config.fit(&device);
         let for_the_host = device.pin_limit().map_or(usize::MAX, |limit| limit / 2);
+        let for_the_host = if config.pins_the_hosts_memory { for_the_host } else { 0 };
         let mut site = Self {
             own: Address { listing: Box::default(), ..address.clone() },
             listing: Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
@@ -123,6 +127,7 @@ impl<D: Device> Site<D> {
             exposures: HashMap::new(),
             atomic_adapter: config.atomic_adapter(&device),
             loopback: None,
+            routes_used: BTreeSet::new(),
             counters: LinkCounters::default(),
             config,
             device,
@@ -135,6 +140,21 @@ impl<D: Device> Site<D> {
 
     pub fn listing_of(&self, address: &Address) -> Option<Listing> {
         Listing::unpack(&address.listing, &self.listing)
+    }
+
+    pub fn record_route(&mut self, to: &Address, route: Route, manner: &str) {
+        if self.config.records_routes {
+            self.routes_used.insert((to.host_name.clone(), route.describe(self.device.ports()) + manner));
+        }
+    }
+
+    pub fn has_several_ports(&self) -> bool {
+        self.device.ports().iter().any(|other| other.name != self.device.ports()[0].name)
+    }
+
+    /// Whether its adapter has failed. Nothing is sent or heard there any more, so no route leads through it.
+    pub fn is_dead(&self, port: u8) -> bool {
+        self.stations[usize::from(self.device.ports()[usize::from(port)].adapter)].has_failed
     }
 
     pub fn least_mtu(&self) -> u8 {

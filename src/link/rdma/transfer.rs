@@ -64,6 +64,11 @@ pub struct Carrier<'a> {
 }
 
 impl Transfers {
+    /// Changes with each work request that completes, while any is outstanding.
+    pub fn awaited(&self) -> Option<u32> {
+        (!self.posted.is_empty()).then_some(self.finished)
+    }
+
     #[cfg(test)]
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.posted.is_empty()

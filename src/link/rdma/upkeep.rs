@@ -35,9 +35,11 @@ impl Connection {
         // All is quiet, so no ride is coming for the acknowledgement.
         self.control.is_needed |= self.ack_sent != self.received;
         self.send_control(site);
-        if site.now >= self.heard.0 + KEEP_ALIVE && self.lines[0].has_token(CONTROL_TOKENS) {
+        if site.now >= self.heard.0 + KEEP_ALIVE {
             self.heard.0 = site.now;
-            self.lines[0].post(site, Verb::Write(NOWHERE), &[], true);
+            if !self.keep_alive_by_reading(site) && self.lines[0].has_token(CONTROL_TOKENS) {
+                self.lines[0].post(site, Verb::Write(NOWHERE), &[], true);
+            }
         }
     }
 }
@@ -96,10 +98,13 @@ impl<D: Device> RdmaLink<D> {
         let (Some(connection), now) = (&mut self.connections[peer], self.site.now) else { return };
         let since = connection.since;
         match connection.stage {
-            Stage::Open if self.left_at.is_some() && !connection.control.has_said_goodbye => {
+            Stage::Open if self.left_at.is_some() && !connection.control.has_said_goodbye && !is_tick => {
                 connection.say_goodbye(&mut self.site)
             }
-            Stage::Open if is_tick => connection.tick(&mut self.site),
+            Stage::Open if is_tick => {
+                connection.tick(&mut self.site);
+                connection.watch_rails(&mut self.site, &self.paths);
+            }
             // Its last replies are taken first.
             Stage::Parted
                 if (connection.has_said_all() || now >= since + COURTESY) && !self.site.holds(peer, Lane::OneSided) =>

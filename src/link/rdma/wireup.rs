@@ -27,7 +27,7 @@ impl<D: Device> Site<D> {
     /// Returns `false` if the port has no room for it now.
     pub fn send(&mut self, datagram: &Datagram, token: &[u8; 16], route: &Route) -> bool {
         let bytes = datagram.encode(token, route, self.device.ports());
-        self.device.send_datagram(route, &bytes, datagram.is_urgent())
+        self.is_dead(route.port) || self.device.send_datagram(route, &bytes, datagram.is_urgent())
     }
 
     pub fn say(&mut self, step: Step, terms: Terms, to: &Address, route: &Route) {
@@ -202,6 +202,7 @@ impl<D: Device> RdmaLink<D> {
     pub(super) fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
         let site = &mut self.site;
         match Datagram::decode(bytes, &site.own.token, port, site.device.ports()) {
+            _ if site.is_dead(port) => {}
             Some((Datagram::Probe(token), route)) => _ = site.send(&Datagram::Answer, &token, &route),
             Some((Datagram::Answer, route)) => self.paths.note_working(route, site.now),
             Some((Datagram::Hello(hello), route)) => {
@@ -218,10 +219,7 @@ impl<D: Device> RdmaLink<D> {
         let (qp, outcome) = match event {
             Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
             Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
-            Event::AdapterFailed { adapter, cause } => {
-                let affected = self.connections.iter().flatten().filter(|each| each.adapter == adapter);
-                return affected.for_each(|each| site.fail(each.peer, cause.clone()));
-            }
+            Event::AdapterFailed { adapter, cause } => return self.take_adapter_failure(adapter, &cause),
             Event::Joined { adapter, number } => ((adapter, number), Ok(())),
             Event::QpFailed { adapter, number, cause } => ((adapter, number), Err(cause)),
         };

@@ -37,7 +37,7 @@ const ONE_SIDED: Geometry = Geometry {
     bulk: Extent { start: MESSAGES.bulk.end(), len: 80 * KIB },
 };
 const GEOMETRIES: [Geometry; 2] = [MESSAGES, ONE_SIDED];
-const LEN: usize = ONE_SIDED.bulk.end() as usize;
+pub const LEN: usize = ONE_SIDED.bulk.end() as usize;
 
 const _: () = assert!(
     Geometry::suffices(MESSAGES.small, MESSAGES.largest_small)

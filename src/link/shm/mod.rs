@@ -7,7 +7,7 @@ mod mailbox;
 mod memory;
 mod poller;
 mod ring;
-mod single_copy;
+pub mod single_copy;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -15,6 +15,8 @@ mod tests;
 pub use listener::{Greeting, Listener};
 pub use mailbox::Mailbox;
 pub use socket::ring_bell;
+
+pub use channel::LEN as CHANNEL_BYTES;
 
 use super::address::Address;
 use super::region::RegionHandle;
@@ -65,6 +67,10 @@ impl ShmLink {
 
     pub fn mailbox(&self) -> &Mailbox {
         &self.mailbox
+    }
+
+    pub fn next_message_tag(&mut self) -> Option<u16> {
+        self.pollers[Lane::Messages as usize].next_tag()
     }
 
     /// Takes in what a peer left at the door.

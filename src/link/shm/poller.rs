@@ -47,6 +47,12 @@ impl Poller {
             || (self.has_others(lane) && self.take_turns())
     }
 
+    /// Of what `receive` would give.
+    pub fn next_tag(&mut self) -> Option<u16> {
+        self.has_fragment(self.lane).then_some(())?;
+        Some(self.current.as_ref()?.peek(self.lane)?.tag)
+    }
+
     #[inline(always)]
     fn has_others(&self, lane: Lane) -> bool {
         self.mailbox.rings(lane) | self.cooling | self.hot.len() as u64 != 0

@@ -13,8 +13,6 @@ use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-const REMOTE_EAGER_LIMIT: usize = 12 << 10;
-
 #[unsafe(no_mangle)]
 static mut mca_btl_ferrule_component: Component<BtlCalls> = describe(Family::Btl, None, BtlCalls { init, progress });
 
@@ -75,11 +73,12 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         Role::OneSided => (2048, 1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
     };
     // Between hosts, longer messages are fetched without a copy, and what cannot be goes in the largest fragments.
-    let size = |key, remote: usize| {
-        let is_remote = role == Role::OneSided && !settings.is_chosen(key);
-        if is_remote { remote } else { settings.size(key) }.min(settings.size(Key::MaxSendSize))
+    let size = |key, remote| {
+        let is_remote = role == Role::OneSided && (settings.is_chosen(remote) || !settings.is_chosen(key));
+        settings.size(if is_remote { remote } else { key }).min(settings.size(Key::MaxSendSize))
     };
-    let (eager_limit, pipeline_size) = (size(Key::EagerLimit, REMOTE_EAGER_LIMIT), size(Key::PipelineSize, 64 << 10));
+    let eager_limit = size(Key::EagerLimit, Key::RdmaEagerLimit);
+    let pipeline_size = size(Key::PipelineSize, Key::RdmaMaxSendSize);
     // 0 would not mean "no limit" but a loop without end.
     let unlimited = isize::MAX as usize;
     Module {

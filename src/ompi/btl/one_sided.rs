@@ -79,7 +79,7 @@ unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
         let accepted: Result<()> = btl.member.run(|engine| {
             let region = RegionHandle::decode(handle.as_ref().ok_or(Status::Invalid)?)?;
             let completion = Completion { user: btl.member.user, callback: Some(callback) };
-            let (local, ordered) = (Span::new(start, len), order != NO_ORDER.into());
+            let (local, ordered) = (Span::new(start, len), order != c_int::from(NO_ORDER));
             let local_handle = local_handle.as_ref().filter(|_| endpoint.peer().is_remote());
             let local_region =
                 local_handle.and_then(|handle| RegionHandle::decode(handle).ok()).map(|each| each.key.index);

@@ -12,7 +12,7 @@ use crate::tagged::Pattern;
 use crate::transport::Endpoint;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
@@ -25,6 +25,8 @@ pub struct Communicators {
     /// For each context id, each remote rank's endpoint, or 0 until its first use. Untouched zeros cost no memory.
     tables: *mut AtomicPtr<AtomicU64>,
     peers: Mutex<HashMap<ProcName, Endpoint>>,
+    /// The peers whose loss matters, with the context that makes it so for those of other jobs, which may disconnect.
+    needed: Mutex<HashSet<(Option<u32>, Endpoint)>>,
     /// It moved within the 5.0 series, so it is found and not assumed.
     remote_group_offset: OnceCell<usize>,
 }
@@ -38,7 +40,8 @@ fn zeros<T>(count: usize) -> *mut T {
 
 impl Communicators {
     pub fn new() -> Self {
-        Self { tables: zeros(LARGEST_CONTEXT + 1), peers: Mutex::default(), remote_group_offset: OnceCell::new() }
+        let (peers, needed, remote_group_offset) = Default::default();
+        Self { tables: zeros(LARGEST_CONTEXT + 1), peers, needed, remote_group_offset }
     }
 
     #[inline(always)]
@@ -65,8 +68,8 @@ impl Communicators {
         Endpoint(unsafe { self.entry(context, rank) }.load(Relaxed))
     }
 
-    pub fn knows(&self, peer: Endpoint) -> bool {
-        self.peers.lock().values().any(|&each| each == peer)
+    pub fn needs(&self, peer: Endpoint) -> bool {
+        self.needed.lock().iter().any(|&(_, each)| each == peer)
     }
 
     pub fn delete_peers(&self, engine: &Engine, is_meant: impl Fn(&ProcName) -> bool) -> Result<()> {
@@ -101,16 +104,22 @@ impl Mtl {
     ) -> Result<Endpoint> {
         // SAFETY: the caller's promise.
         unsafe {
-            let entry = self.communicators.entry(self.library.identity(communicator).context, rank);
+            let context = self.library.identity(communicator).context;
+            let entry = self.communicators.entry(context, rank);
             if entry.load(Relaxed) == 0 {
                 let proc = *(*self.remote_group(communicator)?).procs.add(rank as usize);
-                entry.store(self.reach(engine, name_of(proc))?.0, Relaxed);
+                entry.store(self.reach_in(context, engine, name_of(proc))?.0, Relaxed);
             }
             Ok(Endpoint(entry.load(Relaxed)))
         }
     }
 
     #[cold]
+    fn reach_in(&self, context: u32, engine: &Engine, name: ProcName) -> Result<Endpoint> {
+        let context = (name.job != self.library.host.own_name().job).then_some(context);
+        self.reach(engine, name).inspect(|&peer| _ = self.communicators.needed.lock().insert((context, peer)))
+    }
+
     fn reach(&self, engine: &Engine, name: ProcName) -> Result<Endpoint> {
         if let Some(&known) = self.communicators.peers.lock().get(&name) {
             return Ok(known);
@@ -195,6 +204,7 @@ pub unsafe extern "C" fn del_comm(_: *mut MtlModule, communicator: *mut Communic
     unsafe {
         let Some(mtl) = super::MTL.load(Relaxed).as_ref() else { return SUCCESS };
         let context = mtl.library.identity(communicator).context;
+        mtl.communicators.needed.lock().retain(|&(through, _)| through != Some(context));
         let table = mtl.communicators.table(context).swap(RETIRED, Acquire);
         if table != RETIRED {
             libc::free(table.cast());
@@ -210,8 +220,7 @@ pub unsafe extern "C" fn del_procs(_: *mut MtlModule, count: usize, procs: *cons
     // SAFETY: called through the module, with `count` processes.
     unsafe {
         let Some(mtl) = super::MTL.load(Relaxed).as_ref() else { return SUCCESS };
-        let names: std::collections::HashSet<_> =
-            (0..count).map(|at| name_of((*procs.add(at)).expose_provenance())).collect();
+        let names: HashSet<_> = (0..count).map(|at| name_of((*procs.add(at)).expose_provenance())).collect();
         mtl.run(|engine| mtl.communicators.delete_peers(engine, |name| names.contains(name)).map(|()| SUCCESS))
     }
 }

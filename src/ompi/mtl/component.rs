@@ -42,7 +42,8 @@ unsafe extern "C" fn init(_progress_threads: bool, thread_multiple: bool) -> *mu
         // SAFETY: Open MPI calls from several threads only if it says so here.
         let member = unsafe { join(library.host, Family::Mtl, thread_multiple) }?;
         let (is_in_use, patch, idle_requests) = Default::default();
-        let (communicators, has_threads) = (Communicators::new(), thread_multiple);
+        let (communicators, has_threads) =
+            (Communicators::new(), thread_multiple || library.host.is_started_by_a_session());
         let mtl = Mtl { member, library, communicators, has_threads, is_in_use, patch, idle_requests };
         MTL.store(Box::into_raw(Box::new(mtl)), Release);
         Ok(&raw mut MODULE)
@@ -81,7 +82,7 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const 
         }
         mtl.run(|engine| {
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
-                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.knows(peer))
+                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.needs(peer))
                 {
                     Mtl::get().fail(error);
                 }

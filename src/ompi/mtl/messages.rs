@@ -9,6 +9,7 @@ use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Convertor, SUCCESS};
 use crate::tagged::{Envelope, Id, Message, Owner, Report, Started};
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 /// pml/cm's request with our own bytes after it.
 #[repr(C)]
@@ -204,6 +205,8 @@ pub unsafe extern "C" fn improbe(
             (*found, *message) = (0, mtl.library.null_message);
             if let Some((seen, Id(ours))) = mtl.probe(engine, communicator, source, tag, true) {
                 copy_status(status, seen);
+                // It may be freed before the message is received.
+                AtomicI32::from_ptr(&raw mut (*communicator).references).fetch_add(1, SeqCst);
                 let handle = MessageHandle {
                     object: Object { class: mtl.library.message_class, references: 1 },
                     free_list_item: [0; 5],
@@ -230,6 +233,8 @@ pub unsafe extern "C" fn imrecv(
     unsafe {
         let mtl = Mtl::get();
         let handle = Box::from_raw(message.replace(mtl.library.null_message));
+        // pml/cm's request has a reference by now, so this is not the last.
+        AtomicI32::from_ptr(&raw mut (*handle.communicator).references).fetch_sub(1, SeqCst);
         mtl.library.forget_fortran_index(mtl.library.fortran_messages, handle.fortran_index);
         mtl.run(|engine| {
             mtl.start(request, convertor, Data::to_receive(convertor)?, |buffer, owner| {

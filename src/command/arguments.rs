@@ -1,0 +1,224 @@
+//! The command line, and its help.
+
+use crate::base::settings::parse_bytes;
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+pub const LARGEST_BENCHED: usize = 1 << 30;
+
+/// Runs MPI jobs over ferrule, and finds out what is wrong with a cluster
+#[derive(Parser)]
+#[command(
+    name = "ferrule",
+    version,
+    max_term_width = 100,
+    after_help = "Examples:
+  ferrule doctor                  Look at this host
+  ferrule check --host a,b,c      Test every link between these hosts
+  ferrule run -n 64 ./app         Run a job as mpirun would, over ferrule"
+)]
+pub struct Line {
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(Subcommand)]
+pub enum Task {
+    /// Run mpirun with the flags that load ferrule
+    #[command(after_help = "ferrule's own options come first. The exit status is mpirun's.
+
+Examples:
+  ferrule run -n 4 ./app input.dat
+  ferrule run --tagged --report --hostfile hosts -n 256 ./app
+  ferrule run --dry-run -n 2 ./app")]
+    Run(Run),
+    /// Print the variables that load ferrule, for srun or a module file
+    #[command(after_help = "Examples:
+  eval \"$(ferrule env)\"; srun --mpi=pmix ./app
+  ferrule env --format module > modulefiles/ferrule")]
+    Env(Env),
+    /// Look at this host, and say how to mend what is wrong
+    #[command(after_help = "The exit status is 1 if there is a problem. Warnings do not count.
+
+Examples:
+  ferrule doctor
+  mpirun --map-by ppr:1:node ferrule doctor --json")]
+    Doctor(Doctor),
+    /// Test every pair of hosts on every rail
+    #[command(after_help = "ferrule must be at the same path on every host. Two ranks on a host also test its shared \
+memory. The exit status is 1 if a link is broken.
+
+Examples:
+  ferrule check --host a,b,c
+  ferrule check --json --hostfile hosts --map-by ppr:2:node")]
+    Check(Check),
+    /// Measure latency, bandwidth and message rate between two ranks
+    #[command(after_help = "It uses the first two hosts, or two ranks of the only one.
+
+Examples:
+  ferrule bench -n 2
+  ferrule bench --host a,b --sizes 8,4k,1m --csv
+  ferrule bench --host a,b --svg plot.svg")]
+    Bench(Bench),
+    /// List the settings
+    #[command(after_help = "Example:\n  ferrule settings --json", after_long_help = super::manual::settings_help())]
+    Settings {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Print a script that completes this command
+    #[command(after_help = "Example:\n  source <(ferrule completions bash)")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages to a folder
+    #[command(after_help = "Example:\n  ferrule man ~/.local/share/man/man1")]
+    Man { folder: PathBuf },
+    /// What check and bench start on each host
+    #[command(hide = true)]
+    Rank,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// The mpirun to use, instead of the one on PATH
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath)]
+    pub mpirun: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Launch {
+    #[command(flatten)]
+    pub common: Common,
+    /// Passed to mpirun as they are
+    #[arg(value_name = "MPIRUN-ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    pub words: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Use ferrule's own matching (the MTL). It is faster, but cannot fall back on TCP
+    #[arg(long)]
+    pub tagged: bool,
+    /// Print the line instead of running it
+    #[arg(long)]
+    pub dry_run: bool,
+    /// End with a summary on standard error, or with --json as the last line of standard output
+    #[arg(long)]
+    pub report: bool,
+    #[command(flatten)]
+    pub launch: Launch,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Sh,
+    Csh,
+    /// Tcl, for Environment Modules
+    Module,
+    /// For Lmod
+    Lua,
+}
+
+#[derive(Args)]
+pub struct Env {
+    /// Use ferrule's own matching (the MTL)
+    #[arg(long)]
+    pub tagged: bool,
+    /// The language to print
+    #[arg(long, value_enum, default_value = "sh", ignore_case = true, conflicts_with = "json")]
+    pub format: Format,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+pub struct Check {
+    /// How long one link may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    pub link_timeout: u64,
+    #[command(flatten)]
+    pub launch: Launch,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// Message sizes, up to 1g
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size)]
+    #[arg(default_value = "8,64,256,1k,4k,16k,64k,256k,1m,4m")]
+    pub sizes: Vec<usize>,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    /// Also write a plot to this file
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
+    #[command(flatten)]
+    pub launch: Launch,
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_bytes(&text.trim().to_ascii_lowercase()).filter(|&bytes| bytes <= LARGEST_BENCHED as u64);
+    bytes.map(|bytes| bytes as usize).ok_or("it must be a size from 0 to 1g, such as 4k")
+}
+
+/// check and bench start no program of the user's, so their own options may stand anywhere.
+fn own_options_first(mut words: Vec<OsString>) -> Vec<OsString> {
+    let line = Line::command();
+    let task = words.get(1).filter(|&name| name == "check" || name == "bench");
+    let Some(task) = task.and_then(|name| line.find_subcommand(name)) else { return words };
+    let (mut rest, mut theirs) = (words.split_off(2).into_iter(), Vec::new());
+    while let Some(word) = rest.next() {
+        let text = word.to_string_lossy().into_owned();
+        let name = text.strip_prefix("--").and_then(|name| name.split('=').next());
+        match task.get_arguments().find(|option| name.is_some() && option.get_long() == name) {
+            Some(option) if option.get_action().takes_values() && !text.contains('=') => {
+                words.extend([word].into_iter().chain(rest.next()))
+            }
+            Some(_) => words.push(word),
+            None => theirs.push(word),
+        }
+    }
+    [words, theirs].concat()
+}
+
+/// Ends the process after help, or after a mistake.
+pub fn parse(words: Vec<OsString>) -> Task {
+    Line::parse_from(own_options_first(words)).task
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parsed(line: &str) -> Task {
+        Line::try_parse_from(own_options_first(line.split(' ').map(OsString::from).collect())).unwrap().task
+    }
+
+    #[test]
+    fn what_follows_mpiruns_first_argument_is_not_ours() {
+        Line::command().debug_assert();
+        let Task::Run(run) = parsed("ferrule run --tagged -host a app --json -h -- --report") else { panic!() };
+        assert!(run.tagged && !run.report && !run.launch.common.json);
+        assert_eq!(run.launch.words, ["-host", "a", "app", "--json", "-h", "--", "--report"]);
+    }
+
+    #[test]
+    fn the_options_of_bench_may_stand_anywhere() {
+        let Task::Bench(bench) = parsed("ferrule bench -n 2 --sizes 8,4K --host a --svg=p --csv") else { panic!() };
+        assert_eq!((bench.sizes, bench.svg, bench.csv), (vec![8, 4096], Some("p".into()), true));
+        assert_eq!(bench.launch.words, ["-n", "2", "--host", "a"]);
+    }
+}

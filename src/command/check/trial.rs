@@ -1,0 +1,219 @@
+//! Trying one link with sends, writes, reads and atomics, from an engine that has only the port in question.
+#![allow(unsafe_code)]
+
+use super::echo::{ECHO, LEND, REGION_BYTES, USER, send};
+use super::ledger::Ledger;
+use crate::base::callback::Callback;
+use crate::base::error::Result;
+use crate::base::settings::{Key, Settings};
+use crate::base::span::Span;
+use crate::base::wire::digest;
+use crate::command::bench::relax;
+use crate::command::failure;
+use crate::command::rank::Opened;
+use crate::engine::Engine;
+use crate::link::Link;
+use crate::link::address::Address;
+use crate::link::region::RegionHandle;
+use crate::transport::{Action, Atomic, AtomicOp, Batch, Completion, Endpoint, Request};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// On both sides of each change of protocol, and of a packet.
+const SEND_SIZES: [usize; 10] = [0, 1, 8, 57, 200, 1000, 4097, 12_289, 40_000, 65_536];
+const TRANSFER_SIZES: [usize; 6] = [1, 8, 2049, 4097, 65_537, LARGEST];
+const LARGEST: usize = 1 << 20;
+/// Bytes on each side of a transfer that must stay as they are.
+const GUARD: usize = 61;
+const ATOMICS: usize = 32;
+const TIMING: Duration = Duration::from_millis(50);
+
+#[derive(Serialize, Deserialize)]
+pub struct Measures {
+    pub route: String,
+    pub operations: usize,
+    /// One way, of 8 bytes.
+    pub latency_us: f64,
+    /// Of writes.
+    pub megabytes_per_second: f64,
+}
+
+/// What callbacks write to.
+#[derive(Default)]
+struct Books {
+    ledger: Mutex<Ledger>,
+    region: Mutex<Option<RegionHandle>>,
+}
+
+impl Books {
+    fn take(&self, batch: &Batch) {
+        for bytes in batch.messages.iter().map(|message| message.to_vec()) {
+            match batch.tag {
+                LEND => *self.region.lock() = bytes.try_into().ok().and_then(|bytes| RegionHandle::decode(&bytes).ok()),
+                _ => self.ledger.lock().take_echo(batch.endpoint, &bytes),
+            }
+        }
+        batch.delivered.set(batch.messages.len());
+    }
+}
+
+struct Trial<'a> {
+    engine: &'a Engine,
+    peer: Endpoint,
+    books: &'a Arc<Books>,
+    /// Where writes come from, and where reads go.
+    buffers: [Span; 2],
+    deadline: Instant,
+}
+
+fn pattern(len: usize, seed: usize) -> Vec<u8> {
+    (0..len.div_ceil(8)).flat_map(|at| digest([seed as u64, at as u64]).to_le_bytes()).take(len).collect()
+}
+
+impl Trial<'_> {
+    fn completion(&self, kind: &'static str, len: usize) -> Completion {
+        let (books, number) = (Arc::as_ptr(self.books), self.books.ledger.lock().begin(kind, len));
+        // SAFETY: the books outlast the engine.
+        let callback = unsafe { Callback::new(move |outcome| (*books).ledger.lock().end(number, outcome)) };
+        Completion { user: USER, callback: Some(callback) }
+    }
+
+    fn settle_until(&self, is_ready: impl Fn() -> bool) -> Result<()> {
+        for polls in 0.. {
+            self.engine.progress();
+            let ledger = self.books.ledger.lock();
+            match &ledger.fault {
+                Some(fault) => return Err(failure(fault)),
+                None if ledger.is_settled() && is_ready() => break,
+                None if Instant::now() > self.deadline => {
+                    return Err(failure(format!("{} (see --link-timeout)", ledger.overdue())));
+                }
+                None => relax(polls),
+            }
+        }
+        Ok(())
+    }
+
+    fn settle(&self) -> Result<()> {
+        self.settle_until(|| true)
+    }
+
+    fn echo(&self, bytes: Vec<u8>) -> Result<()> {
+        send(self.engine, self.peer, ECHO, &bytes, self.completion("a send", bytes.len()))?;
+        self.books.ledger.lock().await_echo(bytes);
+        Ok(())
+    }
+
+    /// Operations take effect in the order in which they are started, unless they are atomics.
+    fn start(&self, action: Action, local: Span, offset: usize) -> Result<()> {
+        let region = self.books.region.lock().expect("it has been lent");
+        let (kind, ordered) = match action {
+            Action::Put => ("a write", true),
+            Action::Get => ("a read", true),
+            Action::Atomic(_) => ("an atomic", false),
+        };
+        let (address, completion) = (region.base + offset as u64, self.completion(kind, local.len()));
+        self.engine
+            .submit(self.peer, Request { action, local, local_region: None, address, region, ordered, completion })
+    }
+
+    fn write_and_read(&self, len: usize) -> Result<()> {
+        let ([source, sink], whole) = (self.buffers, len + 2 * GUARD);
+        let (mut expected, data) = (pattern(whole, len), pattern(len, !len));
+        source.append_bytes(&expected);
+        self.start(Action::Put, source.take(whole), 0).and_then(|()| self.settle())?;
+        source.append_bytes(&data);
+        sink.append_bytes(&vec![0; whole + GUARD]);
+        self.start(Action::Put, source.take(len), GUARD)?;
+        self.start(Action::Get, sink.take(whole), 0).and_then(|()| self.settle())?;
+        expected[GUARD..GUARD + len].copy_from_slice(&data);
+        expected.extend([0; GUARD]);
+        let wrong =
+            sink.take(expected.len()).to_vec().into_iter().zip(expected).filter(|(got, due)| got != due).count();
+        if wrong == 0 {
+            Ok(())
+        } else {
+            Err(failure(format!("a write and a read of {len} bytes left {wrong} bytes wrong")))
+        }
+    }
+
+    fn count_atomically(&self) -> Result<()> {
+        let [source, sink] = self.buffers;
+        let atomic = |op, operand, compare| Action::Atomic(Atomic { op, width: 8, operand, compare });
+        source.append_bytes(&[0; 8]);
+        self.start(Action::Put, source.take(8), 0).and_then(|()| self.settle())?;
+        (0..ATOMICS).try_for_each(|at| self.start(atomic(AtomicOp::Add, 1, 0), sink.skip(8 * at).take(8), 0))?;
+        // Each swap gives the count, and leaves the next.
+        for at in ATOMICS..ATOMICS + 2 {
+            self.settle()?;
+            self.start(atomic(AtomicOp::CompareSwap, at as u64 + 1, at as u64), sink.skip(8 * at).take(8), 0)?;
+        }
+        self.settle()?;
+        let mut counts: Vec<_> = (0..ATOMICS + 2).map(|at| sink.skip(8 * at).load_word() as usize).collect();
+        counts.sort();
+        if counts.iter().copied().eq(0..ATOMICS + 2) {
+            Ok(())
+        } else {
+            Err(failure(format!("atomics counted {counts:?}")))
+        }
+    }
+
+    /// The median seconds of a step.
+    fn time(&self, fewest: usize, step: impl Fn() -> Result<()>) -> Result<f64> {
+        let (began, mut times) = (Instant::now(), Vec::new());
+        while times.len() < fewest || (began.elapsed() < TIMING && times.len() < 100 * fewest) {
+            let before = Instant::now();
+            step().and_then(|()| self.settle())?;
+            times.push(before.elapsed());
+        }
+        times.sort();
+        Ok(times[times.len() / 2].as_secs_f64())
+    }
+
+    fn run(&self) -> Result<Measures> {
+        send(self.engine, self.peer, LEND, &[], self.completion("a send", 0))?;
+        self.settle_until(|| self.books.region.lock().is_some())?;
+        let largest = self.engine.settings.size(Key::MaxSendSize);
+        SEND_SIZES
+            .repeat(3)
+            .into_iter()
+            .zip(0..)
+            .try_for_each(|(len, seed)| self.echo(pattern(len.min(largest), seed)))?;
+        TRANSFER_SIZES.into_iter().try_for_each(|len| self.write_and_read(len))?;
+        self.count_atomically()?;
+        let round_trip = self.time(25, || self.echo(pattern(8, 0)))?;
+        let write = self.time(3, || self.start(Action::Put, self.buffers[0].take(LARGEST), 0))?;
+        // What was repeated has come before this.
+        self.echo(Vec::new()).and_then(|()| self.settle())?;
+        let (state, operations) = (self.engine.enter(), self.books.ledger.lock().operations());
+        if state.link.counters().failovers > 0 {
+            return Err(failure("the connection broke, and had to be made again"));
+        }
+        let (latency_us, megabytes_per_second) = (round_trip / 2.0 * 1e6, LARGEST as f64 / write / 1e6);
+        Ok(Measures { route: state.path_to(self.peer)?, operations, latency_us, megabytes_per_second })
+    }
+}
+
+pub fn try_link(mut settings: Settings, port: Option<String>, peer: &Address, seconds: u64) -> Result<Measures> {
+    let rdma = if port.is_some() { "on" } else { "off" };
+    let port = port.unwrap_or_default();
+    for (key, text) in [(Key::Rdma, rdma), (Key::IfInclude, &port), (Key::IfExclude, ""), (Key::LingerMs, "0")] {
+        settings.set(key, key.setting().name, text)?;
+    }
+    // These are dropped after the engine.
+    let (books, memory) = (Arc::new(Books::default()), [(); 2].map(|()| Span::zeroed(REGION_BYTES)));
+    let opened = Opened::new(settings)?;
+    let (engine, peer) = (&opened.engine, opened.engine.add_peer(peer)?);
+    books.ledger.lock().peer = peer;
+    let (shared, raw) = (books.clone(), Arc::as_ptr(&books));
+    engine.enter().set_error_handler(USER, Some(Arc::new(move |_, error| shared.ledger.lock().note_fault(error))));
+    for tag in [ECHO, LEND] {
+        // SAFETY: the books outlast the engine.
+        engine.enter().set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
+    }
+    let (buffers, deadline) = ([memory[0].1, memory[1].1], Instant::now() + Duration::from_secs(seconds));
+    let measures = Trial { engine, peer, books: &books, buffers, deadline }.run()?;
+    engine.close().map(|()| measures)
+}

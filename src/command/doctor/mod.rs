@@ -1,0 +1,106 @@
+//! `ferrule doctor`: what this host has, and a command for each thing that is wrong.
+
+mod adapters;
+mod host;
+mod open_mpi;
+mod parameters;
+
+use super::Exit;
+use super::arguments::Doctor;
+use super::output::{Colour, print, print_json};
+use crate::base::error::Result;
+use crate::ompi::site::Site;
+use serde::Serialize;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    Note,
+    Warning,
+    Problem,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    level: Level,
+    topic: String,
+    text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fix: Option<String>,
+}
+
+#[derive(Default, Serialize)]
+struct Findings {
+    findings: Vec<Finding>,
+    ports: Vec<adapters::PortFacts>,
+}
+
+impl Findings {
+    fn add(&mut self, level: Level, topic: &str, text: impl ToString, fix: Option<String>) {
+        self.findings.push(Finding { level, topic: topic.into(), text: text.to_string(), fix });
+    }
+
+    fn ok(&mut self, topic: &str, text: impl ToString) {
+        self.add(Level::Ok, topic, text, None);
+    }
+
+    fn note(&mut self, topic: &str, text: impl ToString) {
+        self.add(Level::Note, topic, text, None);
+    }
+
+    /// Jobs run, but more slowly than they could.
+    fn warning(&mut self, topic: &str, text: impl ToString, fix: impl ToString) {
+        self.add(Level::Warning, topic, text, Some(fix.to_string()));
+    }
+
+    fn problem(&mut self, topic: &str, text: impl ToString, fix: impl ToString) {
+        self.add(Level::Problem, topic, text, Some(fix.to_string()));
+    }
+
+    fn count(&self, level: Level) -> usize {
+        self.findings.iter().filter(|finding| finding.level == level).count()
+    }
+
+    fn text(&self) -> String {
+        let width = self.findings.iter().map(|finding| finding.topic.len()).max().unwrap_or(0) + 2;
+        let line = |Finding { level, topic, text, fix }: &Finding| {
+            let mark = match level {
+                Level::Ok => Colour::Green.paint("ok      "),
+                Level::Note => "note    ".into(),
+                Level::Warning => Colour::Yellow.paint("warning "),
+                Level::Problem => Colour::Red.paint("PROBLEM "),
+            };
+            let text = fix.iter().fold(text.clone(), |text, fix| format!("{text}\nfix: {fix}"));
+            format!("{mark} {topic:width$}{}\n", text.replace('\n', &format!("\n{:1$}", "", width + 9)))
+        };
+        let lines: String = self.findings.iter().map(line).collect();
+        format!("{lines}\nProblems: {}. Warnings: {}.\n", self.count(Level::Problem), self.count(Level::Warning))
+    }
+}
+
+/// The command that installs these packages here, given Debian's names and Red Hat's.
+fn install(debian: &str, red_hat: &str) -> String {
+    match std::path::Path::new("/etc/debian_version").exists() {
+        true => format!("sudo apt-get install {debian}"),
+        false => format!("sudo dnf install {red_hat}"),
+    }
+}
+
+pub fn doctor(Doctor { common }: Doctor) -> Result<Exit> {
+    let mut found = Findings::default();
+    let mpirun = open_mpi::examine(&mut found, common.mpirun.as_deref());
+    let site = Site::read(&mpirun.map(|mpirun| mpirun.files()).unwrap_or_default());
+    let settings = parameters::examine(&mut found, &site);
+    adapters::examine(&mut found, &settings);
+    host::examine(&mut found, &settings);
+    let is_sound = found.count(Level::Problem) == 0;
+    if common.json {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let Findings { findings, ports } = found;
+        print_json(&serde_json::json!({ "host": host, "ok": is_sound, "findings": findings, "ports": ports }))?;
+    } else {
+        print(found.text())?;
+    }
+    Ok((!is_sound).into())
+}

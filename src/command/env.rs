@@ -1,0 +1,68 @@
+//! `ferrule env`: the variables that stand for `ferrule run`'s flags.
+
+use super::arguments::{Env, Format};
+use super::mpirun::{COMPONENT_PATH, Mpirun, component_path};
+use super::output::{print, print_json, quoted_text};
+use super::process::plugin_folder;
+use super::{Exit, failure};
+use crate::base::error::Result;
+use crate::ompi::site::VARIABLE_PREFIX;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+fn escaped(value: &str, special: &str) -> String {
+    let escape = |each: char| match each {
+        '\n' => "\\n".into(),
+        _ if special.contains(each) => format!("\\{each}"),
+        _ => String::from(each),
+    };
+    value.chars().map(escape).collect()
+}
+
+fn assignment(format: Format, name: &str, value: &str) -> String {
+    match format {
+        Format::Sh => format!("export {name}={}\n", quoted_text(value)),
+        Format::Csh => format!("setenv {name} {};\n", quoted_text(value).replace('!', "\\!")),
+        Format::Module => format!("setenv {name} \"{}\"\n", escaped(value, "\\\"$[]")),
+        Format::Lua => format!("setenv(\"{name}\", \"{}\")\n", escaped(value, "\\\"")),
+    }
+}
+
+pub fn env(Env { tagged, format, common }: Env) -> Result<Exit> {
+    let mpirun = Mpirun::find(common.mpirun.as_deref())?;
+    let text = |path: OsString| path.into_string().map_err(|path| failure(format!("{path:?} is not UTF-8")));
+    let selections = mpirun.selections(tagged).into_iter();
+    let mut variables: BTreeMap<_, _> =
+        selections.map(|(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
+    variables.insert(COMPONENT_PATH.into(), text(component_path(&plugin_folder()?, std::env::var_os(COMPONENT_PATH)))?);
+    if !mpirun.is_series_4() {
+        // PMIx takes Open MPI's path for its own unless it has one, and then warns of every file in it.
+        let beside = || Some(mpirun.folder("ompi_info", "libdir")?.join("pmix"));
+        if let Some(own) = mpirun.folder("pmix_info", "pkglibdir").or_else(beside).filter(|folder| folder.is_dir()) {
+            variables.insert("PMIX_MCA_mca_base_component_path".into(), text(own.into())?);
+        }
+    }
+    if common.json {
+        return print_json(&variables).map(|()| 0);
+    }
+    let head = if let Format::Module = format { "#%Module\n" } else { "" };
+    let lines: String = variables.iter().map(|(name, value)| assignment(format, name, value)).collect();
+    print(format!("{head}{lines}")).map(|()| 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_text_in_every_language() {
+        let lines =
+            [Format::Sh, Format::Csh, Format::Module, Format::Lua].map(|each| assignment(each, "A", "a '$[b]\"!"));
+        let expected = r#"export A='a '\''$[b]"!'
+setenv A 'a '\''$[b]"\!';
+setenv A "a '\$\[b\]\"!"
+setenv("A", "a '$[b]\"!")
+"#;
+        assert_eq!(lines.concat(), expected);
+    }
+}

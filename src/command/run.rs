@@ -1,0 +1,79 @@
+//! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
+
+use super::arguments::Run;
+use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, exports_of_settings};
+use super::output::{print, print_json, quoted};
+use super::process::plugin_folder;
+use super::{Exit, failure, summary};
+use crate::base::error::{Result, tell_user};
+use crate::base::settings::variable;
+use crate::ompi::site::VARIABLE_PREFIX;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// The value that the user's own arguments give to a parameter.
+fn given(words: &[OsString], name: &str) -> Option<String> {
+    let is_flag =
+        |word: &OsString| ["mca", "gmca", "omca", "gomca"].contains(&word.to_string_lossy().trim_start_matches('-'));
+    let by_flag = words.windows(3).find(|three| is_flag(&three[0]) && three[1] == name);
+    let by_export = || {
+        let mut exports = words.windows(2).filter(|two| two[0] == "-x");
+        exports.find_map(|two| Some(two[1].to_str()?.strip_prefix(&format!("{VARIABLE_PREFIX}{name}="))?.into()))
+    };
+    by_flag.map(|three| three[2].to_string_lossy().into()).or_else(by_export)
+}
+
+/// The flags for the frameworks that the user has left open. mpirun refuses a parameter that is given twice.
+fn selections(mpirun: &Mpirun, is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
+    let mut flags = Vec::new();
+    for (framework, ours) in mpirun.selections(is_tagged) {
+        let needed = match framework {
+            "btl" => "ferrule",
+            "osc" => "rdma",
+            _ => ours,
+        };
+        // A list in the environment may only be narrower than ours, as `^tcp` is.
+        let is_kept = |list: String| matches!(framework, "btl" | "osc") && admits(&list, needed);
+        match given(words, framework) {
+            Some(list) if framework != "osc" && !admits(&list, needed) => {
+                tell_user(format_args!("`--mca {framework} {list}` leaves out {needed}, which ferrule needs; drop it"))
+            }
+            Some(_) => {}
+            None if variable(&format!("{VARIABLE_PREFIX}{framework}")).is_some_and(is_kept) => {}
+            None => flags.extend(["--mca", framework, ours].map(OsString::from)),
+        }
+    }
+    flags
+}
+
+pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
+    let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
+    let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(COMPONENT_PATH));
+    // With `--mca`, 5.0's PMIx would look for its own components there.
+    let path = [COMPONENT_PATH.into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
+    let exports: Vec<_> = ["-x".into(), path].into_iter().chain(exports_of_settings()).collect();
+    let mut line = [vec![mpirun.path.clone().into()], selections(&mpirun, tagged, &words), exports.clone()].concat();
+    if report && given(&words, "btl_ferrule_report").is_none() {
+        line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
+    }
+    for word in words {
+        // An export holds for one program, and a colon begins the next.
+        let repeated = if word == ":" { &exports[..] } else { &[] };
+        line.extend([&[word], repeated].concat());
+    }
+    if dry_run && launch.common.json {
+        let words: Vec<_> = line.iter().map(|word| word.to_string_lossy()).collect();
+        return print_json(&serde_json::json!({ "command": words })).map(|()| 0);
+    } else if dry_run {
+        let words: Vec<_> = line.iter().map(|word| quoted(word.as_bytes())).collect();
+        return print([words.join(&b' '), vec![b'\n']].concat()).map(|()| 0);
+    }
+    let mut command = Command::new(&line[0]);
+    command.args(&line[1..]);
+    if report {
+        return summary::run_and_report(command, launch.common.json);
+    }
+    Err(failure(format!("cannot run {}: {}", mpirun.path.display(), command.exec())))
+}

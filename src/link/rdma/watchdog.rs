@@ -1,0 +1,84 @@
+//! Noticing a dead rail on iWARP, where TCP would go on trying for a quarter of an hour.
+//!
+//! Work that does not complete may only be long or unlucky. So its route is probed, and only silence there is a fault.
+
+use super::Site;
+use super::connection::Connection;
+use super::control::has_reached;
+use super::datagram::Datagram;
+use super::line::CONTROL_TOKENS;
+use super::paths::Paths;
+use super::recovery::Fault;
+use crate::base::error::Status;
+use crate::device::port::Route;
+use crate::device::{Device, Verb};
+use std::time::Duration;
+
+/// About what other adapters' retries take: less if there is another rail to turn to.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(2)];
+
+#[derive(Default)]
+pub struct Watchdog {
+    /// What was being waited for at the last tick, and since when without a sign of life.
+    waiting: Option<(u32, Duration)>,
+}
+
+impl Watchdog {
+    /// `mark` changes with any progress, and is `None` if nothing is outstanding.
+    fn barks(
+        &mut self,
+        site: &mut Site<impl Device>,
+        paths: &Paths,
+        mark: Option<u32>,
+        to: (Route, &[u8; 16]),
+    ) -> bool {
+        let Some((_, since)) = self.waiting.as_mut().filter(|(before, _)| Some(*before) == mark) else {
+            self.waiting = mark.map(|mark| (mark, site.now));
+            return false;
+        };
+        if paths.has_answered_since(to.0, *since) {
+            *since = site.now;
+        }
+        site.send(&Datagram::Probe(site.own.token), to.1, &to.0);
+        site.now >= *since + PATIENCE[usize::from(site.has_several_ports())]
+    }
+}
+
+impl Connection {
+    /// A write completes here at once, so only a read shows that the peer's adapter answers. Returns whether it is in hand.
+    pub fn keep_alive_by_reading(&mut self, site: &mut Site<impl Device>) -> bool {
+        let sink = site.stations[self.adapter].proof.as_ref().map(|chunk| chunk.buffer(chunk.memory).piece(1));
+        let Some((source, sink)) = self.transfers.their_proof.zip(sink).filter(|_| self.terms.reads > 0) else {
+            return false;
+        };
+        let line = &mut self.lines[0];
+        if self.keep_alive.is_none() {
+            let has_token = line.has_token(CONTROL_TOKENS);
+            if has_token {
+                line.post(site, Verb::Read(source), &[sink], true);
+            }
+            // A queue that is full has a completion coming, which serves as well.
+            self.keep_alive = Some(if has_token { line.posted } else { line.completed.wrapping_add(1) });
+        }
+        true
+    }
+
+    pub fn watch_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) {
+        self.keep_alive.take_if(|count| has_reached(self.lines[0].completed, *count));
+        let own = (None, self.adapter, self.route, self.keep_alive, &mut self.watchdog);
+        let further = self
+            .rails
+            .own
+            .iter_mut()
+            .enumerate()
+            .map(|(at, rail)| (Some(at), rail.adapter, rail.route, rail.transfers.awaited(), &mut rail.watchdog));
+        for (rail, adapter, route, mark, watchdog) in further.chain([own]) {
+            if site.device.adapters()[adapter].is_iwarp
+                && watchdog.barks(site, paths, mark, (route, &self.session.address.token))
+            {
+                let error = Status::PeerLost.because(crate::device::Failure::NoAnswer);
+                site.note_fault(Fault { peer: self.peer, error, rail, is_final: false });
+            }
+        }
+    }
+}
