@@ -1,9 +1,11 @@
 """What the tests on the two-guest rig share."""
 
+import functools
+import json
 import re
 
 import pytest
-from support import total
+from support import ROOT, run, total
 
 only_rxe = pytest.mark.parametrize("rig", ["rxe"], indirect=True)
 on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
@@ -23,3 +25,9 @@ def carried(rig, mpi, ranks, program, *cases, **options):
     done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
     assert len(done.counters) == ranks and total(done.counters, "work_requests") and not said(done), done.stderr
     return done
+
+
+@functools.cache
+def unit_tests():
+    built = run("cargo", "test", "--locked", "--lib", "--no-run", "--message-format=json", cwd=ROOT, limit=280).stdout
+    return [path for line in built.splitlines() if (path := json.loads(line).get("executable"))][-1]

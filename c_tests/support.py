@@ -54,6 +54,12 @@ def harness():
     return build("harness", *sorted(TESTS.glob("abi/*.c")), *WITH_FERRULE)
 
 
+@functools.cache
+def stand_in_cuda():
+    headers = next(CACHE.glob("cuda/targets/*/include"))
+    return build("libcuda.so.1", TESTS / "stand_in_cuda.c", "-isystem", headers, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+
+
 def harness_cases(trait=None):
     lines = (line.split() for line in run(harness(), "--list").stdout.splitlines())
     return [name for name, *traits in lines if trait is None or trait in traits]
@@ -101,8 +107,8 @@ class Series:
     def tool(self, name):
         return self.folder / (name + self.suffix)
 
-    def program(self, name):
-        return build(f"{name}-{self.name}", TESTS / f"mpi/{name}.c", compiler=self.tool("mpicc"))
+    def program(self, name, *flags):
+        return build(f"{name}-{self.name}", TESTS / f"mpi/{name}.c", *flags, compiler=self.tool("mpicc"))
 
     def command(self, ranks, *arguments, btl="self,ferrule", **parameters):
         line = [self.tool("mpirun"), "-n", ranks, "--oversubscribe", "--bind-to", "none"]

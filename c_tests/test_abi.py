@@ -1,7 +1,7 @@
 """The C harness on one host.
 
-A case's traits: `root` needs root, `valgrind` also runs under it, `any_link` also runs between the two guests, and
-`rdma` runs only there.
+A case's traits: `root` needs root, `valgrind` also runs under it, `any_link` also runs between the two guests,
+`rdma` runs only there, `cuda` needs the stand-in libcuda, and `proxy` a daemon.
 """
 
 import os
@@ -9,10 +9,10 @@ import os
 import pytest
 from support import harness, harness_cases, run
 
-NEED_ROOT, NEED_RDMA = harness_cases("root"), harness_cases("rdma")
+NEED_ROOT, RUN_ELSEWHERE = harness_cases("root"), harness_cases("rdma") + harness_cases("cuda") + harness_cases("proxy")
 
 
-@pytest.mark.parametrize("case", [case for case in harness_cases() if case not in NEED_RDMA])
+@pytest.mark.parametrize("case", [case for case in harness_cases() if case not in RUN_ELSEWHERE])
 def test_case(case):
     if case in NEED_ROOT and os.geteuid():
         pytest.skip("needs root")

@@ -15,11 +15,12 @@ from support import ENVIRONMENT, FERRULE, PLUGINS, ROOT, SERIES, counters, in_tw
 
 OLD, NEW = SERIES
 TWO = ["--oversubscribe", "--bind-to", "none", "-n", 2]
+LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo"}
 TASKS = ["run", "env", "doctor", "check", "bench", "settings"]
 
 
 def ferrule(task, mpi, *arguments, **options):
-    return run(FERRULE, task, "--mpirun", mpi.tool("mpirun"), *arguments, **options)
+    return run(FERRULE, task, "--mpirun", mpi.tool("mpirun"), *arguments, **options | LOOPBACK)
 
 
 def findings(done, level):
@@ -32,7 +33,7 @@ def test_run_leaves_every_argument_untouched_and_dry_run_prints_the_same(mpi):
     done = ferrule("run", mpi, *job)
     assert (done.stdout, done.stderr) == ("".join(f"[{word}]\n" for word in words), "")
     line = ferrule("run", mpi, "--dry-run", *job).stdout
-    assert run("sh", "-c", line).stdout == done.stdout and f"self,ferrule,{mpi.stock},tcp" in line
+    assert run("sh", "-c", line).stdout == done.stdout and "--mca btl self,ferrule,tcp" in line
     assert json.loads(ferrule("run", mpi, "--dry-run", "--json", *job).stdout)["command"] == shlex.split(line)
 
 
@@ -42,8 +43,8 @@ def test_run_reaches_every_program_of_a_job_and_keeps_the_users_lists(mpi):
     assert [bool(each["fragments_received"]) for each in counters(done.stderr)] == [True, True]
     done = ferrule("run", mpi, "--dry-run", "-mca", "btl", "openib,self", *hello)
     assert "leaves out ferrule" in done.stderr and shlex.split(done.stdout).count("btl") == 1
-    for inherited, is_kept in [("^tcp", True), ("openib,self,vader", False)]:
-        assert ("--mca btl " not in ferrule("run", mpi, "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout) == is_kept
+    for inherited, ours in [("^tcp", "self,ferrule"), ("openib,self,vader", "self,ferrule,tcp")]:
+        assert f"--mca btl {ours} " in ferrule("run", mpi, "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout
 
 
 def test_the_report(mpi):
@@ -77,7 +78,7 @@ def test_a_missing_or_foreign_mpirun_is_named(tmp_path):
 def test_env_stands_for_the_flags(either):
     tagged = ["--tagged"] if either.entry else []
     job = shlex.join(map(str, [either.tool("mpirun"), *TWO, either.program("hello")]))
-    errors = run("sh", "-c", ferrule("env", either, *tagged).stdout + job, FERRULE_VERBOSE=2).stderr
+    errors = run("sh", "-c", ferrule("env", either, *tagged).stdout + job, FERRULE_VERBOSE=2, **LOOPBACK).stderr
     assert total(counters(errors), "tiny_messages" if tagged else "fragments_sent")
     assert all(line.startswith("ferrule: ") for line in errors.splitlines()), errors
     assert json.loads(ferrule("env", either, "--json").stdout)["OMPI_MCA_mca_base_component_path"].startswith(str(PLUGINS))
@@ -196,7 +197,7 @@ def test_colour_and_progress_appear_only_on_a_terminal():
 
 def test_help_man_pages_and_completions():
     for task in TASKS:
-        assert f"  ferrule {task} " in run(FERRULE, task, "--help").stdout.split("Example")[1]
+        assert f"ferrule {task}" in run(FERRULE, task, "--help").stdout.split("Example")[1]
         assert f".TH ferrule-{task} 1" in (ROOT / f"build/share/man/man1/ferrule-{task}.1").read_text()
     script = 'source <("$0" completions bash); COMP_WORDS=(ferrule do); COMP_CWORD=1; _ferrule ferrule do ferrule'
     assert run("bash", "-c", script + '; echo "${COMPREPLY[@]}"', FERRULE).stdout == "doctor\n"

@@ -82,16 +82,8 @@ def test_a_library_opened_with_rtld_local(mpi):
     assert total(mpi.counted(2, program, library), "fragments_received") > 0
 
 
-def exporting(mpi, name):
-    return build(f"{name}-{mpi.name}", TESTS / f"mpi/{name}.c", "-rdynamic", compiler=mpi.tool("mpicc"))
-
-
-def test_device_buffers_are_only_read_through_the_convertor(mpi):
-    assert total(mpi.counted(2, exporting(mpi, "device_buffer"), "sizes"), "bytes_sent") > 2 * MIB
-
-
 def test_an_unknown_host_is_declined_in_one_line(mpi):
-    errors = mpi.run(1, exporting(mpi, "unknown_host"), btl="^openib,ofi,uct").stderr
+    errors = mpi.run(1, mpi.program("unknown_host", "-rdynamic"), btl="^openib,ofi,uct").stderr
     assert errors.startswith("ferrule: not used: this is Open MPI v6.0.0;") and errors.count("\n") == 1
 
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from between_hosts import carried, on_both, only_rxe, paths, said
+from between_hosts import carried, on_both, only_rxe, paths, said, unit_tests
 from support import CONTRACT_CASES, MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
 
 MIB = 1 << 20
@@ -18,9 +18,7 @@ AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
 
 @on_both
 def test_the_device_and_the_kernels_watcher(rig):
-    built = run("cargo", "test", "--locked", "--lib", "--no-run", "--message-format=json", cwd=ROOT, limit=280).stdout
-    program = [path for line in built.splitlines() if (path := json.loads(line).get("executable"))][-1]
-    assert "2 passed" in rig.run(program, "an_adapter_conforms", "the_kernel_reports").stdout
+    assert "2 passed" in rig.run(unit_tests(), "an_adapter_conforms", "the_kernel_reports").stdout
 
 
 @on_both

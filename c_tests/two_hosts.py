@@ -50,7 +50,8 @@ class TwoHosts:
         with contextlib.ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ferrule-rig-")))
             self.folder.chmod(0o755)
-            for file in (TESTS / "rig/guest.sh", TESTS / "rig/rails.sh", TESTS / "rig/cable.sh", build("rsh", TESTS / "rig/rsh.c")):
+            scripts = [TESTS / f"rig/{name}.sh" for name in ("guest", "rails", "cable", "sandbox")]
+            for file in [*scripts, build("rsh", TESTS / "rig/rsh.c")]:
                 shutil.copy(file, self.folder)
             listener = stack.enter_context(socket.create_server(f"{self.folder}/orders.socket", family=socket.AF_UNIX))
             listener.settimeout(BOOT_LIMIT)
@@ -131,15 +132,18 @@ class TwoHosts:
         finally:
             self.run("bash", "-c", both, "-", "", "")
 
+    def hosts(self, mpi, ranks, agent="/run/rig/rsh"):
+        """mpirun's flags for putting even ranks on a, and odd ones on b."""
+        option, name = ("--mca", "plm_rsh_agent") if mpi.name == "4.1" else ("--prtemca", "plm_ssh_agent")
+        placing = ["--host", f"a:{ranks // 2},b:{ranks // 2}", "--map-by", "node"]
+        return [*placing, option, name, agent, option, "oob_tcp_if_include", "ctl"]
+
     def mpirun(self, mpi, ranks, *arguments, limit=120, check=True, prefix=(), **parameters):
-        """Even ranks run on a, and odd ones on b. Each prints its counters. The prefix starts the launcher on both."""
+        """Each rank prints its counters. The prefix starts the launcher on both."""
         script = self.folder / "agent"
         script.write_text(f'#!/bin/bash\ncommand=${{*:2}}\nexec rsh "$1" {shlex.join(prefix)} sh -c "${{command@Q}}"\n')
         script.chmod(0o755)
-        option = "--mca" if mpi.name == "4.1" else "--prtemca"
-        agent = "plm_rsh_agent" if mpi.name == "4.1" else "plm_ssh_agent"
-        hosts = ["--host", f"a:{ranks // 2},b:{ranks // 2}", "--map-by", "node"]
-        hosts += [option, agent, "/run/rig/agent" if prefix else "/run/rig/rsh", option, "oob_tcp_if_include", "ctl"]
+        hosts = self.hosts(mpi, ranks, "/run/rig/agent" if prefix else "/run/rig/rsh")
         parameters = {"mpi_yield_when_idle": 1, "btl_ferrule_verbose": 2, "osc": "rdma,sm"} | parameters
         done = self.run(*prefix, *mpi.command(ranks, *hosts, *arguments, **parameters), limit=limit, check=check)
         done.counters = counters(done.stderr)

@@ -139,6 +139,11 @@ struct ferrule_descriptor_t;
 #define FERRULE_CAN_TAGGED 32
 
 /**
+ * They can take device memory.
+ */
+#define FERRULE_CAN_DEVICE_MEMORY 64
+
+/**
  * A hint that the fragment is urgent. It never overtakes earlier fragments to the same peer.
  */
 #define FERRULE_SEND_PRIORITY 1
@@ -267,6 +272,37 @@ struct ferrule_descriptor_t;
  * One user's handle on the process's engine.
  */
 typedef struct ferrule_t ferrule_t;
+
+/**
+ * Operations on memory that the CPU must not touch, such as a GPU's.
+ *
+ * They are called one at a time, inside calls to ferrule and on the caller's thread, and must not call ferrule.
+ */
+typedef struct ferrule_device_memory_t {
+  /**
+   * Set this to `sizeof(ferrule_device_memory_t)`.
+   */
+  size_t size;
+  void *context;
+  /**
+   * Returns 1 if these bytes are device memory, and otherwise 0.
+   */
+  int (*classify)(void *context, const void *address, size_t length);
+  /**
+   * Starts a copy, one side of which is host memory, and names it in `*copy`. Returns 0, or less after a failure.
+   * A copy must end without further calls. Copies may end in any order.
+   */
+  int (*start_copy)(void *context, void *to, const void *from, size_t length, uint64_t *copy);
+  /**
+   * Returns 0 while the copy goes on, 1 once it has ended, or less than 0 if it failed. After that it is not asked again.
+   */
+  int (*poll_copy)(void *context, uint64_t copy);
+  /**
+   * May be NULL. Returns a new dma-buf file descriptor, which ferrule closes, and sets `*offset` to where `address`
+   * lies in it. After -1 the memory is copied instead.
+   */
+  int (*export_dmabuf)(void *context, const void *address, size_t length, uint64_t *offset);
+} ferrule_device_memory_t;
 
 /**
  * A peer. It is a number, not a pointer, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
@@ -464,6 +500,24 @@ typedef struct ferrule_tagged_limits_t {
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
+
+/**
+ * Lets the `ferrule_tagged_` calls take device memory. Other calls then refuse it. An engine takes operations once.
+ *
+ * A receive whose copy fails ends with SYSTEM. A send whose copy fails loses its peer, who may have a part of it.
+ *
+ * Ownership: the struct is copied. Its functions and context must last until every user of the engine has finalized.
+ * Threads: the usual rule. Errors: INVALID.
+ */
+int ferrule_set_device_memory(struct ferrule_t *ferrule, const struct ferrule_device_memory_t *operations);
+
+/**
+ * As `ferrule_set_device_memory`, with ferrule's own operations for CUDA. They set SYNC_MEMOPS on the buffers they see.
+ *
+ * Ownership: nothing changes hands. Threads: the usual rule.
+ * Errors: INVALID, SYSTEM, and UNREACHABLE unless the application has loaded libcuda already.
+ */
+int ferrule_use_cuda(struct ferrule_t *ferrule);
 
 /**
  * Gathers `count` local pieces, and writes them one after another from `remote_address` on. Otherwise as `ferrule_put`.
@@ -774,7 +828,7 @@ int ferrule_flush(struct ferrule_t *ferrule, ferrule_endpoint_t endpoint);
  * `status` may be NULL.
  *
  * Ownership: unless 0 or INVALID is returned, the request is gone and its memory is the caller's again.
- * Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST.
+ * Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST, SYSTEM.
  */
 int ferrule_tagged_test(struct ferrule_t *ferrule, ferrule_request_t request, struct ferrule_tagged_status_t *status);
 

@@ -16,7 +16,7 @@ declare -A completions=(
 if [[ $1 == uninstall ]]; then
     cd "$root" 2>/dev/null || exit 0
     rm -f bin/ferrule lib/libferrule.{so,so.1,a} "$plugins"/mca_{btl,mtl}_ferrule.so include/ferrule.h \
-        lib/pkgconfig/ferrule.pc share/man/man1/ferrule{,-*}.1 "${completions[@]}"
+        lib/pkgconfig/ferrule.pc lib/systemd/system/ferrule-proxy.service share/man/man1/ferrule{,-*}.1 "${completions[@]}"
     rm -rf share/doc/ferrule
     for folder in "$plugins" lib/ferrule; do
         [[ ! -d $folder ]] || rmdir --ignore-fail-on-non-empty "$folder"
@@ -25,7 +25,7 @@ if [[ $1 == uninstall ]]; then
 fi
 
 umask 022
-mkdir -p "$root"/{bin,"$plugins",include,lib/pkgconfig,share/doc/ferrule/docs}
+mkdir -p "$root"/{bin,"$plugins",include,lib/pkgconfig,lib/systemd/system,share/doc/ferrule/docs}
 # `install` makes a new file, so a job that has the old one mapped keeps running.
 install -C -m 755 "$release/libferrule.so" "$root/lib/libferrule.so.1"
 install -C -m 644 "$release/libferrule.a" "$root/lib/"
@@ -39,6 +39,8 @@ version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
     printf '%s\n' "$prefix" | sed 's/[ #\\"'\'']/\\&/g; s/^/prefix=/'
     sed "s/@VERSION@/$version/" pkgconfig/ferrule.pc.in
 } >"$root/lib/pkgconfig/ferrule.pc"
+unit=$(<scripts/ferrule-proxy.service.in)
+printf '%s\n' "${unit/@PREFIX@/"${prefix//%/%%}"}" >"$root/lib/systemd/system/ferrule-proxy.service"
 
 # The old kind of run path comes before LD_LIBRARY_PATH, so the command always gets its own library.
 cc -O2 -Wall -Wextra -Werror src/command/main.c -o "$root/bin/ferrule.new" "$root/lib/libferrule.so.1" \

@@ -28,6 +28,7 @@ if [[ $1 == dist ]]; then
     file=build/$name-linux-$(uname -m).tar.gz
     lay_out "/$name"
     sed -i "1c prefix=\${pcfiledir}/../.." "$stage/$name/lib/pkgconfig/ferrule.pc"
+    sed -i 's|^ExecStart="[^"]*"|ExecStart=ferrule|' "$stage/$name/lib/systemd/system/ferrule-proxy.service"
     tar -C "$stage" --owner=0 --group=0 --numeric-owner --sort=name -czf "$file" "$name"
 else
     command -v dpkg-deb >/dev/null || { echo "make deb needs dpkg-deb; make dist does not" >&2; exit 1; }

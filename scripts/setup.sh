@@ -62,6 +62,16 @@ install_open_mpi_5() {
     micromamba create -q -y -p "$OMPI5_PREFIX" --override-channels -c conda-forge 'openmpi=5.0' ucx >/dev/null
 }
 
+# Only the header is used, to hold the stand-in libcuda to NVIDIA's declarations.
+install_cuda_header() {
+    compgen -G "$FERRULE_CACHE/cuda/targets/*/include/cuda.h" >/dev/null && return
+    command -v micromamba >/dev/null || fail "cuda.h is needed too: put micromamba on PATH"
+    say "installing conda-forge's CUDA headers in $FERRULE_CACHE/cuda"
+    rm -rf "$FERRULE_CACHE/cuda"
+    micromamba create -q -y -p "$FERRULE_CACHE/cuda" --no-deps --override-channels -c conda-forge \
+        'cuda-cudart-dev_linux-64=13' >/dev/null
+}
+
 command -v cargo >/dev/null || fail "Rust is needed: see https://rustup.rs"
 need gcc command -v cc
 need libc6-dev cc -E -include stdio.h -x c /dev/null
@@ -104,5 +114,5 @@ install_missing
 
 case $goal in check | test | bench) mkdir -p "$FERRULE_CACHE" ;; esac
 case $goal in check | test) install_python_tools ;; esac
-case $goal in test) install_mpi4py_tests ;; esac
+case $goal in test) install_mpi4py_tests && install_cuda_header ;; esac
 case $goal in test | bench) install_open_mpi_5 && "$here/../c_tests/rig/prepare.sh" "$FERRULE_CACHE/rig" ;; esac

@@ -1,45 +1,45 @@
-/* Stands in for GPU support: sends from memory that faults if touched, and that only the convertor can read. */
+/* Stands in for Open MPI's GPU support: it marks the convertors of device memory, and lets them reach its bytes.
+ * With a stand-in libcuda preloaded, the memory is that library's. */
 #include "job.h"
 
 #include <dlfcn.h>
-#include <sys/mman.h>
+
+#include "../stand_in_device.h"
 
 enum { FLAGS_AT = 20, BASE_AT = 72, ON_DEVICE = 0x400000 };
-static char *device, staging[MIB];
-static int packs;
+static char *device;
 
-static char **base_of(char *convertor) { return (char **)(convertor + BASE_AT); }
-
-static bool on_device(const char *address) { return address >= device && address < device + MIB; }
-
-int opal_convertor_prepare_for_send(char *convertor, void *type, size_t count, const void *buffer) {
-    __typeof__(opal_convertor_prepare_for_send) *real = dlsym(RTLD_NEXT, __func__);
-    int status = real(convertor, type, count, buffer);
-    if (device && on_device(buffer)) *(uint32_t *)(convertor + FLAGS_AT) |= ON_DEVICE;
-    return status;
-}
-
-int opal_convertor_pack(char *convertor, void *vector, uint32_t *count, size_t *size) {
-    __typeof__(opal_convertor_pack) *real = dlsym(RTLD_NEXT, __func__);
-    char *base = *base_of(convertor);
-    if (device && on_device(base)) {
-        *base_of(convertor) = staging + (base - device);
-        packs++;
+#define MARKING(name)                                                                 \
+    int name(char *convertor, void *type, size_t count, const void *buffer) {         \
+        int status = ((typeof(name) *)dlsym(RTLD_NEXT, #name))(convertor, type, count, buffer); \
+        if (is_on(device, buffer)) *(uint32_t *)(convertor + FLAGS_AT) |= ON_DEVICE;  \
+        return status;                                                                \
     }
-    int status = real(convertor, vector, count, size);
-    *base_of(convertor) = base;
-    return status;
-}
+#define REACHING(name)                                                                \
+    int name(char *convertor, void *vector, uint32_t *count, size_t *size) {          \
+        char **base = (char **)(convertor + BASE_AT), *given = *base;                 \
+        *base = bytes_of(device, given);                                              \
+        int status = ((typeof(name) *)dlsym(RTLD_NEXT, #name))(convertor, vector, count, size); \
+        *base = given;                                                                \
+        return status;                                                                \
+    }
+MARKING(opal_convertor_prepare_for_send)
+MARKING(opal_convertor_prepare_for_recv)
+REACHING(opal_convertor_pack)
+REACHING(opal_convertor_unpack)
 
 static void sizes(void) {
-    static char in[MIB];
-    device = mmap(NULL, MIB, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *(*of_cuda)(void) = dlsym(RTLD_DEFAULT, "stand_in_memory");
+    bool *has_cuda = dlsym(RTLD_DEFAULT, "opal_cuda_support");
+    device = of_cuda ? of_cuda() : map_device();
+    if (of_cuda && has_cuda) *has_cuda = true;
     for (int size = 1; size <= MIB; size *= 4) {
-        fill(staging, size, size);
+        char *in = device + MIB;
+        fill(bytes_of(device, device), size, size);
         MPI_Sendrecv(device, size, MPI_BYTE, rank ^ 1, 0, in, size, MPI_BYTE, rank ^ 1, 0, WORLD, MPI_STATUS_IGNORE);
-        CHECK(holds(in, size, size));
+        CHECK(holds(bytes_of(device, in), size, size));
     }
-    CHECK(packs > 10);
+    if (of_cuda && has_cuda) *has_cuda = false;
 }
 
 int main(int, char **names) { return run_cases(names, (struct test_case[]){NAMED(sizes)}, 1); }

@@ -190,6 +190,11 @@ impl Span {
 
 #[cfg(test)]
 impl Span {
+    /// The same bytes under an address that faults, as a device's does, or the other way round.
+    pub fn aliased(self) -> Self {
+        Self { start: self.start.map_addr(|address| address ^ 1 << 62), len: self.len }
+    }
+
     /// An 8-aligned copy of `bytes` that lives for ever.
     pub fn leak(bytes: &[u8]) -> Self {
         let (words, span) = Self::aligned_copy(bytes);

@@ -61,6 +61,15 @@ Examples:
   ferrule bench --host a,b --sizes 8,4k,1m --csv
   ferrule bench --host a,b --svg plot.svg")]
     Bench(Bench),
+    /// Use the adapters on behalf of ranks that cannot, or that are far from them
+    #[command(
+        after_help = "It runs in the foreground. Ranks use it with `--mca btl_ferrule_proxy PATH`. Settings that \
+choose ports, given to it in FERRULE_ variables, win over its clients'.
+
+Example:
+  ferrule proxy --socket /run/ferrule/proxy.sock --group hpc"
+    )]
+    Proxy(Proxy),
     /// List the settings
     #[command(after_help = "Example:\n  ferrule settings --json", after_long_help = super::manual::settings_help())]
     Settings {
@@ -140,6 +149,9 @@ pub struct Env {
 
 #[derive(Args)]
 pub struct Doctor {
+    /// Look at the proxy on this socket, as the setting `proxy` would
+    #[arg(long, value_name = "PATH")]
+    pub proxy: Option<String>,
     #[command(flatten)]
     pub common: Common,
 }
@@ -167,6 +179,30 @@ pub struct Bench {
     pub svg: Option<PathBuf>,
     #[command(flatten)]
     pub launch: Launch,
+}
+
+#[derive(Args)]
+pub struct Proxy {
+    /// Where to listen. Only its owner is admitted, unless there is a group
+    #[arg(long, value_name = "PATH")]
+    pub socket: PathBuf,
+    /// Also admit the members of this group, given by name or number
+    #[arg(long)]
+    pub group: Option<String>,
+    /// Most pinned memory and queues of one client
+    #[arg(long, value_name = "SIZE", default_value = "256m", value_parser = quota)]
+    pub quota: usize,
+    /// Most clients at a time
+    #[arg(long, value_name = "COUNT", default_value_t = 1024, value_parser = clap::value_parser!(u16).range(1..))]
+    pub max_clients: u16,
+    /// Use no adapter, and join only this proxy's own clients, for trying it out
+    #[arg(long)]
+    pub loopback: bool,
+}
+
+fn quota(text: &str) -> Result<usize, &'static str> {
+    let bytes = parse_bytes(&text.trim().to_ascii_lowercase()).filter(|bytes| (4 << 20..=64 << 30).contains(bytes));
+    bytes.map(|bytes| bytes as usize).ok_or("it must be a size from 4m to 64g")
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {

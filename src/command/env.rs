@@ -1,7 +1,7 @@
 //! `ferrule env`: the variables that stand for `ferrule run`'s flags.
 
 use super::arguments::{Env, Format};
-use super::mpirun::{COMPONENT_PATH, Mpirun, component_path};
+use super::mpirun::{COMPONENT_PATH, Mpirun, component_path, selections};
 use super::output::{print, print_json, quoted_text};
 use super::process::plugin_folder;
 use super::{Exit, failure};
@@ -31,7 +31,7 @@ fn assignment(format: Format, name: &str, value: &str) -> String {
 pub fn env(Env { tagged, format, common }: Env) -> Result<Exit> {
     let mpirun = Mpirun::find(common.mpirun.as_deref())?;
     let text = |path: OsString| path.into_string().map_err(|path| failure(format!("{path:?} is not UTF-8")));
-    let selections = mpirun.selections(tagged).into_iter();
+    let selections = selections(tagged).into_iter();
     let mut variables: BTreeMap<_, _> =
         selections.map(|(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
     variables.insert(COMPONENT_PATH.into(), text(component_path(&plugin_folder()?, std::env::var_os(COMPONENT_PATH)))?);

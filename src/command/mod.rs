@@ -10,6 +10,7 @@ mod manual;
 mod mpirun;
 mod output;
 mod process;
+mod proxy;
 mod rank;
 mod run;
 mod summary;
@@ -41,6 +42,7 @@ fn perform(task: Task) -> Result<Exit> {
         Task::Doctor(arguments) => doctor::doctor(arguments),
         Task::Check(arguments) => check::check(arguments),
         Task::Bench(arguments) => bench::bench(arguments),
+        Task::Proxy(arguments) => proxy::proxy(arguments),
         Task::Settings { json } => manual::settings(json),
         Task::Completions { shell } => manual::completions(shell),
         Task::Man { folder } => manual::man_pages(&folder),

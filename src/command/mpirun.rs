@@ -81,14 +81,13 @@ impl Mpirun {
         files.overriding = system.map(|etc| etc.join("openmpi-mca-params-override.conf"));
         files
     }
+}
 
-    /// The frameworks to choose for, with their components.
-    pub fn selections(&self, is_tagged: bool) -> Vec<(&'static str, &'static str)> {
-        // UCX would otherwise take both messages and windows wherever it is installed.
-        let btl = if self.is_series_4() { "self,ferrule,vader,tcp" } else { "self,ferrule,sm,tcp" };
-        let pml = if is_tagged { &[("pml", "cm"), ("mtl", "ferrule")][..] } else { &[("pml", "ob1")] };
-        [pml, &[("btl", btl), ("osc", "^ucx")]].concat()
-    }
+/// The frameworks to choose for, with their components.
+pub fn selections(is_tagged: bool) -> Vec<(&'static str, &'static str)> {
+    // UCX would take messages and windows wherever it is installed, and vader or sm would take windows on one host.
+    let pml = if is_tagged { &[("pml", "cm"), ("mtl", "ferrule")][..] } else { &[("pml", "ob1")] };
+    [pml, &[("btl", "self,ferrule,tcp"), ("osc", "^ucx")]].concat()
 }
 
 /// ferrule's plugins before those that the user has named, or before the default ones.

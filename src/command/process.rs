@@ -6,9 +6,10 @@ use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::Direction;
 use crate::link::shm::single_copy;
-use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 
 /// Only for bin/ferrule.
@@ -71,5 +72,32 @@ pub fn single_copy_works() -> bool {
             }
             child => child > 0 && libc::waitpid(child, &mut status, 0) == child && status == 0,
         }
+    }
+}
+
+/// By name or by number.
+pub fn group_named(name: &str) -> Option<u32> {
+    let text = CString::new(name).ok()?;
+    // SAFETY: no other thread is running, and the entry is read at once.
+    unsafe { libc::getgrnam(text.as_ptr()).as_ref().map(|group| group.gr_gid) }.or(name.parse().ok())
+}
+
+/// From now on a request to end removes the file, and is a success.
+pub fn remove_at_the_end(file: &Path) {
+    static FILE: OnceLock<CString> = OnceLock::new();
+    extern "C" fn end(_: c_int) {
+        // SAFETY: both calls are safe in a handler.
+        unsafe {
+            FILE.get().into_iter().for_each(|file| _ = libc::unlink(file.as_ptr()));
+            libc::_exit(0);
+        }
+    }
+    FILE.get_or_init(|| CString::new(file.as_os_str().as_bytes()).unwrap_or_default());
+    // SAFETY: the handler has the right signature. A log that has gone must not end the daemon.
+    unsafe {
+        [libc::SIGINT, libc::SIGTERM]
+            .into_iter()
+            .for_each(|signal| _ = libc::signal(signal, end as *const () as usize));
+        libc::signal(libc::SIGPIPE, libc::SIG_IGN);
     }
 }

@@ -1,7 +1,7 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
 use super::arguments::Run;
-use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, exports_of_settings};
+use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, exports_of_settings, selections};
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
 use super::{Exit, failure, summary};
@@ -26,23 +26,27 @@ fn given(words: &[OsString], name: &str) -> Option<String> {
 }
 
 /// The flags for the frameworks that the user has left open. mpirun refuses a parameter that is given twice.
-fn selections(mpirun: &Mpirun, is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
+fn flags(is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
     let mut flags = Vec::new();
-    for (framework, ours) in mpirun.selections(is_tagged) {
+    for (framework, ours) in selections(is_tagged) {
         let needed = match framework {
             "btl" => "ferrule",
             "osc" => "rdma",
             _ => ours,
         };
-        // A list in the environment may only be narrower than ours, as `^tcp` is.
-        let is_kept = |list: String| matches!(framework, "btl" | "osc") && admits(&list, needed);
+        // A list in the environment counts unless it is meant for another transport.
+        let inherited = variable(&format!("{VARIABLE_PREFIX}{framework}")).filter(|list| admits(list, needed));
+        let list = match (framework, inherited) {
+            ("btl", Some(list)) => Vec::from_iter(ours.split(',').filter(|name| admits(&list, name))).join(","),
+            ("osc", Some(list)) => list,
+            _ => ours.into(),
+        };
         match given(words, framework) {
             Some(list) if framework != "osc" && !admits(&list, needed) => {
                 tell_user(format_args!("`--mca {framework} {list}` leaves out {needed}, which ferrule needs; drop it"))
             }
             Some(_) => {}
-            None if variable(&format!("{VARIABLE_PREFIX}{framework}")).is_some_and(is_kept) => {}
-            None => flags.extend(["--mca", framework, ours].map(OsString::from)),
+            None => flags.extend(["--mca", framework, &list].map(OsString::from)),
         }
     }
     flags
@@ -54,7 +58,7 @@ pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     // With `--mca`, 5.0's PMIx would look for its own components there.
     let path = [COMPONENT_PATH.into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
     let exports: Vec<_> = ["-x".into(), path].into_iter().chain(exports_of_settings()).collect();
-    let mut line = [vec![mpirun.path.clone().into()], selections(&mpirun, tagged, &words), exports.clone()].concat();
+    let mut line = [vec![mpirun.path.clone().into()], flags(tagged, &words), exports.clone()].concat();
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
     }

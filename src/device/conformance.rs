@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 const HALF: usize = 8192;
 
-fn until<D: Device, T>(device: &mut D, mut outcome: impl FnMut(&mut D) -> Option<T>) -> T {
+pub fn until<D: Device, T>(device: &mut D, mut outcome: impl FnMut(&mut D) -> Option<T>) -> T {
     let deadline = Instant::now() + Duration::from_secs(20);
     loop {
         if let Some(outcome) = outcome(device) {
@@ -42,9 +42,10 @@ pub fn run(device: &mut impl Device) {
     assert_eq!(memory.to_vec(), [0; 2 * HALF]);
     let registration = device.register(0, memory, LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC).unwrap();
     let piece = |at: usize, len: usize| Piece::new(memory.skip(at).take(len), registration.local_key);
-    let far = |at: usize| Remote { address: piece(HALF + at, 0).address, key: registration.remote_key };
+    let far =
+        |at: usize| Remote { address: registration.remote_start + (HALF + at) as u64, key: registration.remote_key };
     let (cq, srq) = (device.create_cq(0, 64).unwrap(), device.create_srq(0, 4).unwrap());
-    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, pieces: 2, receives };
+    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, pieces: 2, receives, is_bulk: false };
     let [caller, called] =
         [Receives::Own { depth: 2 }, Receives::Shared(srq)].map(|each| device.create_qp(spec(each)).unwrap());
     device

@@ -3,17 +3,22 @@
 //! Memory is named by address and key, as a network card sees it. Whoever posts work keeps that memory registered
 //! until the work has completed or its queue pair has been halted.
 
+pub mod any;
 #[cfg(test)]
 mod conformance;
+pub mod loopback;
 pub mod options;
 pub mod port;
+pub mod proxy;
 #[cfg(test)]
 pub mod sim;
 pub mod verbs;
 
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use port::{Port, Route};
+use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
 
 /// A registration handle has room for this many keys.
 pub const MOST_ADAPTERS: usize = 8;
@@ -27,7 +32,7 @@ pub const REMOTE_READ: u8 = 2;
 pub const REMOTE_WRITE: u8 = 4;
 pub const REMOTE_ATOMIC: u8 = 8;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Adapter {
     pub name: String,
     /// The most work requests in a send or receive queue.
@@ -45,39 +50,50 @@ pub struct Adapter {
     pub is_iwarp: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Registration {
     pub id: u32,
     pub local_key: u32,
     pub remote_key: u32,
+    /// What peers call its first byte. It differs from our own address only behind a proxy.
+    pub remote_start: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Device memory as the kernel shares it with an adapter.
+pub struct DmaBuf {
+    pub file: OwnedFd,
+    /// Where in it the memory begins.
+    pub offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cq(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Srq(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Qp(pub u32);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Receives {
     Own { depth: usize },
     Shared(Srq),
 }
 
 /// A reliable connected queue pair to create.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct QpSpec {
     pub port: u8,
     pub cq: Cq,
     pub send_depth: usize,
     pub pieces: usize,
     pub receives: Receives,
+    /// It only sends, and a proxy may do that for it.
+    pub is_bulk: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct NewQp {
     pub qp: Qp,
     /// What peers and completions call it. It is unique on its adapter.
@@ -86,7 +102,7 @@ pub struct NewQp {
 }
 
 /// The other end of a queue pair, and what both ends have agreed on.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Partner {
     pub route: Route,
     pub number: u32,
@@ -201,6 +217,17 @@ pub trait Device {
     /// May refuse any memory.
     fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration>;
 
+    /// The same for device memory, which is then named by the addresses of `memory`.
+    fn register_dmabuf(
+        &mut self,
+        _adapter: usize,
+        _memory: Span,
+        _dmabuf: &DmaBuf,
+        _access: u8,
+    ) -> Result<Registration> {
+        Err(Status::Unreachable.because("it takes no dma-buf"))
+    }
+
     fn deregister(&mut self, registration: Registration);
 
     fn create_cq(&mut self, adapter: usize, depth: usize) -> Result<Cq>;
@@ -214,6 +241,11 @@ pub trait Device {
     fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq>;
 
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp>;
+
+    /// Where a bulk queue pair of this port is called, in place of the port's own service.
+    fn bulk_service(&self, port: u8) -> u32 {
+        self.ports()[usize::from(port)].service
+    }
 
     /// `false` means that `Event::Joined` or `Event::QpFailed` will tell. The end that is called may send once it
     /// has received.

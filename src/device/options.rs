@@ -5,6 +5,26 @@ use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings, parse_number};
 use std::net::{IpAddr, Ipv6Addr};
 
+/// Those that `Options` is made from.
+pub const DEVICE_KEYS: [Key; 16] = [
+    Key::IfInclude,
+    Key::IfExclude,
+    Key::IpaddrInclude,
+    Key::IpaddrExclude,
+    Key::GidIndex,
+    Key::Mtu,
+    Key::Protocols,
+    Key::MaxPorts,
+    Key::MaxReads,
+    Key::MaxInlineData,
+    Key::MaxHwMsgSize,
+    Key::Pkey,
+    Key::ServiceLevel,
+    Key::TrafficClass,
+    Key::IbTimeout,
+    Key::IbRetryCount,
+];
+
 /// What a pair of include and exclude settings lets through.
 #[derive(Clone)]
 struct Filter<T> {

@@ -1,5 +1,6 @@
 //! Ports, their addresses, and routes from one of ours to one of a peer's.
 
+use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
@@ -7,7 +8,7 @@ pub const MOST_PORTS: usize = 16;
 pub const MOST_GIDS: usize = 8;
 
 /// What a port speaks from one address. The numbers are part of the wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[repr(u8)]
 pub enum Protocol {
     InfiniBand,
@@ -27,7 +28,7 @@ impl Protocol {
 }
 
 /// An address of a port. Except on InfiniBand it is an IP address, with IPv4 mapped into IPv6.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gid {
     pub bytes: Ipv6Addr,
     pub protocol: Protocol,
@@ -69,7 +70,7 @@ pub fn as_gid(address: IpAddr) -> Ipv6Addr {
 }
 
 /// An active port that takes datagrams. On iWARP each IP address counts as a port.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
     /// Such as "mlx5_0:1".
     pub name: Box<str>,
@@ -86,14 +87,14 @@ pub struct Port {
 }
 
 /// All that it takes to send to a port.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Contact {
     pub gid: Ipv6Addr,
     pub lid: u16,
     pub service: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Route {
     /// Positions in the device's ports, and in that port's GIDs.
     pub port: u8,

@@ -21,11 +21,11 @@ use crate::link::address::{Address, random};
 use crate::link::router::Router;
 use crate::link::shm::{Listener, Mailbox};
 use crate::tagged::{Notify, Report, Tagged};
-use crate::transport::{Endpoint, Outgoing, Request, Sent, Transport};
+use crate::transport::{COUNTER_NAMES, Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 pub struct State {
     transport: Transport<Router, SystemClock>,
@@ -59,6 +59,12 @@ impl State {
         self.transport.advance() + self.tagged.advance(&mut self.transport)
     }
 
+    /// Brings the levels that only the tagged engine knows up to date.
+    pub fn counters(&mut self) -> [u64; COUNTER_NAMES.len()] {
+        self.transport.counters.staging_buffers = self.tagged.staging_buffers() as u64;
+        self.transport.counters()
+    }
+
     fn ask_for_room(&mut self) {
         self.transport.ask_for_room();
         self.tagged.ask_for_room(&mut self.transport.link);
@@ -84,6 +90,8 @@ impl DerefMut for State {
 pub struct Engine {
     gate: Gate<State>,
     mailbox: Mailbox,
+    /// So that a host without one never asks.
+    has_accelerator: AtomicBool,
     wakes: AtomicU64,
     wakes_answered: AtomicU64,
     pub address: Address,
@@ -120,7 +128,16 @@ impl Engine {
             gate.allow_threads();
         }
         let (wakes, wakes_answered, sockets) = (AtomicU64::new(0), AtomicU64::new(0), listener.sockets());
-        let engine = Arc::new(Self { gate, mailbox, wakes, wakes_answered, address, settings, sockets });
+        let engine = Arc::new(Self {
+            gate,
+            mailbox,
+            has_accelerator: AtomicBool::new(false),
+            wakes,
+            wakes_answered,
+            address,
+            settings,
+            sockets,
+        });
         Ok((engine.clone(), Service::start(engine, listener)?))
     }
 

@@ -19,7 +19,7 @@ pub struct ProcessReport {
 impl Engine {
     /// A line for the counters and one for each route, as launchers keep only short lines whole.
     pub fn report_lines(&self) -> Vec<String> {
-        let state = self.enter();
+        let mut state = self.enter();
         let counters = COUNTER_NAMES.iter().map(|name| name.to_string_lossy().into()).zip(state.counters()).collect();
         let routes = state.link.routes_used().into_iter().map(|route| (BTreeMap::new(), vec![route]));
         let line = |(counters, routes)| {

@@ -138,7 +138,10 @@ impl Worker {
 
     fn advance(&self, state: &mut State, host_is_away: bool) -> bool {
         let served = state.counters.requests_served;
-        let done = state.advance() + usize::from(host_is_away && state.take_tagged_fragment());
+        let done = match state.tagged.has_device_requests() {
+            true => state.transport.advance(),
+            false => state.advance() + usize::from(host_is_away && state.take_tagged_fragment()),
+        };
         state.counters.requests_served_in_background += state.counters.requests_served - served;
         if done > 0 {
             state.activity += done as u64;

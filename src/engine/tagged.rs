@@ -6,8 +6,10 @@ use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::router::Router;
 use crate::link::{Fragment, Lane, Link};
+use crate::memory::Accelerator;
 use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, is_tagged, read_whole};
 use crate::transport::{Batch, Endpoint, Transport};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Other threads wait while a receive polls, so it opens the gate this often.
 const POLLS_PER_ENTRY: usize = 32;
@@ -31,6 +33,19 @@ impl State {
 }
 
 impl Engine {
+    pub fn set_accelerator(&self, accelerator: Box<dyn Accelerator>) -> Result<()> {
+        self.enter().tagged.set_accelerator(accelerator).inspect(|()| self.has_accelerator.store(true, Relaxed))
+    }
+
+    #[inline(always)]
+    pub fn is_on_device(&self, memory: Span) -> bool {
+        #[inline(never)]
+        fn ask(engine: &Engine, memory: Span) -> bool {
+            engine.enter().tagged.is_on_device(memory)
+        }
+        self.has_accelerator.load(Relaxed) && ask(self, memory)
+    }
+
     #[inline(always)]
     pub fn with_tagged<T>(&self, action: impl FnOnce(&mut Tagged, &mut Transport<Router, SystemClock>) -> T) -> T {
         let mut guard = self.enter();

@@ -27,6 +27,7 @@ impl State {
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.
     pub(super) fn may_sleep(&mut self) -> bool {
         (self.is_delivering() || !self.events.are_waiting() && self.tagged.notifications.is_empty())
+            && !self.tagged.is_copying()
             && self.link.prepare_to_sleep()
     }
 }

@@ -1,6 +1,7 @@
 //! Put and get with a list of local buffers.
 
 use super::call::{checked_flags, ferrule_endpoint_t, ferrule_t, required, span};
+use super::device_memory::refuse_device_memory;
 use super::one_sided::{Arguments, ferrule_done_fn, ferrule_handle_t, submit_by};
 use super::send::ferrule_segment_t;
 use crate::base::error::Result;
@@ -25,7 +26,7 @@ unsafe fn submit_list(
         submit_by(ferrule, checked_flags(flags, 0).map(|_| action), arguments, |engine, to, request| {
             let piece = |at| {
                 let piece = required(pieces, "pieces")?.add(at).read();
-                span(piece.address, piece.length, "a piece")
+                refuse_device_memory(engine, span(piece.address, piece.length, "a piece")?)
             };
             engine.submit_list(to, request, &(0..count).map(piece).collect::<Result<Vec<_>>>()?)
         })

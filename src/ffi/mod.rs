@@ -5,6 +5,7 @@
 #![allow(unsafe_code, non_camel_case_types, clippy::missing_safety_doc)]
 
 pub mod call;
+pub mod device_memory;
 pub mod lists;
 pub mod memory;
 pub mod one_sided;

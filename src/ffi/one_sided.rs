@@ -1,6 +1,7 @@
 //! Registrations, put, get and atomics.
 
 use super::call::{FERRULE_ORDER_ANY, call, call_back, checked_flags, ferrule_endpoint_t, ferrule_t, required, span};
+use super::device_memory::refuse_device_memory;
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
@@ -72,7 +73,7 @@ pub unsafe extern "C" fn ferrule_register_mem(
     // SAFETY: the pointers are NULL or valid, and the caller vouches for the memory.
     unsafe {
         call(ferrule, |ferrule, engine| {
-            let (out, memory) = (required(handle, "handle")?, span(base, size, "base")?);
+            let (out, memory) = (required(handle, "handle")?, refuse_device_memory(engine, span(base, size, "base")?)?);
             let access = checked_flags(access, FERRULE_ACCESS_ALL)? as u8;
             out.write(ferrule_handle_t {
                 bytes: engine.enter().register(ferrule.member.user, memory, access, None).encode(),
@@ -90,7 +91,7 @@ pub unsafe extern "C" fn ferrule_register_mem(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_deregister_mem(ferrule: *mut ferrule_t, handle: *const ferrule_handle_t) -> c_int {
     // SAFETY: the pointers are NULL or valid.
-    unsafe { call(ferrule, |_, engine| engine.enter().deregister(region(handle, "handle")?.key)) }
+    unsafe { call(ferrule, |_, engine| engine.enter().deregister(region(handle, "handle")?.key).map(drop)) }
 }
 
 /// # Safety
@@ -137,7 +138,7 @@ pub(super) unsafe fn submit_by(
     // SAFETY: the caller's promise.
     unsafe {
         call(ferrule, |ferrule, engine| {
-            let local = span(start, len, "local")?;
+            let local = refuse_device_memory(engine, span(start, len, "local")?)?;
             let local_key = (!local_handle.is_null())
                 .then(|| region(local_handle, "local_handle"))
                 .transpose()?

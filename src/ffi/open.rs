@@ -27,6 +27,8 @@ pub const FERRULE_CAN_ATOMICS: u32 = 8;
 pub const FERRULE_CAN_PASSIVE_TARGET: u32 = 16;
 /// It has the `ferrule_tagged_` calls.
 pub const FERRULE_CAN_TAGGED: u32 = 32;
+/// They can take device memory.
+pub const FERRULE_CAN_DEVICE_MEMORY: u32 = 64;
 
 /// What an engine can do.
 #[repr(C)]
@@ -113,7 +115,8 @@ pub unsafe extern "C" fn ferrule_limits(ferrule: *mut ferrule_t, limits: *mut fe
                     | FERRULE_CAN_GET
                     | FERRULE_CAN_ATOMICS
                     | FERRULE_CAN_PASSIVE_TARGET
-                    | FERRULE_CAN_TAGGED,
+                    | FERRULE_CAN_TAGGED
+                    | FERRULE_CAN_DEVICE_MEMORY,
             });
             Ok(())
         })

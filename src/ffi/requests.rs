@@ -49,6 +49,7 @@ pub(super) fn conclude(engine: &Engine, &Report { envelope, delivered, status }:
         Status::PeerLost => {
             engine.enter().describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate))
         }
+        Status::System => status.because("a copy to device memory failed"),
         _ => status.into(),
     })
 }
@@ -76,7 +77,7 @@ unsafe fn end(
 /// `status` may be NULL.
 ///
 /// Ownership: unless 0 or INVALID is returned, the request is gone and its memory is the caller's again.
-/// Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST.
+/// Threads: the usual rule. Errors: INVALID, TRUNCATED, CANCELLED, PEER_LOST, SYSTEM.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_tagged_test(
     ferrule: *mut ferrule_t,

@@ -2,6 +2,7 @@
 
 use super::call::{FERRULE_ORDER_ANY, ferrule_endpoint_t, ferrule_t};
 use super::call::{call, call_back, call_for_count, checked_flags, checked_tag, required, span};
+use super::device_memory::refuse_device_memory;
 use super::status::FERRULE_ERR_BUSY;
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
@@ -143,7 +144,7 @@ pub unsafe extern "C" fn ferrule_prepare_src(
             let out = required(descriptor, "descriptor")?;
             out.write(std::ptr::null_mut());
             let size = required(size, "size")?;
-            let data = span(data, size.read(), "data")?;
+            let data = refuse_device_memory(engine, span(data, size.read(), "data")?)?;
             ferrule.fragment_len(reserve, data.len().min(1))?;
             let data = data.take(ferrule.max_send_size - reserve);
             out.write(new_descriptor(engine, endpoint, reserve, Some(data), order, flags)?);
@@ -238,7 +239,10 @@ pub unsafe extern "C" fn ferrule_sendi(
         call_for_count(ferrule, |ferrule, engine| {
             checked_flags(flags, FERRULE_SEND_PRIORITY | FERRULE_SEND_OWNERSHIP)?;
             let (tag, len) = (checked_tag(tag)?, ferrule.fragment_len(header_size, payload_size)?);
-            let (header, payload) = (span(header, header_size, "header")?, span(payload, payload_size, "payload")?);
+            let (header, payload) = (
+                span(header, header_size, "header")?,
+                refuse_device_memory(engine, span(payload, payload_size, "payload")?)?,
+            );
             let fill = |room: Span| _ = room.append(header).append(payload);
             let (to, ordered) = (Endpoint(endpoint), order != FERRULE_ORDER_ANY);
             let sent = engine.send_quickly(to, tag, [header, payload])

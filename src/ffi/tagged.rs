@@ -4,6 +4,7 @@ use super::call::{FERRULE_ALL_ENDPOINTS, ferrule_endpoint_t, ferrule_t};
 use super::call::{call, call_for_count, checked_flags, refuse_in_callback, required, span};
 use super::requests::{conclude, ferrule_request_t, ferrule_tagged_status_t, room_for_status};
 use crate::base::error::{Result, Status};
+use crate::base::span::Span;
 use crate::engine::Engine;
 use crate::tagged::{Id, Message, Owner, Pattern, Report, Space, Started, Tag};
 use crate::transport::Endpoint;
@@ -31,6 +32,10 @@ fn pattern(source: ferrule_endpoint_t, tag: ferrule_tag_t, ignore: ferrule_tag_t
     }
     let source = (source != FERRULE_ANY_SOURCE).then_some(Endpoint(source));
     Ok(Pattern::new(Tag::new(Space::Own, tag.low, tag.high), ignore.low, ignore.high, source))
+}
+
+fn with_memory(owner: Owner, engine: &Engine, memory: Span) -> Owner {
+    Owner { is_on_device: engine.is_on_device(memory), ..owner }
 }
 
 /// # Safety
@@ -64,7 +69,7 @@ unsafe fn start(
         call(ferrule, |ferrule, engine| {
             let (request, user) = (required(request, "request")?, ferrule.member.user);
             request.write(Id::NONE.0);
-            request.write(match begin(engine, Owner { user, notify: None })? {
+            request.write(match begin(engine, Owner::silent(user))? {
                 Started::Ended(report) => engine.enter().tagged.keep_report(user, report).0,
                 Started::Pending(id) => id.0,
             });
@@ -92,7 +97,9 @@ pub unsafe extern "C" fn ferrule_tagged_send(
         call(ferrule, |ferrule, engine| {
             refuse_in_callback("ferrule_tagged_send")?;
             let message = Message { is_blocking: true, ..message(endpoint, tag, data, length, flags)? };
-            let report = match engine.send_tagged(message, Owner { user: ferrule.member.user, notify: None })? {
+            let report = match engine
+                .send_tagged(message, with_memory(Owner::silent(ferrule.member.user), engine, message.data))?
+            {
                 Started::Ended(report) => report,
                 Started::Pending(id) => engine.wait_for_report(id, None)?.ok_or(Status::Internal)?,
             };
@@ -117,7 +124,10 @@ pub unsafe extern "C" fn ferrule_tagged_isend(
 ) -> c_int {
     // SAFETY: the caller keeps to the above.
     unsafe {
-        start(ferrule, request, |engine, owner| engine.send_tagged(message(endpoint, tag, data, length, flags)?, owner))
+        start(ferrule, request, |engine, owner| {
+            let message = message(endpoint, tag, data, length, flags)?;
+            engine.send_tagged(message, with_memory(owner, engine, message.data))
+        })
     }
 }
 
@@ -140,6 +150,7 @@ pub unsafe extern "C" fn ferrule_tagged_irecv(
     unsafe {
         start(ferrule, request, |engine, owner| {
             let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?);
+            let owner = with_memory(owner, engine, buffer);
             engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
         })
     }
@@ -189,6 +200,7 @@ pub unsafe extern "C" fn ferrule_tagged_imrecv(
     unsafe {
         start(ferrule, request, |engine, owner| {
             let buffer = span(buffer, capacity, "buffer")?;
+            let owner = with_memory(owner, engine, buffer);
             engine.with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(message), buffer, owner))
         })
     }

@@ -2,6 +2,7 @@
 
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::{Reader, digest};
+use crate::device::proxy::Mode;
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
 
@@ -35,6 +36,7 @@ pub struct Address {
     pub place: Place,
     /// In the process's own PID namespace, so only for messages.
     pub pid: u32,
+    pub mode: Mode,
     pub host_name: Box<str>,
     /// Its RDMA ports, which only that link reads. Empty if it has none.
     pub listing: Box<[u8]>,
@@ -56,6 +58,7 @@ impl Address {
                 user: rustix::process::geteuid().as_raw(),
             },
             pid: std::process::id(),
+            mode: Mode::Direct,
             host_name: printable(&host_name),
             listing: Box::default(),
         })
@@ -72,7 +75,7 @@ impl Address {
             &self.place.user_namespace.to_le_bytes(),
             &self.place.user.to_le_bytes(),
             &self.pid.to_le_bytes(),
-            &[self.host_name.len() as u8],
+            &[self.mode as u8, self.host_name.len() as u8],
             self.host_name.as_bytes(),
             &(self.listing.len() as u16).to_le_bytes(),
             &self.listing,
@@ -110,6 +113,7 @@ impl Address {
                 user: reader.u32()?,
             },
             pid: reader.u32()?,
+            mode: Mode::from_code(reader.u8()?)?,
             host_name: reader.u8().and_then(|len| reader.bytes(len.into())).map(printable)?,
             listing: reader.u16().and_then(|len| reader.bytes(len.into()))?.into(),
         })
@@ -147,14 +151,22 @@ pub mod tests {
 
     pub fn example(id: u64) -> Address {
         let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5 };
-        Address { id, token: [0xaa; 16], place, pid: 6, host_name: "n1".into(), listing: Box::default() }
+        Address {
+            id,
+            token: [0xaa; 16],
+            place,
+            pid: 6,
+            mode: Mode::Direct,
+            host_name: "n1".into(),
+            listing: Box::default(),
+        }
     }
 
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
         let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 02 6e31 0000 51c13b78dd131227";
+                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 51c13b78dd131227";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

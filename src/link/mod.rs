@@ -10,6 +10,7 @@ pub mod shm;
 
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
+use crate::device::DmaBuf;
 use address::Address;
 use region::RegionHandle;
 use std::time::Duration;
@@ -125,6 +126,7 @@ pub struct LinkCounters {
     pub pins_reused: u64,
     pub connections_made: u64,
     pub striped_bytes: u64,
+    pub bulk_bytes: u64,
     pub failovers: u64,
     pub fragments_interrupted: u64,
     pub transfers_interrupted: u64,
@@ -242,6 +244,17 @@ pub trait Link {
 
     /// Lets peers, or one, reach a new region of ours directly, and adds to its handle what they need for that.
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>);
+
+    /// The same for device memory, which only adapters may touch. Returns whether any has taken it.
+    fn expose_dmabuf(
+        &mut self,
+        _handle: &mut RegionHandle,
+        _memory: Span,
+        _dmabuf: &DmaBuf,
+        _to: Destination<'_>,
+    ) -> bool {
+        false
+    }
 
     fn conceal(&mut self, index: u32);
 

@@ -10,8 +10,10 @@ use super::{
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
+use crate::device::DmaBuf;
+use crate::device::any::AnyDevice;
 use crate::device::options::Options;
-use crate::device::verbs::Verbs;
+use crate::device::proxy::Mode;
 use crate::memory::watcher_for;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -19,7 +21,7 @@ use std::time::Duration;
 
 pub struct Router {
     pub shm: ShmLink,
-    rdma: Option<Box<RdmaLink<Verbs>>>,
+    rdma: Option<Box<RdmaLink<AnyDevice>>>,
     /// Set by the first connection. Until then a poll does not look at the adapters.
     is_active: bool,
     /// For each lane, whether the last fragment received came by RDMA.
@@ -36,12 +38,14 @@ impl Router {
     pub fn open(address: &mut Address, settings: &Settings) -> Result<Self> {
         let (options, config) = (Options::read(settings)?, Config::read(settings)?);
         let device = if settings.is_on(Key::Rdma) {
-            Verbs::open(options)
+            AnyDevice::open(options, settings)
         } else {
             Err(Status::Unreachable.because("rdma is off"))
         };
-        let (alarm, absence) = (device.as_ref().ok().map(Verbs::alarm), device.as_ref().err().cloned());
-        let rdma = device.ok().map(|device| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
+        let (alarm, absence) = (device.as_ref().ok().map(|(_, alarm)| alarm.clone()), device.as_ref().err().cloned());
+        address.mode = if device.is_ok() { Mode::read(settings) } else { Mode::Direct };
+        let rdma =
+            device.ok().map(|(device, _)| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
         let shm = ShmLink::open(address, settings)?;
         Ok(Self { shm, rdma, is_active: false, from_rdma: [false; 2], place: address.place, absence, alarm })
     }
@@ -71,13 +75,13 @@ impl Router {
     }
 
     #[inline(always)]
-    fn active(&mut self) -> Option<&mut RdmaLink<Verbs>> {
+    fn active(&mut self) -> Option<&mut RdmaLink<AnyDevice>> {
         if self.is_active { self.rdma.as_deref_mut() } else { None }
     }
 
     /// The RDMA link, if this address is one for it.
     #[inline(always)]
-    fn rdma_to(&mut self, address: &Address) -> Option<&mut RdmaLink<Verbs>> {
+    fn rdma_to(&mut self, address: &Address) -> Option<&mut RdmaLink<AnyDevice>> {
         let rdma = self.rdma.as_deref_mut().filter(|_| !self.place.can_share_with(&address.place))?;
         self.is_active = true;
         Some(rdma)
@@ -85,7 +89,7 @@ impl Router {
 
     /// The RDMA link, if the lane's fragment in hand is its.
     #[inline(always)]
-    fn holder(&mut self, lane: Lane) -> Option<&mut RdmaLink<Verbs>> {
+    fn holder(&mut self, lane: Lane) -> Option<&mut RdmaLink<AnyDevice>> {
         if self.from_rdma[lane as usize] { self.rdma.as_deref_mut() } else { None }
     }
 }
@@ -234,6 +238,10 @@ impl Link for Router {
         if only_for.is_none_or(|to| self.is_remote(to.address)) {
             self.rdma.iter_mut().for_each(|rdma| rdma.expose(handle, memory, only_for));
         }
+    }
+
+    fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
+        self.rdma_to(to.address).is_some_and(|rdma| rdma.expose_dmabuf(handle, memory, dmabuf, to))
     }
 
     fn conceal(&mut self, index: u32) {

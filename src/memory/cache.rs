@@ -119,6 +119,12 @@ impl Cache {
         Some(entry)
     }
 
+    /// Holds a registration that is never used again.
+    pub fn adopt(&mut self, registration: Registration) -> Lease {
+        let entry = Entry { addresses: 0..0, adapter: 0, access: 0, registration, leases: 1, last_used: 0 };
+        Lease { entry: self.entries.insert(entry), registration }
+    }
+
     pub fn give_back(&mut self, device: &mut impl Device, Lease { entry, .. }: Lease) {
         let Entry { leases, last_used, addresses, .. } = &mut self.entries[entry];
         *leases -= 1;

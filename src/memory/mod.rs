@@ -1,6 +1,8 @@
 //! Keeping a host's memory registered from one use to the next, and learning when it stops being that memory.
 
+mod accelerator;
 mod cache;
+pub mod cuda;
 mod hooks;
 mod mappings;
 mod releases;
@@ -8,6 +10,7 @@ mod releases;
 mod tests;
 mod userfault;
 
+pub use accelerator::{Accelerator, Copy, CopyId};
 pub use cache::{Cache, Lease};
 pub use hooks::{offer_hooks, report_release};
 

@@ -55,6 +55,8 @@ const HONOURED: &[(&str, Key, Reading)] = &[
     ("ib_max_inline_data", Key::MaxInlineData, Clamped),
     ("use_message_coalescing", Key::Coalesce, AsItIs),
     ("connect_rdmacm_resolve_timeout", Key::ConnectTimeoutMs, ClampedUnlessZero),
+    ("want_cuda_gdr", Key::Dmabuf, AsItIs),
+    ("cuda_rdma_limit", Key::DmabufMax, Clamped),
     ("verbose", Key::Verbose, Clamped),
 ];
 

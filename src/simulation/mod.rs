@@ -4,6 +4,7 @@
 //! finish. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
 #![allow(unsafe_code)]
 
+mod accelerator;
 mod cases;
 mod failover;
 mod node;

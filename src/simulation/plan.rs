@@ -27,10 +27,16 @@ fn settings(random: &mut Rng) -> String {
         text += &format!(" rdma_short_limit={short} rdma_send_eager_limit={send} rdma_isend_eager_limit={isend}");
         text += pick(random, &[" tiny_limit=0", ""]);
     }
+    if random.u8(..3) == 0 {
+        let (window, depth) = (pick(random, &["4k", "20000", "256k"]), pick(random, &[1, 2, 4]));
+        text +=
+            &format!(" staging_window={window} staging_depth={depth} dmabuf_min={}", pick(random, &["0", "30k", "1m"]));
+    }
     if random.u8(..4) > 0 {
         let count = pick(random, &[1, 1, 2, 3, 6]);
         text += &format!(" receive_queues={}", (0..count).map(|_| queue(random)).collect::<Vec<_>>().join(":"));
     }
+    text += pick(random, &["", "", "", "", " proxy=yes", " proxy=yes proxy_mode=bulk"]);
     // Datagrams can be lost many times in a row.
     text + " probe_ms=60000 connect_timeout_ms=600000 grace_ms=600000"
         + pick(random, &["", "", "", " max_connections=1", " max_connections=0"])

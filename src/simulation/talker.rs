@@ -1,5 +1,6 @@
 //! A simulated process's tagged traffic. The n-th receive of a topic from a sender must get its n-th message.
 
+use super::accelerator::SlowDevice;
 use super::node::noise;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
@@ -14,7 +15,7 @@ use fastrand::Rng;
 type Transport = crate::transport::Transport<RdmaLink<Sim>, FakeClock>;
 
 pub const TOPICS: usize = 3;
-const OWNER: Owner = Owner { user: User(User::LAST), notify: None };
+const OWNER: Owner = Owner::silent(User(User::LAST));
 const LONGEST: usize = 100_000;
 const GUARD: usize = 8;
 
@@ -38,9 +39,12 @@ pub struct Talker {
 }
 
 impl Talker {
-    pub fn new(settings: &str, number: usize, count: usize, random: Rng) -> Self {
+    pub fn new(settings: &str, number: usize, count: usize, mut random: Rng) -> Self {
         let (settings, counts) = (Settings::parse(settings).unwrap(), vec![[0; TOPICS]; count]);
-        let (tagged, limit) = (Tagged::new(&settings), settings.get(Key::UnexpectedLimit));
+        let (mut tagged, limit) = (Tagged::new(&settings), settings.get(Key::UnexpectedLimit));
+        if settings.is_chosen(Key::StagingWindow) {
+            tagged.set_accelerator(SlowDevice::new(random.fork())).unwrap();
+        }
         Self {
             tagged,
             sent: counts.clone(),
@@ -58,6 +62,12 @@ impl Talker {
         self.random.usize(..=most)
     }
 
+    /// Puts some buffers on the device, if there is one.
+    fn place(&mut self, memory: Span) -> (Span, Owner) {
+        let memory = if self.tagged.has_accelerator() && self.random.bool() { memory.aliased() } else { memory };
+        (memory, Owner { is_on_device: self.tagged.is_on_device(memory), ..OWNER })
+    }
+
     fn keep(&mut self, started: Started, expected: Option<(usize, Span)>, memory: Vec<u64>) {
         self.memory.push(memory);
         let id = match started {
@@ -70,12 +80,13 @@ impl Talker {
     pub fn send(&mut self, transport: &mut Transport, peer: usize, to: Endpoint) {
         let (topic, len) = (self.random.usize(..TOPICS), self.size());
         let (memory, data) = Span::aligned_copy(noise(self.sent[peer][topic] + len, len));
+        let (data, owner) = self.place(data);
         self.sent[peer][topic] += 1;
         let tag = Tag::new(Space::Own, topic as u64 | self.random.u64(..) << 8, self.number as u32);
         let message =
             Message { to, tag, data, is_synchronous: self.random.u8(..5) == 0, is_blocking: self.random.bool() };
-        if message.is_synchronous || !self.tagged.send_tiny(transport, to, tag, data) {
-            let started = self.tagged.send(transport, message, OWNER).unwrap();
+        if message.is_synchronous || owner.is_on_device || !self.tagged.send_tiny(transport, to, tag, data) {
+            let started = self.tagged.send(transport, message, owner).unwrap();
             self.keep(started, None, memory);
         }
     }
@@ -83,11 +94,11 @@ impl Talker {
     pub fn receive(&mut self, transport: &mut Transport, peer: usize, topic: usize, source: Option<Endpoint>) {
         let capacity = if self.random.u8(..4) == 0 { self.size() } else { LONGEST };
         let (memory, room) = Span::zeroed(capacity + GUARD);
-        let (buffer, tag) = (room.take(capacity), Tag::new(Space::Own, topic as u64, peer as u32));
+        let ((buffer, owner), tag) = (self.place(room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
         let (pattern, claims) = (Pattern::new(tag, u64::MAX << 8, 0, source), self.random.bool());
         let started = match self.tagged.probe(&pattern, claims).filter(|_| claims) {
-            Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer, OWNER),
-            None => self.tagged.receive(transport, pattern, buffer, OWNER),
+            Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer, owner),
+            None => self.tagged.receive(transport, pattern, buffer, owner),
         };
         self.keep(started.unwrap(), Some((self.posted[peer][topic], room)), memory);
         self.posted[peer][topic] += 1;
@@ -115,7 +126,10 @@ impl Talker {
             }
             false
         });
-        before - self.pending.len()
+        let is_clean = self.tagged.staging_buffers() == 0 && !self.tagged.has_device_requests();
+        assert!(is_clean || !self.pending.is_empty(), "a staging buffer has leaked");
+        // A copy under way keeps a host polling.
+        before - self.pending.len() + usize::from(self.tagged.is_copying() && self.random.u8(..) > 0)
     }
 
     pub fn cancel_all(&mut self) {

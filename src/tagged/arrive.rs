@@ -10,7 +10,7 @@ use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::link::Link;
-use crate::transport::{Endpoint, Transport};
+use crate::transport::{Counters, Endpoint, Transport};
 
 /// One that fits its entry among the unexpected is free.
 #[inline(always)]
@@ -31,6 +31,9 @@ impl Tagged {
             return self.arrive_in_general(transport, from, link_tag, bytes);
         };
         match self.posted.take_match(&self.receives, tag, from) {
+            Some(entry) if self.receives[entry].owner.is_on_device => {
+                self.stage_whole(transport, entry, from, tag, data)
+            }
             Some(entry) => {
                 let envelope = Envelope { tag, peer: from, len: data.len() };
                 let report = self.deliver_whole(transport, envelope, data, self.receives[entry].buffer);
@@ -52,6 +55,19 @@ impl Tagged {
         buffer.append(data.take(buffer.len()));
         self.release(transport, envelope.peer, cost_of_whole(data.len()));
         Report::of_receive(envelope, buffer.len())
+    }
+
+    #[inline(never)]
+    fn stage_whole(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        peer: Endpoint,
+        tag: Tag,
+        data: Span,
+    ) {
+        self.start_filling(transport, entry, Envelope { tag, peer, len: data.len() }, Terms::whole(data.len()), data);
+        self.release(transport, peer, cost_of_whole(data.len()));
     }
 
     #[inline(never)]
@@ -91,7 +107,7 @@ impl Tagged {
         bytes: Span,
     ) {
         let makes_sense = if link_tag == BARE {
-            self.take_data(from, bytes)
+            self.take_data(&mut transport.counters, from, bytes)
         } else if let Some((tag, terms, first)) = read_begin(bytes) {
             self.take_begin(transport, from, tag, terms, first)
         } else {
@@ -128,7 +144,7 @@ impl Tagged {
         true
     }
 
-    fn take_data(&mut self, from: Endpoint, data: Span) -> bool {
+    fn take_data(&mut self, counters: &mut Counters, from: Endpoint, data: Span) -> bool {
         let incoming = &mut self.flow(from).incoming;
         let Incoming { target, offset, left } = *incoming;
         if data.len() > left {
@@ -137,9 +153,8 @@ impl Tagged {
         *incoming = Incoming { target, offset: offset + data.len(), left: left - data.len() };
         if let Some(receive) = self.find_receive(target) {
             if let Stage::Filling { missing, .. } = &mut receive.stage {
-                let room = receive.buffer.skip(offset);
-                room.append(data.take(room.len()));
                 *missing -= data.len();
+                self.fill(counters, target.entry(), offset, data);
                 self.end_if_full(target.entry());
             }
         } else if let Some(Body::Long(_, held)) = self.find_arrival(target).map(|arrival| &mut arrival.body) {
@@ -150,8 +165,8 @@ impl Tagged {
 
     fn take_note(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, note: Note) -> bool {
         match note {
-            Note::Clear { send, receive, until } => {
-                return self.take_answer(transport, from, send, Some((receive, until)));
+            Note::Clear { send, receive, until, is_last } => {
+                return self.take_answer(transport, from, send, Some((receive, until, is_last)));
             }
             Note::Done(send) => return self.take_answer(transport, from, send, None),
             Note::Resume { receive, offset, len } => return self.take_resume(from, receive, offset, len),

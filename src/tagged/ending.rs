@@ -74,7 +74,9 @@ impl Tagged {
             Stage::Posted if receive.pattern.source() == Some(peer) => {
                 Some((entry, Envelope { peer, ..Envelope::default() }))
             }
-            Stage::Filling { envelope, pulled: Id::NONE, .. } if envelope.peer == peer => Some((entry, envelope)),
+            Stage::Filling { envelope, missing: 1.., pulled: Id::NONE } if envelope.peer == peer => {
+                Some((entry, envelope))
+            }
             _ => None,
         };
         let receives: Vec<_> = self.receives.iter().filter_map(affected).collect();
@@ -116,10 +118,11 @@ impl Tagged {
         }
         let receives = self.receives.iter().filter(|(_, receive)| receive.owner.user == user);
         for entry in receives.map(|(entry, _)| entry).collect::<Vec<_>>() {
+            self.unstage_receive(entry);
             let receive = &mut self.receives[entry];
             match receive.stage {
                 Stage::Filling { pulled, .. } if pulled != Id::NONE => {
-                    (receive.owner, receive.buffer) = (Owner { user: User::ENGINE, notify: None }, Span::EMPTY);
+                    (receive.owner, receive.buffer) = (Owner::silent(User::ENGINE), Span::EMPTY);
                     continue;
                 }
                 Stage::Posted => self.posted.remove(&self.receives, entry),

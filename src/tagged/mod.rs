@@ -11,6 +11,7 @@ mod posted;
 mod push;
 mod receive;
 mod send;
+mod staging;
 mod table;
 mod tag;
 #[cfg(test)]
@@ -73,6 +74,15 @@ pub struct Owner {
     pub user: User,
     /// Without it, the report is kept for `take_report`.
     pub notify: Option<Notify>,
+    /// Whether the request's memory is the accelerator's, as `Tagged::is_on_device` has said.
+    pub is_on_device: bool,
+}
+
+impl Owner {
+    /// With host memory, and no notification.
+    pub const fn silent(user: User) -> Self {
+        Self { user, notify: None, is_on_device: false }
+    }
 }
 
 pub enum Started {
@@ -118,6 +128,7 @@ pub struct Tagged {
     busy: Vec<PeerIndex>,
     pool: credit::Pool,
     started: u64,
+    staging: staging::Staging,
     /// For the engine to hand over, outside its gate.
     pub notifications: Vec<(Notify, Report)>,
 }
@@ -129,7 +140,8 @@ impl Tagged {
             credit::Pool::new(settings.size(Key::UnexpectedLimit)),
         );
         let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
-        Self { limits, posted, unexpected, receives, sends, flows, busy, pool, started, notifications }
+        let staging = staging::Staging::new(settings);
+        Self { limits, posted, unexpected, receives, sends, flows, busy, pool, staging, started, notifications }
     }
 
     #[inline(always)]
@@ -140,14 +152,15 @@ impl Tagged {
     /// Whether a poll has anything to do here that the transport does not know of.
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        self.busy.len() | self.notifications.len() != 0
+        self.busy.len() | self.notifications.len() | self.staging.inbound.len() != 0
     }
 
     /// Moves waiting sends, and takes the transport's news. Returns how much that was.
     #[inline(always)]
     pub fn advance(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
         let news = if transport.events.news.is_empty() { 0 } else { self.take_news(transport) };
-        news + if self.busy.is_empty() { 0 } else { self.pump_busy_peers(transport) }
+        let copied = if self.staging.inbound.is_empty() { 0 } else { self.advance_inbound(transport) };
+        news + copied + if self.busy.is_empty() { 0 } else { self.pump_busy_peers(transport) }
     }
 
     /// Asks each peer that holds up a send to wake this engine when it has made room.

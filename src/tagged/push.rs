@@ -2,7 +2,7 @@
 
 use super::credit::Standing;
 use super::limits::Protocol;
-use super::send::{Message, count};
+use super::send::{Message, Send, count};
 use super::wire::{BARE, BEGIN_BYTES, HEADED, Note, Terms, append_words};
 use super::{Flow, Id, Kind, Tagged};
 use crate::base::clock::Clock;
@@ -81,6 +81,7 @@ impl Tagged {
         let sent =
             transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
         if sent {
+            self.sends[entry].is_cleared = !is_last;
             let flow = self.flow(peer);
             flow.outgoing = Some((entry, offset + len));
             flow.cleared.pop_front();
@@ -95,16 +96,27 @@ impl Tagged {
         entry: usize,
         stop: usize,
     ) -> Result<bool> {
-        let Message { to, data, .. } = self.sends[entry].message;
-        let chunk = data.take(stop).skip(self.sends[entry].sent).take(self.limits(to).chunk(data.len()));
-        let sent = transport.send_now(to, BARE, chunk.len(), false, |room| _ = room.append(chunk))?;
-        if sent {
+        let Send { message: Message { to, data, .. }, owner, sent, until, .. } = self.sends[entry];
+        let mut rest = data.skip(sent);
+        if owner.is_on_device {
+            // Only a send that need not take turns looks past its turn, so those that wait hold no buffers.
+            let is_alone = self.flow(to).cleared.iter().all(|&other| other == entry);
+            let end = if is_alone { until } else { stop };
+            let Some(ready) = self.staged_data(transport, entry, end)? else { return Ok(false) };
+            rest = ready;
+        }
+        let chunk = rest.take(stop - sent).take(self.limits(to).chunk(data.len()));
+        let has_gone = transport.send_now(to, BARE, chunk.len(), false, |room| _ = room.append(chunk))?;
+        if has_gone {
             self.note_sent(transport, entry, chunk.len(), stop);
         }
-        Ok(sent)
+        Ok(has_gone)
     }
 
     fn note_sent(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, len: usize, stop: usize) {
+        if self.sends[entry].owner.is_on_device {
+            self.note_staged_fragment(&mut transport.counters, entry);
+        }
         let send = &mut self.sends[entry];
         send.sent += len;
         let (to, has_more, is_over) =
@@ -118,12 +130,17 @@ impl Tagged {
     /// Sends the first fragment of the flow's oldest send, unless that has to wait for room or for an answer.
     fn begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) -> Result<bool> {
         let Message { to, tag, data, is_synchronous, is_blocking } = self.sends[entry].message;
-        let limits = *self.limits(to);
+        let (limits, is_on_device) = (*self.limits(to), self.sends[entry].owner.is_on_device);
         let mut protocol = limits.protocol(data.len(), is_blocking);
-        let is_whole = data.len() <= limits.short && !is_synchronous;
-        let unasked = if protocol == Protocol::Rendezvous { limits.first_data().min(data.len()) } else { data.len() };
+        let is_whole = data.len() <= limits.short && !is_synchronous && !is_on_device;
+        let unasked = match protocol {
+            // The request need not wait for a copy.
+            Protocol::Rendezvous if is_on_device => 0,
+            Protocol::Rendezvous => limits.first_data().min(data.len()),
+            _ => data.len(),
+        };
         let has_handle = protocol == Protocol::Rendezvous && limits.pulls;
-        let mut terms = Terms { len: data.len(), send: Id::NONE, unasked: unasked as u32, has_handle };
+        let mut terms = Terms { len: data.len(), send: Id::NONE, unasked: unasked as u32, has_handle, is_on_device };
         let cost = if is_whole { super::arrive::cost_of_whole(data.len()) } else { terms.cost() };
         let flow = self.flow(to);
         let is_starved = cost > flow.credit;
@@ -146,8 +163,21 @@ impl Tagged {
             }
             return Ok(sent);
         }
+        let mut first = data.take(terms.unasked as usize);
+        if is_on_device && first.len() == 0 {
+            self.unstage_send(entry);
+        } else if is_on_device {
+            let Some(ready) = self.staged_data(transport, entry, first.len())? else { return Ok(false) };
+            first = ready;
+        }
         let send = &mut self.sends[entry];
-        if terms.has_handle {
+        if terms.has_handle && is_on_device {
+            // One try is enough, however often the request has to wait for room.
+            if !std::mem::replace(&mut send.has_tried_dmabuf, true) {
+                send.region = self.staging.register(transport, data, REMOTE_READ, to).map(Box::new);
+            }
+            terms.has_handle = send.region.is_some();
+        } else if terms.has_handle {
             let region = send
                 .region
                 .get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
@@ -156,7 +186,7 @@ impl Tagged {
         }
         let awaits_answer = is_synchronous || protocol == Protocol::Rendezvous;
         terms.send = if awaits_answer { Id::new(Kind::Send, entry, send.serial) } else { Id::NONE };
-        let first = data.take(terms.unasked as usize).take(limits.chunk(data.len()));
+        let first = first.take(limits.chunk(data.len()));
         let fill = |room: Span| {
             let room = append_words(room, terms.header(tag));
             let handle = send.region.as_ref().filter(|_| terms.has_handle);
@@ -181,20 +211,21 @@ impl Tagged {
         transport: &mut Transport<impl Link, impl Clock>,
         from: Endpoint,
         id: Id,
-        clear: Option<(Id, usize)>,
+        clear: Option<(Id, usize, bool)>,
     ) -> bool {
         self.flow(from).note_receiving();
         let Some(send) = self.find_send(id).filter(|send| send.message.to == from && send.awaits_answer) else {
             return true;
         };
         match clear {
-            Some((_, until)) if until <= send.until || until > send.message.data.len() => return false,
-            Some((receive, until)) => {
-                (send.awaits_answer, send.receive, send.until) = (false, receive, until);
-                self.flow(from).cleared.push_back(id.entry());
+            Some((_, until, _)) if until <= send.until || until > send.message.data.len() => return false,
+            Some((receive, until, is_last)) => {
+                (send.awaits_answer, send.receive, send.until) = (!is_last, receive, until);
+                let is_new = !std::mem::replace(&mut send.is_cleared, true);
+                self.flow(from).cleared.extend(is_new.then_some(id.entry()));
                 self.start_pumping(transport, from);
             }
-            None if send.sent < send.until => send.awaits_answer = false,
+            None if send.sent < send.until || send.is_cleared => send.awaits_answer = false,
             None => self.end_send(transport, id.entry(), Status::Ok),
         }
         true

@@ -10,7 +10,7 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::link::Link;
 use crate::link::region::RegionHandle;
-use crate::transport::{Action, Completion, Endpoint, Request, Transport, User};
+use crate::transport::{Action, Completion, Counters, Endpoint, Request, Transport, User};
 
 #[derive(Clone, Copy)]
 pub enum Stage {
@@ -34,7 +34,7 @@ pub struct Receive {
 
 impl Receive {
     pub fn ended(user: User, order: u64, report: Report) -> Self {
-        let (pattern, owner) = (Pattern::new(report.envelope.tag, 0, 0, None), Owner { user, notify: None });
+        let (pattern, owner) = (Pattern::new(report.envelope.tag, 0, 0, None), Owner::silent(user));
         Self { pattern, order, buffer: Span::EMPTY, owner, stage: Stage::Ended(report) }
     }
 }
@@ -70,6 +70,7 @@ impl Tagged {
         let (entry, new) = self.receives.occupy(|| Receive::ended(User::ENGINE, 0, Report::default()));
         (new.pattern, new.order, new.buffer, new.owner) = (pattern, order, buffer, owner);
         new.stage = Stage::Posted;
+        self.staging.requests += usize::from(owner.is_on_device);
         self.posted.insert(entry);
         Ok(Started::Pending(Id::new(Kind::Receive, entry, order as u32)))
     }
@@ -110,7 +111,7 @@ impl Tagged {
         };
         for entry in self.unexpected.in_order().filter(matches).collect::<Vec<_>>() {
             self.unexpected.claim(entry);
-            let owner = Owner { user: User::ENGINE, notify: None };
+            let owner = Owner::silent(User::ENGINE);
             if let Started::Pending(id) = self.receive_arrival(transport, entry, Span::EMPTY, owner) {
                 self.receives.remove(id.entry());
             }
@@ -127,27 +128,29 @@ impl Tagged {
     ) -> Started {
         let arrival = self.unexpected.arrivals.remove(entry);
         let envelope = arrival.envelope();
-        let (terms, held) = match arrival.body {
-            Body::Long(terms, held) => (terms, held),
+        let (terms, held, cost) = match arrival.body {
+            Body::Long(terms, held) => (terms, held, terms.cost()),
+            Body::Tiny(_, bytes) if owner.is_on_device => (Terms::whole(envelope.len), bytes[..envelope.len].into(), 0),
             Body::Tiny(_, bytes) => {
                 buffer.append_bytes(&bytes[..envelope.len.min(buffer.len())]);
                 return Started::Ended(Report::of_receive(envelope, buffer.len()));
             }
         };
+        self.staging.requests += usize::from(owner.is_on_device);
         let (order, pattern) = (self.take_order(), Pattern::new(envelope.tag, 0, 0, Some(envelope.peer)));
         let silent = Owner { notify: None, ..owner };
         let receive = self.receives.insert(Receive { pattern, order, buffer, owner: silent, stage: Stage::Posted });
         let id = Id::new(Kind::Receive, receive, order as u32);
-        transport.counters.unexpected_bytes -= terms.cost() as u64;
+        transport.counters.unexpected_bytes -= cost as u64;
         match self.known_flow(envelope.peer) {
             Some(flow) => {
-                flow.share.held -= terms.cost();
+                flow.share.held -= cost;
                 if flow.incoming.target == Id::new(Kind::Arrival, entry, arrival.serial) {
                     flow.incoming.target = id;
                 }
-                self.release(transport, envelope.peer, terms.cost());
+                self.release(transport, envelope.peer, cost);
             }
-            None => self.pool.take_back(terms.cost()),
+            None => self.pool.take_back(cost),
         }
         Span::lend(&held[..], |held| self.start_filling(transport, receive, envelope, terms, held));
         if let Stage::Ended(report) = self.receives[receive].stage {
@@ -185,7 +188,7 @@ impl Tagged {
         terms: Terms,
         held: Span,
     ) {
-        let Receive { buffer, order, .. } = self.receives[entry];
+        let Receive { buffer, owner, .. } = self.receives[entry];
         let (first, unasked, send) = (held.skip(terms.handle_bytes()), terms.unasked as usize, terms.send);
         let rest = buffer.take(envelope.len).skip(unasked);
         let region = held.read().filter(|_| terms.has_handle && rest.len() > 0);
@@ -199,20 +202,51 @@ impl Tagged {
             completion: Completion { user: User::for_news(entry), callback: None },
         };
         let get = region.and_then(|bytes| RegionHandle::decode(&bytes).ok()).map(get);
-        let (mut missing, mut pulled) = (unasked - first.len(), Id::NONE);
+        let is_on_device = owner.is_on_device;
+        if is_on_device {
+            self.stage_receive(entry, unasked, send);
+        }
         // The answer goes before the copy, which hides its way.
-        if get.is_some_and(|get| transport.submit(envelope.peer, get).is_ok()) {
-            pulled = send;
-        } else if rest.len() > 0 {
-            missing += rest.len();
-            let (receive, until) = (Id::new(Kind::Receive, entry, order as u32), unasked + rest.len());
-            transport.send_note(envelope.peer, HEADED, Note::Clear { send, receive, until }.words());
-        } else if send != Id::NONE {
+        let is_pulled = get.is_some_and(|get| match is_on_device || terms.is_on_device {
+            true => self.pull_by_adapter(transport, (entry, envelope.peer), unasked, get),
+            false => transport.submit(envelope.peer, get).is_ok(),
+        });
+        let (missing, pulled) = (unasked - first.len(), if is_pulled { send } else { Id::NONE });
+        self.receives[entry].stage = Stage::Filling { envelope, missing, pulled };
+        if !is_pulled && rest.len() > 0 {
+            self.clear(transport, entry, send, unasked);
+        } else if !is_pulled && send != Id::NONE {
             transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
         }
-        buffer.append(first.take(buffer.len()));
-        self.receives[entry].stage = Stage::Filling { envelope, missing, pulled };
+        self.fill(&mut transport.counters, entry, 0, first);
         self.end_if_full(entry);
+    }
+
+    /// Asks for a filling receive's message to be pushed, from `offset` on.
+    #[inline(always)]
+    fn clear(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, send: Id, offset: usize) {
+        let Receive { buffer, order, owner, stage: Stage::Filling { envelope, missing, .. }, .. } =
+            &mut self.receives[entry]
+        else {
+            unreachable!("it is filling")
+        };
+        let (receive, until) = (Id::new(Kind::Receive, entry, *order as u32), buffer.len().min(envelope.len));
+        *missing += until - offset;
+        if owner.is_on_device {
+            return self.clear_staged(entry, until);
+        }
+        transport.send_note(envelope.peer, HEADED, Note::Clear { send, receive, until, is_last: true }.words());
+    }
+
+    /// Puts a part of its message in a receive's buffer, as far as that goes.
+    #[inline(always)]
+    pub(super) fn fill(&mut self, counters: &mut Counters, entry: usize, offset: usize, data: Span) {
+        let Receive { buffer, owner, .. } = &self.receives[entry];
+        if owner.is_on_device {
+            return self.take_staged(counters, entry, data);
+        }
+        let room = buffer.skip(offset);
+        room.append(data.take(room.len()));
     }
 
     /// Takes the end of a receive's get.
@@ -226,9 +260,14 @@ impl Tagged {
             unreachable!("a receive outlasts its get")
         };
         let (envelope, send) = (*envelope, std::mem::replace(pulled, Id::NONE));
+        let is_forsaken = self.receives[entry].owner.user == User::ENGINE;
+        if let Some(offset) = self.end_pull(transport, entry, status).filter(|_| !is_forsaken) {
+            self.clear(transport, entry, send, offset);
+            return transport.repeat_loss(envelope.peer);
+        }
         transport.send_note(envelope.peer, HEADED, Note::Done(send).words());
         match status {
-            _ if self.receives[entry].owner.user == User::ENGINE => self.receives.remove(entry),
+            _ if is_forsaken => self.receives.remove(entry),
             Status::Ok => self.end_if_full(entry),
             _ => self.end_receive(entry, Report { envelope, delivered: 0, status }),
         }
@@ -237,16 +276,24 @@ impl Tagged {
     }
 
     pub(super) fn end_if_full(&mut self, entry: usize) {
-        if let Receive { stage: Stage::Filling { envelope, missing: 0, pulled: Id::NONE }, buffer, .. } =
+        let Receive { stage: Stage::Filling { envelope, missing: 0, pulled: Id::NONE }, buffer, owner, .. } =
             self.receives[entry]
-        {
-            self.end_receive(entry, Report::of_receive(envelope, buffer.len()));
+        else {
+            return;
+        };
+        match if owner.is_on_device { self.staged_status(entry) } else { Some(Status::Ok) } {
+            Some(Status::Ok) => self.end_receive(entry, Report::of_receive(envelope, buffer.len())),
+            Some(status) => self.end_receive(entry, Report { envelope, delivered: 0, status }),
+            None => {}
         }
     }
 
     /// It must not be among the posted.
     #[inline(always)]
     pub(super) fn end_receive(&mut self, entry: usize, report: Report) {
+        if self.receives[entry].owner.is_on_device {
+            self.unstage_receive(entry);
+        }
         let receive = &mut self.receives[entry];
         // Field by field, as copying a struct that has just been written stalls.
         let Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, status } = report;

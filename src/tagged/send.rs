@@ -36,9 +36,12 @@ pub struct Send {
     /// How far the data is to go, as things stand.
     pub until: usize,
     pub awaits_answer: bool,
+    /// Whether it is among its flow's `cleared`.
+    pub is_cleared: bool,
     /// Its receive, once that has cleared it.
     pub receive: Id,
     pub region: Option<Box<RegionHandle>>,
+    pub has_tried_dmabuf: bool,
     pub ended: Option<Status>,
 }
 
@@ -120,14 +123,32 @@ impl Tagged {
         owner: Owner,
     ) -> Result<Started> {
         transport.check_alive(message.to)?;
-        if !message.is_synchronous && self.send_whole(transport, message.to, message.tag, message.data)? {
+        if !message.is_synchronous
+            && !owner.is_on_device
+            && self.send_whole(transport, message.to, message.tag, message.data)?
+        {
             return Ok(Started::Ended(message.report(Status::Ok)));
         }
         let (serial, silent) = (self.take_order() as u32, Owner { notify: None, ..owner });
-        let (sent, until, awaits_answer, region, ended) = Default::default();
-        let send =
-            Send { message, owner: silent, serial, sent, until, awaits_answer, receive: Id::NONE, region, ended };
+        let (sent, until, awaits_answer, is_cleared, region, has_tried_dmabuf, ended) = Default::default();
+        let send = Send {
+            message,
+            owner: silent,
+            serial,
+            sent,
+            until,
+            awaits_answer,
+            is_cleared,
+            receive: Id::NONE,
+            region,
+            has_tried_dmabuf,
+            ended,
+        };
         let entry = self.sends.insert(send);
+        if owner.is_on_device {
+            self.staging.requests += 1;
+            self.stage_early(transport, entry);
+        }
         let flow = self.flow(message.to);
         flow.unbegun.push_back(entry);
         // Those before it have just found no room, and the next poll tries again.
@@ -148,6 +169,13 @@ impl Tagged {
 
     /// It must be in none of its flow's queues.
     pub(super) fn end_send(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, status: Status) {
+        if std::mem::take(&mut self.sends[entry].owner.is_on_device) {
+            self.unstage_send(entry);
+            self.staging.requests -= 1;
+            let Send { message, region, sent, .. } = &self.sends[entry];
+            let was_pulled = region.is_some() && *sent == 0 && status == Status::Ok;
+            transport.counters.dmabuf_bytes += if was_pulled { message.data.len() as u64 } else { 0 };
+        }
         let send = &mut self.sends[entry];
         (send.ended, send.awaits_answer) = (Some(status), false);
         if let Some(region) = send.region.take() {

@@ -7,7 +7,7 @@ use crate::transport::Batch;
 use crate::transport::tests::fake_link::{FakeClock, FakeLink};
 use proptest::prelude::*;
 
-const OWNER: Owner = Owner { user: User(1), notify: None };
+const OWNER: Owner = Owner::silent(User(1));
 
 struct End {
     tagged: Tagged,

@@ -33,11 +33,13 @@ pub struct Terms {
     pub unasked: u32,
     /// A registration handle lies before the data, and the receiver may get the rest with it.
     pub has_handle: bool,
+    /// The sender's buffer is device memory, so only an adapter can serve that get.
+    pub is_on_device: bool,
 }
 
 impl Terms {
     pub fn whole(len: usize) -> Self {
-        Self { len, send: Id::NONE, unasked: len as u32, has_handle: false }
+        Self { len, send: Id::NONE, unasked: len as u32, has_handle: false, is_on_device: false }
     }
 
     pub fn handle_bytes(self) -> usize {
@@ -50,7 +52,8 @@ impl Terms {
     }
 
     pub fn header(self, Tag([low, high]): Tag) -> [u64; BEGIN_BYTES / 8] {
-        [low, high | 1 << KIND_SHIFT, self.len as u64, self.send.0, self.unasked.into(), self.has_handle.into()]
+        let flags = u64::from(self.has_handle) | u64::from(self.is_on_device) << 1;
+        [low, high | 1 << KIND_SHIFT, self.len as u64, self.send.0, self.unasked.into(), flags]
     }
 }
 
@@ -61,6 +64,8 @@ pub enum Note {
         send: Id,
         receive: Id,
         until: usize,
+        /// Otherwise it will ask for more.
+        is_last: bool,
     },
     /// It is matched, and its receiver needs nothing more.
     Done(Id),
@@ -80,7 +85,7 @@ pub enum Note {
 impl Note {
     pub fn words(self) -> [u64; 4] {
         let (kind, first, second, third) = match self {
-            Self::Clear { send, receive, until } => (2, send.0, receive.0, until),
+            Self::Clear { send, receive, until, is_last } => (if is_last { 2 } else { 8 }, send.0, receive.0, until),
             Self::Done(send) => (3, send.0, 0, 0),
             Self::Resume { receive, offset, len } => (4, receive.0, offset as u64, len),
             Self::Ask(bytes) => (5, bytes as u64, 0, 0),
@@ -106,8 +111,9 @@ pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
 /// Also gives the handle and the first data.
 pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
     let [low, high] = bytes.read_words().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
-    let ([len, send], [unasked, has_handle]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);
-    let terms = Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle: has_handle == 1 };
+    let ([len, send], [unasked, flags]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);
+    let (has_handle, is_on_device) = (flags & 1 != 0, flags & 2 != 0);
+    let terms = Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle, is_on_device };
     let rest = bytes.skip(BEGIN_BYTES);
     let is_sound = unasked <= len.min(MOST_UNASKED as u64)
         && (unasked == len || Id(send) != Id::NONE)
@@ -118,7 +124,9 @@ pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
 pub fn read_note(bytes: Span) -> Option<Note> {
     let ([first, kind], [second, third]) = (bytes.read_words()?, bytes.skip(16).read_words()?);
     Some(match kind >> KIND_SHIFT {
-        2 => Note::Clear { send: Id(first), receive: Id(second), until: third as usize },
+        kind @ (2 | 8) => {
+            Note::Clear { send: Id(first), receive: Id(second), until: third as usize, is_last: kind == 2 }
+        }
         3 => Note::Done(Id(first)),
         4 => Note::Resume { receive: Id(first), offset: second as usize, len: third as usize },
         5 => Note::Ask(first as usize),
@@ -141,12 +149,15 @@ mod tests {
     fn the_formats_are_pinned() {
         let tag = Tag::new(Space::OpenMpi, 1, 2);
         assert_eq!(read_whole(bytes(&[1, 0x1_0000_0002, 9])).map(|(tag, data)| (tag, data.len())), Some((tag, 8)));
-        let (terms, golden) =
-            (Terms { len: 30, send: Id(4), unasked: 8, has_handle: false }, [1, 0x0100_0001_0000_0002, 30, 4, 8, 0]);
+        let (terms, golden) = (
+            Terms { len: 30, send: Id(4), unasked: 8, has_handle: false, is_on_device: true },
+            [1, 0x0100_0001_0000_0002, 30, 4, 8, 2],
+        );
         assert_eq!(terms.header(tag), golden);
         assert_eq!(read_begin(bytes(&golden)).map(|(tag, terms, _)| (tag, terms)), Some((tag, terms)));
         for (note, golden) in [
-            (Note::Clear { send: Id(1), receive: Id(2), until: 3 }, [1, 2 << 56, 2, 3]),
+            (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: true }, [1, 2 << 56, 2, 3]),
+            (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: false }, [1, 8 << 56, 2, 3]),
             (Note::Done(Id(1)), [1, 3 << 56, 0, 0]),
             (Note::Resume { receive: Id(1), offset: 2, len: 3 }, [1, 4 << 56, 2, 3]),
             (Note::Ask(1), [1, 5 << 56, 0, 0]),

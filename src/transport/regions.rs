@@ -4,6 +4,7 @@ use super::{Endpoint, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
+use crate::device::DmaBuf;
 use crate::link::region::{RegionHandle, RegionKey};
 use crate::link::{Lane, Link};
 use slab::Slab;
@@ -26,6 +27,12 @@ impl Regions {
 
     pub fn len(&self) -> usize {
         self.table.len()
+    }
+
+    fn next_handle(&mut self, memory: Span, access: u8) -> RegionHandle {
+        self.generation = self.generation.wrapping_add(1);
+        let key = RegionKey { index: self.table.vacant_key() as u32, generation: self.generation };
+        RegionHandle::new(key, access, memory.start().addr() as u64, memory.len() as u64)
     }
 
     #[inline]
@@ -52,24 +59,35 @@ impl Regions {
 impl<L: Link, C: Clock> Transport<L, C> {
     /// The memory must stay valid until it is deregistered. Naming the one peer that will use it can spare pinning.
     pub fn register(&mut self, user: User, memory: Span, access: u8, only_for: Option<Endpoint>) -> RegionHandle {
-        let regions = &mut self.regions;
-        regions.generation = regions.generation.wrapping_add(1);
-        let key = RegionKey { index: regions.table.vacant_key() as u32, generation: regions.generation };
-        let mut handle = RegionHandle::new(key, access, memory.start().addr() as u64, memory.len() as u64);
+        let mut handle = self.regions.next_handle(memory, access);
         let only_for =
             only_for.and_then(|endpoint| self.peers.find(endpoint)).map(|peer| peer.destination(Lane::OneSided));
         self.link.expose(&mut handle, memory, only_for);
-        regions.table.insert(Region { handle, memory, user });
+        self.regions.table.insert(Region { handle, memory, user });
         handle
     }
 
-    pub fn deregister(&mut self, key: RegionKey) -> Result<()> {
+    /// For the engine's own use with one peer, if an adapter takes it. No request by message reaches it.
+    pub fn register_dmabuf(
+        &mut self,
+        memory: Span,
+        dmabuf: &DmaBuf,
+        access: u8,
+        peer: Endpoint,
+    ) -> Option<RegionHandle> {
+        let (mut handle, to) =
+            (self.regions.next_handle(memory, access), self.peers.find(peer)?.destination(Lane::OneSided));
+        self.link.expose_dmabuf(&mut handle, memory, dmabuf, to).then_some(())?;
+        self.regions.table.insert(Region { handle, memory: Span::EMPTY, user: User::ENGINE });
+        Some(handle)
+    }
+
+    pub fn deregister(&mut self, key: RegionKey) -> Result<RegionHandle> {
         self.regions
             .find(key)
             .ok_or_else(|| Status::Invalid.because("the handle is not a live registration of this process"))?;
-        self.regions.table.remove(key.index as usize);
         self.link.conceal(key.index);
-        Ok(())
+        Ok(self.regions.table.remove(key.index as usize).handle)
     }
 
     pub fn deregister_all(&mut self, user: User) {

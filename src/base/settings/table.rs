@@ -74,9 +74,16 @@ settings! {
         "As isend_eager_limit, between hosts. It is lower, as a get needs nothing more of its sender";
     UnexpectedLimit "unexpected_limit" = "64m", Kind::Bytes { least: 0, most: 1 << 40 },
         "Most data held for tagged messages that came before their receive";
+    StagingWindow "staging_window" = "256k", Kind::Bytes { least: 4096, most: 64 << 20 }, "Size of the host buffers through which device memory is copied";
+    StagingDepth "staging_depth" = "4", Kind::Number { least: 1, most: 64 }, "How many of them one message may have at a time";
+    Dmabuf "dmabuf" = "on", Kind::Switch, "Let adapters reach device memory through a dma-buf, where they accept it";
+    DmabufMin "dmabuf_min" = "4m", Kind::Bytes { least: 0, most: 1 << 40 }, "Smallest message for that. The memory is registered anew for each";
+    DmabufMax "dmabuf_max" = "1024g", Kind::Bytes { least: 0, most: 1 << 40 }, "Largest message for that";
     Direct "direct" = "on", Kind::Switch, "Let MPI's sends and receives reach the MTL without passing through pml/cm";
     Rdma "rdma" = "on", Kind::Switch,
         "Use RDMA adapters for peers that do not share memory";
+    Proxy "proxy" = "", Kind::Text("the path of a socket"), "Reach the adapters through the `ferrule proxy` that listens there";
+    ProxyMode "proxy_mode" = "whole", Kind::Choice(&["whole", "bulk"]), "What the proxy does: everything, so that the rank opens no device, or only the sending of large fragments";
     RdmaEagerLimit "rdma_eager_limit" = "12k", FRAGMENT, "As eager_limit, between hosts. Unless it is set, eager_limit holds if that is";
     RdmaMaxSendSize "rdma_max_send_size" = "64k", FRAGMENT, "As pipeline_size, between hosts. Unless it is set, pipeline_size holds if that is";
     Protocols "protocols" = "all", Kind::Text("all, or a list of infiniband, roce and iwarp"), "Use only ports that speak these";

@@ -9,7 +9,7 @@ use crate::tagged::{Message, Owner, Pattern, Space, Started, Tag};
 use crate::transport::{Endpoint, User};
 use std::time::{Duration, Instant};
 
-const OWNER: Owner = Owner { user: User(1), notify: None };
+const OWNER: Owner = Owner::silent(User(1));
 const ROUND: Duration = Duration::from_millis(10);
 const ROUNDS: usize = 7;
 const LONGEST_WINDOW: usize = 64;

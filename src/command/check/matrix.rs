@@ -131,12 +131,12 @@ mod tests {
         ];
         mark_the_slow(&mut links);
         let expected = "
-                                   a                   b
-a shared memory        0.100 / 50000                   -
-a x:1                              -        2.00 / 12000
-a y:1                              -    SLOW 2.00 / 3000
-b x:1              SLOW 9.00 / 12000                   -
-b y:1                         BROKEN                   -
+                                  a                   b
+a shared memory       0.100 / 50000                   -
+a x:1                             -        2.00 / 12000
+a y:1                             -    SLOW 2.00 / 3000
+b x:1             SLOW 9.00 / 12000                   -
+b y:1                        BROKEN                   -
 
 b y:1 to a: no answer
 

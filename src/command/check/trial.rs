@@ -111,7 +111,7 @@ impl Trial<'_> {
         let region = self.books.region.lock().expect("it has been lent");
         let (kind, ordered) = match action {
             Action::Put => ("a write", true),
-            Action::Get => ("a read", true),
+            Action::Get | Action::GetByAdapter => ("a read", true),
             Action::Atomic(_) => ("an atomic", false),
         };
         let (address, completion) = (region.base + offset as u64, self.completion(kind, local.len()));

@@ -7,6 +7,7 @@ use crate::base::span::Span;
 use crate::command::output::bytes;
 use crate::command::process::single_copy_works;
 use crate::command::rank::Opened;
+use crate::device::proxy::Mode;
 use crate::device::verbs::LEAST_PINNED;
 use crate::device::verbs::host::{has_adapters, pin_limit};
 use crate::link::shm::CHANNEL_BYTES;
@@ -18,8 +19,13 @@ const UNLIMITED_MEMLOCK: &str = "echo '* - memlock unlimited' | sudo tee /etc/se
     # then log in again; in Docker, --ulimit memlock=-1; under Slurm, LimitMEMLOCK=infinity for slurmd";
 
 pub fn examine(found: &mut Findings, settings: &Settings) {
-    memlock(found);
     single_copy(found);
+    shared_memory(found, settings);
+    // Behind a proxy, a rank pins nothing itself.
+    if Mode::read(settings) == Mode::Whole {
+        return;
+    }
+    memlock(found);
     if kernel_reports_releases() {
         found.ok("userfaultfd", "it works, so the registration cache sees every release of memory");
     } else {
@@ -27,7 +33,6 @@ pub fn examine(found: &mut Findings, settings: &Settings) {
         let fix = "sudo sysctl -w vm.unprivileged_userfaultfd=1  # needs Linux 5.7; in Docker, --cap-add SYS_PTRACE";
         found.add(if has_adapters() { Level::Warning } else { Level::Note }, "userfaultfd", text, Some(fix.into()));
     }
-    shared_memory(found, settings);
 }
 
 fn memlock(found: &mut Findings) {

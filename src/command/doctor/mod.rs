@@ -4,11 +4,14 @@ mod adapters;
 mod host;
 mod open_mpi;
 mod parameters;
+mod proxy;
 
 use super::Exit;
 use super::arguments::Doctor;
 use super::output::{Colour, print, print_json};
 use crate::base::error::Result;
+use crate::base::settings::Key;
+use crate::device::proxy::Mode;
 use crate::ompi::site::Site;
 use serde::Serialize;
 
@@ -87,12 +90,16 @@ fn install(debian: &str, red_hat: &str) -> String {
     }
 }
 
-pub fn doctor(Doctor { common }: Doctor) -> Result<Exit> {
+pub fn doctor(Doctor { proxy, common }: Doctor) -> Result<Exit> {
     let mut found = Findings::default();
     let mpirun = open_mpi::examine(&mut found, common.mpirun.as_deref());
     let site = Site::read(&mpirun.map(|mpirun| mpirun.files()).unwrap_or_default());
-    let settings = parameters::examine(&mut found, &site);
-    adapters::examine(&mut found, &settings);
+    let mut settings = parameters::examine(&mut found, &site);
+    proxy.into_iter().try_for_each(|path| settings.set(Key::Proxy, "--proxy", &path))?;
+    proxy::examine(&mut found, &settings);
+    if Mode::read(&settings) != Mode::Whole {
+        adapters::examine(&mut found, &settings);
+    }
     host::examine(&mut found, &settings);
     let is_sound = found.count(Level::Problem) == 0;
     if common.json {

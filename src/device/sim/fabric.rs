@@ -133,7 +133,8 @@ impl Fabric {
         let (pair, region) = (&self.qps[qp], self.regions.get(&key).expect("the key is of a live registration"));
         assert!((region.host, region.adapter) == (pair.host, pair.spec.port.into()), "the key is another adapter's");
         assert!(region.access & access == access, "the registration lacks a right");
-        region.memory.part_at(address, len).expect("the access is inside the registration")
+        let part = region.memory.part_at(address, len).expect("the access is inside the registration");
+        if region.is_dmabuf { part.aliased() } else { part }
     }
 
     fn remote(&self, qp: usize, at: Remote, len: usize, access: u8) -> Span {

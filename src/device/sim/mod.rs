@@ -9,7 +9,7 @@ pub use fabric::Fabric;
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
 use super::{
-    Adapter, Completions, Cq, Device, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Piece, Qp, QpSpec,
+    Adapter, Completions, Cq, Device, DmaBuf, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Piece, Qp, QpSpec,
 };
 use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Result, Status};
@@ -139,8 +139,19 @@ impl Device for Sim {
         }
         fabric.last_key += 2;
         let id = fabric.last_key;
-        fabric.regions.insert(id, Region { host, adapter, memory, access });
-        Ok(Registration { id, local_key: id, remote_key: id + 1 })
+        fabric.regions.insert(id, Region { host, adapter, memory, access, is_dmabuf: false });
+        Ok(Registration { id, local_key: id, remote_key: id + 1, remote_start: memory.start().addr() as u64 })
+    }
+
+    /// The file means nothing here. The memory's alias has its bytes.
+    fn register_dmabuf(&mut self, adapter: usize, memory: Span, _: &DmaBuf, access: u8) -> Result<Registration> {
+        // Some adapters of a host take it, and some do not.
+        if (self.host + adapter) % 3 == 2 {
+            return Err(Status::System.because("it takes no dma-buf"));
+        }
+        let registration = self.register(adapter, memory, access)?;
+        self.fabric().regions.get_mut(&registration.id).unwrap().is_dmabuf = true;
+        Ok(registration)
     }
 
     fn deregister(&mut self, registration: Registration) {
@@ -176,6 +187,7 @@ impl Device for Sim {
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         let (mut fabric, limits) = (self.fabric(), &self.traits.adapter);
         assert!(spec.send_depth <= limits.queue_depth && spec.pieces <= limits.write_pieces.max(limits.read_pieces));
+        assert!(!spec.is_bulk || matches!(spec.receives, Receives::Own { depth: 0 }), "a bulk queue pair receives");
         let receives = match spec.receives {
             Receives::Shared(srq) => srq.0 as usize,
             Receives::Own { depth } => {
@@ -203,6 +215,8 @@ impl Device for Sim {
         assert!(work.pieces.len() <= most_pieces && (!work.inline || len <= self.traits.largest_inline));
         assert!(len <= limits.largest_message || matches!(work.verb, Verb::Send));
         assert!(limits.has_atomics || !matches!(work.verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }));
+        let is_bulk = self.fabric().qps[qp.0 as usize].spec.is_bulk;
+        assert!(!is_bulk || len == 0 || matches!(work.verb, Verb::Send), "a bulk queue pair only sends");
         self.fabric().post(qp.0 as usize, Request::new(work), work.inline);
         Ok(())
     }

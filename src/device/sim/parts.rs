@@ -28,6 +28,7 @@ pub struct Region {
     pub adapter: usize,
     pub memory: Span,
     pub access: u8,
+    pub is_dmabuf: bool,
 }
 
 #[derive(Default)]

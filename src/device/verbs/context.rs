@@ -2,16 +2,16 @@
 
 use super::bindings::*;
 use super::host::{self, IpAddress};
-use super::library::{Ibverbs, created, succeeded};
+use super::library::{Ibverbs, created, dmabuf_call, succeeded};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::options::Options;
 use crate::device::port::{Gid, MOST_GIDS, Port, Protocol};
-use crate::device::{Adapter, LOCAL_WRITE, MOST_PIECES, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::device::{Adapter, DmaBuf, LOCAL_WRITE, MOST_PIECES, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use libc::c_int;
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 
 const GRH_REQUIRED: u8 = 1;
@@ -67,6 +67,16 @@ pub struct Wiring {
 pub unsafe fn name_of(device: *const ibv_device) -> String {
     // SAFETY: the caller's promise.
     unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into()
+}
+
+fn access_flags(access: u8) -> c_int {
+    let rights = [
+        (LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE),
+        (REMOTE_READ, IBV_ACCESS_REMOTE_READ),
+        (REMOTE_WRITE, IBV_ACCESS_REMOTE_WRITE),
+        (REMOTE_ATOMIC, IBV_ACCESS_REMOTE_ATOMIC),
+    ];
+    rights.into_iter().filter(|(ours, _)| access & ours != 0).map(|(_, theirs)| theirs).sum::<u32>() as c_int
 }
 
 impl Context {
@@ -210,18 +220,22 @@ impl Context {
     }
 
     pub fn register(&self, memory: Span, access: u8) -> Result<Owned<ibv_mr>> {
-        let rights = [
-            (LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE),
-            (REMOTE_READ, IBV_ACCESS_REMOTE_READ),
-            (REMOTE_WRITE, IBV_ACCESS_REMOTE_WRITE),
-            (REMOTE_ATOMIC, IBV_ACCESS_REMOTE_ATOMIC),
-        ];
-        let flags: u32 = rights.into_iter().filter(|(ours, _)| access & ours != 0).map(|(_, theirs)| theirs).sum();
         // SAFETY: the kernel checks the range.
         unsafe {
             let region =
-                (self.calls.ibv_reg_mr)(self.domain.raw(), memory.start().cast(), memory.len(), flags as c_int);
+                (self.calls.ibv_reg_mr)(self.domain.raw(), memory.start().cast(), memory.len(), access_flags(access));
             Owned::new(region, self.calls.ibv_dereg_mr, "pin memory")
+        }
+    }
+
+    pub fn register_dmabuf(&self, memory: Span, DmaBuf { file, offset }: &DmaBuf, access: u8) -> Result<Owned<ibv_mr>> {
+        let register =
+            dmabuf_call().ok_or_else(|| Status::Unreachable.because("libibverbs is older than version 34"))?;
+        let (domain, address) = (self.domain.raw(), memory.start().addr() as u64);
+        // SAFETY: the kernel checks the file and the range.
+        unsafe {
+            let region = register(domain, *offset, memory.len(), address, file.as_raw_fd(), access_flags(access));
+            Owned::new(region, self.calls.ibv_dereg_mr, "register a dma-buf")
         }
     }
 

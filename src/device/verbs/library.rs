@@ -76,6 +76,17 @@ library! { Rdmacm = "librdmacm.so.1", "librdmacm":
     rdma_event_str(rdma_cm_event_type) -> *const c_char;
 }
 
+type RegisterDmaBuf = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
+
+/// Older libraries lack it. `Ibverbs::get` must have succeeded.
+pub fn dmabuf_call() -> Option<RegisterDmaBuf> {
+    static CALL: OnceCell<Option<RegisterDmaBuf>> = OnceCell::new();
+    // SAFETY: the library is loaded for good already, and that is the symbol's type.
+    *CALL.get_or_init(|| unsafe {
+        Some(*libloading::Library::new("libibverbs.so.1").ok()?.get(b"ibv_reg_dmabuf_mr\0").ok()?)
+    })
+}
+
 /// `doing` completes "cannot ...". Adapters pin their queues too, so any call can run into the limit on that.
 #[cold]
 fn failed(doing: &str, code: c_int) -> Error {

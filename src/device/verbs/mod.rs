@@ -17,7 +17,7 @@ pub use discover::LEAST_PINNED;
 
 use super::options::Options;
 use super::port::{Contact, Gid, Port, Protocol, Route};
-use super::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Piece, Qp, QpSpec};
+use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Piece, Qp, QpSpec};
 use super::{Receiver, Receives, Registration, Srq, Work};
 use crate::base::error::{Error, Result};
 use crate::base::span::Span;
@@ -137,6 +137,13 @@ impl Verbs {
         self.epoll.clone()
     }
 
+    fn keep(&mut self, region: Owned<ibv_mr>, memory: Span) -> Registration {
+        // SAFETY: the region is alive.
+        let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *region.raw() };
+        let remote_start = memory.start().expose_provenance() as u64;
+        Registration { id: self.regions.insert(region) as u32, local_key, remote_key, remote_start }
+    }
+
     /// A queue pair, its adapter and its port's wiring.
     fn locate(&self, qp: Qp) -> (&Owned<ibv_qp>, usize, Wiring) {
         let (qp, port) = &self.qps[qp.0 as usize];
@@ -168,9 +175,12 @@ impl Device for Verbs {
 
     fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration> {
         let region = self.contexts[adapter].register(memory, access)?;
-        // SAFETY: the region is alive.
-        let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *region.raw() };
-        Ok(Registration { id: self.regions.insert(region) as u32, local_key, remote_key })
+        Ok(self.keep(region, memory))
+    }
+
+    fn register_dmabuf(&mut self, adapter: usize, memory: Span, dmabuf: &DmaBuf, access: u8) -> Result<Registration> {
+        let region = self.contexts[adapter].register_dmabuf(memory, dmabuf, access)?;
+        Ok(self.keep(region, memory))
     }
 
     fn deregister(&mut self, registration: Registration) {
@@ -203,7 +213,7 @@ impl Device for Verbs {
         Ok(Srq(self.srqs.len() as u32 - 1))
     }
 
-    fn create_qp(&mut self, QpSpec { port, cq, send_depth, pieces, receives }: QpSpec) -> Result<NewQp> {
+    fn create_qp(&mut self, QpSpec { port, cq, send_depth, pieces, receives, .. }: QpSpec) -> Result<NewQp> {
         let adapter = usize::from(self.ports[usize::from(port)].adapter);
         let (context, cq) = (&self.contexts[adapter], self.cqs[cq.0 as usize].raw());
         let (srq, max_recv_wr) = match receives {

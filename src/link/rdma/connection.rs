@@ -17,6 +17,7 @@ use super::wire::{Control, MOST_LINES};
 use crate::base::error::{Result, Status};
 use crate::base::wire::digest;
 use crate::device::port::Route;
+use crate::device::proxy::Mode;
 use crate::device::{Cq, Device, LOCAL_WRITE, Partner, QpSpec, Receiver, Receives};
 use crate::link::PeerIndex;
 use arrayvec::ArrayVec;
@@ -57,6 +58,8 @@ pub struct Connection {
     pub stage: Stage,
     pub lines: ArrayVec<Line, MOST_LINES>,
 
+    /// The last ordinary line, which also carries puts and gets. Bulk lines follow it.
+    pub transfer_line: usize,
     /// Ours, for each line and the ring. All are 0 unless the connection is open.
     pub credits: [u16; MOST_LINES + 1],
     /// Counts of fragments, which wrap.
@@ -109,6 +112,7 @@ impl Connection {
             adapter,
             stage: Stage::Seeking,
             lines: ArrayVec::new(),
+            transfer_line: 0,
             credits: [0; MOST_LINES + 1],
             sent: 0,
             acked: 0,
@@ -188,43 +192,62 @@ impl Connection {
         queues
     }
 
+    /// An end in bulk mode gets a line of its own to send on, if there is room. This says of each whether it is ours.
+    fn bulk_lines(&self, site: &Site<impl Device>) -> Vec<bool> {
+        let mut ends = [(&site.own, true), (&self.session.address, false)];
+        ends.sort_by_key(|(address, _)| address.id);
+        let lines: Vec<_> =
+            ends.into_iter().filter(|(address, _)| address.mode == Mode::Bulk).map(|(_, is_ours)| is_ours).collect();
+        if self.transfer_line + lines.len() < MOST_LINES { lines } else { Vec::new() }
+    }
+
+    /// Whether our largest fragments go through a proxy.
+    pub fn sends_in_bulk(&self, site: &Site<impl Device>) -> bool {
+        self.terms.bulk_lines > 0 && site.own.mode == Mode::Bulk
+    }
+
     /// After an error, what was made is freed by `destroy`.
     pub fn create_lines(&mut self, site: &mut Site<impl Device>, their_lines: usize) -> Result<()> {
         let (queues, adapter) = (self.plan_queues(site), site.device.adapters()[self.adapter].clone());
-        let count = queues.len().max(their_lines);
+        self.transfer_line = queues.len().max(their_lines) - 1;
+        let (bulk, first_bulk) = (self.bulk_lines(site), self.transfer_line + 1);
+        let (count, largest) = (first_bulk + bulk.len(), queues.len() - 1);
+        let mut queues: Vec<_> = (0..count).map(|line| queues.get(line).copied()).collect();
+        // Our largest buffers move to the line that the peer sends on through its proxy.
+        bulk.iter().position(|&is_ours| !is_ours).into_iter().for_each(|at| queues.swap(largest, first_bulk + at));
+        self.terms.bulk_lines = bulk.len() as u8;
+        self.terms.bulk_service =
+            (adapter.is_iwarp && self.sends_in_bulk(site)).then(|| site.device.bulk_service(self.route.port));
         let deepest = adapter.queue_depth.min(adapter.cq_depth / 16);
         if deepest < SHALLOWEST {
             return Err(Status::System.because(format!("the queues of {} are too short", adapter.name)));
         }
         let send_depth = |line| deepest.min(if line == 0 { FIRST_LINE_DEPTH } else { LINE_DEPTH });
         let extra = |line| if line == 0 { usize::from(CONTROL_CREDITS) } else { 0 };
-        let receive_depth = |line| queues.get(line).map_or(0, QueueSpec::most_for_a_peer) + extra(line);
+        let receive_depth = |line: usize| queues[line].as_ref().map_or(0, QueueSpec::most_for_a_peer) + extra(line);
         self.terms.proof = site.proof_on(self.adapter)?;
         let entries = (0..count).map(|line| send_depth(line) + receive_depth(line)).sum();
         let cq = self.cq.insert((site.reserve_completions(self.adapter, entries)?, entries)).0;
 
         let own_bytes = |line: usize| {
-            queues
-                .get(line)
-                .filter(|queue| !queue.is_shared)
-                .map_or(0, |queue| stride(queue.size) * receive_depth(line))
+            queues[line].filter(|queue| !queue.is_shared).map_or(0, |queue| stride(queue.size) * receive_depth(line))
         };
         let control_bytes = usize::from(CONTROL_CREDITS) * stride(Control::BYTES);
         let chunk = site.pin(self.adapter, control_bytes + (0..count).map(own_bytes).sum::<usize>(), LOCAL_WRITE)?;
         let chunk = self.memory.insert(chunk);
         self.control.slots = chunk.buffers(Control::BYTES, CONTROL_CREDITS.into()).collect();
         let mut rest = Chunk { memory: chunk.memory.skip(control_bytes), ..*chunk };
-        for line in 0..count {
-            let receives = match queues.get(line) {
-                Some(&spec) if spec.is_shared => Receives::Shared(site.open_shared_queue(self.adapter, line, spec)?),
+        for (line, queue) in queues.iter().enumerate() {
+            let receives = match *queue {
+                Some(spec) if spec.is_shared => Receives::Shared(site.open_shared_queue(self.adapter, line, spec)?),
                 _ => Receives::Own { depth: receive_depth(line) },
             };
-            // The last line also carries puts and gets.
-            let pieces = if line + 1 == count { adapter.write_pieces.max(adapter.read_pieces) } else { 1 };
-            let spec = QpSpec { port: self.route.port, cq, send_depth: send_depth(line), pieces, receives };
+            let is_bulk = line >= first_bulk && bulk[line - first_bulk];
+            let pieces = if line == self.transfer_line { adapter.write_pieces.max(adapter.read_pieces) } else { 1 };
+            let spec = QpSpec { port: self.route.port, cq, send_depth: send_depth(line), pieces, receives, is_bulk };
             let qp = site.making_room(|device| device.create_qp(spec))?;
             let mut inflow = Inflow::default();
-            if let Some(queue) = queues.get(line) {
+            if let Some(queue) = queue {
                 (inflow.size, inflow.most, inflow.batch) =
                     (queue.size, queue.most_for_a_peer() as u16, queue.batch as u16);
                 if !queue.is_shared {
@@ -248,7 +271,7 @@ impl Connection {
         let sizes = theirs.lines.iter().map(|&(_, size)| size as usize);
         if theirs.lines.len() != self.lines.len()
             || sizes.clone().next() < Some(URGENT.size)
-            || sizes.clone().nth(1) < Some(layout::SMALLEST_BUFFER)
+            || sizes.clone().skip(1).max() < Some(layout::SMALLEST_BUFFER)
         {
             return Err(Status::Protocol.because("it offered queues that do not match ours"));
         }
@@ -258,11 +281,15 @@ impl Connection {
         let (mtu, reads) = (*mtu, *reads);
         self.transfers.their_proof = theirs.proof;
         self.resume_from(theirs.received)?;
+        let their_bulk_line =
+            self.bulk_lines(site).iter().position(|&is_ours| !is_ours).map(|at| self.transfer_line + 1 + at);
         let mut pending = 0;
-        for (line, &(number, size)) in self.lines.iter_mut().zip(&theirs.lines) {
+        for (at, (line, &(number, size))) in self.lines.iter_mut().zip(&theirs.lines).enumerate() {
+            let mut route = self.route;
+            route.to.service = theirs.bulk_service.filter(|_| their_bulk_line == Some(at)).unwrap_or(route.to.service);
             line.their_size = (size as usize).min(crate::base::settings::LARGEST_FRAGMENT);
             line.inflow.own.iter_mut().try_for_each(|own| own.post(&mut site.device))?;
-            let partner = Partner { route: self.route, number, mtu, reads, secret, is_caller };
+            let partner = Partner { route, number, mtu, reads, secret, is_caller };
             pending += usize::from(!site.device.join(line.qp.qp, &partner)?);
         }
         Ok(pending)

@@ -106,6 +106,9 @@ pub struct Terms {
     pub resumes: bool,
     /// On iWARP, a byte that may be read to prove that earlier writes have landed.
     pub proof: Option<Remote>,
+    /// How many of the last lines are bulk lines. On iWARP, also where the sender's is called if it has one.
+    pub bulk_lines: u8,
+    pub bulk_service: Option<u32>,
     pub adapter: u8,
     pub mtu: u8,
     pub reads: u8,
@@ -183,13 +186,14 @@ impl Datagram {
             Self::Segment(segment) => (SEGMENT, segment.encode()),
             Self::Hello(Hello {
                 step,
-                terms: Terms { epoch, received, resumes, proof, adapter, mtu, reads, lines },
+                terms: Terms { epoch, received, resumes, proof, bulk_lines, bulk_service, adapter, mtu, reads, lines },
                 from,
             }) => {
+                let flags = u8::from(*resumes) | u8::from(proof.is_some()) << 1 | u8::from(bulk_service.is_some()) << 2;
                 let mut body = [
                     &epoch.to_le_bytes()[..],
                     &received.to_le_bytes(),
-                    &[u8::from(*resumes) | u8::from(proof.is_some()) << 1, *adapter, *mtu, *reads, lines.len() as u8],
+                    &[flags | bulk_lines << 3, *adapter, *mtu, *reads, lines.len() as u8],
                 ]
                 .concat();
                 for &(number, size) in lines {
@@ -200,6 +204,7 @@ impl Datagram {
                         .iter()
                         .flat_map(|proof| [&proof.address.to_le_bytes()[..], &proof.key.to_le_bytes()].concat()),
                 );
+                body.extend(bulk_service.iter().flat_map(|service| service.to_le_bytes()));
                 (*step as u8, [body, from.encode()].concat())
             }
         };
@@ -234,10 +239,11 @@ fn read_hello(kind: u8, mut reader: Reader<'_>) -> Option<Hello> {
     };
     let lines: Vec<_> = (0..lines).map(line).collect::<Option<_>>()?;
     let proof = if flags & 2 == 0 { None } else { Some(Remote { address: reader.u64()?, key: reader.u32()? }) };
+    let (bulk_lines, bulk_service) = (flags >> 3, if flags & 4 == 0 { None } else { Some(reader.u32()?) });
     let is_sound =
         usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_LINES).contains(&lines.len());
     let (terms, from) = (
-        Terms { epoch, received, resumes: flags & 1 != 0, proof, adapter, mtu, reads, lines },
+        Terms { epoch, received, resumes: flags & 1 != 0, proof, bulk_lines, bulk_service, adapter, mtu, reads, lines },
         Address::decode(reader.0).ok()?,
     );
     (is_sound || matches!(step, Step::Refuse | Step::Gone)).then_some(Hello { step, terms, from })
@@ -263,6 +269,8 @@ pub mod tests {
             received: 5,
             resumes: true,
             proof: None,
+            bulk_lines: 1,
+            bulk_service: None,
             adapter: 1,
             mtu: 2,
             reads: 3,
@@ -278,7 +286,7 @@ pub mod tests {
         assert_eq!((listing.encode().to_vec(), Listing::decode(&golden)), (golden, Some(listing)));
 
         let terms =
-            [&[6, 0, 0, 0, 5, 0, 0, 0, 1, 1, 2, 3, 2][..], &[9, 8, 7, 0x80, 0, 1].repeat(2), &example(1).encode()]
+            [&[6, 0, 0, 0, 5, 0, 0, 0, 9, 1, 2, 3, 2][..], &[9, 8, 7, 0x80, 0, 1].repeat(2), &example(1).encode()]
                 .concat();
         let part = Some((Lane::OneSided, 5, Part { tag: 6, has_more: true, bytes: vec![7] }));
         let segment = Segment { from: 1, mtu: 2, answers: [(3, false), (4, true)], wants_answer: false, part };

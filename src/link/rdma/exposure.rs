@@ -8,7 +8,7 @@ use super::pinned::Chunk;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completions, Cq, Device, Failure, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
+use crate::device::{Completions, Cq, Device, DmaBuf, Failure, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
@@ -18,6 +18,7 @@ pub struct Exposure {
     memory: Span,
     /// For each adapter that could pin it, with the rights given there.
     leases: Vec<(usize, u8, Lease)>,
+    is_device_memory: bool,
 }
 
 pub struct Loopback {
@@ -48,7 +49,31 @@ impl<D: Device> Site<D> {
             handle.atomic_adapter = handle.atomic_adapter.or(is_domain.then_some(adapter as u8));
             leases.push((adapter, access, lease));
         }
-        self.exposures.insert(handle.key.index, Exposure { memory, leases });
+        self.exposures.insert(handle.key.index, Exposure { memory, leases, is_device_memory: false });
+    }
+
+    /// See `Link::expose_dmabuf`. The handle's access is `REMOTE_READ` for a source, and `LOCAL_WRITE` for a sink.
+    pub fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, adapters: u8) -> bool {
+        let mut leases = Vec::new();
+        for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {
+            let is_iwarp_sink = handle.access == LOCAL_WRITE && self.device.adapters()[adapter].is_iwarp;
+            let access = handle.access | if is_iwarp_sink { REMOTE_WRITE } else { 0 };
+            match self.device.register_dmabuf(adapter, memory, dmabuf, access) {
+                Ok(registration) => {
+                    handle.set_key(adapter, registration.remote_key);
+                    leases.push((adapter, access, self.cache.adopt(registration)));
+                }
+                Err(error) => log::debug!("device memory is staged: {error}"),
+            }
+        }
+        let exposure = (!leases.is_empty()).then_some(Exposure { memory, leases, is_device_memory: true });
+        exposure.map(|exposure| self.exposures.insert(handle.key.index, exposure)).is_some()
+    }
+
+    /// Host memory can always be pinned or copied, but device memory needs its registration on this very adapter.
+    pub fn can_use(&self, local_region: Option<u32>, adapter: usize) -> bool {
+        let on_device = local_region.and_then(|index| self.exposures.get(&index)).filter(|each| each.is_device_memory);
+        on_device.is_none_or(|exposure| exposure.leases.iter().any(|(on, ..)| *on == adapter))
     }
 
     pub fn conceal(&mut self, index: u32) {
@@ -95,6 +120,7 @@ impl<D: Device> Site<D> {
             send_depth: 2,
             pieces: 1,
             receives: Receives::Own { depth: 0 },
+            is_bulk: false,
         })?;
         let route = Route { port, gid: 0, to };
         let partner = Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true };

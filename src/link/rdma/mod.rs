@@ -35,7 +35,8 @@ use super::{Destination, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, 
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
-use crate::device::{Completions, Device};
+use crate::device::proxy::Mode;
+use crate::device::{Completions, Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::memory::WatcherSource;
 use connection::Connection;
 use datagram::{Hello, Listing};
@@ -144,6 +145,7 @@ impl<D: Device> RdmaLink<D> {
 
 impl<D: Device> Link for RdmaLink<D> {
     fn reaches(&mut self, peer: &Address) -> Result<bool> {
+        self.site.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
         let listing =
             self.site.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
         let Site { device, own, now, config, .. } = &mut self.site;
@@ -175,7 +177,8 @@ impl<D: Device> Link for RdmaLink<D> {
             .connection(peer)
             .map(|connection| connection.route)
             .or(self.exchange(peer).map(|exchange| exchange.route));
-        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports));
+        let route =
+            in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports)) + self.site.through();
         match self.connection(peer) {
             Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
                 "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
@@ -304,10 +307,16 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
-        if self.has_peers && memory.len() > 0 {
+        // What is there only to be fetched is being sent, which in bulk mode is the proxy's job.
+        let is_for_the_proxy = self.site.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
+        if self.has_peers && memory.len() > 0 && !is_for_the_proxy {
             let adapters = only_for.map_or(u8::MAX, |to| self.adapters_for(to.peer, memory.len()));
             self.site.expose(handle, memory, adapters);
         }
+    }
+
+    fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
+        self.site.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
     }
 
     fn conceal(&mut self, index: u32) {

@@ -30,7 +30,7 @@ impl Chunk {
     }
 
     pub fn place(&self) -> Remote {
-        Remote { address: self.memory.start().expose_provenance() as u64, key: self.registration.remote_key }
+        Remote { address: self.registration.remote_start, key: self.registration.remote_key }
     }
 
     pub fn buffers(&self, size: usize, count: usize) -> impl Iterator<Item = Buffer> {

@@ -124,7 +124,14 @@ impl<D: Device> Site<D> {
         let &Port { adapter, mtu, .. } = route.source(self.device.ports()).0;
         let limits = &self.device.adapters()[usize::from(adapter)];
         let (pieces, reads) = (limits.write_pieces.max(limits.read_pieces), limits.reads.min(MOST_READS));
-        let spec = QpSpec { port: route.port, cq, send_depth: depth, pieces, receives: Receives::Own { depth: 0 } };
+        let spec = QpSpec {
+            port: route.port,
+            cq,
+            send_depth: depth,
+            pieces,
+            receives: Receives::Own { depth: 0 },
+            is_bulk: false,
+        };
         let proof = self.proof_on(adapter.into())?;
         let qp = self.making_room(|device| device.create_qp(spec))?;
         Ok((qp, Terms { adapter, mtu, reads, proof, lines: vec![(qp.number, 0)], ..Terms::default() }))

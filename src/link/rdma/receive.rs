@@ -217,7 +217,7 @@ impl Connection {
             self.lines[line].completed = count;
         }
         self.send_control(site);
-        if line + 1 == self.lines.len() {
+        if line == self.transfer_line {
             self.finish_transfers(site, None);
         }
     }

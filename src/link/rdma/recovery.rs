@@ -167,7 +167,11 @@ impl<D: Device> RdmaLink<D> {
     }
 
     pub(super) fn take_adapter_failure(&mut self, adapter: usize, cause: &Error) {
-        self.site.stations[adapter].has_failed = true;
+        self.site.stations[adapter].failure = Some(cause.clone());
+        if self.site.total_failure().is_some() {
+            let lost = |peer| Some(Notice::Failed(peer, Status::PeerLost.because(cause)));
+            return (0..self.connections.len().max(self.exchanges.len())).for_each(|peer| self.halt(peer, lost(peer)));
+        }
         for port in
             (0..self.site.device.ports().len() as u8).filter(|&port| self.site.is_dead(port)).collect::<Vec<_>>()
         {

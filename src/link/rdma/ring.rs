@@ -144,7 +144,7 @@ mod tests {
     fn chunk(filler: u8) -> Chunk {
         Chunk {
             memory: Span::leak(&[filler; BYTES]),
-            registration: Registration { id: 0, local_key: 0, remote_key: 0 },
+            registration: Registration { id: 0, local_key: 0, remote_key: 0, remote_start: 0 },
         }
     }
 

@@ -119,6 +119,7 @@ impl Connection {
         let Some(buffer) = site.take_buffer(self.adapter, len)? else { return Ok(false) };
         self.credits[line] -= 1;
         self.control.awaited &= !(1 << line);
+        site.counters.bulk_bytes += if line > self.transfer_line { len as u64 } else { 0 };
         buffer.memory.write_words(self.next_header(site, tag, len).0);
         fill(buffer.memory.skip(HEADER_BYTES).take(len));
         self.unacked.push_back((self.sent, buffer));

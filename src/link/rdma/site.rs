@@ -2,9 +2,11 @@
 
 use super::datagram::Listing;
 use super::{Config, connection, exposure, inflow, layout, pinned, receive, recovery, wire};
+use crate::base::error::Error;
 use crate::base::span::Span;
 use crate::device::Device;
 use crate::device::port::{MOST_PORTS, Route};
+use crate::device::proxy::Mode;
 use crate::link::address::Address;
 use crate::link::{Lane, LinkCounters, Notice, PeerIndex};
 use crate::memory::{Cache, WatcherSource};
@@ -35,7 +37,7 @@ impl<T: PartialEq> Agenda<T> {
 /// What the connections on one adapter share.
 #[derive(Default)]
 pub struct Station {
-    pub has_failed: bool,
+    pub failure: Option<Error>,
     pub send_buffers: pinned::SendBuffers,
     /// See `Site::proof_on`.
     pub proof: Option<pinned::Chunk>,
@@ -96,7 +98,8 @@ impl<D: Device> Site<D> {
     pub fn new(device: D, mut config: Config, watcher: WatcherSource, address: &Address) -> Self {
         let was_cut = config.fit(&device);
         let for_the_host = device.pin_limit().map_or(usize::MAX, |limit| limit / 2);
-        let for_the_host = if config.pins_the_hosts_memory { for_the_host } else { 0 };
+        let pins = config.pins_the_hosts_memory && address.mode != Mode::Whole;
+        let for_the_host = if pins { for_the_host } else { 0 };
         let mut site = Self {
             own: Address { listing: Box::default(), ..address.clone() },
             listing: Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
@@ -125,7 +128,7 @@ impl<D: Device> Site<D> {
             pinned_bytes: 0,
             cache: Cache::new(watcher, config.registration_budget, for_the_host),
             exposures: HashMap::new(),
-            atomic_adapter: config.atomic_adapter(&device),
+            atomic_adapter: config.atomic_adapter(&device).filter(|_| pins),
             loopback: None,
             routes_used: BTreeSet::new(),
             counters: LinkCounters::default(),
@@ -142,9 +145,15 @@ impl<D: Device> Site<D> {
         Listing::unpack(&address.listing, &self.listing)
     }
 
+    /// For the end of a route's description.
+    pub fn through(&self) -> &'static str {
+        ["", ", through the proxy", ", in bulk through the proxy"][self.own.mode as usize]
+    }
+
     pub fn record_route(&mut self, to: &Address, route: Route, manner: &str) {
         if self.config.records_routes {
-            self.routes_used.insert((to.host_name.clone(), route.describe(self.device.ports()) + manner));
+            self.routes_used
+                .insert((to.host_name.clone(), route.describe(self.device.ports()) + manner + self.through()));
         }
     }
 
@@ -154,7 +163,12 @@ impl<D: Device> Site<D> {
 
     /// Whether its adapter has failed. Nothing is sent or heard there any more, so no route leads through it.
     pub fn is_dead(&self, port: u8) -> bool {
-        self.stations[usize::from(self.device.ports()[usize::from(port)].adapter)].has_failed
+        self.stations[usize::from(self.device.ports()[usize::from(port)].adapter)].failure.is_some()
+    }
+
+    /// Why nothing can be reached any more, if every adapter has failed.
+    pub fn total_failure(&self) -> Option<Error> {
+        self.stations.iter().map(|station| station.failure.clone()).collect::<Option<Vec<_>>>()?.pop()
     }
 
     pub fn least_mtu(&self) -> u8 {

@@ -30,7 +30,9 @@ impl Watcher for NothingIsReleased {
 
 pub fn open(fabric: &Rc<RefCell<Fabric>>, traits: Traits, settings: &str, id: u64) -> (RdmaLink<Sim>, Address) {
     let mut address = Address { token: [id as u8; 16], host_name: format!("host{id}").into(), ..example(id) };
-    let config = Config::read(&Settings::parse(settings).unwrap()).unwrap();
+    let settings = Settings::parse(settings).unwrap();
+    let config = Config::read(&settings).unwrap();
+    address.mode = Mode::read(&settings);
     let watcher = Box::new(|| Some(Box::new(NothingIsReleased) as Box<dyn Watcher>));
     (RdmaLink::open(Sim::new(fabric, traits), config, watcher, &mut address), address)
 }

@@ -1,10 +1,11 @@
-//! Puts, gets and atomics that the adapter carries out, on a connection's last line and on its further rails.
+//! Puts, gets and atomics that the adapter carries out, on a connection's transfer line and on its further rails.
 
 use super::Site;
 use super::connection::Connection;
 use super::control::has_reached;
 use super::line::Line;
 use super::pinned::{Buffer, Chunk};
+use super::rails::SMALLEST_STRIPED;
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
@@ -101,16 +102,21 @@ impl Connection {
         let &Transfer { ticket, movement, local, address, region, .. } = transfer;
         let (adapter, can_read) = (&site.device.adapters()[self.adapter], self.terms.reads > 0);
         let is_possible = match movement {
+            Movement::Put if local.len() >= SMALLEST_STRIPED && self.sends_in_bulk(site) => false,
             Movement::Put => local.len() > 0 && (can_read || !adapter.is_iwarp),
             Movement::Get => local.len() > 0 && can_read,
             Movement::Word(_) => {
                 can_read && adapter.has_atomics && region.atomic_adapter == Some(self.their_adapter as u8)
             }
         };
+        let is_possible = is_possible && site.can_use(transfer.local_region, self.adapter);
         let Some(key) = region.key_on(self.their_adapter).filter(|_| is_possible) else { return Start::Declined };
         let mut own_part = local;
         for (rail, key, len) in self.rails.stripes(region, local.len()) {
             let (kept, rail) = (own_part.len() - len, &mut self.rails.own[rail]);
+            if !site.can_use(transfer.local_region, rail.adapter) {
+                continue;
+            }
             let remote = Remote { address: address + kept as u64, key };
             rail.transfers.queue(site, rail.adapter, &Transfer { local: own_part.skip(kept), ..*transfer }, remote);
             *self.rails.extra_parts.entry(ticket).or_default() += 1;
@@ -129,7 +135,7 @@ impl Connection {
     fn transfers_on(&mut self, rail: Option<usize>) -> (&mut Transfers, Carrier<'_>) {
         let (transfers, adapter, line) = match rail.map(|rail| &mut self.rails.own[rail]) {
             Some(rail) => (&mut rail.transfers, rail.adapter, &mut rail.line),
-            None => (&mut self.transfers, self.adapter, self.lines.last_mut().expect("it is open")),
+            None => (&mut self.transfers, self.adapter, &mut self.lines[self.transfer_line]),
         };
         (transfers, Carrier { peer: self.peer, adapter, line })
     }

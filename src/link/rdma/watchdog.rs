@@ -65,7 +65,9 @@ impl Connection {
 
     pub fn watch_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) {
         self.keep_alive.take_if(|count| has_reached(self.lines[0].completed, *count));
-        let own = (None, self.adapter, self.route, self.keep_alive, &mut self.watchdog);
+        // An adapter that cannot read has only the probes.
+        let mark = self.keep_alive.or((self.terms.reads == 0).then(|| self.arrivals()));
+        let own = (None, self.adapter, self.route, mark, &mut self.watchdog);
         let further = self
             .rails
             .own

@@ -49,6 +49,7 @@ impl<D: Device> RdmaLink<D> {
 
     #[cold]
     pub(super) fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
+        self.site.total_failure().map_or(Ok(()), Err)?;
         let listing =
             self.site.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
         let route =
@@ -172,7 +173,7 @@ impl<D: Device> RdmaLink<D> {
             }
             (Step::Invite, Stage::Seeking) => {}
             (Step::Request, Stage::Seeking) if !is_lower && is_newer => {
-                self.attempt(peer, route, terms.lines.len(), Some(terms))?
+                self.attempt(peer, route, terms.lines.len().saturating_sub(terms.bulk_lines.into()), Some(terms))?
             }
             (Step::Request, Stage::Called) if is_current => connection.state_terms(site, Step::Accept),
             (Step::Invite | Step::Request, _) if is_newer || (is_current && *step == Step::Invite) => {

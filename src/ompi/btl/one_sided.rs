@@ -41,7 +41,7 @@ pub unsafe extern "C" fn register_mem(
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, handle: *mut Handle) -> c_int {
     // SAFETY: called through a module, with a handle from `register_mem`.
     let (btl, handle) = unsafe { (Btl::get(), Box::from_raw(handle)) };
-    btl.run(|engine| engine.enter().deregister(RegionHandle::decode(&handle)?.key).map(|()| SUCCESS))
+    btl.run(|engine| engine.enter().deregister(RegionHandle::decode(&handle)?.key).map(|_| SUCCESS))
 }
 
 /// The arguments that all five operations share.

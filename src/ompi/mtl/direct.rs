@@ -144,7 +144,7 @@ unsafe extern "C" fn send(
         unsafe {
             let mtl = Mtl::get();
             mtl.run(|engine| {
-                mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?)
+                mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?, false)
             })
         }
     }

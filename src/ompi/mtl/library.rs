@@ -30,6 +30,8 @@ pub struct Library {
     pub message_class: *const Class,
     pub request_class: *const Class,
     pub pml: *mut u8,
+    /// Whether 4.1 has been built for CUDA, and may be given its buffers.
+    cuda_support: Option<*const bool>,
 }
 
 impl Library {
@@ -62,8 +64,15 @@ impl Library {
                 message_class: symbols.find(c"ompi_message_t_class")?,
                 request_class: symbols.find(c"ompi_request_t_class")?,
                 pml: symbols.find(c"mca_pml")?,
+                cuda_support: symbols.find(c"opal_cuda_support").ok(),
             })
         }
+    }
+
+    #[inline(always)]
+    pub fn has_cuda(&self) -> bool {
+        // SAFETY: where the symbol exists, it is a bool.
+        self.cuda_support.is_some_and(|switch| unsafe { *switch })
     }
 
     /// The gate must not be held.

@@ -41,8 +41,9 @@ impl Mtl {
     }
 
     #[inline(always)]
-    pub(super) fn send_and_wait(&self, engine: &Engine, message: Message) -> Result<c_int> {
-        let started = engine.send_tagged(Message { is_blocking: true, ..message }, self.owner(None))?;
+    pub(super) fn send_and_wait(&self, engine: &Engine, message: Message, is_on_device: bool) -> Result<c_int> {
+        let started =
+            engine.send_tagged(Message { is_blocking: true, ..message }, Owner { is_on_device, ..self.owner(None) })?;
         Ok(error_of(self.finish(engine, started)?.status))
     }
 
@@ -57,11 +58,12 @@ impl Mtl {
         begin: impl FnOnce(Span, Owner) -> Result<Started>,
     ) -> Result<c_int> {
         let (pending, span) = (request.cast::<Pending>(), data.span);
+        let owner = Owner { is_on_device: data.is_on_device, ..self.owner(Kind::OfCm.naming(pending)) };
         // SAFETY: the caller's promise. The request lasts until it has completed, and until this call has returned.
         unsafe {
             (&raw mut (*pending).data).write(data);
             ((*pending).convertor, (*pending).id) = (convertor, Id::NONE);
-            match begin(span, self.owner(Kind::OfCm.naming(pending)))? {
+            match begin(span, owner)? {
                 Started::Ended(report) => complete(pending, &report),
                 Started::Pending(id) => (*pending).id = id,
             }
@@ -123,8 +125,12 @@ pub unsafe extern "C" fn send(
     unsafe {
         let mtl = Mtl::get();
         mtl.run(|engine| {
-            let data = Data::to_send(&mtl.library, convertor)?;
-            mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, mode), data.span)?)
+            let data = Data::to_send(&mtl.library, engine, convertor)?;
+            mtl.send_and_wait(
+                engine,
+                mtl.message(engine, communicator, (rank, tag, mode), data.span)?,
+                data.is_on_device,
+            )
         })
     }
 }
@@ -143,7 +149,7 @@ pub unsafe extern "C" fn isend(
     unsafe {
         let mtl = Mtl::get();
         mtl.run(|engine| {
-            mtl.start(request, std::ptr::null_mut(), Data::to_send(&mtl.library, convertor)?, |data, owner| {
+            mtl.start(request, std::ptr::null_mut(), Data::to_send(&mtl.library, engine, convertor)?, |data, owner| {
                 engine.send_tagged(mtl.message(engine, communicator, (rank, tag, mode), data)?, owner)
             })
         })
@@ -163,7 +169,7 @@ pub unsafe extern "C" fn irecv(
         let mtl = Mtl::get();
         let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
         mtl.run(|engine| {
-            mtl.start(request, convertor, Data::to_receive(convertor)?, |buffer, owner| {
+            mtl.start(request, convertor, Data::to_receive(engine, convertor)?, |buffer, owner| {
                 engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
             })
         })
@@ -237,7 +243,7 @@ pub unsafe extern "C" fn imrecv(
         AtomicI32::from_ptr(&raw mut (*handle.communicator).references).fetch_sub(1, SeqCst);
         mtl.library.forget_fortran_index(mtl.library.fortran_messages, handle.fortran_index);
         mtl.run(|engine| {
-            mtl.start(request, convertor, Data::to_receive(convertor)?, |buffer, owner| {
+            mtl.start(request, convertor, Data::to_receive(engine, convertor)?, |buffer, owner| {
                 engine
                     .with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(handle.ours), buffer, owner))
             })

@@ -63,7 +63,7 @@ impl Mtl {
 
     #[inline(always)]
     fn owner(&self, notify: Option<Notify>) -> Owner {
-        Owner { user: self.member.user, notify }
+        Owner { user: self.member.user, notify, is_on_device: false }
     }
 
     #[inline(always)]

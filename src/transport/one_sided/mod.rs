@@ -40,6 +40,8 @@ fn chunk(link: &mut impl Link, peer: PeerIndex, head: usize, len: usize) -> usiz
 pub enum Action {
     Put,
     Get,
+    /// For device memory at either end. If no adapter can do it, it ends as `Unreachable`, and nothing has moved.
+    GetByAdapter,
     Atomic(Atomic),
 }
 

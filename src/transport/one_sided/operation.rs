@@ -54,6 +54,10 @@ impl Operation {
             if let Some(step) = self.step_unaided(link, to, copied)? {
                 return Ok(step);
             }
+            if let Action::GetByAdapter = self.request.action {
+                self.way = Way::EndOfList(Status::Unreachable);
+                return Ok(Step::Issued);
+            }
             self.way = Way::Messages;
         }
         let Request { action, local, address, region, .. } = &self.request;
@@ -64,7 +68,7 @@ impl Operation {
                 let last = data.len() == rest.len();
                 (Demand::Put { data, last }, data.len(), if last { Step::Issued } else { Step::Partial })
             }
-            Action::Get => (Demand::Get { len: rest.len() as u64 }, 0, Step::Issued),
+            Action::Get | Action::GetByAdapter => (Demand::Get { len: rest.len() as u64 }, 0, Step::Issued),
             Action::Atomic(atomic) => (Demand::Atomic(atomic), 0, Step::Issued),
         };
         if !Message::Request(place, demand).send(link, to)? {
@@ -92,7 +96,7 @@ impl Operation {
         }
         let movement = match action {
             Action::Put => Movement::Put,
-            Action::Get => Movement::Get,
+            Action::Get | Action::GetByAdapter => Movement::Get,
             Action::Atomic(atomic) => match atomic.in_one_step() {
                 Some(op) => Movement::Word(op),
                 None => return Ok(None),
@@ -115,7 +119,7 @@ impl Request {
     pub(super) fn check(&self, len: usize) -> Result<()> {
         let (len, access) = match self.action {
             Action::Put => (len, REMOTE_WRITE),
-            Action::Get => (len, REMOTE_READ),
+            Action::Get | Action::GetByAdapter => (len, REMOTE_READ),
             Action::Atomic(atomic) if self.address.is_multiple_of(atomic.width.into()) => {
                 (atomic.width.into(), REMOTE_ATOMIC)
             }

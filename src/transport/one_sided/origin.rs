@@ -131,7 +131,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         request.check(len)?;
         *match request.action {
             Action::Put => &mut self.counters.puts,
-            Action::Get => &mut self.counters.gets,
+            Action::Get | Action::GetByAdapter => &mut self.counters.gets,
             Action::Atomic(_) => &mut self.counters.atomics,
         } += 1;
         Ok(peer)
@@ -143,7 +143,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let origin = &mut self.peers[to.index()].work().origin;
         let (mut way, mut started) = (Way::Messages, None);
         if to.is_remote() {
-            way = if request.region.is_pinned() { Way::Adapter } else { way };
+            way = if request.region.is_pinned() || matches!(request.action, Action::GetByAdapter) {
+                Way::Adapter
+            } else {
+                way
+            };
         } else if !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(to.index(), len) {
             started = (origin.operations.is_empty() && !is_in_list).then(|| self.clock.now());
             way = if origin.race.prefers_messages(len, started.is_some()) { way } else { Way::Direct };
@@ -172,7 +176,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             }
             let way = next.way;
             let step = next.step(&mut self.link, to, &mut self.counters.single_copy_bytes);
-            origin.by_message += usize::from(next.way != way);
+            origin.by_message += usize::from(next.way != way && next.way == Way::Messages);
             // Another way's progress says nothing of whether the target is answering earlier requests.
             let is_answering = next.way == Way::Messages || origin.issued == 0;
             match step? {

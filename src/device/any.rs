@@ -1,0 +1,83 @@
+//! The device that the settings ask for. A match, unlike a trait object, leaves the direct one's calls inlined.
+
+use super::options::Options;
+use super::port::{Port, Route};
+use super::proxy::{Mode, Proxy, Split};
+use super::verbs::Verbs;
+use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Piece, Qp, QpSpec};
+use super::{Receiver, Registration, Srq, Work};
+use crate::base::error::Result;
+use crate::base::settings::Settings;
+use crate::base::span::Span;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+#[expect(clippy::large_enum_variant, reason = "there is one in a process, and a box would cost the hot path a load")]
+pub enum AnyDevice {
+    Direct(Verbs),
+    Whole(Box<Proxy>),
+    Bulk(Box<Split<Verbs>>),
+}
+
+impl AnyDevice {
+    /// Also gives a file that is readable when the device needs attention.
+    pub fn open(options: Options, settings: &Settings) -> Result<(Self, Arc<OwnedFd>)> {
+        Ok(match Mode::read(settings) {
+            Mode::Direct => Verbs::open(options)
+                .map(|verbs| (verbs.alarm(), verbs))
+                .map(|(alarm, verbs)| (Self::Direct(verbs), alarm))?,
+            Mode::Whole => {
+                let proxy = Proxy::open(settings)?;
+                let alarm = proxy.alarm();
+                (Self::Whole(Box::new(proxy)), alarm)
+            }
+            Mode::Bulk => {
+                let (proxy, verbs) = (Proxy::open(settings)?, Verbs::open(options)?);
+                let alarm = proxy.alarm_with(&verbs.alarm())?;
+                (Self::Bulk(Box::new(Split::new(verbs, proxy))), alarm)
+            }
+        })
+    }
+}
+
+macro_rules! pass_on {
+    ($(fn $name:ident($this:ident: $receiver:ty $(, $argument:ident: $kind:ty)*) $(-> $result:ty)?;)*) => {$(
+        #[inline(always)]
+        fn $name($this: $receiver $(, $argument: $kind)*) $(-> $result)? {
+            match $this {
+                Self::Direct(device) => device.$name($($argument),*),
+                Self::Whole(device) => device.$name($($argument),*),
+                Self::Bulk(device) => device.$name($($argument),*),
+            }
+        }
+    )*};
+}
+
+impl Device for AnyDevice {
+    pass_on! {
+        fn adapters(self: &Self) -> &[Adapter];
+        fn ports(self: &Self) -> &[Port];
+        fn pin_limit(self: &Self) -> Option<usize>;
+        fn allocate(self: &mut Self, len: usize) -> Result<Span>;
+        fn free(self: &mut Self, memory: Span);
+        fn register(self: &mut Self, adapter: usize, memory: Span, access: u8) -> Result<Registration>;
+        fn register_dmabuf(self: &mut Self, adapter: usize, memory: Span, dmabuf: &DmaBuf, access: u8) -> Result<Registration>;
+        fn deregister(self: &mut Self, registration: Registration);
+        fn create_cq(self: &mut Self, adapter: usize, depth: usize) -> Result<Cq>;
+        fn poll(self: &mut Self, cq: Cq, into: &mut Completions);
+        fn arm(self: &mut Self, cq: Cq, only_urgent: bool);
+        fn create_srq(self: &mut Self, adapter: usize, depth: usize) -> Result<Srq>;
+        fn create_qp(self: &mut Self, spec: QpSpec) -> Result<NewQp>;
+        fn bulk_service(self: &Self, port: u8) -> u32;
+        fn join(self: &mut Self, qp: Qp, partner: &Partner) -> Result<bool>;
+        fn post(self: &mut Self, qp: Qp, work: Work<'_>) -> Result<()>;
+        fn post_receives(self: &mut Self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()>;
+        fn halt(self: &mut Self, qp: Qp);
+        fn destroy_qp(self: &mut Self, qp: Qp);
+        fn send_datagram(self: &mut Self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool;
+        fn next_datagram(self: &mut Self) -> Option<(u8, Vec<u8>)>;
+        fn arm_for_datagrams(self: &mut Self, only_urgent: bool);
+        fn next_event(self: &mut Self) -> Option<Event>;
+        fn pause(self: &mut Self);
+    }
+}

@@ -1,0 +1,228 @@
+//! A session's data path: requests from its ring to the device, and completions and events back.
+
+use super::control::News;
+use super::records::{
+    self, Arming, COMPLETION_BYTES, Post, RECEIVES_PER_RECORD, read_piece, read_route, write_completion,
+};
+use super::ring::publish;
+use super::session::{Pair, Session, malformed, require};
+use crate::base::error::{Result, Status};
+use crate::base::wire::Reader;
+use crate::device::{Completions, Device, Event, LARGEST_DATAGRAM, MOST_PIECES, Piece, Receiver, Receives, Verb, Work};
+use arrayvec::ArrayVec;
+use rustix::net::SendFlags;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+/// So that one client's flood leaves others their turn.
+pub const REQUESTS_PER_TURN: usize = 32;
+/// A client that takes no news has no use for more.
+const MOST_NEWS: usize = 4096;
+
+fn cut_short() -> crate::base::error::Error {
+    Status::Protocol.because("a request is cut short, or of no known kind")
+}
+
+impl<D: Device> Session<D> {
+    /// From the client's terms to the device's.
+    #[inline(always)]
+    fn translate(&self, adapter: usize, reader: &mut Reader<'_>) -> Result<Piece> {
+        let Piece { address, len, key } = read_piece(reader).ok_or_else(cut_short)?;
+        let address = address.wrapping_add(self.arena.buffers().start().addr() as u64);
+        let region = self.regions.get(key as usize).filter(|region| region.adapter == adapter);
+        let piece = region.and_then(|region| {
+            Some(Piece::new(region.memory.part_at(address, len as usize)?, region.registration.local_key))
+        });
+        piece.ok_or_else(|| malformed("memory outside its regions"))
+    }
+
+    #[inline(always)]
+    fn post(&mut self, mut reader: Reader<'_>) -> Result<()> {
+        let Post { qp, id, verb, inline, signalled } = Post::read(&mut reader).ok_or_else(cut_short)?;
+        let (&Pair { new, adapter, spec, is_joined }, mut pieces) = (self.pair(qp)?, ArrayVec::<_, MOST_PIECES>::new());
+        require(is_joined, "a queue pair that is not joined")?;
+        if inline {
+            let may_be_inline = matches!(verb, Verb::Send | Verb::UrgentSend | Verb::Write(_));
+            require(may_be_inline && reader.0.len() <= new.largest_inline, "bytes that cannot be inline")?;
+            let (memory, key) = self.inline[adapter];
+            memory.append_bytes(reader.0);
+            pieces.push(Piece::new(memory.take(reader.0.len()), key));
+        }
+        while !inline && !reader.0.is_empty() {
+            require(pieces.len() < spec.pieces, "too many pieces")?;
+            pieces.push(self.translate(adapter, &mut reader)?);
+        }
+        if matches!(verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }) {
+            require(matches!(&pieces[..], [only] if only.len == 8), "an atomic that is not of one word")?;
+        }
+        if let Err(error) = self.device.post(new.qp, Work { id, verb, pieces: &pieces, inline, signalled }) {
+            self.report(News::QpFailed(adapter, new.number, error.to_string()));
+        }
+        Ok(())
+    }
+
+    fn post_receives(&mut self, is_shared: bool, mut reader: Reader<'_>) -> Result<()> {
+        let queue = reader.u32().ok_or_else(cut_short)?;
+        let (to, adapter, number) = if is_shared {
+            let &(srq, adapter) =
+                self.srqs.get(queue as usize).ok_or_else(|| malformed("a queue that is not its own"))?;
+            (Receiver::Shared(srq), adapter, None)
+        } else {
+            let Pair { new, adapter, spec, .. } = self.pair(queue)?;
+            require(matches!(spec.receives, Receives::Own { .. }), "a queue pair without a receive queue")?;
+            (Receiver::Own(new.qp), *adapter, Some(new.number))
+        };
+        let mut buffers = ArrayVec::<_, RECEIVES_PER_RECORD>::new();
+        while let Some(id) = reader.u64() {
+            buffers.try_push((id, self.translate(adapter, &mut reader)?)).map_err(|_| malformed("too many buffers"))?;
+        }
+        if let Err(cause) = self.device.post_receives(to, buffers.into_iter()).map_err(|error| error.to_string()) {
+            self.report(match number {
+                Some(number) => News::QpFailed(adapter, number, cause),
+                None => News::AdapterFailed(adapter, cause),
+            });
+        }
+        Ok(())
+    }
+
+    fn send_datagram(&mut self, mut reader: Reader<'_>) -> Result<()> {
+        let (route, is_urgent) = read_route(&mut reader).ok_or_else(cut_short)?;
+        let is_iwarp = self.check_route(&route).map(|adapter| self.device.adapters()[adapter].is_iwarp)?;
+        let longest = if is_iwarp { LARGEST_DATAGRAM } else { 128 << route.source(self.device.ports()).0.mtu };
+        require(reader.0.len() <= longest, "a datagram that is too long")?;
+        // Datagrams may be lost, and one that finds the port busy is.
+        self.device.send_datagram(&route, reader.0, is_urgent);
+        Ok(())
+    }
+
+    /// Returns how many there were. An error ends the session.
+    #[inline]
+    pub fn take_requests(&mut self, most: usize) -> Result<usize> {
+        let (mut room, mut count) = (self.room.take().ok_or(Status::Internal)?, 0);
+        while count < most
+            && let Some(record) = self.requests.take(&mut room)
+        {
+            let mut reader = Reader(record);
+            match reader.u8() {
+                Some(records::POST) => self.post(reader)?,
+                Some(records::OWN_RECEIVES) => self.post_receives(false, reader)?,
+                Some(records::SHARED_RECEIVES) => self.post_receives(true, reader)?,
+                Some(records::DATAGRAM) => self.send_datagram(reader)?,
+                _ => return Err(cut_short()),
+            }
+            count += 1;
+            // A completion that is there at once need not wait for the next request's cache line.
+            if count == 1 {
+                self.move_completions();
+            }
+        }
+        self.room = Some(room);
+        Ok(count)
+    }
+
+    /// One batch from each queue. `None` if the ring has no room for that.
+    #[inline]
+    fn move_completions(&mut self) -> Option<usize> {
+        let mut count = 0;
+        for (number, &(cq, _)) in self.cqs.iter().enumerate() {
+            let mut batch = Completions::new();
+            self.answers.has_room(batch.capacity(), COMPLETION_BYTES).then_some(())?;
+            self.device.poll(cq, &mut batch);
+            batch.iter().for_each(|completion| _ = self.answers.push(&write_completion(number as u32, completion)));
+            count += batch.len();
+        }
+        Some(count)
+    }
+
+    /// Returns whether all have found room.
+    pub fn drain_completions(&mut self) -> bool {
+        std::iter::repeat_with(|| self.move_completions()).find(|moved| moved.is_none_or(|count| count == 0))
+            == Some(Some(0))
+    }
+
+    fn report(&mut self, news: News) {
+        self.news.extend((self.news.len() < MOST_NEWS).then_some(news));
+    }
+
+    fn move_news(&mut self) -> usize {
+        let mut count = 0;
+        while let Some(news) = self.news.front()
+            && self.answers.push(&[&[records::NEWS][..], &serde_json::to_vec(news).expect("it has no map")].concat())
+        {
+            self.news.pop_front();
+            count += 1;
+        }
+        self.ring_bell();
+        count
+    }
+
+    /// A bell that is full has been rung.
+    fn ring_bell(&self) {
+        let _ = rustix::net::send(&self.bell, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    /// After the device's alarm. Whatever that was about, the client may be asleep and want to know.
+    pub fn take_events(&mut self) {
+        while let Some(event) = self.device.next_event() {
+            match event {
+                Event::Datagram { port, bytes } => {
+                    _ = self.answers.push(&[&[records::DATAGRAM, port][..], &bytes].concat())
+                }
+                Event::PortChanged { port, is_up } => self.report(News::PortChanged(port, is_up)),
+                Event::Joined { adapter, number } => self.report(News::Joined(adapter, number)),
+                Event::QpFailed { adapter, number, cause } => {
+                    self.report(News::QpFailed(adapter, number, cause.to_string()))
+                }
+                Event::AdapterFailed { adapter, cause } => self.report(News::AdapterFailed(adapter, cause.to_string())),
+            }
+        }
+        self.drain_completions();
+        self.move_news();
+    }
+
+    fn arm(&mut self, only_urgent: bool) {
+        self.cqs.iter().for_each(|&(cq, _)| self.device.arm(cq, only_urgent));
+    }
+
+    #[cold]
+    fn take_arming(&mut self) {
+        self.last_arming = self.arena.arming().load_word();
+        let Arming { only_urgent, seen, .. } = Arming::from_word(self.last_arming);
+        self.arm(only_urgent);
+        self.drain_completions();
+        // The client may have gone to sleep before these came.
+        if !only_urgent && seen != self.answers.next as u32 {
+            self.ring_bell();
+        }
+    }
+
+    /// Makes no system call in steady state. Returns how much it did.
+    #[inline]
+    pub fn pump(&mut self) -> Result<usize> {
+        let requests = self.take_requests(REQUESTS_PER_TURN)?;
+        if self.arena.arming().load_word() != self.last_arming {
+            self.take_arming();
+        }
+        let has_news = !self.news.is_empty() && self.answers.has_room(1, super::ring::LONGEST_RECORD);
+        Ok(requests + self.move_completions().unwrap_or(0) + if has_news { self.move_news() } else { 0 })
+    }
+
+    /// Returns whether the next request or completion will wake the daemon, and nothing waits.
+    pub fn try_to_sleep(&mut self) -> bool {
+        let before = self.answers.next;
+        self.arm(false);
+        publish(self.arena.asleep(), 1);
+        // Pairs with the fence in `Line::submit`.
+        fence(SeqCst);
+        let is_drained = self.drain_completions();
+        if self.answers.next != before || !is_drained {
+            self.ring_bell();
+        }
+        // With a ring that is full, the daemon looks again from time to time.
+        self.is_backed_up = !is_drained || !self.news.is_empty();
+        let may_sleep = self.requests.peek().is_none();
+        if !may_sleep {
+            publish(self.arena.asleep(), 0);
+        }
+        may_sleep
+    }
+}

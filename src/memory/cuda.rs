@@ -1,0 +1,224 @@
+//! CUDA's memory, through the driver API of a libcuda that the application has loaded.
+#![allow(unsafe_code, non_snake_case)]
+
+use super::{Accelerator, Copy, CopyId};
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::device::DmaBuf;
+use libloading::os::unix::Library;
+use slab::Slab;
+use std::collections::HashMap;
+use std::ffi::{c_int, c_uint, c_void};
+use std::os::fd::{FromRawFd, OwnedFd};
+
+/// A context, a stream or an event.
+type Handle = usize;
+
+const NOT_READY: c_int = 600;
+const ATTRIBUTE_CONTEXT: c_int = 1;
+const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
+const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+const MEMORY_TYPE_DEVICE: u64 = 2;
+const STREAM_NON_BLOCKING: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const HOST_REGISTER_PORTABLE: c_uint = 1;
+const HANDLE_TYPE_DMA_BUF: c_int = 1;
+
+macro_rules! driver {
+    ($($name:ident($($argument:ty),*);)*) => {
+        struct Driver {
+            $($name: unsafe extern "C" fn($($argument),*) -> c_int),*
+        }
+
+        impl Driver {
+            fn find(library: &Library) -> std::result::Result<Self, libloading::Error> {
+                // SAFETY: each field has its symbol's type.
+                Ok(unsafe { Self { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?),* } })
+            }
+        }
+    };
+}
+
+driver! {
+    cuPointerGetAttributes(c_uint, *mut c_int, *mut *mut c_void, u64);
+    cuPointerSetAttribute(*const c_void, c_int, u64);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuMemcpyAsync(u64, u64, usize, Handle);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+}
+
+type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> c_int;
+
+/// They last as long as their context, which the application may destroy before ferrule ends.
+#[derive(Default)]
+struct Queues {
+    /// One for each direction, so that the two overlap. 0 until it is needed.
+    streams: [Handle; 2],
+    idle_events: Vec<Handle>,
+}
+
+pub struct Cuda {
+    driver: Driver,
+    /// From CUDA 11.7.
+    export: Option<Export>,
+    queues: HashMap<Handle, Queues>,
+    /// By the device's ordinal, for memory that belongs to no context.
+    primary_contexts: HashMap<u64, Handle>,
+    /// Each with its context and its event.
+    copies: Slab<(Handle, Handle)>,
+    /// Staging buffers, with the context in which they were pinned, if that worked.
+    pinned: HashMap<usize, Option<Handle>>,
+    _library: Library,
+}
+
+fn check(code: c_int, call: &str) -> Result<()> {
+    if code == 0 { Ok(()) } else { Err(Status::System.because(format!("{call} failed with CUDA error {code}"))) }
+}
+
+fn address_of(memory: Span) -> u64 {
+    memory.start().expose_provenance() as u64
+}
+
+impl Cuda {
+    /// Loads nothing, so a job without CUDA never pays for it.
+    pub fn find() -> Result<Self> {
+        // SAFETY: a library that is loaded already runs no initialiser.
+        let library = unsafe { Library::open(Some("libcuda.so.1"), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        let library =
+            library.map_err(|_| Status::Unreachable.because("the application has not loaded libcuda.so.1"))?;
+        let driver = Driver::find(&library).map_err(|error| Status::System.because(error))?;
+        // SAFETY: that is the symbol's type.
+        let export = unsafe { library.get(b"cuMemGetHandleForAddressRange\0") }.ok().map(|symbol| *symbol);
+        let (queues, primary_contexts, copies, pinned) = Default::default();
+        Ok(Self { driver, export, queues, primary_contexts, copies, pinned, _library: library })
+    }
+
+    /// All are 0 for memory that CUDA does not know.
+    fn attributes<const N: usize>(&self, mut names: [c_int; N], memory: Span) -> [u64; N] {
+        let mut values = [0; N];
+        let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
+        // SAFETY: no attribute is longer than its place.
+        let code = unsafe {
+            (self.driver.cuPointerGetAttributes)(
+                N as c_uint,
+                names.as_mut_ptr(),
+                places.as_mut_ptr(),
+                address_of(memory),
+            )
+        };
+        if code == 0 { values } else { [0; N] }
+    }
+
+    fn context_of(&mut self, memory: Span) -> Result<Handle> {
+        let [context, ordinal] = self.attributes([ATTRIBUTE_CONTEXT, ATTRIBUTE_DEVICE_ORDINAL], memory);
+        if context == 0 && !self.primary_contexts.contains_key(&ordinal) {
+            let (mut device, mut primary) = (0, 0);
+            // SAFETY: the outputs are ours.
+            unsafe {
+                check((self.driver.cuDeviceGet)(&mut device, ordinal as c_int), "cuDeviceGet")?;
+                check((self.driver.cuDevicePrimaryCtxRetain)(&mut primary, device), "cuDevicePrimaryCtxRetain")?;
+            }
+            self.primary_contexts.insert(ordinal, primary);
+        }
+        Ok(if context == 0 { self.primary_contexts[&ordinal] } else { context as Handle })
+    }
+
+    /// The calling thread may have another context, or none.
+    fn within<T>(&mut self, context: Handle, action: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        // SAFETY: the context is the driver's.
+        check(unsafe { (self.driver.cuCtxPushCurrent_v2)(context) }, "cuCtxPushCurrent")?;
+        let outcome = action(self);
+        // SAFETY: it takes off what was pushed.
+        unsafe { (self.driver.cuCtxPopCurrent_v2)(&mut 0) };
+        outcome
+    }
+
+    /// The context must be current.
+    fn enqueue(&mut self, context: Handle, Copy { device, staging, is_to_device }: Copy) -> Result<CopyId> {
+        let (driver, queues) = (&self.driver, self.queues.entry(context).or_default());
+        let (stream, mut event) =
+            (&mut queues.streams[usize::from(is_to_device)], queues.idle_events.pop().unwrap_or(0));
+        let [to, from] = if is_to_device { [device, staging] } else { [staging, device] }.map(address_of);
+        // SAFETY: the outputs are ours, and both sides of the copy last until it has ended.
+        unsafe {
+            // Without this the copy is still right, but not in the background.
+            self.pinned.entry(staging.start().addr()).or_insert_with(|| {
+                let code = (driver.cuMemHostRegister_v2)(staging.start().cast(), staging.len(), HOST_REGISTER_PORTABLE);
+                (code == 0).then_some(context)
+            });
+            if *stream == 0 {
+                check((driver.cuStreamCreate)(stream, STREAM_NON_BLOCKING), "cuStreamCreate")?;
+            }
+            if event == 0 {
+                check((driver.cuEventCreate)(&mut event, EVENT_DISABLE_TIMING), "cuEventCreate")?;
+            }
+            check((driver.cuMemcpyAsync)(to, from, device.len(), *stream), "cuMemcpyAsync")?;
+            check((driver.cuEventRecord)(event, *stream), "cuEventRecord")?;
+        }
+        Ok(self.copies.insert((context, event)) as CopyId)
+    }
+}
+
+impl Accelerator for Cuda {
+    fn holds(&mut self, memory: Span) -> bool {
+        let [kind, synchronizes] = self.attributes([ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_SYNC_MEMOPS], memory);
+        if kind == MEMORY_TYPE_DEVICE && synchronizes == 0 {
+            // Otherwise the application's cudaMemcpy may return before its bytes are there for our stream or an adapter.
+            // Memory from the virtual memory calls has no such attribute, and refuses it.
+            // SAFETY: the value is a boolean of any width.
+            unsafe {
+                (self.driver.cuPointerSetAttribute)((&raw const ON).cast(), ATTRIBUTE_SYNC_MEMOPS, address_of(memory))
+            };
+        }
+        kind == MEMORY_TYPE_DEVICE
+    }
+
+    fn start_copy(&mut self, copy: Copy) -> Result<CopyId> {
+        let context = self.context_of(copy.device)?;
+        self.within(context, |cuda| cuda.enqueue(context, copy))
+    }
+
+    fn has_ended(&mut self, copy: CopyId) -> Result<bool> {
+        let (context, event) = self.copies[copy as usize];
+        // SAFETY: the event is ours.
+        let code = unsafe { (self.driver.cuEventQuery)(event) };
+        if code == NOT_READY {
+            return Ok(false);
+        }
+        self.copies.remove(copy as usize);
+        self.queues.entry(context).or_default().idle_events.push(event);
+        check(code, "a copy").map(|()| true)
+    }
+
+    fn export(&mut self, memory: Span) -> Option<DmaBuf> {
+        let (export, context, page) = (self.export?, self.context_of(memory).ok()?, rustix::param::page_size());
+        let (offset, mut file) = (memory.start().addr() % page, -1);
+        let (start, len) = (address_of(memory) - offset as u64, (offset + memory.len()).next_multiple_of(page));
+        // SAFETY: the output is ours, and after success it is a new file.
+        unsafe {
+            self.within(context, |_| check(export(&mut file, start, len, HANDLE_TYPE_DMA_BUF, 0), "export")).ok()?;
+            Some(DmaBuf { file: OwnedFd::from_raw_fd(file), offset: offset as u64 })
+        }
+    }
+
+    fn forget(&mut self, staging: Span) {
+        if let Some(context) = self.pinned.remove(&staging.start().addr()).flatten() {
+            // SAFETY: it was registered there, and no copy uses it.
+            let unpin =
+                |cuda: &mut Self| check(unsafe { (cuda.driver.cuMemHostUnregister)(staging.start().cast()) }, "unpin");
+            // CUDA may have ended first.
+            let _ = self.within(context, unpin);
+        }
+    }
+}
+
+static ON: u64 = 1;

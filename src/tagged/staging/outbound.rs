@@ -1,0 +1,72 @@
+//! Sending from device memory: the next windows are copied to the host while the first is sent.
+
+use super::windows::{Pool, Window};
+use crate::base::clock::Clock;
+use crate::base::error::Result;
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::tagged::Tagged;
+use crate::tagged::limits::Protocol;
+use crate::transport::{Counters, Transport};
+use std::collections::VecDeque;
+
+/// In the order of the message, with no gaps.
+#[derive(Default)]
+pub struct Outbound(VecDeque<Window>);
+
+impl Outbound {
+    /// What is ready from `offset` on. `data` ends where the copying is to stop.
+    fn ready(&mut self, pool: &mut Pool, counters: &mut Counters, data: Span, offset: usize) -> Result<Option<Span>> {
+        while self.0.front().is_some_and(|first| first.end() <= offset) {
+            pool.give_back(self.0.pop_front().expect("it is there"));
+        }
+        while self.0.len() < pool.depth()
+            && let next = self.0.back().map_or(offset, Window::end)
+            && next < data.len()
+        {
+            self.0.push_back(pool.take(next, data.len()));
+            let window = self.0.back_mut().expect("it is there");
+            counters.staged_bytes += window.len as u64;
+            pool.start_copy(window, data, false)?;
+        }
+        let Some(first) = self.0.front_mut() else { return Ok(Some(Span::EMPTY)) };
+        Ok(pool.is_settled(first)?.then(|| first.bytes_from(offset)))
+    }
+}
+
+impl Tagged {
+    /// A send's next bytes, which may be fewer than those up to `end`. `None` while they are being copied.
+    #[inline(never)]
+    pub(in crate::tagged) fn staged_data(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        entry: usize,
+        end: usize,
+    ) -> Result<Option<Span>> {
+        let (send, staging) = (&self.sends[entry], &mut self.staging);
+        let (data, outbound) = (send.message.data.take(end), staging.outbound.entry(entry).or_default());
+        let ready = outbound.ready(&mut staging.pool, &mut transport.counters, data, send.sent);
+        // The peer may have a part of the message, and can only be told so by losing us.
+        ready.inspect_err(|error| transport.fail_peer(send.message.to.index(), error))
+    }
+
+    /// Starts copying a short send that waits its turn.
+    pub(in crate::tagged) fn stage_early(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) {
+        let message = self.sends[entry].message;
+        let protocol = self.limits(message.to).protocol(message.data.len(), message.is_blocking);
+        if protocol != Protocol::Rendezvous && self.staging.pool.has_room() {
+            // The news of the loss ends it.
+            let _ = self.staged_data(transport, entry, message.data.len());
+        }
+    }
+
+    pub(in crate::tagged) fn note_staged_fragment(&self, counters: &mut Counters, entry: usize) {
+        let mut windows = self.staging.outbound.get(&entry).into_iter().flat_map(|outbound| &outbound.0);
+        counters.staging_overlaps += u64::from(windows.any(Window::is_being_copied));
+    }
+
+    pub(in crate::tagged) fn unstage_send(&mut self, entry: usize) {
+        let windows = self.staging.outbound.remove(&entry).into_iter().flat_map(|outbound| outbound.0);
+        windows.for_each(|window| self.staging.pool.give_back(window));
+    }
+}
