@@ -47,6 +47,12 @@ def test_run_reaches_every_program_of_a_job_and_keeps_the_users_lists(mpi):
         assert f"--mca btl {ours} " in ferrule("run", mpi, "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout
 
 
+def test_a_list_of_variables_is_extended_as_it_excludes_exports(mpi):
+    job = [*TWO, "sh", "-c", f'echo "$MINE"; exec {mpi.program("hello")}']
+    assert ferrule("run", mpi, "--mca", "mca_base_env_list", "MINE=1", *job).stdout == "1\n1\n"
+    assert ferrule("run", mpi, *job, OMPI_MCA_mca_base_env_list="MINE=2").stdout == "2\n2\n"
+
+
 def test_the_report(mpi):
     done = ferrule("run", mpi, "--report", "--json", *TWO, mpi.program("windows"), "created", "counters")
     report = json.loads(done.stdout)
@@ -117,7 +123,7 @@ def test_doctor_finds_that_shared_memory_cannot_be_made():
 
 def test_openibs_parameters_count_wherever_they_stand_and_ferrules_win(mpi, tmp_path):
     (tmp_path / ".openmpi").mkdir()
-    (tmp_path / ".openmpi/mca-params.conf").write_text("btl = ^openib\nbtl_openib_verbose = 2\n")
+    (tmp_path / ".openmpi/mca-params.conf").write_text("btl = ^openib\nbtl_openib_verbose = 2\nbtl_ferrule_mtu = 4k # jumbo\n")
     job, on_the_line = [*TWO, mpi.program("hello")], ["--mca", "btl_openib_verbose", 2]
     assert counters(ferrule("run", mpi, *job, HOME=tmp_path).stderr)
     assert counters(ferrule("run", mpi, *job, OMPI_MCA_btl_openib_verbose=2, OMPI_MCA_btl="^openib").stderr)
@@ -158,13 +164,14 @@ def test_check_shows_hosts_without_rdma_as_broken():
 
 
 def test_check_and_bench_refuse_what_they_cannot_do(tmp_path):
+    (tmp_path / "site.conf").write_text("btl_ferrule_pkey = x\n")
     for task, arguments, message in [
         ("check", ["-n", 1], "needs two hosts, or two ranks"),
         ("bench", ["-n", 1], "needs two ranks"),
         ("check", ["--no-such-flag"], "before every rank had started"),
         ("bench", [*TWO, "--sizes", "2g"], "from 0 to 1g"),
         ("bench", [*TWO, "--svg", tmp_path / "no/plot.svg"], "there is no folder"),
-        ("check", [*TWO, "--mca", "btl_ferrule_pkey", "x"], 'btl_ferrule_pkey is "x"'),
+        ("check", [*TWO, "--mca", "mca_base_param_files", tmp_path / "site.conf"], 'btl_ferrule_pkey is "x"'),
     ]:
         done = ferrule(task, OLD, *arguments, check=False)
         assert done.returncode and message in done.stderr and not done.stdout

@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -59,6 +60,17 @@ def test_a_dead_daemon_is_an_error_in_its_ranks(path):
     with started(path):
         assert run(FERRULE, "doctor", "--proxy", path).stdout.count("other clients: 0; quota: 256 MiB") == 1
     assert not path.exists()
+
+
+def test_a_dead_client_is_freed_though_its_child_has_the_socket(path):
+    client = """if True:
+        import os, socket, sys
+        line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        line.connect(sys.argv[1]), line.send(b'{"version": 1}'), line.recv(30000)
+        if not os.fork():
+            print("it was closed" if line.recv(1) == b"" else "it was not")"""
+    with started(path):
+        assert run(sys.executable, "-c", client, path, limit=20).stdout == "it was closed\n"
 
 
 def test_an_idle_daemon_does_not_run(path):

@@ -27,8 +27,7 @@ def test_doctor_shows_the_ports_and_mends_one_that_is_down(rig):
 
 @only_rxe
 def test_doctor_finds_a_small_memlock_limit(rig):
-    without_exemption = ["setpriv", "--bounding-set=-ipc_lock", "prlimit", "--memlock=65536:unlimited"]
-    done = rig.run(*without_exemption, FERRULE, "doctor", check=False)
+    done = rig.run("prlimit", "--memlock=65536:unlimited", FERRULE, "doctor", check=False)
     assert done.returncode and "`ulimit -l` is 64 KiB: RDMA needs 2 MiB\n" in done.stdout
     assert "fix: ulimit -l unlimited\n" in done.stdout
 

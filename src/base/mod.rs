@@ -7,6 +7,7 @@ pub mod clock;
 pub mod cpu;
 pub mod error;
 pub mod gate;
+pub mod peer;
 pub mod pool;
 pub mod settings;
 pub mod span;

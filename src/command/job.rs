@@ -4,7 +4,7 @@
 
 use super::arguments::Launch;
 use super::failure;
-use super::mpirun::{Mpirun, exports_of_settings};
+use super::mpirun::{Mpirun, with_exports};
 use super::process::pass_signals_to;
 use super::rank::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use crate::base::error::{Error, Result};
@@ -17,7 +17,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
 const LOOK: Duration = Duration::from_millis(20);
-const GREETING_TIME: Duration = Duration::from_secs(5);
+const GREETING_TIME: Duration = Duration::from_secs(60);
 const OPENING_TIME: Duration = Duration::from_secs(120);
 const ENDING_TIME: Duration = Duration::from_secs(20);
 
@@ -51,7 +51,7 @@ impl Job {
             files: mpirun.files(),
         };
         let mut command = Command::new(&mpirun.path);
-        command.args(["-x", TICKET]).args(exports_of_settings()).args(words);
+        command.args(with_exports(TICKET.into(), words.clone()));
         command.arg(std::env::current_exe().map_err(failure)?).arg("rank");
         command.env(TICKET, serde_json::to_string(&ticket).map_err(failure)?).stdin(Stdio::null());
         // Standard output is for the report alone.
@@ -66,18 +66,29 @@ impl Job {
     }
 
     fn gather(&mut self, door: &TcpListener, token: &[u8; 16]) -> Result<()> {
-        let (mut seen, mut expected) = (0, 1);
+        let ((mut seen, mut expected), (greeter, greetings)) = ((0, 1), channel());
         while seen < expected {
-            let Ok((stream, _)) = door.accept() else {
-                if let Some(status) = self.mpirun.try_wait().map_err(failure)? {
-                    return Err(failure(format!("mpirun ended ({status}) before every rank had started")));
+            // A rank calls on every address and greets on one, so no line may hold up the others.
+            for (stream, _) in std::iter::from_fn(|| door.accept().ok()) {
+                let (mut line, greeter) = (Line::new(stream), greeter.clone());
+                let listen = move || {
+                    _ = greeter.send(line.within(GREETING_TIME, Line::receive::<Greeting>).map(|from| (from, line)))
+                };
+                crate::base::thread::spawn("door", listen).map_err(failure)?;
+            }
+            let Ok(greeting) = greetings.recv_timeout(LOOK) else {
+                match self.mpirun.try_wait().map_err(failure)? {
+                    Some(status) => {
+                        return Err(failure(format!("mpirun ended ({status}) before every rank had started")));
+                    }
+                    None => continue,
                 }
-                std::thread::sleep(LOOK);
+            };
+            let Some((Greeting { host, rank, local_rank, ranks, version, .. }, mut line)) =
+                greeting.filter(|(from, _)| from.token == *token)
+            else {
                 continue;
             };
-            let mut line = Line::new(stream);
-            let greeting = line.within(GREETING_TIME, Line::receive::<Greeting>).filter(|from| from.token == *token);
-            let Some(Greeting { host, rank, local_rank, ranks, version, .. }) = greeting else { continue };
             if version != env!("CARGO_PKG_VERSION") {
                 return Err(failure(format!(
                     "{host} has ferrule {version}, and this is {}",

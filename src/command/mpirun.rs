@@ -105,10 +105,46 @@ pub fn admits(list: &str, component: &str) -> bool {
     list.is_empty() || list.starts_with('^') != list.split([',', '^']).any(|name| name.trim() == component)
 }
 
-/// mpirun passes only its own variables to other hosts.
-pub fn exports_of_settings() -> impl Iterator<Item = OsString> {
+/// Where the user's own arguments give a parameter its value with a flag.
+fn place_of(words: &[OsString], name: &str) -> Option<usize> {
+    let is_flag =
+        |word: &OsString| ["mca", "gmca", "omca", "gomca"].contains(&word.to_string_lossy().trim_start_matches('-'));
+    words.windows(3).position(|three| is_flag(&three[0]) && three[1] == name).map(|at| at + 2)
+}
+
+/// The value that the user's own arguments give to a parameter.
+pub fn given(words: &[OsString], name: &str) -> Option<String> {
+    let by_export = || {
+        let mut exports = words.windows(2).filter(|two| two[0] == "-x");
+        exports.find_map(|two| Some(two[1].to_str()?.strip_prefix(&format!("{VARIABLE_PREFIX}{name}="))?.into()))
+    };
+    place_of(words, name).map(|at| words[at].to_string_lossy().into()).or_else(by_export)
+}
+
+/// The user's arguments, and what passes this variable and ferrule's settings to every rank. It is NAME or NAME=VALUE.
+pub fn with_exports(first: OsString, mut words: Vec<OsString>) -> Vec<OsString> {
+    const LIST: &str = "mca_base_env_list";
     let names = KEYS.into_iter().map(|key| key.variable()).chain(["FERRULE_LOG".into()]);
-    names.filter(|name| variable(name).is_some()).flat_map(|name| ["-x".into(), name.into()])
+    let exports: Vec<_> =
+        [first].into_iter().chain(names.filter(|name| variable(name).is_some()).map(Into::into)).collect();
+    let inherited = |name: &str| variable(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| !value.is_empty());
+    // mpirun refuses to mix that list with -x.
+    if let Some(list) = inherited(LIST).filter(|_| place_of(&words, LIST).is_none()) {
+        words.splice(..0, ["--mca", LIST, &list].map(OsString::from));
+    }
+    if let Some(at) = place_of(&words, LIST) {
+        let delimiter = format!("{LIST}_delimiter");
+        let delimiter = given(&words, &delimiter).or(inherited(&delimiter)).unwrap_or(";".into());
+        words[at] = [&[words[at].clone()], &exports[..]].concat().join(OsStr::new(&delimiter));
+        return words;
+    }
+    // An export holds for one program, and a colon begins the next.
+    let flags: Vec<OsString> = exports.into_iter().flat_map(|export| ["-x".into(), export]).collect();
+    words
+        .split(|word| word == ":")
+        .map(|program| [&flags, program].concat())
+        .collect::<Vec<_>>()
+        .join(&OsString::from(":"))
 }
 
 #[cfg(test)]

@@ -59,7 +59,7 @@ pub fn proxy(Proxy { socket, group, quota, max_clients, loopback }: Proxy) -> Re
     };
     let door =
         listen(&socket, group).map_err(|error| failure(format!("cannot listen at {}: {error}", socket.display())))?;
-    let policy = Policy { quota, most_clients: max_clients.into(), settings };
+    let policy = Policy { quota, most_clients: max_clients.into(), settings, log: tell_user };
     tell_user(format_args!("the proxy listens at {} for {}", socket.display(), ports.join(", ")));
     match loopback {
         true => Daemon::over_loopback(policy, Default::default())?.serve(&door),

@@ -9,7 +9,7 @@ use crate::base::settings::{Key, Settings, variable};
 use crate::engine::{Engine, Service};
 use crate::link::address::Address;
 use crate::ompi::openib;
-use crate::ompi::site::{Files, Site};
+use crate::ompi::site::{Files, Site, VARIABLE_PREFIX};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -169,7 +169,12 @@ fn call(ticket: &Ticket) -> Result<Line> {
 fn obey(order: Order, files: &Files, opened: &mut Option<Opened>) -> Result<Reply> {
     match (order, &opened) {
         (Order::Open { echoes }, _) => {
-            let (mut settings, _) = settings_of(&Site::read(files))?;
+            // mpirun passes on the files that its own arguments name.
+            let named = Files::find(|name| variable(&format!("{VARIABLE_PREFIX}{name}"))).ordinary;
+            let (mut settings, _) = settings_of(&Site::read(&Files {
+                ordinary: [named, files.ordinary.clone()].concat(),
+                ..files.clone()
+            }))?;
             if echoes {
                 settings.set(Key::Threads, "threads", "on")?;
             }

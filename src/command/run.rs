@@ -1,7 +1,7 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
 use super::arguments::Run;
-use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, exports_of_settings, selections};
+use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, given, selections, with_exports};
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
 use super::{Exit, failure, summary};
@@ -12,18 +12,6 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-
-/// The value that the user's own arguments give to a parameter.
-fn given(words: &[OsString], name: &str) -> Option<String> {
-    let is_flag =
-        |word: &OsString| ["mca", "gmca", "omca", "gomca"].contains(&word.to_string_lossy().trim_start_matches('-'));
-    let by_flag = words.windows(3).find(|three| is_flag(&three[0]) && three[1] == name);
-    let by_export = || {
-        let mut exports = words.windows(2).filter(|two| two[0] == "-x");
-        exports.find_map(|two| Some(two[1].to_str()?.strip_prefix(&format!("{VARIABLE_PREFIX}{name}="))?.into()))
-    };
-    by_flag.map(|three| three[2].to_string_lossy().into()).or_else(by_export)
-}
 
 /// The flags for the frameworks that the user has left open. mpirun refuses a parameter that is given twice.
 fn flags(is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
@@ -57,16 +45,11 @@ pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(COMPONENT_PATH));
     // With `--mca`, 5.0's PMIx would look for its own components there.
     let path = [COMPONENT_PATH.into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
-    let exports: Vec<_> = ["-x".into(), path].into_iter().chain(exports_of_settings()).collect();
-    let mut line = [vec![mpirun.path.clone().into()], flags(tagged, &words), exports.clone()].concat();
+    let mut line = [vec![mpirun.path.clone().into()], flags(tagged, &words)].concat();
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
     }
-    for word in words {
-        // An export holds for one program, and a colon begins the next.
-        let repeated = if word == ":" { &exports[..] } else { &[] };
-        line.extend([&[word], repeated].concat());
-    }
+    line.extend(with_exports(path, words));
     if dry_run && launch.common.json {
         let words: Vec<_> = line.iter().map(|word| word.to_string_lossy()).collect();
         return print_json(&serde_json::json!({ "command": words })).map(|()| 0);

@@ -25,6 +25,8 @@ struct Summary {
     ranks: u64,
     hosts: BTreeSet<String>,
     paths: BTreeSet<Path>,
+    /// Among several.
+    hosts_without_rdma: Vec<String>,
     /// Over all ranks.
     counters: BTreeMap<String, u64>,
     most_pinned_bytes: u64,
@@ -37,6 +39,12 @@ impl Summary {
         counters.into_iter().for_each(|(name, count)| *self.counters.entry(name).or_default() += count);
         self.paths.extend(routes.into_iter().map(|(to, route)| Path { from: host.clone(), to, route }));
         self.hosts.insert(host);
+    }
+
+    fn conclude(&mut self) {
+        let with_rdma: BTreeSet<_> = self.paths.iter().map(|path| &path.from).collect();
+        self.hosts_without_rdma =
+            self.hosts.iter().filter(|host| self.hosts.len() > 1 && !with_rdma.contains(host)).cloned().collect();
     }
 
     /// Takes the reports out of `pending`, and gives the rest, but for an unfinished line that may become one.
@@ -63,18 +71,14 @@ impl Summary {
 
     fn text(&self) -> String {
         let count = |name: &str| self.counters.get(name).copied().unwrap_or(0);
-        let mut paths: Vec<_> =
-            self.paths.iter().map(|Path { from, to, route }| format!("{from} to {to}: {route}")).collect();
+        let by_tcp = self.hosts_without_rdma.iter().map(|host| format!("{host} used no RDMA: any traffic went by TCP"));
+        let by_rdma = self.paths.iter().map(|Path { from, to, route }| format!("{from} to {to}: {route}"));
+        let mut paths: Vec<_> = by_tcp.chain(by_rdma).collect();
         if paths.len() > MOST_PATHS_SHOWN {
             let more = paths.split_off(MOST_PATHS_SHOWN).len();
             paths.push(format!("and {more} more, which --json lists"));
         } else if paths.is_empty() {
-            let path = if self.hosts.len() > 1 {
-                "no RDMA between the hosts: any traffic went by TCP"
-            } else {
-                "shared memory"
-            };
-            paths.push(path.into());
+            paths.push("shared memory".into());
         }
         let mut protocols =
             vec![format!("{} copied in {} fragments", bytes(count("bytes_sent")), count("fragments_sent"))];
@@ -126,6 +130,7 @@ pub fn run_and_report(mut mpirun: Command, json: bool) -> Result<Exit> {
     }
     let _ = stderr().write_all(&pending);
     let status = job.wait().map_err(failure)?;
+    summary.conclude();
     match summary.ranks {
         _ if json => print_json(&summary)?,
         0 => tell_user("no report: no rank finalized over ferrule, or their standard error goes elsewhere"),
@@ -137,6 +142,21 @@ pub fn run_and_report(mut mpirun: Command, json: bool) -> Result<Exit> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_host_that_was_left_to_tcp_comes_first() {
+        let mut summary = Summary::default();
+        for (host, to) in [("a", Some("b")), ("b", Some("a")), ("c", None)] {
+            let routes = Vec::from_iter(to.map(|to| (to.into(), "RoCE".into())));
+            summary.add(ProcessReport { host: host.into(), counters: BTreeMap::new(), routes });
+        }
+        summary.conclude();
+        assert!(
+            summary
+                .text()
+                .contains("Path           c used no RDMA: any traffic went by TCP\n                 a to b: RoCE")
+        );
+    }
 
     #[test]
     fn reports_are_taken_out_however_the_stream_is_cut() {

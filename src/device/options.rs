@@ -69,7 +69,9 @@ pub struct Options {
 impl Options {
     pub fn read(settings: &Settings) -> Result<Self> {
         if [Key::IfInclude, Key::IfExclude].iter().all(|&key| !settings.text(key).is_empty()) {
-            return Err(Status::Setting.because("if_include and if_exclude cannot both be set"));
+            let [include, exclude] =
+                [Key::IfInclude, Key::IfExclude].map(|key| settings.spelling(key).unwrap_or_default());
+            return Err(Status::Setting.because(format!("{include} and {exclude} cannot both be set")));
         }
         let automatic_or = |key, parse: fn(&str) -> Option<u8>| match &settings.text(key).to_ascii_lowercase()[..] {
             "auto" | "-1" => Ok(None),

@@ -240,7 +240,7 @@ pub unsafe extern "C" fn ferrule_sendi(
             checked_flags(flags, FERRULE_SEND_PRIORITY | FERRULE_SEND_OWNERSHIP)?;
             let (tag, len) = (checked_tag(tag)?, ferrule.fragment_len(header_size, payload_size)?);
             let (header, payload) = (
-                span(header, header_size, "header")?,
+                refuse_device_memory(engine, span(header, header_size, "header")?)?,
                 refuse_device_memory(engine, span(payload, payload_size, "payload")?)?,
             );
             let fill = |room: Span| _ = room.append(header).append(payload);

@@ -166,7 +166,7 @@ pub mod tests {
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
         let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 51c13b78dd131227";
+                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 14673fc507dfec25";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

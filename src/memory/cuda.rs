@@ -10,6 +10,7 @@ use slab::Slab;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::fd::{FromRawFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A context, a stream or an event.
 type Handle = usize;
@@ -89,6 +90,18 @@ fn address_of(memory: Span) -> u64 {
 }
 
 impl Cuda {
+    /// Whether any library has been loaded since this was last asked. It is far cheaper than `find`.
+    pub fn may_be_new() -> bool {
+        static LOADS: AtomicU64 = AtomicU64::new(0);
+        unsafe extern "C" fn compare(first: *mut libc::dl_phdr_info, _: usize, _: *mut c_void) -> c_int {
+            // SAFETY: the loader passes a valid entry.
+            let loads = unsafe { (*first).dlpi_adds };
+            if LOADS.swap(loads, Relaxed) == loads { -1 } else { 1 }
+        }
+        // SAFETY: the callback has that signature, and stops at the first entry.
+        unsafe { libc::dl_iterate_phdr(Some(compare), std::ptr::null_mut()) > 0 }
+    }
+
     /// Loads nothing, so a job without CUDA never pays for it.
     pub fn find() -> Result<Self> {
         // SAFETY: a library that is loaded already runs no initialiser.

@@ -164,8 +164,10 @@ impl Reading {
 
 /// Fills what is still unchosen. Returns a warning for each number that had to be changed.
 pub fn fill(settings: &mut Settings, site: &Site) -> Result<Vec<String>> {
-    let mut warnings = Vec::new();
-    for &(name, key, reading) in HONOURED {
+    // The two filters exclude each other, so either of ferrule's wins over both of openib's.
+    let filters = [Key::IfInclude, Key::IfExclude];
+    let (has_filter, mut warnings) = (filters.iter().any(|&key| settings.is_chosen(key)), Vec::new());
+    for &(name, key, reading) in HONOURED.iter().filter(|(_, key, _)| !(has_filter && filters.contains(key))) {
         let name = format!("{PREFIX}{name}");
         let Some(typed) = site.0.get(&name).filter(|_| !settings.is_chosen(key)).map(|found| found.value.trim()) else {
             continue;
@@ -217,6 +219,7 @@ mod tests {
         ] {
             assert_eq!(meaning("", openib).unwrap(), ours, "{openib}");
         }
+        assert_eq!(meaning("if_include=a", "if_exclude=b").unwrap(), r#"if_include="a""#);
         assert_eq!(meaning("pkey=1", "pkey=2").unwrap(), "pkey=1");
     }
 

@@ -5,7 +5,7 @@
 use super::host::Host;
 use super::layout::{INFO_LEVEL_1, SUCCESS, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
 use super::openib;
-use super::site::{Files, Site};
+use super::site::{Files, Site, without_comment};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{KEYS, Key, Settings, variable};
 use crate::base::warning::warn_once_on_this_host;
@@ -79,7 +79,7 @@ pub fn read(host: &Host) -> Result<Settings> {
         for (key, name) in KEYS.map(|key| (key, family.parameter(key))) {
             if let Some(text) = text_of(host, &name).filter(|_| look_up(host, &name).is_some_and(|(_, is_set)| is_set))
             {
-                settings.set(key, &name.to_string_lossy(), &text)?;
+                settings.set(key, &name.to_string_lossy(), without_comment(&text))?;
             }
         }
     }

@@ -35,6 +35,12 @@ impl Files {
     }
 }
 
+/// Open MPI leaves a comment at the end of a line in the value.
+pub fn without_comment(text: &str) -> &str {
+    let comment = text.match_indices('#').find(|&(at, _)| text[..at].ends_with(char::is_whitespace));
+    comment.map_or(text, |(at, _)| &text[..at])
+}
+
 /// A line is `name = value`, or as in a file for `--tune`, any number of `--mca name value`.
 fn assignments(line: &str) -> Vec<(String, String)> {
     let line = line.trim_start_matches('\u{feff}').trim();
@@ -43,7 +49,7 @@ fn assignments(line: &str) -> Vec<(String, String)> {
         let triples = words.windows(3).filter(|words| ["--mca", "-mca"].contains(&&words[0][..]));
         return triples.map(|words| (words[1].clone(), words[2].clone())).collect();
     }
-    let line = line.split(" #").next().filter(|line| !line.starts_with('#') && !line.starts_with("//"));
+    let line = Some(without_comment(line)).filter(|line| !line.starts_with('#') && !line.starts_with("//"));
     Vec::from_iter(
         line.and_then(|line| line.split_once('=')).map(|(name, value)| (name.trim().into(), value.trim().into())),
     )
@@ -93,7 +99,7 @@ mod tests {
 
     #[test]
     fn both_kinds_of_line_are_read() {
-        let text = "\u{feff}a = 1, 2 # why\r\n# b = 2\n\n  c=\"x\"\n-x V=1 --mca d '4 k' -mca e 5\nnonsense";
+        let text = "\u{feff}a = 1, 2\t# why\r\n# b = 2\n\n  c=\"x\"\n-x V=1 --mca d '4 k' -mca e 5\nnonsense";
         let found: Vec<_> = text.lines().flat_map(assignments).map(|(name, value)| format!("{name}:{value}")).collect();
         assert_eq!(found, ["a:1, 2", "c:\"x\"", "d:4 k", "e:5"]);
     }

@@ -129,7 +129,7 @@ impl Talker {
         let is_clean = self.tagged.staging_buffers() == 0 && !self.tagged.has_device_requests();
         assert!(is_clean || !self.pending.is_empty(), "a staging buffer has leaked");
         // A copy under way keeps a host polling.
-        before - self.pending.len() + usize::from(self.tagged.is_copying() && self.random.u8(..) > 0)
+        before - self.pending.len() + usize::from(self.tagged.is_copying())
     }
 
     pub fn cancel_all(&mut self) {

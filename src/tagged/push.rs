@@ -41,6 +41,7 @@ impl Tagged {
     #[inline(never)]
     pub(super) fn pump_busy_peers(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
         let mut moved = 0;
+        self.staging.holds_up_a_send = false;
         for at in (0..self.busy.len()).rev() {
             let peer = self.flows[self.busy[at]].as_ref().expect("a listed peer has a flow").endpoint;
             moved += self.pump(transport, peer);
@@ -115,7 +116,7 @@ impl Tagged {
 
     fn note_sent(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, len: usize, stop: usize) {
         if self.sends[entry].owner.is_on_device {
-            self.note_staged_fragment(&mut transport.counters, entry);
+            self.note_staged_fragment(&mut transport.counters, entry, self.sends[entry].sent + len);
         }
         let send = &mut self.sends[entry];
         send.sent += len;

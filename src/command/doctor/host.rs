@@ -9,9 +9,10 @@ use crate::command::process::single_copy_works;
 use crate::command::rank::Opened;
 use crate::device::proxy::Mode;
 use crate::device::verbs::LEAST_PINNED;
-use crate::device::verbs::host::{has_adapters, pin_limit};
+use crate::device::verbs::host::has_adapters;
 use crate::link::shm::CHANNEL_BYTES;
 use crate::memory::kernel_reports_releases;
+use rustix::process::{Resource, geteuid, getrlimit};
 
 /// Half of a limit is for the application's buffers. Below this, ordinary ones no longer fit.
 const AMPLE_MEMLOCK: usize = 1 << 30;
@@ -19,6 +20,9 @@ const UNLIMITED_MEMLOCK: &str = "echo '* - memlock unlimited' | sudo tee /etc/se
     # then log in again; in Docker, --ulimit memlock=-1; under Slurm, LimitMEMLOCK=infinity for slurmd";
 
 pub fn examine(found: &mut Findings, settings: &Settings) {
+    if geteuid().is_root() {
+        found.note("user", "the kernel allows root more than others, so run this as a user too");
+    }
     single_copy(found);
     shared_memory(found, settings);
     // Behind a proxy, a rank pins nothing itself.
@@ -36,7 +40,10 @@ pub fn examine(found: &mut Findings, settings: &Settings) {
 }
 
 fn memlock(found: &mut Findings) {
-    let Some(limit) = pin_limit() else { return found.ok("memlock", "unlimited") };
+    // Root's exemption is left out, as jobs will not have it.
+    let Some(limit) = getrlimit(Resource::Memlock).current.map(|bytes| bytes as usize) else {
+        return found.ok("memlock", "unlimited");
+    };
     let (level, meaning) = match limit {
         AMPLE_MEMLOCK.. => return found.ok("memlock", bytes(limit as u64)),
         LEAST_PINNED.. if has_adapters() => {
@@ -48,7 +55,7 @@ fn memlock(found: &mut Findings) {
             format!("RDMA needs {}", bytes(LEAST_PINNED as u64)),
         ),
     };
-    let may_raise = rustix::process::getrlimit(rustix::process::Resource::Memlock).maximum.is_none();
+    let may_raise = getrlimit(Resource::Memlock).maximum.is_none();
     let fix = if may_raise { "ulimit -l unlimited" } else { UNLIMITED_MEMLOCK };
     found.add(level, "memlock", format!("`ulimit -l` is {}: {meaning}", bytes(limit as u64)), Some(fix.into()));
 }

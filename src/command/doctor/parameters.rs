@@ -19,10 +19,19 @@ fn removal(site: &Site, name: &str) -> String {
     match site.0.get(name).map(|parameter| &parameter.file) {
         None => format!("unset {}", quoted_text(name)),
         Some(None) => format!("unset {}", quoted_text(&format!("{VARIABLE_PREFIX}{name}"))),
-        Some(Some(file)) if is_plain => {
-            format!("sed -i '/^[[:space:]]*{name}[[:space:]]*=/s/^/# /' {}", quoted_text(&file.to_string_lossy()))
+        Some(Some(file)) => {
+            let may_write =
+                file.parent().is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok());
+            let is_own_line = |line: &str| {
+                line.trim_start().strip_prefix(name).is_some_and(|rest| rest.trim_start().starts_with('='))
+            };
+            let editor = match is_plain && std::fs::read_to_string(file).is_ok_and(|text| text.lines().any(is_own_line))
+            {
+                true => format!("sed -i '/^[[:space:]]*{name}[[:space:]]*=/s/^/# /'"),
+                false => "${EDITOR:-vi}".into(),
+            };
+            format!("{}{editor} {}", if may_write { "" } else { "sudo " }, quoted_text(&file.to_string_lossy()))
         }
-        Some(Some(file)) => format!("${{EDITOR:-vi}} {}", quoted_text(&file.to_string_lossy())),
     }
 }
 

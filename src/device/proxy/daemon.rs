@@ -5,7 +5,8 @@ use super::arena::Arena;
 use super::control::{self, Hello, Reply, Request, VERSION, Welcome};
 use super::ring::{RING_BYTES, publish};
 use super::session::Session;
-use crate::base::error::{Error, Result, Status, tell_user};
+use crate::base::error::{Error, Result, Status};
+use crate::base::peer::process_if_visible;
 use crate::base::settings::{Key, Settings};
 use crate::base::thread;
 use crate::device::Device;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::process::{PidfdFlags, pidfd_open};
 use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -39,6 +41,7 @@ pub struct Policy {
     pub most_clients: usize,
     /// They win over a client's.
     pub settings: Settings,
+    pub log: fn(String),
 }
 
 struct Client<D> {
@@ -163,7 +166,7 @@ impl<D: Device + Send + 'static> Daemon<D> {
         let Err(error) = contain(|| self.welcome(&client).and_then(|alarm| self.attend(&client, &alarm)));
         let error = client.fault.lock().take().unwrap_or(error);
         if error.status() != Status::PeerLost {
-            tell_user(format_args!("dropped a client: {error}"));
+            (self.policy.log)(format!("dropped a client: {error}"));
             let _ = control::send(&client.socket, &Reply::Refused(error.to_string()), &[]);
         }
         client.is_wanted.store(true, Relaxed);
@@ -210,15 +213,20 @@ impl<D: Device + Send + 'static> Daemon<D> {
     }
 
     fn attend(&self, client: &Arc<Client<D>>, alarm: &OwnedFd) -> Result<std::convert::Infallible> {
+        // A child that the client has forked would keep the socket open.
+        let process = process_if_visible(&client.socket).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         loop {
-            let mut watched = [PollFd::new(&client.socket, PollFlags::IN), PollFd::new(alarm, PollFlags::IN)];
+            let files = [&client.socket, alarm, process.as_ref().unwrap_or(&client.socket)];
+            let mut watched = files.map(|file| PollFd::new(file, PollFlags::IN));
             let may_be_backed_up = || {
                 client.is_awake.load(Relaxed) || client.session.lock().as_ref().is_some_and(|each| each.is_backed_up)
             };
             let timeout = may_be_backed_up().then(|| Timespec::try_from(SECOND_LOOK).expect("it is short"));
             let _ = poll(&mut watched, timeout.as_ref());
-            let [has_request, has_events] = watched.map(|file| !file.revents().is_empty());
-            if !has_request && !has_events && (client.is_awake.load(Relaxed) || !may_be_backed_up()) {
+            let [has_request, has_events, has_ended] = watched.map(|file| !file.revents().is_empty());
+            if has_ended && process.is_some() {
+                return Err(Status::PeerLost.into());
+            } else if !has_request && !has_events && (client.is_awake.load(Relaxed) || !may_be_backed_up()) {
                 continue;
             }
             let request = has_request.then(|| control::receive::<Request>(&client.socket)).transpose()?;

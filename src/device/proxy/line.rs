@@ -19,6 +19,9 @@ use std::time::{Duration, Instant};
 /// A daemon that has taken nothing for this long is stopped, which is as bad as dead.
 const PATIENCE: Duration = Duration::from_secs(30);
 
+/// A daemon stops listening to a client a moment before it says why.
+const LAST_WORD: Duration = Duration::from_secs(2);
+
 pub struct Line {
     pub requests: Producer,
     pub answers: Consumer,
@@ -185,6 +188,6 @@ impl Line {
 
 /// What the daemon said before it hung up, if anything. The first read may only report the hang-up.
 fn last_word(socket: &OwnedFd) -> Option<(Reply, Vec<OwnedFd>)> {
-    rustix::io::ioctl_fionbio(socket, true).ok()?;
+    sockopt::set_socket_timeout(socket, sockopt::Timeout::Recv, Some(LAST_WORD)).ok()?;
     control::receive(socket).or_else(|_| control::receive(socket)).ok()
 }

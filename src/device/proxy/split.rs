@@ -34,7 +34,7 @@ pub struct Split<D> {
 
 /// Gives the proxy's number for it, and its adapter here.
 fn proxied(qp: Qp) -> Option<(Qp, usize)> {
-    (qp.0 & PROXIED != 0).then_some((Qp(qp.0 % (1 << ADAPTER_SHIFT)), ((qp.0 - PROXIED) >> ADAPTER_SHIFT) as usize))
+    (qp.0 & PROXIED != 0).then_some((Qp(qp.0 % (1 << ADAPTER_SHIFT)), ((qp.0 & !PROXIED) >> ADAPTER_SHIFT) as usize))
 }
 
 fn same_adapter(adapter: &Adapter, among: &[Adapter]) -> Option<usize> {

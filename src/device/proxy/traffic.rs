@@ -86,7 +86,11 @@ impl<D: Device> Session<D> {
 
     fn send_datagram(&mut self, mut reader: Reader<'_>) -> Result<()> {
         let (route, is_urgent) = read_route(&mut reader).ok_or_else(cut_short)?;
-        let is_iwarp = self.check_route(&route).map(|adapter| self.device.adapters()[adapter].is_iwarp)?;
+        let is_iwarp = match self.check_route(&route) {
+            // A full quota costs the datagram, and not the client's connections.
+            Err(error) if error.status() == Status::NoMemory => return Ok(()),
+            adapter => self.device.adapters()[adapter?].is_iwarp,
+        };
         let longest = if is_iwarp { LARGEST_DATAGRAM } else { 128 << route.source(self.device.ports()).0.mtu };
         require(reader.0.len() <= longest, "a datagram that is too long")?;
         // Datagrams may be lost, and one that finds the port busy is.
@@ -175,6 +179,8 @@ impl<D: Device> Session<D> {
                 Event::AdapterFailed { adapter, cause } => self.report(News::AdapterFailed(adapter, cause.to_string())),
             }
         }
+        // The client's own arming may come too late for the next urgent completion.
+        self.arm(true);
         self.drain_completions();
         self.move_news();
     }

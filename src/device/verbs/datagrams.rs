@@ -21,6 +21,8 @@ const QUEUE_KEY: u32 = 0x4652_554c;
 const ROUTING_HEADER: usize = 40;
 const RECEIVE_SLOTS: usize = 128;
 const SEND_SLOTS: usize = 32;
+/// Each may have a thread.
+const MOST_LOOK_UPS: usize = 64;
 
 /// The queue pair that a datagram is for, its bytes, and whether it is urgent.
 type Letter = (u32, Vec<u8>, bool);
@@ -151,6 +153,9 @@ impl Datagrams {
                 .waiting
                 .extend((!look_up.waiting.contains(&letter) && look_up.waiting.len() < SEND_SLOTS).then_some(letter));
             return true;
+        }
+        if self.look_ups.len() >= MOST_LOOK_UPS {
+            return false;
         }
         let mut vector = address_vector(self.wiring, from, &route.to, options);
         let (context, waker, (sender, outcome)) = (self.context.clone(), waker.clone(), channel());

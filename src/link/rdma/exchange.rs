@@ -274,6 +274,9 @@ impl<D: Device> RdmaLink<D> {
         let Some((exchange, site)) = self.with_exchange(peer) else { return };
         let (now, silence, grace) = (site.now, site.now - exchange.heard, site.config.grace_time);
         let patience = if exchange.stage == Stage::Posting { site.config.connect_time } else { grace };
+        // A peer that never added us knows no other route for the reply that we are waiting for.
+        let (longest_silence, interval) =
+            if exchange.is_nudged { (5 * REPEAT, REPEAT) } else { (grace / 4, grace / 64) };
         let mut needs_route = false;
         match exchange.stage {
             Stage::Over if is_tick && silence >= COURTESY && !LANES.iter().any(|&lane| site.holds(peer, lane)) => {
@@ -312,7 +315,7 @@ impl<D: Device> RdmaLink<D> {
                 });
                 exchange.stage = Stage::Leaving;
             }
-            Stage::Open if silence >= grace / 4 && now >= exchange.last_asked + (grace / 64).max(REPEAT) => {
+            Stage::Open if silence >= longest_silence && now >= exchange.last_asked + interval.max(REPEAT) => {
                 (needs_route, exchange.last_asked) = (exchange.last_asked > exchange.heard, now);
                 exchange.transmit(site, None, true);
             }

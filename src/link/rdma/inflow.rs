@@ -218,7 +218,8 @@ impl<D: Device> RdmaLink<D> {
         if queue.spare < queue.waiters.len() {
             let holders =
                 self.connections.iter_mut().flatten().filter(|each| each.adapter == adapter && each.is_open());
-            for holder in holders {
+            // Only some have a bulk line.
+            for holder in holders.filter(|each| line < each.lines.len()) {
                 let due = std::mem::take(&mut holder.lines[line].inflow.due);
                 if due > 0 {
                     holder.narrow(site, line, due);

@@ -66,21 +66,30 @@ pub struct Writer {
     pub mirror: Memory,
     ring: Remote,
     next: Position,
+    /// Each record's units, at the place where it ends.
+    sizes: Box<[u8; UNITS]>,
 }
+
+const _: () = assert!((HEADER_BYTES + LARGEST).div_ceil(UNIT) <= u8::MAX as usize);
 
 impl Writer {
     pub fn new(mirror: Chunk, ring: Remote) -> Self {
-        Self { mirror: Memory(mirror), ring, next: Position(0) }
+        Self { mirror: Memory(mirror), ring, next: Position(0), sizes: Box::new([0; UNITS]) }
     }
 
     /// The records whose credits have not come back, oldest first.
+    ///
+    /// Grants overtake one another, so the credits need not end where a record does. They are counted from the newest.
     pub fn records(&self, credits: u16) -> impl Iterator<Item = (Header, Span)> {
-        let out = CREDITS.saturating_sub(credits);
-        let (mut at, end) = (Position(self.next.0.wrapping_sub(out)), self.next.0);
-        std::iter::from_fn(move || {
-            (1..=out).contains(&end.wrapping_sub(at.0)).then_some(())?;
+        let before = |end: &u16| {
+            Some(end.wrapping_sub(self.sizes[usize::from(*end) % UNITS].into())).filter(|start| start != end)
+        };
+        let is_out = |start: &u16| self.next.0.wrapping_sub(*start) <= CREDITS.saturating_sub(credits);
+        let starts: Vec<_> =
+            std::iter::successors(before(&self.next.0), before).take_while(is_out).map(Position).collect();
+        starts.into_iter().rev().filter_map(|at| {
             let header = Header(self.mirror.record(at, 0).0.read_words()?);
-            Some((header, self.mirror.record(at.advance(header.len()), header.len()).1.take(header.len())))
+            Some((header, self.mirror.record(at, header.len()).1.take(header.len())))
         })
     }
 
@@ -88,6 +97,7 @@ impl Writer {
     #[inline(always)]
     pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
         let at = self.next.advance(len);
+        self.sizes[usize::from(self.next.0) % UNITS] = units(len) as u8;
         let (head, blocks) = self.mirror.record(at, len);
         blocks.skip(len & !(BLOCK - 1)).zero_blocks();
         fill(blocks.take(len));
@@ -170,6 +180,27 @@ mod tests {
             prop_assert_eq!(taken.to_vec(), data);
             reader.clear(position, taken.len());
             prop_assert!(reader.memory.0.memory.to_vec().iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn the_newest_records_are_found_whatever_credits_have_come_back() {
+        let registration = Registration { id: 0, local_key: 0, remote_key: 0, remote_start: 0 };
+        let mut writer = Writer::new(Chunk { memory: Span::leak(&[0; BYTES]), registration }, Remote::default());
+        let lens = [LARGEST, 0, 200, 7].repeat(40);
+        for (serial, &len) in lens.iter().enumerate() {
+            let header = Header::new(0, len, serial as u16, 0, crate::link::rdma::wire::Grant::new(0, 0));
+            writer.build(header, len, |room| _ = room.append_bytes(&vec![serial as u8; len]));
+        }
+        for out in 0..=CREDITS {
+            let found: Vec<_> = writer.records(CREDITS - out).map(|(_, data)| data.to_vec()).collect();
+            let first = (0..=lens.len())
+                .find(|&first| lens[first..].iter().map(|&len| units(len)).sum::<u16>() <= out)
+                .unwrap();
+            assert!(
+                found == Vec::from_iter((first..lens.len()).map(|serial| vec![serial as u8; lens[serial]])),
+                "{out}"
+            );
         }
     }
 }

@@ -3,16 +3,16 @@
 //! Both have abstract names, so they vanish with the process. Peers hand over shared memory at the *door*, in a
 //! connection that lasts for one greeting, so no file descriptor is kept for a peer. Empty datagrams to the *bell*
 //! wake the service thread, and the bell's absence shows that the process has gone.
-#![allow(unsafe_code)]
 
 use crate::base::error::{Error, Result, Status};
+use crate::base::peer::credentials;
 use crate::link::address::Address;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// A greeting carries the sender's mailbox, and with it a channel or not.
@@ -91,11 +91,5 @@ pub fn greet(to: &Address, from: &Address, files: &[BorrowedFd<'_>]) -> Result<b
 
 /// The PID of the other end as this process sees it (0 from an unrelated PID namespace), if it is the same user.
 pub fn process_if_same_user(socket: &OwnedFd) -> Option<libc::pid_t> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    // SAFETY: the buffer has the length given. rustix's wrapper cannot represent a PID of 0.
-    let failed = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
-    };
-    (failed == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    credentials(socket).filter(|peer| peer.uid == rustix::process::geteuid().as_raw()).map(|peer| peer.pid)
 }

@@ -31,9 +31,13 @@ pub struct Pull {
 }
 
 impl Inbound {
+    pub fn is_copying(&self) -> bool {
+        self.windows.iter().any(Window::is_being_copied)
+    }
+
     fn take(&mut self, pool: &mut Pool, counters: &mut Counters, buffer: Span, data: Span) {
         let mut data = data.take(self.end - self.arrived);
-        counters.staging_overlaps += u64::from(data.len() > 0 && self.windows.iter().any(Window::is_being_copied));
+        counters.staging_overlaps += u64::from(data.len() > 0 && self.is_copying());
         while data.len() > 0 {
             if self.windows.back().is_none_or(|last| last.end() == self.arrived) {
                 self.windows.push_back(pool.take(self.arrived, self.end));

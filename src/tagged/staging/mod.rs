@@ -24,6 +24,8 @@ pub struct Staging {
     pulls: BTreeMap<usize, inbound::Pull>,
     /// The sends and receives that have device memory, and have not ended.
     pub requests: usize,
+    /// Since waiting sends were last tried.
+    pub holds_up_a_send: bool,
     dmabuf_sizes: Option<RangeInclusive<usize>>,
 }
 
@@ -32,8 +34,8 @@ impl Staging {
         let pool = windows::Pool::new(settings.size(Key::StagingWindow), settings.size(Key::StagingDepth));
         let dmabuf_sizes =
             settings.is_on(Key::Dmabuf).then(|| settings.size(Key::DmabufMin)..=settings.size(Key::DmabufMax));
-        let (outbound, inbound, pulls, requests) = Default::default();
-        Self { pool, outbound, inbound, pulls, requests, dmabuf_sizes }
+        let (outbound, inbound, pulls, requests, holds_up_a_send) = Default::default();
+        Self { pool, outbound, inbound, pulls, requests, holds_up_a_send, dmabuf_sizes }
     }
 
     /// If the size is right and an adapter takes it. Whoever gets it deregisters it.
@@ -72,9 +74,10 @@ impl Tagged {
         self.staging.requests > 0
     }
 
-    /// The end of a copy wakes nobody.
+    /// Whether a message is waiting for a copy, whose end wakes nobody.
     pub fn is_copying(&self) -> bool {
-        self.staging.pool.copies > 0
+        (self.staging.holds_up_a_send && !self.busy.is_empty())
+            || self.staging.inbound.values().any(inbound::Inbound::is_copying)
     }
 
     pub fn staging_buffers(&self) -> usize {

@@ -17,9 +17,6 @@ pub struct Outbound(VecDeque<Window>);
 impl Outbound {
     /// What is ready from `offset` on. `data` ends where the copying is to stop.
     fn ready(&mut self, pool: &mut Pool, counters: &mut Counters, data: Span, offset: usize) -> Result<Option<Span>> {
-        while self.0.front().is_some_and(|first| first.end() <= offset) {
-            pool.give_back(self.0.pop_front().expect("it is there"));
-        }
         while self.0.len() < pool.depth()
             && let next = self.0.back().map_or(offset, Window::end)
             && next < data.len()
@@ -46,6 +43,7 @@ impl Tagged {
         let (send, staging) = (&self.sends[entry], &mut self.staging);
         let (data, outbound) = (send.message.data.take(end), staging.outbound.entry(entry).or_default());
         let ready = outbound.ready(&mut staging.pool, &mut transport.counters, data, send.sent);
+        staging.holds_up_a_send |= matches!(ready, Ok(None));
         // The peer may have a part of the message, and can only be told so by losing us.
         ready.inspect_err(|error| transport.fail_peer(send.message.to.index(), error))
     }
@@ -60,9 +58,13 @@ impl Tagged {
         }
     }
 
-    pub(in crate::tagged) fn note_staged_fragment(&self, counters: &mut Counters, entry: usize) {
-        let mut windows = self.staging.outbound.get(&entry).into_iter().flat_map(|outbound| &outbound.0);
-        counters.staging_overlaps += u64::from(windows.any(Window::is_being_copied));
+    /// After a fragment that ends at `end`.
+    pub(in crate::tagged) fn note_staged_fragment(&mut self, counters: &mut Counters, entry: usize, end: usize) {
+        let Some(Outbound(windows)) = self.staging.outbound.get_mut(&entry) else { return };
+        counters.staging_overlaps += u64::from(windows.iter().any(Window::is_being_copied));
+        if windows.front().is_some_and(|first| first.end() == end) {
+            self.staging.pool.give_back(windows.pop_front().expect("it is there"));
+        }
     }
 
     pub(in crate::tagged) fn unstage_send(&mut self, entry: usize) {

@@ -46,13 +46,12 @@ pub struct Pool {
     idle: [Vec<Buffer>; 2],
     pub in_use: usize,
     bytes_in_use: usize,
-    pub copies: usize,
 }
 
 impl Pool {
     pub fn new(window_bytes: usize, depth: usize) -> Self {
-        let (accelerator, idle, in_use, bytes_in_use, copies) = Default::default();
-        Self { accelerator, window_bytes, depth, idle, in_use, bytes_in_use, copies }
+        let (accelerator, idle, in_use, bytes_in_use) = Default::default();
+        Self { accelerator, window_bytes, depth, idle, in_use, bytes_in_use }
     }
 
     pub fn has_room(&self) -> bool {
@@ -84,14 +83,13 @@ impl Pool {
     pub fn start_copy(&mut self, window: &mut Window, message: Span, is_to_device: bool) -> Result<()> {
         let (device, staging) = (message.skip(window.offset).take(window.len), window.buffer.pages);
         window.copy = Some(self.accelerator().start_copy(Copy { device, staging, is_to_device }).map_err(explain)?);
-        self.copies += 1;
         Ok(())
     }
 
     /// Whether no copy of it is under way.
     pub fn is_settled(&mut self, window: &mut Window) -> Result<bool> {
         let outcome = window.copy.map_or(Ok(true), |copy| self.accelerator().has_ended(copy).map_err(explain));
-        self.copies -= usize::from(window.copy.take_if(|_| !matches!(outcome, Ok(false))).is_some());
+        window.copy.take_if(|_| !matches!(outcome, Ok(false)));
         outcome
     }
 

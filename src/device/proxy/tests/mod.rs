@@ -40,8 +40,10 @@ impl Running {
         let door =
             Arc::new(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap());
         net::bind(&door, &SocketAddrUnix::new(&path).unwrap()).and_then(|()| net::listen(&door, 16)).unwrap();
-        let (policy, fabric) =
-            (Policy { quota, most_clients: 4, settings: Settings::default() }, Arc::<Mutex<Fabric>>::default());
+        let (policy, fabric) = (
+            Policy { quota, most_clients: 4, settings: Settings::default(), log: drop },
+            Arc::<Mutex<Fabric>>::default(),
+        );
         fn serve<D: Device + Send + 'static>(daemon: Arc<Daemon<D>>, door: Arc<OwnedFd>) -> Box<dyn Fn() -> usize> {
             let counted = daemon.clone();
             std::thread::spawn(move || daemon.serve(&door));
