@@ -6,7 +6,6 @@ CARGO_TARGET_DIR ?= target
 export PREFIX DESTDIR FERRULE_CACHE OMPI5_PREFIX CARGO_TARGET_DIR
 
 TOOLS = "$$FERRULE_CACHE/venv/bin"
-UNIT_TESTS = cargo test --locked --lib --no-run && timeout 600 cargo test --locked --lib -q
 HEADER = cargo run --locked -q --profile test --example generate-header
 
 .PHONY: all demo check test lint soak bench install uninstall dist deb header docs abi bindings clean help
@@ -21,16 +20,12 @@ demo: all ## Run a checked MPI ping-pong over ferrule and over Open MPI's own sh
 	@scripts/setup.sh demo
 	@python3 bench/demo.py
 
-check: all ## The quick loop: linters, unit tests and the C harness
-	@scripts/setup.sh check
-	@$(MAKE) --no-print-directory lint
-	$(UNIT_TESTS)
+check: ## The quick loop: linters, unit tests and the C harness
+	@scripts/first_tests.sh check
 	$(TOOLS)/pytest c_tests/test_abi.py -m 'not slow'
 
-test: all ## Every linter and every test
-	@scripts/setup.sh test
-	@$(MAKE) --no-print-directory lint
-	$(UNIT_TESTS)
+test: ## Every linter and every suite
+	@scripts/first_tests.sh test
 	$(TOOLS)/pytest
 
 lint:
@@ -42,8 +37,10 @@ lint:
 	$(TOOLS)/ruff format -q --check
 	$(TOOLS)/mypy
 
-soak: ## 100,000 seeds of the simulator; FERRULE_SEEDS=FIRST..END picks others
+soak: all ## 100,000 seeds of the simulator (FERRULE_SEEDS=FIRST..END picks others), and the longer tests
+	@scripts/setup.sh test
 	FERRULE_SEEDS=$${FERRULE_SEEDS:-100000} cargo test --locked --lib _seeds
+	$(TOOLS)/pytest -m soak
 
 bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet machine
 	@scripts/setup.sh bench

@@ -9,11 +9,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = ROOT / "build/cost"
-CALLGRIND = "valgrind -q --tool=callgrind --collect-atstart=no --combine-dumps=yes --compress-strings=no --compress-pos=no"
+CALLGRIND = (
+    "valgrind -q --tool=callgrind --collect-atstart=no --combine-dumps=yes --compress-strings=no --compress-pos=no"
+)
 SCRIPT = f"""
 cd /run/rig
 rsh b "cd /run/rig; ${{0@Q}} traffic 1 >/dev/null; ${{0@Q}} instructions 1" &
-"$0" traffic 0 && {CALLGRIND} --callgrind-out-file=/run/tmp/profile "$0" instructions 0 && wait $! && cat /run/tmp/profile
+"$0" traffic 0 && {CALLGRIND} --callgrind-out-file=/run/tmp/profile "$0" instructions 0 &&
+    wait $! && cat /run/tmp/profile
 """
 
 

@@ -57,7 +57,9 @@ def harness():
 @functools.cache
 def stand_in_cuda():
     headers = next(CACHE.glob("cuda/targets/*/include"))
-    return build("libcuda.so.1", TESTS / "stand_in_cuda.c", "-isystem", headers, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1")
+    return build(
+        "libcuda.so.1", TESTS / "stand_in_cuda.c", "-isystem", headers, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+    )
 
 
 def harness_cases(trait=None):
@@ -81,7 +83,7 @@ def libraries(mpi):
 
 
 def in_two_fake_hosts(mpi, command, **options):
-    """`command` is given mpirun's flags for two ranks on each of two host names, in a network namespace of their own."""
+    """`command` is given mpirun's flags for two ranks on each of two host names, in a new network namespace."""
     agent = ["--mca", "plm_rsh_agent"] if mpi.name == "4.1" else ["--prtemca", "plm_ssh_agent"]
     line = shlex.join(map(str, command(["--host", "one:2,two:2", *agent, TESTS / "fake_host.sh"])))
     network = "ip link set lo up && ip link add v0 up type veth peer v1 && ip link set v1 up"

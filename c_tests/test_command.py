@@ -87,7 +87,9 @@ def test_env_stands_for_the_flags(either):
     errors = run("sh", "-c", ferrule("env", either, *tagged).stdout + job, FERRULE_VERBOSE=2, **LOOPBACK).stderr
     assert total(counters(errors), "tiny_messages" if tagged else "fragments_sent")
     assert all(line.startswith("ferrule: ") for line in errors.splitlines()), errors
-    assert json.loads(ferrule("env", either, "--json").stdout)["OMPI_MCA_mca_base_component_path"].startswith(str(PLUGINS))
+    assert json.loads(ferrule("env", either, "--json").stdout)["OMPI_MCA_mca_base_component_path"].startswith(
+        str(PLUGINS)
+    )
 
 
 def test_doctor_on_a_sound_host(mpi):
@@ -108,7 +110,11 @@ def test_doctors_fixes_mend_a_parameter_file(tmp_path):
     run("sh", "-c", problem["fix"])
 
     def warnings():
-        return [each for each in findings(ferrule("doctor", OLD, "--json", HOME=home), "warning") if each["topic"] == "settings"]
+        return [
+            each
+            for each in findings(ferrule("doctor", OLD, "--json", HOME=home), "warning")
+            if each["topic"] == "settings"
+        ]
 
     slow, left_out = warnings()
     assert "holds ferrule back" in slow["text"] and "leaves ferrule out" in left_out["text"]
@@ -123,7 +129,9 @@ def test_doctor_finds_that_shared_memory_cannot_be_made():
 
 def test_openibs_parameters_count_wherever_they_stand_and_ferrules_win(mpi, tmp_path):
     (tmp_path / ".openmpi").mkdir()
-    (tmp_path / ".openmpi/mca-params.conf").write_text("btl = ^openib\nbtl_openib_verbose = 2\nbtl_ferrule_mtu = 4k # jumbo\n")
+    (tmp_path / ".openmpi/mca-params.conf").write_text(
+        "btl = ^openib\nbtl_openib_verbose = 2\nbtl_ferrule_mtu = 4k # jumbo\n"
+    )
     job, on_the_line = [*TWO, mpi.program("hello")], ["--mca", "btl_openib_verbose", 2]
     assert counters(ferrule("run", mpi, *job, HOME=tmp_path).stderr)
     assert counters(ferrule("run", mpi, *job, OMPI_MCA_btl_openib_verbose=2, OMPI_MCA_btl="^openib").stderr)
@@ -184,7 +192,9 @@ def test_bench_in_each_format(tmp_path):
     assert len(ElementTree.parse(plot).findall("{*}circle")) == 8
     row = json.loads(ferrule("bench", OLD, "--json", *job).stdout)["rows"][1]
     assert row["megabytes_per_second"] == pytest.approx(8e-6 * row["messages_per_second"])
-    assert re.search(r"shared memory\n\n +Size +Latency.*\n +300 KiB( +[\d.]+){3}\n", ferrule("bench", OLD, *job).stdout, re.S)
+    assert re.search(
+        r"shared memory\n\n +Size +Latency.*\n +300 KiB( +[\d.]+){3}\n", ferrule("bench", OLD, *job).stdout, re.S
+    )
 
 
 def test_colour_and_progress_appear_only_on_a_terminal():

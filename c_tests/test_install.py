@@ -65,7 +65,15 @@ def test_the_debian_package(tmp_path):
 
 def test_a_clone_builds_and_installs(tmp_path):
     origin, clone, prefix = tmp_path / "origin.git", tmp_path / "a clone", tmp_path / "my prefix"
-    git = ["git", f"--git-dir={origin}", f"--work-tree={ROOT}", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    git = [
+        "git",
+        f"--git-dir={origin}",
+        f"--work-tree={ROOT}",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@localhost",
+    ]
     run("git", "init", "-q", "--bare", origin)
     run(*git, "add", "-A", cwd=ROOT)
     run(*git, "commit", "-q", "--no-gpg-sign", "-m", "All that is not ignored", cwd=ROOT)

@@ -1,7 +1,19 @@
 """MPI programs on one host, under both series. The counters prove that ferrule carried the traffic."""
 
 import pytest
-from support import MESSAGE_CASES, PLUGINS, SERIES, TESTS, WINDOW_CASES, WITH_FERRULE, build, counters, in_two_fake_hosts, run, total
+from support import (
+    MESSAGE_CASES,
+    PLUGINS,
+    SERIES,
+    TESTS,
+    WINDOW_CASES,
+    WITH_FERRULE,
+    build,
+    counters,
+    in_two_fake_hosts,
+    run,
+    total,
+)
 
 MIB = 1 << 20
 
@@ -40,7 +52,7 @@ def test_100_000_outstanding_sends_stay_in_order(mpi):
 
 @pytest.mark.parametrize("single_copy", ["off", "on"])
 def test_a_message_over_4_gib(mpi, single_copy):
-    found = mpi.counted(2, mpi.program("messages"), "over_4_gib", btl_ferrule_single_copy_sends=single_copy)
+    found = mpi.counted(2, mpi.program("messages"), "over_4_gib", btl_ferrule_single_copy_sends=single_copy, mpi_yield_when_idle=1)
     assert total(found, "bytes_received") + total(found, "single_copy_bytes") > 4 << 30
 
 

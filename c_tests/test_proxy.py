@@ -34,7 +34,11 @@ def path(tmp_path_factory):
 
 def holdings(daemon):
     folder = Path(f"/proc/{daemon.pid}")
-    return len(os.listdir(folder / "fd")), len(os.listdir(folder / "task")), (folder / "maps").read_text().count("memfd")
+    return (
+        len(os.listdir(folder / "fd")),
+        len(os.listdir(folder / "task")),
+        (folder / "maps").read_text().count("memfd"),
+    )
 
 
 def until(condition):
@@ -49,7 +53,14 @@ def test_the_harness_with_its_deaths_and_nothing_is_left_behind(path):
         until(lambda: holdings(daemon)[1] == 2)
         before = holdings(daemon)
         for case in harness_cases("any_link") + harness_cases("cuda"):
-            run(harness(), case, *APART, FERRULE_PROXY=path, FERRULE_GRACE_MS=1500, LD_LIBRARY_PATH=stand_in_cuda().parent)
+            run(
+                harness(),
+                case,
+                *APART,
+                FERRULE_PROXY=path,
+                FERRULE_GRACE_MS=1500,
+                LD_LIBRARY_PATH=stand_in_cuda().parent,
+            )
         until(lambda: holdings(daemon) == before)
 
 
@@ -104,7 +115,9 @@ def test_what_is_in_the_way_is_named_and_left_alone(path):
 
     with started(path):
         assert "something listens there already" in refusal() and path.exists()
-    assert 'there is no group "no such"' in refusal("--group", "no such") and "from 4m to 64g" in refusal("--quota", "1K")
+    assert 'there is no group "no such"' in refusal("--group", "no such") and "from 4m to 64g" in refusal(
+        "--quota", "1K"
+    )
     path.write_text("precious")
     assert "another kind of file is there" in refusal() and path.read_text() == "precious"
 

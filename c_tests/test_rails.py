@@ -68,7 +68,9 @@ def test_with_no_rail_left_the_job_ends_after_the_grace_time(rig):
 @on_both
 def test_5_percent_loss(rig):
     with rig.rewired(LOSS):
-        done = rig.mpirun(NEW.tagged(), 2, NEW.program("messages"), "datatypes", "collectives", btl_ferrule_ib_timeout=12)
+        done = rig.mpirun(
+            NEW.tagged(), 2, NEW.program("messages"), "datatypes", "collectives", btl_ferrule_ib_timeout=12
+        )
     assert total(done.counters, "rdma_bytes") and not total(done.counters, "peers_lost")
 
 
@@ -92,4 +94,6 @@ def test_datagrams_find_the_other_rail(rig):
 @only_rxe
 def test_a_killed_peer_that_had_only_datagrams_is_noticed(rig):
     settings = ["env", "FERRULE_GRACE_MS=3000", "FERRULE_MAX_CONNECTIONS=0"]
-    assert not rig.run(*settings, harness(), "a_killed_peer_is_noticed_on_an_idle_connection", "rsh", "b", *settings).stdout
+    assert not rig.run(
+        *settings, harness(), "a_killed_peer_is_noticed_on_an_idle_connection", "rsh", "b", *settings
+    ).stdout

@@ -1,11 +1,19 @@
 """Real verbs, on Soft-RoCE (rxe) and software iWARP (siw) between two guests."""
 
-import json
 import re
 
 import pytest
 from between_hosts import carried, on_both, only_rxe, paths, said, unit_tests
-from support import CONTRACT_CASES, MESSAGE_CASES, ROOT, SERIES, WINDOW_CASES, harness, harness_cases, libraries, run, total
+from support import (
+    CONTRACT_CASES,
+    MESSAGE_CASES,
+    SERIES,
+    WINDOW_CASES,
+    harness,
+    harness_cases,
+    libraries,
+    total,
+)
 
 MIB = 1 << 20
 OLD, NEW = SERIES
@@ -46,7 +54,9 @@ def test_windows_with_two_ranks_a_host(rig, mpi):
 
 
 @only_rxe
-@pytest.mark.parametrize(("mpi", "ranks", "single"), [(OLD, 4, 1), (NEW, 2, 1), (NEW, 4, 0)], ids=["4.1", "5.0", "locked"])
+@pytest.mark.parametrize(
+    ("mpi", "ranks", "single"), [(OLD, 4, 1), (NEW, 2, 1), (NEW, 4, 0)], ids=["4.1", "5.0", "locked"]
+)
 def test_windows_with_the_adapters_atomics(rig, mpi, ranks, single):
     options = {"btl_ferrule_if_include": "rxe0", "osc_rdma_acc_single_intrinsic": single}
     assert total(carried(rig, mpi, ranks, "windows", *WINDOW_CASES[3:], **options).counters, "adapter_atomics") > 40
@@ -132,7 +142,9 @@ def test_256_mib_under_a_small_memlock_limit(rig, mpi, kib):
 
 @only_rxe
 def test_a_memlock_limit_too_small_to_start_is_named(rig):
-    done = with_memlock(rig, OLD, 64, OLD.program("messages"), "collectives", btl="self,tcp,ferrule", btl_tcp_if_include="ctl")
+    done = with_memlock(
+        rig, OLD, 64, OLD.program("messages"), "collectives", btl="self,tcp,ferrule", btl_tcp_if_include="ctl"
+    )
     assert len(said(done)) == 2, "each host speaks for itself"
     assert all("only 64 KiB of memory may be locked; raise `ulimit -l`" in line for line in said(done))
 
@@ -153,7 +165,8 @@ WIRINGS = {
     "a port that is down": ("", "ip link set r0 down", "198.51.100.2"),
     "swapped names and different MTUs": ("", "rails=(r1 r0); ip link set r0 mtu 1500", "192.0.2.2"),
     "tables in another order": (
-        "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0; ip address add 192.0.2.1/25 dev r0",
+        "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0;"
+        "ip address add 192.0.2.1/25 dev r0",
         "ip address add 203.0.113.129/30 dev r0",
         "192.0.2.2",
     ),

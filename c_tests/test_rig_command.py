@@ -20,7 +20,9 @@ def test_doctor_shows_the_ports_and_mends_one_that_is_down(rig):
         report = json.loads(rig.run(FERRULE, "doctor", "--json").stdout)
         (port,), (down,) = report["ports"], (each for each in report["findings"] if each["level"] == "warning")
         assert (port["name"], port["link_layer"], port["gid"]) == (f"{rig.device}0:1", "Ethernet", "192.0.2.1")
-        assert port["protocol"] == {"rxe": "RoCE v2", "siw": "iWARP"}[rig.device] and down["topic"] == f"{rig.device}1:1"
+        assert (
+            port["protocol"] == {"rxe": "RoCE v2", "siw": "iWARP"}[rig.device] and down["topic"] == f"{rig.device}1:1"
+        )
         rig.run("sh", "-c", down["fix"].removeprefix("sudo "))
         assert any(len(json.loads(rig.run(FERRULE, "doctor", "--json").stdout)["ports"]) == 2 for _ in range(5))
 

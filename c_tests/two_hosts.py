@@ -26,11 +26,25 @@ BOOT_LIMIT = 120
 def qemu(folder, name, device):
     number = " ab".index(name)
     words = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "2048"]
-    words += ["-nodefaults", "-display", "none", "-no-reboot", "-kernel", KERNEL / "vmlinuz", "-initrd", KERNEL / "initrd"]
+    words += [
+        "-nodefaults",
+        "-display",
+        "none",
+        "-no-reboot",
+        "-kernel",
+        KERNEL / "vmlinuz",
+        "-initrd",
+        KERNEL / "initrd",
+    ]
     identity = f"RIG_NAME={name} RIG_NUMBER={number} RIG_DEVICE={device}"
     words += ["-append", f"console=ttyS0 quiet panic=-1 mitigations=off {identity}"]
     words += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]
-    words += ["-virtfs", f"local,path={folder},mount_tag=rig,security_model=none", "-serial", f"file:{folder}/{name}.console"]
+    words += [
+        "-virtfs",
+        f"local,path={folder},mount_tag=rig,security_model=none",
+        "-serial",
+        f"file:{folder}/{name}.console",
+    ]
     words += ["-monitor", f"unix:{folder}/{name}.monitor,server=on,wait=off"]
     for index, link in enumerate(LINKS):
         role = f"server={'on' if name == 'b' else 'off'}"
@@ -56,7 +70,9 @@ class TwoHosts:
             listener = stack.enter_context(socket.create_server(f"{self.folder}/orders.socket", family=socket.AF_UNIX))
             listener.settimeout(BOOT_LIMIT)
             for name in "ba":
-                guest = stack.enter_context(subprocess.Popen(qemu(self.folder, name, self.device), stderr=subprocess.PIPE))
+                guest = stack.enter_context(
+                    subprocess.Popen(qemu(self.folder, name, self.device), stderr=subprocess.PIPE)
+                )
                 stack.callback(guest.terminate)
                 while not (self.folder / f"{LINKS[-1]}.socket").exists():
                     assert guest.poll() is None, guest.stderr.read()

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <signal.h>
+#include <sys/mman.h>
 
 static void pass_round(size_t size, unsigned seed) {
     int next = (rank + 1) % ranks, last = (rank + ranks - 1) % ranks;
@@ -83,14 +84,25 @@ static void many_to_one(void) {
     }
 }
 
+/* Touching 8 GiB takes minutes on a virtual machine. So between the first and last stretches the sender has zeros
+ * that it never wrote, and the receiver one stretch mapped many times. */
 static void over_4_gib(void) {
-    size_t words = (1ul << 29) + 13;
-    uint64_t *data = malloc(words * 8);
-    for (size_t at = 0; !rank && at < words; at++) data[at] = at;
+    size_t words = (1ul << 29) + 13, stretch = 1ul << 21, last = (1ul << 29) - stretch;
+    uint64_t *data = mmap(NULL, words * 8, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    int middle = memfd_create("middle", 0);
+    EQUAL(data == MAP_FAILED || ftruncate(middle, stretch * 8), 0);
+    for (size_t at = stretch; rank && at < last; at += stretch) {
+        int flags = MAP_SHARED | MAP_FIXED | MAP_POPULATE;
+        EQUAL(mmap(data + at, stretch * 8, PROT_READ | PROT_WRITE, flags, middle, 0) == data + at, 1);
+    }
+    if (rank) memset(data + stretch, 0xff, stretch * 8);
+    for (size_t at = 0; !rank && at < words; at = at + 1 == stretch ? last : at + 1) data[at] = at;
     if (!rank) MPI_Send(data, words, MPI_UINT64_T, 1, 4, WORLD);
     else MPI_Recv(data, words, MPI_UINT64_T, 0, 4, WORLD, MPI_STATUS_IGNORE);
-    for (size_t at = 0; at < words; at++) EQUAL(data[at], at);
-    free(data);
+    for (size_t at = 0; at < words; at = at + 1 == 2 * stretch ? last : at + 1)
+        EQUAL(data[at], at < stretch || at >= last ? at : 0);
+    munmap(data, words * 8);
+    close(middle);
 }
 
 static void *trade(void *number) {

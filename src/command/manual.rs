@@ -13,7 +13,8 @@ pub fn settings_help() -> String {
         let default = if default.is_empty() { "unset" } else { default };
         format!("\n\n{name} (default {default}; {})\n  {help}.", kind.allowed())
     });
-    format!("Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME.{}", entries.concat())
+    let usage = "Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME.";
+    format!("{usage}{}\n\nExample:\n  ferrule settings --json", entries.concat())
 }
 
 pub fn settings(json: bool) -> Result<Exit> {

@@ -278,8 +278,8 @@ pub trait Link {
 
     fn next_notice(&mut self) -> Option<Notice>;
 
-    /// Says which peer the last `Notice::Caller` is, and whether the transport still deals with it.
-    fn answer(&mut self, _peer: PeerIndex, _is_welcome: bool) {}
+    /// Says which peer the last `Notice::Caller` is, and its address as added if the transport still deals with it.
+    fn answer(&mut self, _peer: PeerIndex, _welcome: Option<&Address>) {}
 
     /// Starts or goes on closing. Returns whether all that was sent has arrived and peers know of the end.
     fn leave(&mut self) -> bool {

@@ -282,9 +282,9 @@ impl Link for Router {
         self.shm.next_notice().or_else(|| self.rdma.as_mut()?.next_notice())
     }
 
-    fn answer(&mut self, peer: PeerIndex, is_welcome: bool) {
+    fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
         self.is_active = true;
-        self.rdma.iter_mut().for_each(|rdma| rdma.answer(peer, is_welcome));
+        self.rdma.iter_mut().for_each(|rdma| rdma.answer(peer, welcome));
     }
 
     fn leave(&mut self) -> bool {

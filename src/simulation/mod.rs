@@ -23,8 +23,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(250);
-/// Ticks without any progress after which a phase has failed.
-const PATIENCE: usize = 400;
+/// Ticks without any progress after which a phase has failed. A keep-alive comes after a quarter of the grace time.
+const PATIENCE: usize = 1200;
+const MOST_ROUNDS: usize = 1_000_000;
 
 struct World {
     random: Rng,
@@ -143,7 +144,7 @@ impl World {
     /// Hosts that are not computing sleep between wake-ups, and time passes only when nothing else can happen.
     fn calm(&mut self, what: &str, is_over: impl Fn(&mut Self) -> bool) {
         let (mut idle_ticks, mut awake) = (0, vec![true; self.nodes.len()]);
-        for _ in 0..1_000_000 {
+        for _ in 0..MOST_ROUNDS {
             let mut progress = 0;
             for (at, node) in self.nodes.iter_mut().enumerate() {
                 if self.fabric.borrow_mut().take_alarm(at) | std::mem::take(&mut awake[at]) {
@@ -161,13 +162,15 @@ impl World {
                 return;
             }
             idle_ticks += 1;
-            let state =
-                || self.nodes.iter().map(|node| node.transport.dump(None).unwrap()).collect::<Vec<_>>().join("\n");
-            assert!(idle_ticks < PATIENCE, "{what} did not finish:\n{}", state());
+            assert!(idle_ticks < PATIENCE, "{what} did not finish:\n{}", self.state());
             self.pass(TICK);
             awake.fill(true);
         }
-        panic!("{what} goes on for ever");
+        panic!("{what} goes on for ever:\n{}", self.state());
+    }
+
+    fn state(&self) -> String {
+        self.nodes.iter().map(|node| node.transport.dump(None).unwrap()).collect::<Vec<_>>().join("\n")
     }
 
     fn finish_traffic(&mut self) {

@@ -88,7 +88,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 Notice::Warning(text) => self.events.warnings.push(text),
                 Notice::Caller(address) => {
                     let peer = self.peers.find_or_insert(&address, true);
-                    self.link.answer(peer, self.peers[peer].fate.is_none());
+                    let known = &self.peers[peer];
+                    self.link.answer(peer, known.fate.is_none().then_some(&known.address));
                     self.retire_if_unused(peer);
                 }
                 Notice::Closed(peer) => self.lose_peer(peer, &Status::PeerLost.because("it has finalized"), false),

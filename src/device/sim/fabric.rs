@@ -250,7 +250,9 @@ impl Fabric {
             }
             return self.halt(qp, Some(Failure::NoAnswer));
         } else if self.is_iwarp(qp) && !partner.is_caller && !self.qps[qp].has_received {
-            return assert!(!self.qps[other].requests.is_empty(), "on iWARP the caller sends first");
+            assert!(!self.qps[other].requests.is_empty(), "on iWARP the caller sends first");
+            // The caller may have stalled at a cut.
+            return self.busy.extend(Some(other).filter(|other| !self.busy.contains(other)));
         }
         assert!(self.qps[other].partner.is_some_and(|(back, _)| back == qp), "the other end is not ready");
         self.qps[other].has_received = true;

@@ -383,8 +383,8 @@ impl<D: Device> Link for RdmaLink<D> {
         self.site.notices.pop_front()
     }
 
-    fn answer(&mut self, peer: PeerIndex, is_welcome: bool) {
-        self.take_hello(peer, is_welcome);
+    fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
+        self.take_hello(peer, welcome);
     }
 
     fn leave(&mut self) -> bool {

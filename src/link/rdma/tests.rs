@@ -108,8 +108,8 @@ impl<const IS_IWARP: bool> Ends<IS_IWARP> {
             for (link, _) in &mut self.ends {
                 link.maintain(Duration::ZERO);
                 while let Some(notice) = link.next_notice() {
-                    assert!(matches!(notice, Notice::Caller(_)));
-                    link.answer(0, true);
+                    let Notice::Caller(address) = notice else { panic!("only calls are expected") };
+                    link.answer(0, Some(&address));
                 }
             }
             if std::iter::from_fn(|| self.fabric.borrow_mut().step().then_some(())).count() == 0 {

@@ -117,15 +117,17 @@ impl<D: Device> RdmaLink<D> {
     }
 
     /// See `Link::answer`.
-    pub(super) fn take_hello(&mut self, peer: PeerIndex, is_welcome: bool) {
-        let Some((hello, route)) = self.hellos.pop_front() else { return };
+    pub(super) fn take_hello(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
+        let Some((mut hello, route)) = self.hellos.pop_front() else { return };
+        // A hello has no listing, and without one no other route can be found when this one fails.
+        hello.from.listing = welcome.map(|known| known.listing.clone()).unwrap_or_default();
         let stage = self.connection(peer).map(|connection| connection.stage);
         let is_over = matches!(stage, Some(Stage::Parted | Stage::Halted));
         let is_stranger = stage.is_none() && self.exchange(peer).is_none();
         let outcome = match hello.step {
             Step::Refuse | Step::Gone => return self.take_refusal(peer, hello.step),
             Step::Invite | Step::Request | Step::Post
-                if is_over || !is_welcome || (is_stranger && (self.left_at.is_some() || hello.terms.resumes)) =>
+                if is_over || welcome.is_none() || (is_stranger && (self.left_at.is_some() || hello.terms.resumes)) =>
             {
                 let step = if self.left_at.is_some() { Step::Gone } else { Step::Refuse };
                 return self.site.say(step, Terms::default(), &hello.from, &route);
