@@ -5,7 +5,10 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from support import CACHE, counters, libraries, run
+from marks import soak
+from support import CACHE, SERIES, counters, libraries, run
+
+OLD, NEW = SERIES
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
@@ -42,9 +45,12 @@ def mpi4py_failures(mpi, ranks, btl, folder):
 
 
 @pytest.mark.timeout(600)
-def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
-    mpi = either
+@pytest.mark.parametrize("mpi", [OLD, NEW.tagged(), soak(NEW), soak(OLD.tagged())], ids=str)
+def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(mpi, tmp_path):
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
+    if mpi.entry:
+        # Open MPI has these only with ob1.
+        failed = {name for name in failed if not re.search("testRevoke|TestIntercommCreateFromGroups", name)}
     if failed:
         assert failed <= mpi4py_failures(mpi.tagged(""), 2, f"self,{mpi.stock},tcp", tmp_path)[0]

@@ -13,7 +13,7 @@ STOP = "kill $(</run/proxy.pid) 2>/dev/null; cat /run/proxy.log; rm /run/proxy.l
 
 
 def on_each(rig, script):
-    return rig.run("bash", "-c", 'rsh b "$0" & eval "$0"; wait %1', script).stdout
+    return rig.run("bash", "-c", 'rsh b "$0" & other=$!; eval "$0"; wait $other', script).stdout
 
 
 @pytest.fixture

@@ -92,9 +92,11 @@ class TwoHosts:
     def answer(self, limit):
         self.orders.settimeout(limit)
         try:
-            return self.answers.readline().strip()
+            line = self.answers.readline()
         except OSError:
-            raise AssertionError(f"the guests do not answer\n{self.consoles()[-4000:]}") from None
+            line = ""
+        assert line, f"the guests do not answer\n{self.consoles()[-8000:]}"
+        return line.strip()
 
     def run(self, *command, limit=120, check=True):
         """Runs a command on guest a, where `rsh b` reaches the other."""
