@@ -28,6 +28,13 @@ def rig(request):
         yield hosts
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
+            item.add_marker("soak")
+
+
 def pytest_sessionfinish(session):
     skipped = session.config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped")
     if skipped and os.environ.get("CI"):

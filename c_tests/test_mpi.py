@@ -52,7 +52,9 @@ def test_100_000_outstanding_sends_stay_in_order(mpi):
 
 @pytest.mark.parametrize("single_copy", ["off", "on"])
 def test_a_message_over_4_gib(mpi, single_copy):
-    found = mpi.counted(2, mpi.program("messages"), "over_4_gib", btl_ferrule_single_copy_sends=single_copy, mpi_yield_when_idle=1)
+    found = mpi.counted(
+        2, mpi.program("messages"), "over_4_gib", btl_ferrule_single_copy_sends=single_copy, mpi_yield_when_idle=1
+    )
     assert total(found, "bytes_received") + total(found, "single_copy_bytes") > 4 << 30
 
 
@@ -62,6 +64,7 @@ def test_threads(mpi):
 
 
 @pytest.mark.parametrize("yields", [0, 1])
+@pytest.mark.quick("4.1-1", "5.0-0")
 def test_16_ranks_added_late(mpi, yields):
     options = {"mpi_add_procs_cutoff": 0, "mpi_yield_when_idle": yields}
     found = mpi.counted(16, mpi.program("messages"), "many_to_one", **options)

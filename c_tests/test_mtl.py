@@ -41,7 +41,7 @@ def test_threads(mtl):
 
 
 def test_a_message_over_4_gib(mpi):
-    assert carried(mpi.tagged().counted(2, mpi.program("messages"), "over_4_gib"))[3] > 4 << 30
+    assert carried(mpi.tagged().counted(2, mpi.program("messages"), "over_4_gib", mpi_yield_when_idle=1))[3] > 4 << 30
 
 
 def test_windows_share_the_engine(mtl):

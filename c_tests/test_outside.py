@@ -5,10 +5,7 @@ import sys
 from importlib.metadata import version
 
 import pytest
-from marks import soak
-from support import CACHE, SERIES, counters, libraries, run
-
-OLD, NEW = SERIES
+from support import CACHE, counters, libraries, run
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
@@ -20,6 +17,7 @@ def test_netpipe_integrity(either, mode, tmp_path):
     assert all(each["bytes_received"] > 32 << 20 for each in counters(done.stderr)[0:2]) and counters(done.stderr)
 
 
+@pytest.mark.quick("5.0-btl", "4.1-direct")
 def test_hpcc(either, tmp_path):
     mpi = either
     sizes = ["", "", "out", "8", "1", "1000", "1", "80", "0", "1", "2", "2", "16.0"]
@@ -45,8 +43,9 @@ def mpi4py_failures(mpi, ranks, btl, folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("mpi", [OLD, NEW.tagged(), soak(NEW), soak(OLD.tagged())], ids=str)
-def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(mpi, tmp_path):
+@pytest.mark.quick("4.1-btl", "5.0-direct")
+def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
+    mpi = either
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
     if mpi.entry:

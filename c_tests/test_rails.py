@@ -25,6 +25,7 @@ def meddled(rig, mpi, traffic, *commands, **options):
 
 @on_both
 @pytest.mark.parametrize("wiring", ["", "rails=(r1 r0)"], ids=["alike", "swapped"])
+@pytest.mark.quick("alike-rxe", "swapped-siw")
 def test_two_equal_rails_share_the_load(rig, wiring):
     mpi = NEW.tagged() if wiring else OLD
     with rig.rewired("", wiring):
@@ -40,6 +41,7 @@ def test_two_equal_rails_share_the_load(rig, wiring):
     [(OLD, "messages", "set_link", "ab"), (NEW.tagged(), "messages", "ip", "ba"), (NEW, "computing", "set_link", "ba")],
     ids=str,
 )
+@pytest.mark.quick("4.1-btl-messages-set_link-ab-rxe", "5.0-direct-messages-ip-ba-siw")
 def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
     # r1 carries only stripes, and r0 the fragments too.
     first, second = f"cable.sh {how} {guests[0]} r1", f"cable.sh {how} {guests[1]} r0"
@@ -51,6 +53,7 @@ def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_both_rails_are_away_for_4_s(rig):
     both = "cable.sh set_link b r0 {0}; cable.sh set_link b r1 {0}"
     done = meddled(rig, NEW.tagged(), "messages", f"{both.format('off')}; sleep 4; {both.format('on')}")
@@ -59,6 +62,7 @@ def test_both_rails_are_away_for_4_s(rig):
 
 
 @only_rxe
+@pytest.mark.soak
 def test_with_no_rail_left_the_job_ends_after_the_grace_time(rig):
     cuts = "cable.sh set_link b r0 off; cable.sh set_link b r1 off"
     done = meddled(rig, OLD.tagged(), "messages", cuts, check=False, btl_ferrule_grace_ms=2000)
@@ -66,6 +70,7 @@ def test_with_no_rail_left_the_job_ends_after_the_grace_time(rig):
 
 
 @on_both
+@pytest.mark.quick("siw")
 def test_5_percent_loss(rig):
     with rig.rewired(LOSS):
         done = rig.mpirun(
@@ -75,17 +80,24 @@ def test_5_percent_loss(rig):
 
 
 @only_rxe
-def test_datagrams_only(rig):
-    options = {"btl_ferrule_max_connections": 0}
-    found = rig.mpirun(OLD.tagged(), 2, OLD.program("contract"), *CONTRACT_CASES, **options).counters
-    found += rig.mpirun(NEW, 2, NEW.program("windows"), *WINDOW_CASES, **options).counters
-    with rig.rewired(LOSS):
-        found += rig.mpirun(NEW, 4, NEW.program("messages"), *MESSAGE_CASES[2:], **options).counters
-    assert all(each["datagrams_sent"] and not each["connections_made"] for each in found)
-    assert total(found, "datagrams_resent") and total(found, "atomics")
+@pytest.mark.parametrize(
+    ("mpi", "ranks", "job", "wiring", "proof"),
+    [
+        (OLD.tagged(), 2, ["contract", *CONTRACT_CASES], "", "rendezvous_bytes"),
+        (NEW, 2, ["windows", *WINDOW_CASES], "", "atomics"),
+        (NEW, 4, ["messages", *MESSAGE_CASES[2:]], LOSS, "datagrams_resent"),
+    ],
+    ids=["tagged", "windows", "lossy"],
+)
+@pytest.mark.quick("lossy-rxe")
+def test_datagrams_only(rig, mpi, ranks, job, wiring, proof):
+    with rig.rewired(wiring):
+        found = rig.mpirun(mpi, ranks, mpi.program(job[0]), *job[1:], btl_ferrule_max_connections=0).counters
+    assert all(each["datagrams_sent"] and not each["connections_made"] for each in found) and total(found, proof)
 
 
 @only_rxe
+@pytest.mark.soak
 def test_datagrams_find_the_other_rail(rig):
     done = meddled(rig, NEW.tagged(), "messages", "cable.sh set_link b r0 off", btl_ferrule_max_connections=0)
     assert total(done.counters, "datagrams_resent")

@@ -1,11 +1,13 @@
 """Real verbs, on Soft-RoCE (rxe) and software iWARP (siw) between two guests."""
 
+import json
 import re
 
 import pytest
 from between_hosts import carried, on_both, only_rxe, paths, said, unit_tests
 from support import (
     CONTRACT_CASES,
+    FERRULE,
     MESSAGE_CASES,
     SERIES,
     WINDOW_CASES,
@@ -24,20 +26,30 @@ AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--s
 AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
 
 
+CASES = harness_cases("any_link") + harness_cases("rdma")
+
+
+def waits(case, device):
+    """Cases that sit out a time-out run on one device each."""
+    return re.match({"rxe": "finalize_|a_death_|a_stopped", "siw": "a_killed|finalize_finishes"}[device], case)
+
+
 @on_both
 def test_the_device_and_the_kernels_watcher(rig):
     assert "2 passed" in rig.run(unit_tests(), "an_adapter_conforms", "the_kernel_reports").stdout
 
 
 @on_both
-@pytest.mark.parametrize("case", harness_cases("any_link") + harness_cases("rdma"))
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.quick(*(f"{case}-{device}" for device in ("rxe", "siw") for case in CASES if not waits(case, device)))
 def test_harness(rig, case):
     settings = ["env", "FERRULE_GRACE_MS=3000"]
     lines = rig.run(*settings, harness(), case, "rsh", "b", *settings).stderr.splitlines()
-    assert all(re.match("ferrule: process .*: (stopped|now) using ", line) for line in lines)
+    assert all(re.match("ferrule: process .*: (stopped|now) using ", line) for line in lines), lines
 
 
 @on_both
+@pytest.mark.quick("5.0-rxe", "4.1-siw")
 def test_messages_with_two_ranks_a_host(rig, mpi):
     done = carried(rig, mpi, 4, "messages", *MESSAGE_CASES)
     assert total(done.counters, "rdma_bytes") > 100 * MIB and total(done.counters, "ring_fragments")
@@ -46,6 +58,7 @@ def test_messages_with_two_ranks_a_host(rig, mpi):
 
 
 @on_both
+@pytest.mark.quick("4.1-rxe", "5.0-siw")
 def test_windows_with_two_ranks_a_host(rig, mpi):
     # Between hosts, 4.1.4's osc/rdma waits for its own lock on a dynamic window.
     cases = [case for case in WINDOW_CASES if mpi == NEW or case != "dynamic"]
@@ -57,12 +70,14 @@ def test_windows_with_two_ranks_a_host(rig, mpi):
 @pytest.mark.parametrize(
     ("mpi", "ranks", "single"), [(OLD, 4, 1), (NEW, 2, 1), (NEW, 4, 0)], ids=["4.1", "5.0", "locked"]
 )
+@pytest.mark.quick("5.0-rxe")
 def test_windows_with_the_adapters_atomics(rig, mpi, ranks, single):
     options = {"btl_ferrule_if_include": "rxe0", "osc_rdma_acc_single_intrinsic": single}
     assert total(carried(rig, mpi, ranks, "windows", *WINDOW_CASES[3:], **options).counters, "adapter_atomics") > 40
 
 
 @on_both
+@pytest.mark.quick("5.0-rxe", "4.1-siw")
 def test_the_mtl(rig, mpi):
     mtl = mpi.tagged("direct" if (rig.device == "rxe") == (mpi == NEW) else "cm")
     found = carried(rig, mtl, 2, "contract", *CONTRACT_CASES, "threads_share_a_tag", btl="self").counters
@@ -70,6 +85,7 @@ def test_the_mtl(rig, mpi):
 
 
 @on_both
+@pytest.mark.soak
 def test_the_mtl_with_two_ranks_a_host(rig):
     mtl = (NEW if rig.device == "rxe" else OLD).tagged()
     assert total(carried(rig, mtl, 4, "messages", *MESSAGE_CASES, btl="self").counters, "rdma_bytes") > 100 * MIB
@@ -77,6 +93,7 @@ def test_the_mtl_with_two_ranks_a_host(rig):
 
 
 @on_both
+@pytest.mark.quick("4.1-rxe", "5.0-siw")
 def test_netpipe_integrity(rig, mpi):
     done = rig.mpirun(mpi, 2, *libraries(mpi), "NPopenmpi", "-i", "-n", 2, "-u", 1 << 20)
     assert done.stderr.count("Integrity check passed") > 30 and "failed" not in done.stderr
@@ -84,6 +101,7 @@ def test_netpipe_integrity(rig, mpi):
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_eight_threads_make_first_contact_and_100_000_sends_stay_in_order(rig):
     mpi = NEW if rig.device == "rxe" else OLD
     found = carried(rig, mpi, 2, "messages", "threads", "flood", mpi_add_procs_cutoff=0).counters
@@ -92,6 +110,7 @@ def test_eight_threads_make_first_contact_and_100_000_sends_stay_in_order(rig):
 
 @on_both
 @pytest.mark.parametrize("queues", ["P,128,1:P,4k,2", "S,128,2:S,4k,1"], ids=["own", "shared"])
+@pytest.mark.quick("own-siw")
 def test_8_ranks_with_tiny_queues_flood_a_sleeper_and_each_other(rig, queues):
     mpi = NEW if (rig.device == "rxe") == queues.startswith("P") else OLD
     options = {"btl_ferrule_receive_queues": queues, "btl_ferrule_memory_budget": "256k", "mpi_add_procs_cutoff": 0}
@@ -99,12 +118,14 @@ def test_8_ranks_with_tiny_queues_flood_a_sleeper_and_each_other(rig, queues):
 
 
 @only_rxe
+@pytest.mark.soak
 def test_only_the_peers_in_use_are_connected(rig):
     found = carried(rig, OLD, 8, "messages", "datatypes", btl_ferrule_registration_budget=0).counters
     assert all(each["connections_made"] == 2 and each["pinned_bytes"] < 4 * MIB for each in found)
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_the_cache_never_goes_stale(rig):
     mpi = NEW if rig.device == "rxe" else OLD
     found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls").counters
@@ -112,18 +133,21 @@ def test_the_cache_never_goes_stale(rig):
 
 
 @only_rxe
+@pytest.mark.quick("4.1-rxe")
 def test_the_cache_with_open_mpis_hooks(rig, mpi):
     found = carried(rig, mpi, 2, "memory", *CACHE_CASES, btl_ferrule_registration_cache="hooks").counters
     assert all(each["pins_reused"] >= 9 for each in found)
 
 
 @only_rxe
+@pytest.mark.soak
 def test_without_hooks_or_userfaultfd_nothing_is_cached(rig):
     options = {"btl_ferrule_registration_cache": "hooks", "memory": "^patcher"}
     assert not total(carried(rig, OLD, 2, "memory", "reused", "released", **options).counters, "pins_reused")
 
 
 @only_rxe
+@pytest.mark.soak
 def test_the_cache_with_another_allocator(rig):
     done = rig.mpirun(NEW, 2, "-x", "LD_PRELOAD=libjemalloc.so.2", NEW.program("memory"), "threads", "released")
     assert total(done.counters, "rdma_bytes") and "LD_PRELOAD" not in done.stderr
@@ -135,6 +159,7 @@ def with_memlock(rig, mpi, kib, *arguments, **options):
 
 @only_rxe
 @pytest.mark.parametrize(("mpi", "kib"), [(NEW, 8192), (OLD, 65536)], ids=["8192", "65536"])
+@pytest.mark.soak
 def test_256_mib_under_a_small_memlock_limit(rig, mpi, kib):
     done = with_memlock(rig, mpi, kib, mpi.program("memory"), "reused", "larger_than_may_be_pinned", limit=240)
     assert not said(done) and total(done.counters, "requests_served") and total(done.counters, "pins_reused")
@@ -150,6 +175,7 @@ def test_a_memlock_limit_too_small_to_start_is_named(rig):
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_ports_that_lead_nowhere_leave_the_job_to_tcp_with_one_warning(rig):
     mpi, options = NEW if rig.device == "rxe" else OLD, {"btl": "self,tcp,ferrule", "btl_tcp_if_include": "ctl"}
     with rig.rewired(f"{NOWHERE.format('r0')}; {NOWHERE.format('r1')}", ""):
@@ -165,8 +191,7 @@ WIRINGS = {
     "a port that is down": ("", "ip link set r0 down", "198.51.100.2"),
     "swapped names and different MTUs": ("", "rails=(r1 r0); ip link set r0 mtu 1500", "192.0.2.2"),
     "tables in another order": (
-        "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0;"
-        "ip address add 192.0.2.1/25 dev r0",
+        "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0;ip address add 192.0.2.1/25 dev r0",
         "ip address add 203.0.113.129/30 dev r0",
         "192.0.2.2",
     ),
@@ -187,11 +212,24 @@ WIRINGS = {
 
 @on_both
 @pytest.mark.parametrize("wiring", WIRINGS)
+@pytest.mark.quick("an unconnected port-siw", "swapped names and different MTUs-rxe", "routed subnets-rxe")
 def test_the_route_is_found_with_no_settings(rig, wiring):
     on_a, on_b, address = WIRINGS[wiring]
     with rig.rewired(on_a, on_b):
         done = rig.run("env", "FERRULE_VERBOSE=1", harness(), "every_size_between_all_ranks_and_to_self", "rsh", "b")
     assert re.search(rf"on a reaches process \d+ on b: .* to {address}", done.stderr), done.stderr
+
+
+@pytest.mark.parametrize("rig", ["siw"], indirect=True)
+def test_iwarp_listens_though_tcp_has_most_of_the_ports(rig):
+    script = """if True:
+        import socket, subprocess, sys
+        choices = "/proc/sys/net/ipv4/ip_local_port_range"
+        before, taken = open(choices).read(), [socket.create_server(("", port)) for port in range(61000, 61024)]
+        print(61000, 61031, file=open(choices, "w"), flush=True)
+        subprocess.run(sys.argv[1:])
+        print(before.strip(), file=open(choices, "w"), flush=True)"""
+    assert len(json.loads(rig.run("python3", "-Ic", script, FERRULE, "doctor", "--json").stdout)["ports"]) == 2
 
 
 @only_rxe
@@ -214,6 +252,7 @@ def test_packet_settings_reach_the_wire(rig):
 
 
 @only_rxe
+@pytest.mark.soak
 def test_a_partition_that_no_port_is_in_is_named(rig):
     done = rig.mpirun(NEW, 2, NEW.program("messages"), "collectives", btl_ferrule_pkey=5, check=False)
     assert done.returncode and "rxe0:1: it is not in the partition that pkey names" in said(done)[0]

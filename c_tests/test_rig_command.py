@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from between_hosts import on_both, only_rxe
 from support import FERRULE, SERIES
 
@@ -15,6 +16,7 @@ def ferrule(rig, task, mpi, *arguments, check=True):
 
 
 @on_both
+@pytest.mark.quick("siw")
 def test_doctor_shows_the_ports_and_mends_one_that_is_down(rig):
     with rig.rewired("ip link set r1 down", ""):
         report = json.loads(rig.run(FERRULE, "doctor", "--json").stdout)
@@ -35,6 +37,7 @@ def test_doctor_finds_a_small_memlock_limit(rig):
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_check_finds_the_broken_rail(rig):
     mpi = NEW if rig.device == "rxe" else OLD
     with rig.rewired("", "tc qdisc replace dev r1 root netem loss 100%"):
@@ -46,6 +49,7 @@ def test_check_finds_the_broken_rail(rig):
 
 
 @only_rxe
+@pytest.mark.soak
 def test_bench(rig):
     report = json.loads(ferrule(rig, "bench", OLD, "--json", "--sizes", "8").stdout)
     assert (report["from"], report["to"]) == ("a", "b") and report["route"].startswith("RoCE v2")

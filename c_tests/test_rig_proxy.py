@@ -30,11 +30,13 @@ def through(rig, modes, mpi, ranks, program, *cases):
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_conformance_and_malformed_requests(rig):
     assert "2 passed" in rig.run(unit_tests(), "the_proxy_conforms", "malformed_requests_cost").stdout
 
 
 @on_both
+@pytest.mark.quick("rxe")
 def test_both_ends_with_two_clients_each(proxies):
     mpi = OLD if proxies.device == "rxe" else NEW.tagged()
     done = through(proxies, "whole whole", mpi, 4, "messages", "datatypes", "collectives")
@@ -43,6 +45,7 @@ def test_both_ends_with_two_clients_each(proxies):
 
 
 @on_both
+@pytest.mark.quick("siw")
 def test_windows_with_one_end(proxies):
     found = through(proxies, "whole direct", NEW, 2, "windows", "created", "counters", "sleeping_targets").counters
     direct, proxied = sorted(found, key=lambda each: not each["pins"])
@@ -50,6 +53,7 @@ def test_windows_with_one_end(proxies):
 
 
 @on_both
+@pytest.mark.quick("siw")
 def test_bulk_mode(proxies):
     modes, senders = ("bulk bulk", 2) if proxies.device == "siw" else ("bulk whole", 1)
     found = through(proxies, modes, NEW.tagged(), 2, "contract", *CONTRACT_CASES[:2], "probes").counters
@@ -74,6 +78,7 @@ def test_kills_of_either_side(proxies):
 
 
 @only_rxe
+@pytest.mark.soak
 def test_doctor_in_the_sandbox(proxies):
     text = proxies.run("sandbox.sh", "whole", "-", FERRULE, "doctor").stdout
     assert "in whole mode; other clients: 0" in text and "GID 1 (192.0.2.1)" in text

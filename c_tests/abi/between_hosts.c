@@ -173,7 +173,7 @@ CASE(many_short_lives_end_cleanly, 2, "rdma") {
 CASE(a_host_may_report_releases_itself, 2, "rdma") {
     static char memory[64 * KIB];
     char *local = mmap(NULL, sizeof memory, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    start("registration_cache=hooks");
+    start("registration_cache=hooks max_rails=1");
     share_window(memory, sizeof memory, FERRULE_ACCESS_ALL, windows);
     for (unsigned step = 0; step < 4; step++) {
         if (step == 2) ferrule_memory_released(local + 4 * KIB, 1), madvise(local + 4 * KIB, 1, MADV_DONTNEED);

@@ -3,7 +3,7 @@
 use super::bindings::*;
 use super::context::{Owned, name_of};
 use super::host::IpAddress;
-use super::library::{Rdmacm, created, succeeded};
+use super::library::{Rdmacm, created, errno, succeeded};
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::join;
 use crate::device::{Event, LARGEST_DATAGRAM, Partner};
@@ -16,6 +16,7 @@ use std::ptr::{null, null_mut};
 
 const RESOLVE_MS: i32 = 10_000;
 const BACKLOG: i32 = 1024;
+const MOST_PORTS_TRIED: u32 = 64;
 /// `RDMA_OPTION_ID` and `RDMA_OPTION_ID_TOS`.
 const TYPE_OF_SERVICE: (i32, i32) = (0, 0);
 
@@ -80,16 +81,24 @@ impl Manager {
 
     /// Starts taking calls and datagrams at an address, if it is on this port. Gives the socket and the service.
     pub fn listen(&mut self, at: &IpAddress, adapter: &str, port: u8) -> Result<Option<(UdpSocket, u32)>> {
-        let (id, address) = (self.create_id()?, socket_address(at.address, 0));
-        // SAFETY: the id is alive, and once bound to a device it has a context.
-        let listening = unsafe {
-            let bound = (self.calls.rdma_bind_addr)(id.raw(), address.as_any().as_ptr().cast()) == 0;
-            let context = (*id.raw()).verbs.as_ref().filter(|_| bound);
-            if context.is_none_or(|context| name_of(context.device) != adapter) || (*id.raw()).port_num != port {
-                return Ok(None);
+        let (address, mut tries) = (socket_address(at.address, 0), 1..);
+        let (id, listening) = loop {
+            let id = self.create_id()?;
+            // SAFETY: the id is alive, and once bound to a device it has a context.
+            unsafe {
+                let bound = (self.calls.rdma_bind_addr)(id.raw(), address.as_any().as_ptr().cast()) == 0;
+                let context = (*id.raw()).verbs.as_ref().filter(|_| bound);
+                if context.is_none_or(|context| name_of(context.device) != adapter) || (*id.raw()).port_num != port {
+                    return Ok(None);
+                }
+                let result = (self.calls.rdma_listen)(id.raw(), BACKLOG);
+                // rdma_cm picks its port without asking TCP, where it may be taken.
+                if result == 0 || errno() != libc::EADDRINUSE || tries.next() == Some(MOST_PORTS_TRIED) {
+                    succeeded(result, "listen with rdma_cm")?;
+                    let listening = u16::from_be((self.calls.rdma_get_src_port)(id.raw()));
+                    break (id, listening);
+                }
             }
-            succeeded((self.calls.rdma_listen)(id.raw(), BACKLOG), "listen with rdma_cm")?;
-            u16::from_be((self.calls.rdma_get_src_port)(id.raw()))
         };
         let failed = |error| Status::System.because(format!("cannot open a UDP socket: {error}"));
         let socket = UdpSocket::bind(address).map_err(failed)?;

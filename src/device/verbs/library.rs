@@ -97,7 +97,7 @@ fn failed(doing: &str, code: c_int) -> Error {
     }
 }
 
-fn errno() -> c_int {
+pub fn errno() -> c_int {
     std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
 }
 
