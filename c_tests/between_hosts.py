@@ -16,6 +16,11 @@ def said(done):
     return re.findall(r"^ferrule: (?!counters of|the MTL is entered|rank \d+ to rank)(.*)", done.stderr, re.MULTILINE)
 
 
+def complaints(done):
+    """A guest that gets no processor for a while looks like a cut, which is survived."""
+    return [line for line in said(done) if not re.match("process .*: (stopped|now) using ", line)]
+
+
 def paths(done):
     return sorted(re.findall(r"rank \d+ to rank \d+: (?:process .*?: )?(.*)", done.stderr))
 
@@ -23,7 +28,7 @@ def paths(done):
 def carried(rig, mpi, ranks, program, *cases, **options):
     """Runs a job that must go over RDMA without a word, and returns it."""
     done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
-    assert len(done.counters) == ranks and total(done.counters, "work_requests") and not said(done), done.stderr
+    assert len(done.counters) == ranks and total(done.counters, "work_requests") and not complaints(done), done.stderr
     return done
 
 

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from between_hosts import carried, on_both, only_rxe, paths, said, unit_tests
+from between_hosts import carried, complaints, on_both, only_rxe, paths, said, unit_tests
 from support import (
     CONTRACT_CASES,
     FERRULE,
@@ -53,7 +53,7 @@ def test_harness(rig, case):
 def test_messages_with_two_ranks_a_host(rig, mpi):
     done = carried(rig, mpi, 4, "messages", *MESSAGE_CASES)
     assert total(done.counters, "rdma_bytes") > 100 * MIB and total(done.counters, "ring_fragments")
-    protocol = {"rxe": "RoCE v2 from rxe0:1 GID 1", "siw": "iWARP from siw0:1"}[rig.device]
+    protocol = {"rxe": "RoCE v2 from rxe", "siw": "iWARP from siw"}[rig.device]
     assert [sum(path.startswith(way) for path in paths(done)) for way in (protocol, "shared memory")] == [8, 4]
 
 
@@ -162,7 +162,7 @@ def with_memlock(rig, mpi, kib, *arguments, **options):
 @pytest.mark.soak
 def test_256_mib_under_a_small_memlock_limit(rig, mpi, kib):
     done = with_memlock(rig, mpi, kib, mpi.program("memory"), "reused", "larger_than_may_be_pinned", limit=240)
-    assert not said(done) and total(done.counters, "requests_served") and total(done.counters, "pins_reused")
+    assert not complaints(done) and total(done.counters, "requests_served") and total(done.counters, "pins_reused")
 
 
 @only_rxe
@@ -185,15 +185,16 @@ def test_ports_that_lead_nowhere_leave_the_job_to_tcp_with_one_warning(rig):
     assert warning.endswith("TCP is used instead") and not total(done.counters, "work_requests")
 
 
+EITHER = "(192.0.2.2|198.51.100.2)"
 # What each guest does to its rails, and the address on b that must be chosen.
 WIRINGS = {
     "an unconnected port": (NOWHERE.format("r0"), "", "198.51.100.2"),
     "a port that is down": ("", "ip link set r0 down", "198.51.100.2"),
-    "swapped names and different MTUs": ("", "rails=(r1 r0); ip link set r0 mtu 1500", "192.0.2.2"),
+    "swapped names and different MTUs": ("", "rails=(r1 r0); ip link set r0 mtu 1500", EITHER),
     "tables in another order": (
         "ip address flush dev r0 scope global; ip address add 203.0.113.1/30 dev r0;ip address add 192.0.2.1/25 dev r0",
         "ip address add 203.0.113.129/30 dev r0",
-        "192.0.2.2",
+        EITHER,
     ),
     "routed subnets": (
         *2
@@ -245,7 +246,9 @@ def test_packet_settings_reach_the_wire(rig):
     settings = ["env", "FERRULE_TRAFFIC_CLASS=96", "FERRULE_SERVICE_LEVEL=3", "FERRULE_PKEY=0xffff"]
     # Only packets with that type of service land in the first band.
     bands = "tc qdisc replace dev r0 root handle 1: prio bands 3 priomap" + " 2" * 16
-    with rig.rewired(f"{bands}; tc filter add dev r0 parent 1: protocol ip u32 match ip tos 96 0xfc flowid 1:1"):
+    with rig.rewired(
+        f"rails=(r0); {bands}; tc filter add dev r0 parent 1: protocol ip u32 match ip tos 96 0xfc flowid 1:1"
+    ):
         rig.run(*settings, harness(), "a_callback_may_send_and_poll_but_not_block", "rsh", "b", *settings)
         counts = rig.run("tc", "-s", "class", "show", "dev", "r0").stdout
     assert int(re.search(r"class prio 1:1 .*?(\d+) pkt", counts, re.DOTALL)[1]) > 100

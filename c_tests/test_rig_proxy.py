@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from between_hosts import on_both, only_rxe, paths, said, unit_tests
+from between_hosts import complaints, on_both, only_rxe, paths, unit_tests
 from support import CONTRACT_CASES, FERRULE, SERIES, harness, total
 
 OLD, NEW = SERIES
@@ -25,7 +25,7 @@ def proxies(rig):
 
 def through(rig, modes, mpi, ranks, program, *cases):
     done = rig.mpirun(mpi, ranks, "sandbox.sh", *modes.split(), mpi.program(program), *cases)
-    assert len(done.counters) == ranks and not said(done), done.stderr
+    assert len(done.counters) == ranks and not complaints(done), done.stderr
     return done
 
 
