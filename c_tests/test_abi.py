@@ -19,6 +19,18 @@ def test_case(case):
     assert run(harness(), case, limit=60).stderr == ""
 
 
+@pytest.mark.parametrize("choice", ["on", "off"])
+def test_lines_taken_or_not_whatever_the_processor(choice):
+    for case in [
+        "every_size_between_all_ranks_and_to_self",
+        "a_callback_may_send_and_poll_but_not_block",
+        "a_flood_waits_in_order_for_a_receiver_that_is_away",
+        "each_protocol_carries_its_sizes",
+        "put_and_get_every_size",
+    ]:
+        assert run(harness(), case, FERRULE_TAKE_LINES=choice, FERRULE_SINGLE_COPY="off").stderr == ""
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("case", harness_cases("valgrind"))
 def test_case_under_valgrind(case):

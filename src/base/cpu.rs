@@ -25,21 +25,22 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 
     // SAFETY: the caller's promise, and each arm gets a length that it covers.
     unsafe {
-        if len > 64 {
-            let is_awkward = len > PIECE && to.addr().wrapping_sub(from.addr() + 1) % 4096 < 31;
-            if is_awkward { copy_in_pieces(from, to, len) } else { std::ptr::copy_nonoverlapping(from, to, len) }
-        } else if len > 32 {
-            both_ends::<[u64; 4]>(from, to, len);
-        } else if len >= 16 {
+        if len < 16 {
+            match len {
+                0 => {}
+                8.. => both_ends::<u64>(from, to, len),
+                4.. => both_ends::<u32>(from, to, len),
+                2.. => both_ends::<u16>(from, to, len),
+                1 => both_ends::<u8>(from, to, len),
+            }
+        } else if len <= 32 {
             both_ends::<[u64; 2]>(from, to, len);
-        } else if len >= 8 {
-            both_ends::<u64>(from, to, len);
-        } else if len >= 4 {
-            both_ends::<u32>(from, to, len);
-        } else if len >= 2 {
-            both_ends::<u16>(from, to, len);
-        } else if len == 1 {
-            both_ends::<u8>(from, to, len);
+        } else if len <= 64 {
+            both_ends::<[u64; 4]>(from, to, len);
+        } else if len > PIECE && to.addr().wrapping_sub(from.addr() + 1) % 4096 < 31 {
+            copy_in_pieces(from, to, len);
+        } else {
+            std::ptr::copy_nonoverlapping(from, to, len);
         }
     }
 }
@@ -107,16 +108,30 @@ pub fn prefetch_for_write(address: *const u8) {
     }
 }
 
-/// Whether it pays to take many lines from another core ahead of a long copy into them. It does on Intel's mesh. On
-/// AMD's Zen the copy is slower afterwards, and other processors have not been measured.
-pub fn gains_from_long_claims() -> bool {
+/// The maker's first four letters, the family and the model, on x86-64.
+fn processor() -> Option<([u8; 4], u32, u32)> {
     #[cfg(target_arch = "x86_64")]
     {
         #[allow(unused_unsafe)]
-        // SAFETY: every x86-64 processor has this leaf.
-        let vendor = unsafe { std::arch::x86_64::__cpuid(0) };
-        vendor.ebx.to_le_bytes() == *b"Genu"
+        // SAFETY: every x86-64 processor has these leaves.
+        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+        let field = |shift: u32, bits: u32| version.eax >> shift & ((1 << bits) - 1);
+        Some((vendor.ebx.to_le_bytes(), field(8, 4) + field(20, 8), field(4, 4) | field(16, 4) << 4))
     }
     #[cfg(not(target_arch = "x86_64"))]
-    false
+    None
+}
+
+/// Whether it pays to take many lines from another core ahead of a long copy into them. It does on Intel's mesh. On
+/// AMD's Zen the copy is slower afterwards, and other processors have not been measured.
+pub fn gains_from_long_claims() -> bool {
+    processor().is_some_and(|(vendor, ..)| vendor == *b"Genu")
+}
+
+/// Whether a receiver should store to the lines that it has read, which removes them from the sender's cache.
+///
+/// AMD's Zen 4 refills a buffer two to four times more slowly while it shares the lines with another core than when it
+/// lacks them. It has not been measured on others.
+pub fn gains_from_taking_lines() -> bool {
+    matches!(processor(), Some(([b'A', b'u', b't', b'h'], 0x19, 0x10..=0x1f | 0x60..=0xaf)))
 }

@@ -83,7 +83,7 @@ impl Kind {
         let (value, least, most) = match self {
             Kind::Switch | Kind::Text(_) => return switch,
             Kind::Choice(words) => {
-                let word = if switch == Some(0) { "off" } else { text };
+                let word = switch.map_or(text, |is_on| ["off", "on"][is_on as usize]);
                 return words.iter().position(|&each| each == word).map(|at| at as u64);
             }
             // People write verbose=true.

@@ -61,6 +61,15 @@ impl Span {
         Self { start: self.start, len: count.min(self.len) }
     }
 
+    /// Zeroes the first byte, and one for every cache line after it.
+    #[inline(always)]
+    pub fn spoil_lines(self) {
+        for at in (0..self.len).step_by(cpu::CACHE_LINE) {
+            // SAFETY: the span was vouched for and holds the byte.
+            unsafe { self.start.add(at).write_volatile(0) };
+        }
+    }
+
     /// Copies `source` to the front, and returns the room after it.
     #[inline(always)]
     pub fn append(self, source: Span) -> Self {

@@ -43,7 +43,12 @@ impl Engine {
         fn ask(engine: &Engine, memory: Span) -> bool {
             engine.enter().tagged.is_on_device(memory)
         }
-        self.has_accelerator.load(Relaxed) && ask(self, memory)
+        self.has_accelerator() && ask(self, memory)
+    }
+
+    #[inline(always)]
+    pub fn has_accelerator(&self) -> bool {
+        self.has_accelerator.load(Relaxed)
     }
 
     #[inline(always)]

@@ -97,11 +97,13 @@ pub(super) fn required<T>(pointer: *const T, name: &str) -> Result<NonNull<T>> {
 /// As for `Span::new`, unless the pointer is NULL.
 #[inline(always)]
 pub(super) unsafe fn span(start: *const c_void, len: usize, name: &str) -> Result<Span> {
-    if len > 0 {
-        required(start, name)?;
+    #[cold]
+    fn refusal(start: *const c_void, len: usize, name: &str) -> Error {
+        let too_long = || Status::Invalid.because(format!("`{name}` cannot be {len} bytes long"));
+        required(start, name).err().unwrap_or_else(too_long)
     }
-    if len > isize::MAX as usize || start.addr().checked_add(len).is_none() {
-        return Err(Status::Invalid.because(format!("`{name}` cannot be {len} bytes long")));
+    if len > 0 && (start.is_null() || len > isize::MAX as usize || start.addr().checked_add(len).is_none()) {
+        return Err(refusal(start, len, name));
     }
     // SAFETY: the caller's promise.
     Ok(unsafe { Span::new(start.cast(), len) })

@@ -239,10 +239,10 @@ pub unsafe extern "C" fn ferrule_sendi(
         call_for_count(ferrule, |ferrule, engine| {
             checked_flags(flags, FERRULE_SEND_PRIORITY | FERRULE_SEND_OWNERSHIP)?;
             let (tag, len) = (checked_tag(tag)?, ferrule.fragment_len(header_size, payload_size)?);
-            let (header, payload) = (
-                refuse_device_memory(engine, span(header, header_size, "header")?)?,
-                refuse_device_memory(engine, span(payload, payload_size, "payload")?)?,
-            );
+            let (header, payload) = (span(header, header_size, "header")?, span(payload, payload_size, "payload")?);
+            if engine.has_accelerator() {
+                refuse_device_memory(engine, header).and(refuse_device_memory(engine, payload))?;
+            }
             let fill = |room: Span| _ = room.append(header).append(payload);
             let (to, ordered) = (Endpoint(endpoint), order != FERRULE_ORDER_ANY);
             let sent = engine.send_quickly(to, tag, [header, payload])

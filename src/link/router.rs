@@ -133,8 +133,7 @@ impl Link for Router {
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
-        self.shm.send_quickly(peer, tag, parts)
-            || self.active().is_some_and(|rdma| apart(|| rdma.send_quickly(peer, tag, parts)))
+        self.shm.send_quickly(peer, tag, parts) || self.active().is_some_and(|rdma| send_apart(rdma, peer, tag, parts))
     }
 
     fn send_together(
@@ -300,4 +299,10 @@ impl Link for Router {
 #[inline(never)]
 fn apart<T>(action: impl FnOnce() -> T) -> T {
     action()
+}
+
+/// As `apart`, with the arguments in registers.
+#[inline(never)]
+fn send_apart(rdma: &mut RdmaLink<AnyDevice>, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+    rdma.send_quickly(peer, tag, parts)
 }

@@ -144,8 +144,7 @@ impl Connection {
     pub fn release(&mut self, site: &mut Site<impl Device>, Arrival { fragment, home }: Arrival) {
         match (home, &mut self.reader) {
             (Home::Ring(at), Some(reader)) => {
-                reader.clear(at, fragment.data.len());
-                self.ring_due += ring::units(fragment.data.len());
+                self.ring_due += reader.clear(at, fragment.data.len());
                 if self.ring_due >= ring::WINDOW {
                     self.control.is_needed = true;
                     self.send_control(site);

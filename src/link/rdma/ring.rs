@@ -30,6 +30,13 @@ pub fn units(len: usize) -> u16 {
     ((HEADER_BYTES + len + UNIT - 1) / UNIT) as u16
 }
 
+/// Gives `action` the bytes of a record's blocks. A record of one unit counts as filling it, as a constant needs no loops.
+#[inline(always)]
+fn with_extent<T>(len: usize, action: impl FnOnce(usize) -> T) -> T {
+    const SHORT: usize = UNIT - HEADER_BYTES;
+    if len <= SHORT { action(SHORT) } else { action((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)) }
+}
+
 #[derive(Clone, Copy)]
 pub struct Position(u16);
 
@@ -49,11 +56,11 @@ impl Position {
 pub struct Memory(pub Chunk);
 
 impl Memory {
-    /// The header and the blocks of a record of this length.
+    /// The header of a record, and so many bytes after it.
     #[inline(always)]
     fn record(&self, at: Position, len: usize) -> (Span, Span) {
         let record = self.0.memory.part(0, BYTES).expect("it was made so").skip(at.offset());
-        (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)))
+        (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take(len))
     }
 }
 
@@ -89,19 +96,27 @@ impl Writer {
             std::iter::successors(before(&self.next.0), before).take_while(is_out).map(Position).collect();
         starts.into_iter().rev().filter_map(|at| {
             let header = Header(self.mirror.record(at, 0).0.read_words()?);
-            Some((header, self.mirror.record(at, header.len()).1.take(header.len())))
+            Some((header, self.mirror.record(at, header.len()).1))
         })
     }
 
     /// Builds the next record, of up to `LARGEST` bytes, and says what to write where.
     #[inline(always)]
     pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
-        let at = self.next.advance(len);
-        self.sizes[usize::from(self.next.0) % UNITS] = units(len) as u8;
-        let (head, blocks) = self.mirror.record(at, len);
-        blocks.skip(len & !(BLOCK - 1)).zero_blocks();
-        fill(blocks.take(len));
-        head.write_words([header.0[0] | u64::from(check(header, blocks)), header.0[1]]);
+        let at = self.next;
+        let head = with_extent(
+            len,
+            #[inline(always)]
+            |extent| {
+                self.next.advance(extent);
+                self.sizes[usize::from(self.next.0) % UNITS] = units(extent) as u8;
+                let (head, blocks) = self.mirror.record(at, extent);
+                blocks.skip(extent - (UNIT - HEADER_BYTES)).zero_blocks();
+                fill(blocks.take(len));
+                head.write_words([header.0[0] | u64::from(check(header, blocks)), header.0[1]]);
+                head
+            },
+        );
         let piece =
             Piece { len: (HEADER_BYTES + len) as u32, ..Piece::new(head, self.mirror.0.registration.local_key) };
         (piece, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
@@ -128,19 +143,33 @@ impl Reader {
     #[inline(always)]
     pub fn take(&mut self) -> Option<(Header, Span, Position)> {
         let header = Header(self.memory.record(self.next, 0).0.read_words()?);
-        let (_, blocks) = self.memory.record(self.next, header.len());
-        if header.len() > LARGEST || header.0[0] as u32 != check(header, blocks) {
-            return None;
-        }
-        fence(Acquire);
-        Some((header, blocks.take(header.len()), self.next.advance(header.len())))
+        with_extent(
+            header.len(),
+            #[inline(always)]
+            |extent| {
+                let (_, blocks) = self.memory.record(self.next, extent);
+                if header.len() > extent || header.0[0] as u32 != check(header, blocks) {
+                    return None;
+                }
+                fence(Acquire);
+                Some((header, blocks.take(header.len()), self.next.advance(extent)))
+            },
+        )
     }
 
+    /// Returns the units that this frees.
     #[inline(always)]
-    pub fn clear(&mut self, at: Position, len: usize) {
-        let (head, blocks) = self.memory.record(at, len);
-        head.write_words([0; 2]);
-        blocks.zero_blocks();
+    pub fn clear(&mut self, at: Position, len: usize) -> u16 {
+        with_extent(
+            len,
+            #[inline(always)]
+            |extent| {
+                let (head, blocks) = self.memory.record(at, extent);
+                head.write_words([0; 2]);
+                blocks.zero_blocks();
+                units(extent)
+            },
+        )
     }
 }
 

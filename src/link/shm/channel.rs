@@ -1,7 +1,7 @@
 //! One direction between two engines: the layout of its memory, and the two ends of each lane's ring.
 
 use super::memory::Mapping;
-use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, LINE, Producer, Record};
+use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, LINE, Producer, REPORT_BYTES, Record};
 use crate::base::cpu::{self, CACHE_LINE};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
@@ -39,9 +39,12 @@ const ONE_SIDED: Geometry = Geometry {
 const GEOMETRIES: [Geometry; 2] = [MESSAGES, ONE_SIDED];
 pub const LEN: usize = ONE_SIDED.bulk.end() as usize;
 
+/// A receiver that takes lines lets this many times as much of the bulk gather before it reports.
+const REPORT_DELAY: u32 = 4;
+
 const _: () = assert!(
     Geometry::suffices(MESSAGES.small, MESSAGES.largest_small)
-        && Geometry::suffices(MESSAGES.bulk, LARGEST_FRAGMENT as u32)
+        && Geometry::suffices(MESSAGES.bulk, LARGEST_FRAGMENT as u32 + (REPORT_DELAY - 1) * REPORT_BYTES)
         && Geometry::suffices(ONE_SIDED.bulk, LARGEST_ONE_SIDED_FRAGMENT as u32)
 );
 
@@ -235,6 +238,10 @@ pub struct Inbox {
     consumer: Consumer,
     /// The line that the next fragment will take if it is like the last, and that just overflowed its slot; or 0.
     watched: u32,
+    /// See `cpu::gains_from_taking_lines`.
+    pub takes_lines: bool,
+    /// The latest stretch of an area that has been read, and whose lines are still to be taken.
+    read: Extent,
     pub peer: PeerIndex,
     /// Whether it has been read from since the poller last asked.
     pub used: bool,
@@ -248,6 +255,8 @@ impl Inbox {
             mapping: mapping.clone(),
             consumer: Consumer::default(),
             watched: 0,
+            takes_lines: false,
+            read: Extent::default(),
             peer,
             used: true,
         }))
@@ -264,13 +273,22 @@ impl Inbox {
         let memory = LaneMemory(&self.mapping, lane);
         let data = self.mapping.span().part(record.offset as usize, record.len as usize)?;
         self.watched = 0;
+        let mut weight = record.len;
         if record.len > LARGEST_INLINE {
+            if self.takes_lines {
+                let start = if record.offset == self.read.end() { self.read.start } else { record.offset };
+                self.read = Extent { start, len: record.offset + record.len.next_multiple_of(LINE) - start };
+                // Taking lines must come before the report, and had better come after the answer.
+                if lane == Lane::Messages && MESSAGES.is_bulk(record.len) {
+                    weight /= REPORT_DELAY;
+                }
+            }
             if record.len <= LINE {
                 self.watched = record.offset + LINE;
             }
             memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
         }
-        self.consumer.take(memory.geometry(), record.len);
+        self.consumer.take(memory.geometry(), weight);
         Some(data)
     }
 
@@ -298,6 +316,15 @@ impl Inbox {
         }
     }
 
+    /// Only while no fragment is in hand, as it spoils those that have been read.
+    #[inline(always)]
+    pub fn take_lines(&mut self) {
+        if self.read.len > 0 {
+            let Extent { start, len } = std::mem::take(&mut self.read);
+            self.mapping.span().skip(start as usize).take(len as usize).spoil_lines();
+        }
+    }
+
     #[inline(always)]
     pub fn owes_report(&self) -> bool {
         self.consumer.owes_report()
@@ -305,7 +332,12 @@ impl Inbox {
 
     /// Frees what has been taken. Returns whether the sender asked to be woken, which it must do anew each time.
     pub fn report(&mut self, lane: Lane) -> bool {
+        self.take_lines();
         let memory = LaneMemory(&self.mapping, lane);
+        if self.takes_lines {
+            let last_byte = |slot| self.mapping.span().skip((slot + LINE - 1) as usize).take(1);
+            self.consumer.unreported_slots(memory.geometry()).map(last_byte).for_each(Span::spoil_lines);
+        }
         self.consumer.report(&memory);
         memory.word(STALLED).load(Relaxed) != 0 && memory.word(STALLED).swap(0, Relaxed) != 0
     }

@@ -47,13 +47,18 @@ pub struct ShmLink {
     /// The lanes that will claim room in idle polls.
     claimants: Vec<(PeerIndex, Lane)>,
     long_claims: bool,
+    /// For fragments up to this size, lines are claimed just before an answer is likely.
+    longest_claimed: usize,
 }
 
 impl ShmLink {
     pub fn open(address: &Address, settings: &Settings) -> Result<Self> {
         let (mailbox, mailbox_file) = Mailbox::create()?;
+        let long_claims = cpu::gains_from_long_claims();
+        let choice = settings.choice(Key::TakeLines);
+        let takes_lines = choice == "on" || (choice == "auto" && cpu::gains_from_taking_lines());
         Ok(Self {
-            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone())),
+            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone(), takes_lines)),
             connections: Vec::new(),
             own: Identity { address: address.clone(), mailbox_file },
             mailbox,
@@ -61,7 +66,12 @@ impl ShmLink {
             notices: VecDeque::new(),
             next_probe: Duration::ZERO,
             claimants: Vec::with_capacity(MOST_CLAIMANTS),
-            long_claims: cpu::gains_from_long_claims(),
+            long_claims,
+            longest_claimed: match (long_claims, takes_lines) {
+                (true, _) => usize::MAX,
+                (_, true) => ring::LARGEST_INLINE as usize,
+                _ => channel::LONGEST_LATE_CLAIM as usize,
+            },
         })
     }
 
@@ -243,7 +253,7 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn use_idle_moment(&mut self) {
-        self.pollers[Lane::Messages as usize].watch();
+        self.pollers[Lane::Messages as usize].use_idle_moment();
         if !self.claimants.is_empty() {
             self.claim_some_room();
         }
@@ -266,7 +276,7 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
-        if (self.long_claims || len <= channel::LONGEST_LATE_CLAIM as usize)
+        if len <= self.longest_claimed
             && let Some(outbound) = self.outbound(peer)
         {
             outbound.claim_for(lane, len);

@@ -20,6 +20,7 @@ pub struct Poller {
     on_loan: bool,
     mailbox: Mailbox,
     lane: Lane,
+    takes_lines: bool,
     /// In the order of their turns.
     hot: VecDeque<Inbox>,
     /// The bells of the inboxes that cooled at the last ageing.
@@ -32,12 +33,24 @@ pub struct Poller {
 
 // The inlined functions are given the lane again, so that it is a constant there.
 impl Poller {
-    pub fn new(lane: Lane, mailbox: Mailbox) -> Self {
+    pub fn new(lane: Lane, mailbox: Mailbox, takes_lines: bool) -> Self {
         let (hot, cold) = (VecDeque::new(), Box::new(std::array::from_fn(|_| Vec::new())));
-        Self { current: None, on_loan: false, mailbox, lane, hot, cooling: 0, looks: 0, cold, faults: Vec::new() }
+        Self {
+            current: None,
+            on_loan: false,
+            mailbox,
+            lane,
+            takes_lines,
+            hot,
+            cooling: 0,
+            looks: 0,
+            cold,
+            faults: Vec::new(),
+        }
     }
 
-    pub fn add(&mut self, inbox: Inbox) {
+    pub fn add(&mut self, mut inbox: Inbox) {
+        inbox.takes_lines = self.takes_lines;
         self.hot.push_back(inbox);
     }
 
@@ -166,8 +179,11 @@ impl Poller {
     }
 
     #[inline(always)]
-    pub fn watch(&self) {
-        self.current.iter().for_each(Inbox::watch);
+    pub fn use_idle_moment(&mut self) {
+        if let Some(inbox) = self.current.as_mut().filter(|_| !self.on_loan) {
+            inbox.watch();
+            inbox.take_lines();
+        }
     }
 
     pub fn sweep(&mut self) {

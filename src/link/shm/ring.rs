@@ -1,7 +1,7 @@
 //! The single-producer ring: which bytes a fragment gets, and when they are free again.
 //!
 //! Every fragment takes one slot of one cache line, which begins with a header word. A fragment that fits follows its
-//! header in the same line; a longer one goes to one of two circular areas. The consumer never writes to a slot and
+//! header in the same line; a longer one goes to one of two circular areas. The consumer never writes a header and
 //! payload never lands on a header, so a header's lap count alone says whether it is new.
 //! This file computes offsets only. The memory is behind `Control`, which is also how loom gets in.
 
@@ -13,7 +13,7 @@ const HEADER_BYTES: u32 = 8;
 pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
 const MOST_SLOTS: usize = 128;
 /// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
-const REPORT_BYTES: u32 = 4096;
+pub const REPORT_BYTES: u32 = 4096;
 
 #[derive(Clone, Copy, Default)]
 pub struct Extent {
@@ -217,6 +217,7 @@ impl Producer {
 #[derive(Default)]
 pub struct Consumer {
     sequence: u32,
+    reported: u32,
     /// Bytes consumed and not reported.
     unreported: u32,
 }
@@ -262,10 +263,14 @@ impl Consumer {
         self.unreported >= REPORT_BYTES
     }
 
+    pub fn unreported_slots(&self, geometry: &Geometry) -> impl Iterator<Item = u32> {
+        (0..self.sequence.wrapping_sub(self.reported)).map(|at| geometry.slot_offset(self.reported.wrapping_add(at)))
+    }
+
     /// Gives the producer back all that has been taken.
     #[inline(always)]
     pub fn report(&mut self, control: &impl Control) {
-        self.unreported = 0;
+        (self.reported, self.unreported) = (self.sequence, 0);
         control.set_consumed(self.sequence, Release);
     }
 }

@@ -73,7 +73,7 @@ proptest! {
         let memory = Plain { consumed: Cell::new(start), ..Plain::default() };
         let mut producer = Producer { sequence: start, consumed: start, ..Producer::new(&SHAPE) };
         producer.areas.iter_mut().for_each(|area| (area.taken, area.freed) = (start, start));
-        let mut consumer = Consumer { sequence: start, unreported: 0 };
+        let mut consumer = Consumer { sequence: start, reported: start, unreported: 0 };
         let mut queue: VecDeque<Record> = VecDeque::new();
         for (len, tag, choice) in steps {
             if choice < 3 {
