@@ -4,14 +4,14 @@ import re
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = ROOT / "build/cost"
-CALLGRIND = (
-    "valgrind -q --tool=callgrind --collect-atstart=no --combine-dumps=yes --compress-strings=no --compress-pos=no"
-)
+LIBRARY = ROOT / "build/lib/libferrule.so.1"
+CALLGRIND = "valgrind -q --tool=callgrind --collect-atstart=no --combine-dumps=yes --compress-strings=no"
+CALLGRIND += " --compress-pos=no --dump-instr=yes --dump-line=no"
 SCRIPT = f"""
 cd /run/rig
 rsh b "cd /run/rig; ${{0@Q}} traffic 1 >/dev/null; ${{0@Q}} instructions 1" &
@@ -20,23 +20,28 @@ rsh b "cd /run/rig; ${{0@Q}} traffic 1 >/dev/null; ${{0@Q}} instructions 1" &
 """
 
 
-def instructions(dump: str) -> int:
-    """Those in ferrule, less the lines of its device layer. Code inlined there from Rust's library still counts."""
-    total, program, source, is_call = 0, "", "", False
+def executed(dump: str) -> Counter[str]:
+    """How often each address in ferrule ran."""
+    counts, program, is_call = Counter[str](), "", False
     for line in dump.splitlines():
         key, _, value = line.partition("=")
         if key == "ob":
             program = value
-        elif key in ("fl", "fi", "fe"):
-            source = value
-        elif line[:1].isdigit() and not is_call and "libferrule" in program and "src/device/" not in source:
-            total += int(line.split()[1])
+        elif line.startswith("0x") and not is_call and "libferrule" in program:
+            counts[line.split()[0]] += int(line.split()[1])
         is_call = key == "calls"
-    return total
+    return counts
+
+
+def in_device_layer(addresses: set[str]) -> set[str]:
+    """Those in src/device/, or in code that was inlined there."""
+    stacks = subprocess.check_output(["addr2line", "-aie", LIBRARY], input="\n".join(addresses), text=True)
+    parts = re.split(r"^(0x\w+)$", stacks, flags=re.MULTILINE)
+    return {hex(int(at, 16)) for at, stack in zip(parts[1::2], parts[2::2], strict=True) if "src/device/" in stack}
 
 
 def main() -> None:
-    libraries = ROOT / "build/lib"
+    libraries = LIBRARY.parent
     flags = ["-O2", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include", f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
     subprocess.run(["cc", *flags, ROOT / "bench/cost.c", "-o", PROGRAM, "-lferrule"], check=True)
     rig = [sys.executable, "-B", str(ROOT / "c_tests/two_hosts.py"), "rxe"]
@@ -45,9 +50,11 @@ def main() -> None:
         sys.exit(done.stdout)
     figures, *dumps = re.split(r"^desc: Trigger: (?:Client Request: )?", done.stdout, flags=re.MULTILINE)
     (ROOT / "build/cost.callgrind").write_text(done.stdout)
+    runs = [(dump.split()[0], executed(dump)) for dump in dumps]
+    device = in_device_layer({address for _, run in runs for address in run})
     counts = defaultdict(list)
-    for dump in dumps:
-        counts[dump.split()[0]].append(instructions(dump))
+    for step, run in runs:
+        counts[step].append(sum(count for address, count in run.items() if address not in device))
     rows = re.findall(r"^(\w+) ([\d.]+)$", figures, re.MULTILINE)
     for step in ("send", "deliver"):
         # Smaller counts are of messages that the service thread's tick had taken in.
