@@ -65,16 +65,20 @@ unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
 pub const BLOCK: usize = 16;
 
 #[inline(always)]
-pub fn sum_of_bytes(block: [u64; 2]) -> u32 {
+pub fn sum_of_bytes(blocks: impl Iterator<Item = [u64; 2]>) -> u32 {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has SSE2.
     unsafe {
         use std::arch::x86_64::*;
-        let halves = _mm_sad_epu8(_mm_set_epi64x(block[1] as i64, block[0] as i64), _mm_setzero_si128());
-        (_mm_cvtsi128_si32(halves) + _mm_extract_epi16::<4>(halves)) as u32
+        let zero = _mm_setzero_si128();
+        let halves = blocks.fold(zero, |sum, [low, high]| {
+            keep_loop();
+            _mm_add_epi64(sum, _mm_sad_epu8(_mm_set_epi64x(high as i64, low as i64), zero))
+        });
+        _mm_cvtsi128_si32(_mm_add_epi64(halves, _mm_unpackhi_epi64(halves, halves))) as u32
     }
     #[cfg(not(target_arch = "x86_64"))]
-    block.into_iter().flat_map(u64::to_le_bytes).map(u32::from).sum()
+    blocks.flatten().flat_map(u64::to_le_bytes).map(u32::from).sum()
 }
 
 /// Stops the compiler from unrolling the loop that it is in, or turning it into a call.

@@ -120,14 +120,9 @@ impl Span {
 
     /// Of its whole blocks, as is `zero_blocks`. Both are for few of them, where a call or unrolling would not pay.
     #[inline(always)]
-    pub fn sum_of_blocks(self) -> u32 {
-        let mut sum = 0;
-        for at in (0..self.len / BLOCK).map(|block| self.start.wrapping_add(block * BLOCK)) {
-            // SAFETY: the span was vouched for and holds the block.
-            sum += cpu::sum_of_bytes(unsafe { at.cast::<[u64; 2]>().read_unaligned() });
-            cpu::keep_loop();
-        }
-        sum
+    pub fn blocks(self) -> impl Iterator<Item = [u64; 2]> {
+        // SAFETY: the span was vouched for and holds the block.
+        (0..self.len / BLOCK).map(move |block| unsafe { self.start.cast::<[u64; 2]>().add(block).read_unaligned() })
     }
 
     #[inline(always)]

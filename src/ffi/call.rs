@@ -102,7 +102,8 @@ pub(super) unsafe fn span(start: *const c_void, len: usize, name: &str) -> Resul
         let too_long = || Status::Invalid.because(format!("`{name}` cannot be {len} bytes long"));
         required(start, name).err().unwrap_or_else(too_long)
     }
-    if len > 0 && (start.is_null() || len > isize::MAX as usize || start.addr().checked_add(len).is_none()) {
+    // One less than NULL overflows with any length but 0.
+    if len > isize::MAX as usize || start.addr().wrapping_sub(1).checked_add(len).is_none() {
         return Err(refusal(start, len, name));
     }
     // SAFETY: the caller's promise.

@@ -135,10 +135,12 @@ impl<D: Device> RdmaLink<D> {
                 self.take_completions(cq, &mut completions);
             }
         }
-        for at in 0..self.site.rings.len() {
-            if let Some((connection, site)) = self.site.rings.get(at).copied().and_then(|peer| self.with(peer)) {
+        let mut at = 0;
+        while let Some(&peer) = self.site.rings.get(at) {
+            if let Some((connection, site)) = self.with(peer) {
                 connection.poll_ring(site);
             }
+            at += 1;
         }
     }
 }

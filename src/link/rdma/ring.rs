@@ -66,7 +66,7 @@ impl Memory {
 
 #[inline(always)]
 fn check(Header([first, second]): Header, blocks: Span) -> u32 {
-    !(sum_of_bytes([first >> 32, second]) + blocks.sum_of_blocks())
+    !sum_of_bytes(std::iter::once([first >> 32, second]).chain(blocks.blocks()))
 }
 
 pub struct Writer {
