@@ -236,7 +236,7 @@ impl Outbound {
 pub struct Inbox {
     mapping: Mapping<LEN>,
     consumer: Consumer,
-    /// The line that the next fragment will take if it is like the last, and that just overflowed its slot; or 0.
+    /// The first line that the next fragment will take if it is like the last, which overflowed its slot; or 0.
     watched: u32,
     /// See `cpu::gains_from_taking_lines`.
     pub takes_lines: bool,
@@ -283,8 +283,8 @@ impl Inbox {
                     weight /= REPORT_DELAY;
                 }
             }
-            if record.len <= LINE {
-                self.watched = record.offset + LINE;
+            if record.len <= LINE || (self.takes_lines && !memory.geometry().is_bulk(record.len)) {
+                self.watched = record.offset + record.len.next_multiple_of(LINE);
             }
             memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
         }
