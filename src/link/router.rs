@@ -133,8 +133,7 @@ impl Link for Router {
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
-        self.shm.send_quickly(peer, tag, parts)
-            || self.active().is_some_and(|rdma| send_apart(rdma, peer, parts[0], parts[1], tag))
+        self.shm.send_quickly(peer, tag, parts) || self.active().is_some_and(|rdma| send_apart(rdma, peer, tag, parts))
     }
 
     fn send_together(
@@ -304,6 +303,6 @@ fn apart<T>(action: impl FnOnce() -> T) -> T {
 
 /// As `apart`, with the arguments in registers.
 #[inline(never)]
-fn send_apart(rdma: &mut RdmaLink<AnyDevice>, peer: PeerIndex, head: Span, rest: Span, tag: u16) -> bool {
-    rdma.send_quickly(peer, tag, [head, rest])
+fn send_apart(rdma: &mut RdmaLink<AnyDevice>, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+    rdma.send_quickly(peer, tag, parts)
 }

@@ -113,7 +113,7 @@ impl Exchange {
     }
 
     fn is_quiet(&self) -> bool {
-        matches!(self.stage, Stage::Open | Stage::Over)
+        (self.stage == Stage::Over || (self.stage == Stage::Open && !self.is_nudged))
             && self.owes_nothing()
             && !self.incoming.iter().any(Incoming::owes_answer)
     }
@@ -126,6 +126,7 @@ impl Exchange {
     pub fn nudge(&mut self, site: &mut Site<impl Device>) {
         if self.stage == Stage::Open && !std::mem::replace(&mut self.is_nudged, true) {
             self.transmit(site, None, true);
+            site.timed.insert(self.peer);
         }
     }
 

@@ -364,7 +364,7 @@ impl<D: Device> Link for RdmaLink<D> {
         let is_tick = now >= self.next_tick;
         if is_tick || self.left_at.is_some() {
             (0..self.connections.len()).for_each(|peer| self.tend(peer, is_tick));
-            (0..self.exchanges.len()).for_each(|peer| self.tend_exchange(peer, is_tick));
+            self.sweep_exchanges(is_tick);
         }
         for peer in std::mem::take(&mut self.site.timed) {
             self.tend_exchange(peer, false);

@@ -81,6 +81,7 @@ pub struct Site<D> {
     pub timed: BTreeSet<PeerIndex>,
     pub congested: BTreeSet<PeerIndex>,
     pub refused: BTreeSet<PeerIndex>,
+    pub last_swept: PeerIndex,
     /// What all exchanges have yet to get acknowledged.
     pub datagram_bytes: usize,
     pub pinned_bytes: usize,
@@ -124,6 +125,7 @@ impl<D: Device> Site<D> {
             timed: BTreeSet::new(),
             congested: BTreeSet::new(),
             refused: BTreeSet::new(),
+            last_swept: 0,
             datagram_bytes: 0,
             pinned_bytes: 0,
             cache: Cache::new(watcher, config.registration_budget, for_the_host),

@@ -18,6 +18,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(1);
 const PROOF: Duration = Duration::from_secs(5);
 /// How long to wait for a goodbye or a farewell to get through, when no data depends on it.
 pub const COURTESY: Duration = Duration::from_secs(2);
+const EXCHANGES_PER_TICK: usize = 256;
 
 impl Connection {
     fn has_said_all(&self) -> bool {
@@ -90,6 +91,16 @@ impl<D: Device> RdmaLink<D> {
         }
         for fault in std::mem::take(&mut self.site.faults) {
             self.take_fault(fault);
+        }
+    }
+
+    /// Quiet exchanges only need their keep-alive, so thousands of them share out the ticks.
+    pub(super) fn sweep_exchanges(&mut self, is_tick: bool) {
+        let (all, ticks) = (self.exchanges.len(), (self.site.config.grace_time / 32).div_duration_f32(super::TICK));
+        let share = if self.left_at.is_some() { all } else { all / (ticks as usize).max(1) };
+        for _ in 0..share.max(EXCHANGES_PER_TICK).min(all) {
+            self.site.last_swept = (self.site.last_swept + 1) % all;
+            self.tend_exchange(self.site.last_swept, is_tick);
         }
     }
 
