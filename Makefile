@@ -54,7 +54,7 @@ bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet ma
 	LD_LIBRARY_PATH=build/lib build/idle_poll
 	python3 bench/cost.py
 	CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
-		--nocapture --test-threads 1 ten_thousand_peers what_the_proxy_adds
+		--nocapture --test-threads 1 thousands_of_peers what_the_proxy_adds
 
 install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 	@if command -v cargo >/dev/null || [ ! -e build/lib/libferrule.so.1 ]; then $(MAKE) --no-print-directory all; fi

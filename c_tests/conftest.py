@@ -6,13 +6,18 @@ import pytest
 from support import SERIES
 from two_hosts import TwoHosts
 
+OLD, NEW = SERIES
+
 
 @pytest.fixture(params=SERIES, ids=lambda series: series.name)
 def mpi(request):
     return request.param
 
 
-@pytest.fixture(params=[series.tagged(entry) for series in SERIES for entry in ("direct", "cm")], ids=str)
+@pytest.fixture(
+    params=[OLD.tagged(), NEW.tagged(), NEW.tagged("cm"), pytest.param(OLD.tagged("cm"), marks=pytest.mark.soak)],
+    ids=str,
+)
 def mtl(request):
     return request.param
 

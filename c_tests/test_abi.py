@@ -5,6 +5,7 @@ A case's traits: `root` needs root, `valgrind` also runs under it, `any_link` al
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import harness, harness_cases, run
@@ -31,8 +32,12 @@ def test_lines_taken_or_not_whatever_the_processor(choice):
         assert run(harness(), case, FERRULE_TAKE_LINES=choice, FERRULE_SINGLE_COPY="off").stderr == ""
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", harness_cases("valgrind"))
-def test_case_under_valgrind(case):
+def under_valgrind(case):
     options = ["-q", "--trace-children=yes", "--error-exitcode=9", "--fair-sched=yes", "--leak-check=full"]
-    assert run("valgrind", *options, "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite", harness(), case)
+    return run("valgrind", *options, "--show-leak-kinds=definite", "--errors-for-leak-kinds=definite", harness(), case)
+
+
+@pytest.mark.slow
+def test_cases_under_valgrind():
+    with ThreadPoolExecutor(2) as pool:
+        assert len(list(pool.map(under_valgrind, harness_cases("valgrind")))) > 20

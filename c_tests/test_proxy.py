@@ -53,6 +53,8 @@ def test_the_harness_with_its_deaths_and_nothing_is_left_behind(path):
         until(lambda: holdings(daemon)[1] == 2)
         before = holdings(daemon)
         for case in harness_cases("any_link") + harness_cases("cuda"):
+            if case.startswith("finalize_"):
+                continue  # They only sit out time-outs.
             run(
                 harness(),
                 case,

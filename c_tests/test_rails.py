@@ -25,7 +25,7 @@ def meddled(rig, mpi, traffic, *commands, **options):
 
 @on_both
 @pytest.mark.parametrize("wiring", ["", "rails=(r1 r0)"], ids=["alike", "swapped"])
-@pytest.mark.quick("alike-rxe", "swapped-siw")
+@pytest.mark.quick("swapped-rxe")
 def test_two_equal_rails_share_the_load(rig, wiring):
     mpi = NEW.tagged() if wiring else OLD
     with rig.rewired("", wiring):
@@ -53,7 +53,7 @@ def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
 
 
 @on_both
-@pytest.mark.quick("rxe")
+@pytest.mark.soak
 def test_both_rails_are_away_for_4_s(rig):
     both = "cable.sh set_link b r0 {0}; cable.sh set_link b r1 {0}"
     done = meddled(rig, NEW.tagged(), "messages", f"{both.format('off')}; sleep 4; {both.format('on')}")

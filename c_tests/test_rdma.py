@@ -29,9 +29,13 @@ AS_NOBODY += ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
 CASES = harness_cases("any_link") + harness_cases("rdma")
 
 
-def waits(case, device):
-    """Cases that sit out a time-out run on one device each."""
-    return re.match({"rxe": "finalize_|a_death_|a_stopped", "siw": "a_killed|finalize_finishes"}[device], case)
+def is_spared(case, device):
+    """The slow cases run on one device each."""
+    slow = {
+        "rxe": "finalize_|a_death_|a_stopped",
+        "siw": "a_killed|finalize_fin|a_shared|a_death_fails|a_flood|what_was",
+    }
+    return re.match(slow[device], case)
 
 
 @on_both
@@ -41,7 +45,7 @@ def test_the_device_and_the_kernels_watcher(rig):
 
 @on_both
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.quick(*(f"{case}-{device}" for device in ("rxe", "siw") for case in CASES if not waits(case, device)))
+@pytest.mark.quick(*(f"{case}-{device}" for device in ("rxe", "siw") for case in CASES if not is_spared(case, device)))
 def test_harness(rig, case):
     settings = ["env", "FERRULE_GRACE_MS=3000"]
     lines = rig.run(*settings, harness(), case, "rsh", "b", *settings).stderr.splitlines()
@@ -58,7 +62,7 @@ def test_messages_with_two_ranks_a_host(rig, mpi):
 
 
 @on_both
-@pytest.mark.quick("4.1-rxe", "5.0-siw")
+@pytest.mark.quick("4.1-siw")
 def test_windows_with_two_ranks_a_host(rig, mpi):
     # Between hosts, 4.1.4's osc/rdma waits for its own lock on a dynamic window.
     cases = [case for case in WINDOW_CASES if mpi == NEW or case != "dynamic"]

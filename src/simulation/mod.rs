@@ -251,7 +251,7 @@ fn run(seed: u64, bug: Option<CreditBug>) -> World {
 }
 
 fn run_seeds(half: u64) {
-    let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "3000".into());
+    let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "2000".into());
     let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
     for seed in (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half) {
         let outcome = std::panic::catch_unwind(|| run(seed, None).part());

@@ -42,7 +42,7 @@ pub struct Session<D> {
     pub requests: Consumer,
     pub answers: Producer,
     /// The request in hand.
-    pub room: Option<Box<[u8; LONGEST_RECORD]>>,
+    pub room: Result<Box<[u8; LONGEST_RECORD]>>,
     /// For each adapter, registered memory of the daemon's own that inline bytes are posted from.
     pub inline: Vec<(Span, u32)>,
     pub regions: Slab<Region>,
@@ -86,7 +86,7 @@ impl<D: Device> Session<D> {
         }
         device.arm_for_datagrams(false);
         let ((answers, requests), room, quota_left) =
-            (arena.rings(true), Some(Box::new([0; LONGEST_RECORD])), arena.buffers().len());
+            (arena.rings(true), Ok(Box::new([0; LONGEST_RECORD])), arena.buffers().len());
         let (regions, qps, cqs, srqs, neighbours, news, last_arming, is_backed_up) = Default::default();
         Ok(Self {
             device,

@@ -4,7 +4,7 @@ use super::control::News;
 use super::records::{
     self, Arming, COMPLETION_BYTES, Post, RECEIVES_PER_RECORD, read_piece, read_route, write_completion,
 };
-use super::ring::publish;
+use super::ring::{LONGEST_RECORD, publish};
 use super::session::{Pair, Session, malformed, require};
 use crate::base::error::{Result, Status};
 use crate::base::wire::Reader;
@@ -101,9 +101,19 @@ impl<D: Device> Session<D> {
     /// Returns how many there were. An error ends the session.
     #[inline]
     pub fn take_requests(&mut self, most: usize) -> Result<usize> {
-        let (mut room, mut count) = (self.room.take().ok_or(Status::Internal)?, 0);
+        let outcome = std::mem::replace(&mut self.room, Err(Status::Internal.into()))
+            .and_then(|mut room| Ok((self.take_requests_into(&mut room, most)?, room)));
+        // The pump and the control thread both come here, and either may be the one to tell the client.
+        let count = outcome.as_ref().map(|&(count, _)| count).map_err(Clone::clone);
+        self.room = outcome.map(|(_, room)| room);
+        count
+    }
+
+    #[inline(always)]
+    fn take_requests_into(&mut self, room: &mut [u8; LONGEST_RECORD], most: usize) -> Result<usize> {
+        let mut count = 0;
         while count < most
-            && let Some(record) = self.requests.take(&mut room)
+            && let Some(record) = self.requests.take(room)
         {
             let mut reader = Reader(record);
             match reader.u8() {
@@ -119,7 +129,6 @@ impl<D: Device> Session<D> {
                 self.move_completions();
             }
         }
-        self.room = Some(room);
         Ok(count)
     }
 
