@@ -79,7 +79,12 @@ impl RdmaLink<Sim> {
                 assert_eq!(theirs.credits[at], line.inflow.granted, "credits are conserved");
                 assert_eq!(line.inflow.granted + line.inflow.due, line.inflow.share, "credits are conserved");
                 assert!(line.has_token(line.depth / 2), "tokens come back");
-                shares[ours.adapter][at] += usize::from(line.inflow.share) * usize::from(line.inflow.is_shared());
+            }
+        }
+        // One that has just been found broken still has its share.
+        for ours in self.connections.iter().flatten() {
+            for (at, line) in ours.lines.iter().enumerate().filter(|(_, line)| line.inflow.is_shared()) {
+                shares[ours.adapter][at] += usize::from(line.inflow.share);
             }
         }
         for (station, shares) in self.site.stations.iter().zip(shares) {
