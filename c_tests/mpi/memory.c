@@ -16,7 +16,12 @@ static char *map(void *at, size_t size, int flags) { return mmap(at, size, WRITA
 static void pass_with_tag(char *buffer, size_t size, unsigned seed, int tag) {
     if (!rank) MPI_Send(fill(buffer, size, seed), size, MPI_BYTE, 1, tag, WORLD);
     else MPI_Recv(buffer, size, MPI_BYTE, 0, tag, WORLD, MPI_STATUS_IGNORE);
-    CHECK(holds(buffer, size, seed));
+    if (holds(buffer, size, seed)) return;
+    char *right = fill(malloc(size), size, seed);
+    size_t first = 0, last = size - 1;
+    while (first < last && buffer[first] == right[first]) first++;
+    while (first < last && buffer[last] == right[last]) last--;
+    FAIL("rank %d, tag %d, seed %u: bytes %zu to %zu of %zu at %p are wrong", rank, tag, seed, first, last, size, buffer);
 }
 
 static void pass(char *buffer, size_t size) {
