@@ -7,6 +7,7 @@ import re
 import pytest
 from support import ROOT, run, total
 
+RAIL_CHANGE = "process .*: (stopped|now) using "
 only_rxe = pytest.mark.parametrize("rig", ["rxe"], indirect=True)
 on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
 
@@ -18,7 +19,7 @@ def said(done):
 
 def complaints(done):
     """A guest that gets no processor for a while looks like a cut, which is survived."""
-    return [line for line in said(done) if not re.match("process .*: (stopped|now) using ", line)]
+    return [line for line in said(done) if not re.match(RAIL_CHANGE, line)]
 
 
 def paths(done):
@@ -26,7 +27,7 @@ def paths(done):
 
 
 def carried(rig, mpi, ranks, program, *cases, **options):
-    """Runs a job that must go over RDMA without a word, and returns it."""
+    """Runs a job that must go over RDMA without a complaint, and returns it."""
     done = rig.mpirun(mpi, ranks, mpi.program(program), *cases, **options)
     assert len(done.counters) == ranks and total(done.counters, "work_requests") and not complaints(done), done.stderr
     return done

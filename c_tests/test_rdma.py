@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from between_hosts import carried, complaints, on_both, only_rxe, paths, said, unit_tests
+from between_hosts import RAIL_CHANGE, carried, complaints, on_both, only_rxe, paths, said, unit_tests
 from support import (
     CONTRACT_CASES,
     FERRULE,
@@ -49,7 +49,7 @@ def test_the_device_and_the_kernels_watcher(rig):
 def test_harness(rig, case):
     settings = ["env", "FERRULE_GRACE_MS=3000"]
     lines = rig.run(*settings, harness(), case, "rsh", "b", *settings).stderr.splitlines()
-    assert all(re.match("ferrule: process .*: (stopped|now) using ", line) for line in lines), lines
+    assert all(re.match(f"ferrule: {RAIL_CHANGE}", line) for line in lines), lines
 
 
 @on_both
