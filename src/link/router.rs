@@ -301,7 +301,7 @@ fn apart<T>(action: impl FnOnce() -> T) -> T {
     action()
 }
 
-/// As `apart`, with the arguments in registers.
+/// As `apart`, without the instructions that a closure costs.
 #[inline(never)]
 fn send_apart(rdma: &mut RdmaLink<AnyDevice>, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
     rdma.send_quickly(peer, tag, parts)
