@@ -19,13 +19,15 @@ from pathlib import Path
 from support import CACHE, TESTS, build, counters, run
 
 KERNEL = CACHE / "rig"
+EMULATOR = CACHE / "qemu"
 LINKS = ["ctl", "r0", "r1"]
 BOOT_LIMIT = 120
 
 
 def qemu(folder, name, device):
     number = " ab".index(name)
-    words = ["qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "2048"]
+    words = [EMULATOR / "usr/bin/qemu-system-x86_64", "-accel", "tcg", "-cpu", "max", "-m", "2048"]
+    words += ["-L", EMULATOR / "usr/share/qemu", "-L", EMULATOR / "usr/share/seabios"]
     words += [
         "-nodefaults",
         "-display",
@@ -60,6 +62,7 @@ class TwoHosts:
         self.device = device
 
     def __enter__(self):
+        run(TESTS / "rig/emulator.sh", EMULATOR, limit=600)
         run(TESTS / "rig/prepare.sh", KERNEL, limit=600)
         with contextlib.ExitStack() as stack:
             self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ferrule-rig-")))

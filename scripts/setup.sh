@@ -97,6 +97,7 @@ fi
 if [[ $goal == test || $goal == bench ]]; then
     need valgrind command -v valgrind
     need iproute2 command -v ip
+    # For the libraries of the newer QEMU that emulator.sh unpacks.
     need qemu-system-x86 command -v qemu-system-x86_64
     need busybox-static dpkg -s busybox-static
     need ibverbs-providers test -e /etc/libibverbs.d/rxe.driver
@@ -115,4 +116,9 @@ install_missing
 case $goal in check | test | bench) mkdir -p "$FERRULE_CACHE" ;; esac
 case $goal in check | test) install_python_tools ;; esac
 case $goal in test) install_mpi4py_tests && install_cuda_header ;; esac
-case $goal in test | bench) install_open_mpi_5 && "$here/../c_tests/rig/prepare.sh" "$FERRULE_CACHE/rig" ;; esac
+case $goal in test | bench)
+    install_open_mpi_5
+    "$here/../c_tests/rig/emulator.sh" "$FERRULE_CACHE/qemu"
+    "$here/../c_tests/rig/prepare.sh" "$FERRULE_CACHE/rig"
+    ;;
+esac
