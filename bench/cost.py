@@ -33,11 +33,11 @@ def executed(dump: str) -> Counter[str]:
     return counts
 
 
-def in_device_layer(addresses: set[str]) -> set[str]:
-    """Those in src/device/, or in code that was inlined there."""
-    stacks = subprocess.check_output(["addr2line", "-aie", LIBRARY], input="\n".join(addresses), text=True)
+def within(source: str, addresses: set[str]) -> set[str]:
+    """Those in a file or function of this name, or in code that was inlined there."""
+    stacks = subprocess.check_output(["addr2line", "-afie", LIBRARY], input="\n".join(addresses), text=True)
     parts = re.split(r"^(0x\w+)$", stacks, flags=re.MULTILINE)
-    return {hex(int(at, 16)) for at, stack in zip(parts[1::2], parts[2::2], strict=True) if "src/device/" in stack}
+    return {hex(int(at, 16)) for at, stack in zip(parts[1::2], parts[2::2], strict=True) if source in stack}
 
 
 def main() -> None:
@@ -51,15 +51,15 @@ def main() -> None:
     figures, *dumps = re.split(r"^desc: Trigger: (?:Client Request: )?", done.stdout, flags=re.MULTILINE)
     (ROOT / "build/cost.callgrind").write_text(done.stdout)
     runs = [(dump.split()[0], executed(dump)) for dump in dumps]
-    device = in_device_layer({address for _, run in runs for address in run})
+    addresses = {address for _, run in runs for address in run}
+    device, ring_check = within("src/device/", addresses), within("sum_of_bytes", addresses)
     counts = defaultdict(list)
     for step, run in runs:
-        counts[step].append(sum(count for address, count in run.items() if address not in device))
+        # Without the check, the service thread's tick had taken the message in and done part of the work.
+        if not ring_check.isdisjoint(run):
+            counts[step].append(sum(count for address, count in run.items() if address not in device))
     rows = re.findall(r"^(\w+) ([\d.]+)$", figures, re.MULTILINE)
-    for step in ("send", "deliver"):
-        # Smaller counts are of messages that the service thread's tick had taken in.
-        whole = [count for count in counts[step] if count >= statistics.median(counts[step])]
-        rows.append((f"instructions_to_{step}", f"{statistics.mean(whole):.0f}"))
+    rows += [(f"instructions_to_{step}", f"{statistics.mean(counts[step]):.0f}") for step in ("send", "deliver")]
     print("\n8-byte messages between two hosts with two rails")
     for name, value in rows:
         print(f"{name.replace('_', ' '):36}{value:>8}")

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use super::cpu::{self, BLOCK};
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 #[derive(Clone, Copy, Debug)]
@@ -189,6 +190,25 @@ impl Span {
 
     fn is_word(self, size: usize) -> bool {
         self.len == size && self.start.addr().is_multiple_of(size)
+    }
+}
+
+/// A span whose length is a constant, so that the checks of its parts cost nothing.
+#[derive(Clone, Copy)]
+pub struct FixedSpan<const LEN: usize>(NonNull<u8>);
+
+// SAFETY: as for `Span`.
+unsafe impl<const LEN: usize> Send for FixedSpan<LEN> {}
+
+impl<const LEN: usize> FixedSpan<LEN> {
+    /// Its first `LEN` bytes, if it has so many.
+    pub fn new(span: Span) -> Option<Self> {
+        NonNull::new(span.part(0, LEN)?.start).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn span(self) -> Span {
+        Span { start: self.0.as_ptr(), len: LEN }
     }
 }
 

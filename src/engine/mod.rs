@@ -20,6 +20,7 @@ use crate::base::span::Span;
 use crate::link::address::{Address, random};
 use crate::link::router::Router;
 use crate::link::shm::{Listener, Mailbox};
+use crate::link::{Lane, Link};
 use crate::tagged::{Notify, Report, Tagged};
 use crate::transport::{COUNTER_NAMES, Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};
@@ -52,6 +53,12 @@ impl State {
     #[inline(always)]
     fn has_chores(&mut self) -> bool {
         self.tagged.has_chores() | self.transport.has_chores()
+    }
+
+    /// Those that show without a poll of the adapters.
+    #[inline(always)]
+    fn has_chores_on_this_host(&mut self) -> bool {
+        self.tagged.has_chores() | self.transport.has_queued_work() || self.link.shm.has_fragment(Lane::OneSided)
     }
 
     #[inline(always)]

@@ -2,12 +2,21 @@
 
 use super::{Engine, State};
 use crate::base::gate::Guard;
-use crate::link::{Lane, Link};
+use crate::link::rdma::{Lone, Polled};
+use crate::link::{Fragment, Lane, Link};
 use crate::tagged::is_tagged;
 use crate::transport::Batch;
 
 /// So that a flood from peers does not keep progress from returning.
 const MESSAGES_PER_POLL: usize = 64;
+
+impl State {
+    #[inline(always)]
+    fn release_lone(&mut self, lone: Lone) {
+        self.counters.count_received(1, lone.fragment.data.len());
+        self.link.active().expect("it came from there").release_lone(lone);
+    }
+}
 
 impl Engine {
     /// Does what can be done without waiting, and returns how much that was.
@@ -16,17 +25,33 @@ impl Engine {
         let Some(mut state) = self.gate.try_enter() else { return 0 };
         state.polls += 1;
         let mut done = 0;
-        if state.has_chores() {
+        if state.is_delivering() || state.has_chores_on_this_host() {
             (state, done) = self.do_chores(state);
+        } else if let Some(rdma) = state.link.active() {
+            match rdma.poll_for_lone() {
+                Polled::NoChores => {}
+                Polled::Chores => (state, done) = self.do_chores(state),
+                Polled::Lone(lone) => {
+                    (state, done) = (self.deliver_lone(state, lone), 1);
+                    if !state.link.shm.has_fragment(Lane::Messages) {
+                        return self.end_poll(state, done);
+                    }
+                }
+            }
         }
         let mut batch = Batch::default();
         if !state.is_delivering() && state.next_message(&mut batch) {
             if !is_tagged(batch.tag) && state.link.is_drained(Lane::Messages) {
-                (state, done) = (self.deliver_alone(state, &batch), done + 1);
+                (state, done) = (self.deliver_unbatched(state, &batch), done + 1);
             } else {
                 (state, done) = self.deliver_in_batches(state, &mut batch, done);
             }
         }
+        self.end_poll(state, done)
+    }
+
+    #[inline(always)]
+    fn end_poll(&self, mut state: Guard<'_, State>, done: usize) -> usize {
         if done == 0 {
             state.link.use_idle_moment();
         } else {
@@ -37,15 +62,35 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn deliver_alone<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
-        let len = batch.messages[0].len();
-        if let Some(receiver) = state.receiver_of(batch) {
-            state = self.outside(state, || receiver.call(batch));
+    fn deliver_lone<'a>(&'a self, mut state: Guard<'a, State>, lone: Lone) -> Guard<'a, State> {
+        let (from, Fragment { tag, data, .. }) = (state.endpoint_of(lone.fragment.peer), lone.fragment);
+        if is_tagged(tag) {
+            state.arrive_apart(from, tag, data);
+            state.release_lone(lone);
+            return self.notify(state);
         }
+        let batch = Batch::of(from, lone.fragment);
+        state = self.call_receiver(state, &batch);
+        state.release_lone(lone);
+        state
+    }
+
+    #[inline(always)]
+    fn deliver_unbatched<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
+        let len = batch.messages[0].len();
+        state = self.call_receiver(state, batch);
         // A lone message is often answered in kind, about as soon as this hint can take effect.
         state.link.expect_to_send(batch.endpoint.index(), Lane::Messages, len);
         state.release_messages(1, len);
         state
+    }
+
+    #[inline(always)]
+    fn call_receiver<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
+        match state.receiver_of(batch) {
+            Some(receiver) => self.outside(state, || receiver.call(batch)),
+            None => state,
+        }
     }
 
     /// Messages that have piled up cost one pass through the gate for each batch.

@@ -19,10 +19,14 @@ impl State {
     pub(super) fn take_tagged_fragment(&mut self) -> bool {
         let next = (!self.is_delivering()).then(|| self.transport.link.receive_message_if(is_tagged)).flatten();
         let Some(Fragment { peer, tag, data }) = next else { return false };
-        let from = self.endpoint_of(peer);
-        self.tagged.arrive(&mut self.transport, from, tag, data);
+        self.arrive_apart(self.endpoint_of(peer), tag, data);
         self.release_messages(1, data.len());
         true
+    }
+
+    #[inline(never)]
+    pub(super) fn arrive_apart(&mut self, from: Endpoint, tag: u16, data: Span) {
+        self.tagged.arrive(&mut self.transport, from, tag, data);
     }
 
     /// See `Tagged::send_whole`.
@@ -92,9 +96,7 @@ impl Engine {
                 let peer = state.endpoint_of(fragment.peer);
                 let whole = (fragment.tag == HEADED).then(|| read_whole(fragment.data)).flatten();
                 let Some((tag, data)) = whole.filter(|&(tag, _)| pattern.matches(tag, peer)) else {
-                    let mut batch = Batch::default();
-                    batch.restart(peer, fragment);
-                    self.deliver_in_batches(guard, &mut batch, 0).0.activity += 1;
+                    self.deliver_in_batches(guard, &mut Batch::of(peer, fragment), 0).0.activity += 1;
                     self.mailbox.wake_sleepers();
                     return None;
                 };

@@ -5,6 +5,7 @@ use super::call::{await_replaced_callback, call, call_back, call_for_count, chec
 use super::status::c_text;
 use crate::base::callback::Callback;
 use crate::base::error::Error;
+use crate::base::span::Span;
 use crate::transport::{Batch, Endpoint, ErrorHandler};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::Arc;
@@ -35,6 +36,18 @@ pub type ferrule_error_fn = Option<
     unsafe extern "C" fn(context: *mut c_void, endpoint: ferrule_endpoint_t, status: c_int, text: *const c_char),
 >;
 
+#[inline(never)]
+fn give_each(batch: &Batch, give: impl Fn(&Batch, &Span)) {
+    let edition = EDITION.load(Relaxed);
+    for data in &batch.messages[batch.delivered.get()..] {
+        give(batch, data);
+        batch.delivered.update(|count| count + 1);
+        if EDITION.load(Relaxed) != edition {
+            break;
+        }
+    }
+}
+
 /// Sets the receive callback for a tag, or with NULL removes it.
 ///
 /// Register before the first progress: fragments for a tag with no callback are dropped, and the first is reported
@@ -54,17 +67,17 @@ pub unsafe extern "C" fn ferrule_register(
     unsafe {
         call(ferrule, |ferrule, engine| {
             let receiver = callback.map(|callback| {
+                let give = move |batch: &Batch, data: &Span| {
+                    callback(context, batch.endpoint.0, batch.tag.into(), data.start().cast(), data.len())
+                };
                 Callback::new(move |batch: &Batch| {
-                    let edition = EDITION.load(Relaxed);
-                    for data in &batch.messages[batch.delivered.get()..] {
-                        call_back(|| {
-                            callback(context, batch.endpoint.0, batch.tag.into(), data.start().cast(), data.len())
-                        });
-                        batch.delivered.update(|count| count + 1);
-                        if EDITION.load(Relaxed) != edition {
-                            break;
+                    call_back(|| match &batch.messages[..] {
+                        [only] => {
+                            batch.delivered.set(1);
+                            give(batch, only)
                         }
-                    }
+                        _ => give_each(batch, give),
+                    })
                 })
             });
             let replaced = engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;

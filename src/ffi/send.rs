@@ -5,7 +5,7 @@ use super::call::{call, call_back, call_for_count, checked_flags, checked_tag, r
 use super::device_memory::refuse_device_memory;
 use super::status::FERRULE_ERR_BUSY;
 use crate::base::callback::Callback;
-use crate::base::error::{Result, Status};
+use crate::base::error::{Error, Result, Status};
 use crate::base::pool::Block;
 use crate::base::span::Span;
 use crate::engine::Engine;
@@ -66,10 +66,13 @@ pub struct ferrule_descriptor_t {
 impl ferrule_t {
     #[inline(always)]
     fn fragment_len(&self, first: usize, second: usize) -> Result<usize> {
-        first.checked_add(second).filter(|&len| len <= self.max_send_size).ok_or_else(|| {
-            let (len, limit) = (first as u128 + second as u128, self.max_send_size);
+        #[cold]
+        fn too_large(first: usize, second: usize, limit: usize) -> Error {
+            let len = first as u128 + second as u128;
             Status::TooLarge.because(format!("a fragment of {len} bytes is larger than max_send_size ({limit})"))
-        })
+        }
+        let limit = self.max_send_size;
+        first.checked_add(second).filter(|&len| len <= limit).ok_or_else(|| too_large(first, second, limit))
     }
 }
 
@@ -243,7 +246,7 @@ pub unsafe extern "C" fn ferrule_sendi(
             if engine.has_accelerator() {
                 refuse_device_memory(engine, header).and(refuse_device_memory(engine, payload))?;
             }
-            let fill = |room: Span| _ = room.append(header).append(payload);
+            let fill = move |room: Span| _ = room.append(header).append(payload);
             let (to, ordered) = (Endpoint(endpoint), order != FERRULE_ORDER_ANY);
             let sent = engine.send_quickly(to, tag, [header, payload])
                 || engine.enter().send_now(to, tag, len, ordered, fill)?;

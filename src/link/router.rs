@@ -19,11 +19,13 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+type Rdma = RdmaLink<AnyDevice>;
+
 pub struct Router {
     pub shm: ShmLink,
-    rdma: Option<Box<RdmaLink<AnyDevice>>>,
-    /// Set by the first connection. Until then a poll does not look at the adapters.
-    is_active: bool,
+    /// The RDMA link moves from the one to the other at the first connection. Until then a poll passes it by.
+    dormant: Option<Box<Rdma>>,
+    active: Option<Box<Rdma>>,
     /// For each lane, whether the last fragment received came by RDMA.
     from_rdma: [bool; 2],
     place: Place,
@@ -44,10 +46,10 @@ impl Router {
         };
         let (alarm, absence) = (device.as_ref().ok().map(|(_, alarm)| alarm.clone()), device.as_ref().err().cloned());
         address.mode = if device.is_ok() { Mode::read(settings) } else { Mode::Direct };
-        let rdma =
+        let dormant =
             device.ok().map(|(device, _)| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
         let shm = ShmLink::open(address, settings)?;
-        Ok(Self { shm, rdma, is_active: false, from_rdma: [false; 2], place: address.place, absence, alarm })
+        Ok(Self { shm, dormant, active: None, from_rdma: [false; 2], place: address.place, absence, alarm })
     }
 
     /// As `receive`, but only a message that is next on its link and has such a tag.
@@ -64,33 +66,48 @@ impl Router {
 
     pub fn port_names(&self) -> Vec<String> {
         let mut names: Vec<_> =
-            self.rdma.iter().flat_map(|rdma| rdma.ports()).map(|port| port.name.to_string()).collect();
+            self.rdma().into_iter().flat_map(|rdma| rdma.ports()).map(|port| port.name.to_string()).collect();
         names.dedup();
         names
     }
 
     /// Each host with each route to it, if the `report` setting is on.
     pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
-        self.rdma.as_ref().map_or_else(Vec::new, |rdma| rdma.routes_used())
+        self.rdma().map_or_else(Vec::new, |rdma| rdma.routes_used())
     }
 
     #[inline(always)]
-    fn active(&mut self) -> Option<&mut RdmaLink<AnyDevice>> {
-        if self.is_active { self.rdma.as_deref_mut() } else { None }
+    pub fn active(&mut self) -> Option<&mut Rdma> {
+        self.active.as_deref_mut()
+    }
+
+    #[inline(always)]
+    fn activate(&mut self) -> Option<&mut Rdma> {
+        if self.active.is_none() {
+            self.active = self.dormant.take();
+        }
+        self.active()
+    }
+
+    fn rdma(&self) -> Option<&Rdma> {
+        self.active.as_deref().or(self.dormant.as_deref())
+    }
+
+    fn rdma_mut(&mut self) -> Option<&mut Rdma> {
+        self.active.as_deref_mut().or(self.dormant.as_deref_mut())
     }
 
     /// The RDMA link, if this address is one for it.
     #[inline(always)]
-    fn rdma_to(&mut self, address: &Address) -> Option<&mut RdmaLink<AnyDevice>> {
-        let rdma = self.rdma.as_deref_mut().filter(|_| !self.place.can_share_with(&address.place))?;
-        self.is_active = true;
-        Some(rdma)
+    fn rdma_to(&mut self, address: &Address) -> Option<&mut Rdma> {
+        let has_rdma = self.active.is_some() || self.dormant.is_some();
+        if has_rdma && self.is_remote(address) { self.activate() } else { None }
     }
 
     /// The RDMA link, if the lane's fragment in hand is its.
     #[inline(always)]
-    fn holder(&mut self, lane: Lane) -> Option<&mut RdmaLink<AnyDevice>> {
-        if self.from_rdma[lane as usize] { self.rdma.as_deref_mut() } else { None }
+    fn holder(&mut self, lane: Lane) -> Option<&mut Rdma> {
+        if self.from_rdma[lane as usize] { self.active() } else { None }
     }
 }
 
@@ -98,7 +115,7 @@ impl Router {
 impl Link for Router {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let near = self.shm.reaches(address);
-        match (&mut self.rdma, &self.absence) {
+        match (self.active.as_mut().or(self.dormant.as_mut()), &self.absence) {
             _ if self.place.can_share_with(&address.place) => near,
             (Some(rdma), _) => rdma.reaches(address),
             (None, Some(absence)) => near.map_err(|far| far.status().because(format!("{far}, and here {absence}"))),
@@ -107,19 +124,20 @@ impl Link for Router {
     }
 
     fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        self.rdma.as_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
+        self.rdma_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
     }
 
+    #[inline(always)]
     fn is_remote(&self, address: &Address) -> bool {
         !self.place.can_share_with(&address.place)
     }
 
     fn knows(&self, peer: PeerIndex) -> bool {
-        self.shm.knows(peer) || self.rdma.as_ref().is_some_and(|rdma| rdma.knows(peer))
+        self.shm.knows(peer) || self.rdma().is_some_and(|rdma| rdma.knows(peer))
     }
 
     fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let rdma = self.rdma.as_ref().filter(|_| self.is_remote(address));
+        let rdma = self.rdma().filter(|_| self.is_remote(address));
         rdma.map_or_else(|| self.shm.describe(peer, address), |rdma| rdma.describe(peer, address))
     }
 
@@ -167,9 +185,7 @@ impl Link for Router {
     /// The two take turns while both have something.
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        if self.is_active
-            && let Some(rdma) = &mut self.rdma
-        {
+        if let Some(rdma) = &mut self.active {
             let from_rdma = &mut self.from_rdma[lane as usize];
             *from_rdma = rdma.has_fragment(lane) && !(*from_rdma && self.shm.has_fragment(lane));
             if *from_rdma {
@@ -188,7 +204,7 @@ impl Link for Router {
 
     #[inline(always)]
     fn is_drained(&self, lane: Lane) -> bool {
-        let rdma = self.rdma.as_ref().filter(|_| self.from_rdma[lane as usize]);
+        let rdma = self.active.as_ref().filter(|_| self.from_rdma[lane as usize]);
         rdma.map_or_else(|| self.shm.is_drained(lane), |rdma| rdma.is_drained(lane))
     }
 
@@ -208,7 +224,7 @@ impl Link for Router {
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
-        self.shm.holds_message_from(peer) || self.rdma.as_ref().is_some_and(|rdma| rdma.holds_message_from(peer))
+        self.shm.holds_message_from(peer) || self.rdma().is_some_and(|rdma| rdma.holds_message_from(peer))
     }
 
     #[inline(always)]
@@ -229,13 +245,13 @@ impl Link for Router {
     }
 
     fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
-        self.rdma.as_mut().ok_or(Status::Internal)?.apply_in_adapter(region, address, op)
+        self.rdma_mut().ok_or(Status::Internal)?.apply_in_adapter(region, address, op)
     }
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         self.shm.expose(handle, memory, only_for);
         if only_for.is_none_or(|to| self.is_remote(to.address)) {
-            self.rdma.iter_mut().for_each(|rdma| rdma.expose(handle, memory, only_for));
+            self.rdma_mut().into_iter().for_each(|rdma| rdma.expose(handle, memory, only_for));
         }
     }
 
@@ -245,7 +261,7 @@ impl Link for Router {
 
     fn conceal(&mut self, index: u32) {
         self.shm.conceal(index);
-        self.rdma.iter_mut().for_each(|rdma| rdma.conceal(index));
+        self.rdma_mut().into_iter().for_each(|rdma| rdma.conceal(index));
     }
 
     fn nudge(&mut self, peer: PeerIndex) {
@@ -274,24 +290,23 @@ impl Link for Router {
 
     fn maintain(&mut self, now: Duration) {
         self.shm.maintain(now);
-        self.rdma.iter_mut().for_each(|rdma| rdma.maintain(now));
+        self.rdma_mut().into_iter().for_each(|rdma| rdma.maintain(now));
     }
 
     fn next_notice(&mut self) -> Option<Notice> {
-        self.shm.next_notice().or_else(|| self.rdma.as_mut()?.next_notice())
+        self.shm.next_notice().or_else(|| self.rdma_mut()?.next_notice())
     }
 
     fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
-        self.is_active = true;
-        self.rdma.iter_mut().for_each(|rdma| rdma.answer(peer, welcome));
+        self.activate().into_iter().for_each(|rdma| rdma.answer(peer, welcome));
     }
 
     fn leave(&mut self) -> bool {
-        self.rdma.as_mut().is_none_or(|rdma| rdma.leave())
+        self.rdma_mut().is_none_or(|rdma| rdma.leave())
     }
 
     fn counters(&self) -> LinkCounters {
-        self.rdma.as_ref().map(|rdma| rdma.counters()).unwrap_or_default()
+        self.rdma().map(|rdma| rdma.counters()).unwrap_or_default()
     }
 }
 
@@ -303,6 +318,6 @@ fn apart<T>(action: impl FnOnce() -> T) -> T {
 
 /// As `apart`, without the instructions that a closure costs.
 #[inline(never)]
-fn send_apart(rdma: &mut RdmaLink<AnyDevice>, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+fn send_apart(rdma: &mut Rdma, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
     rdma.send_quickly(peer, tag, parts)
 }

@@ -145,3 +145,19 @@ fn peers_past_the_limit_are_reached_by_datagrams_that_are_sent_again() {
     let hub = world.counters(0);
     assert!((hub.connections, hub.datagram_peers) == (1, 2) && hub.datagrams_resent > 0);
 }
+
+#[test]
+fn a_full_rank_follows_a_caller_that_it_never_added_to_another_rail() {
+    for (full, caller) in [(0, 1), (1, 0)] {
+        let settings = |at| if at == full { "max_connections=0" } else { "" };
+        let mut world = World::new(1, (0..2).map(|at| (two_rails(), settings(at).into())).collect());
+        world.add(caller, full).unwrap();
+        world.nodes[caller].send(full, 8);
+        world.drain_fabric();
+        // The call has arrived, and its answer will not.
+        world.fabric.borrow_mut().set_cable(caller, 0, false, false);
+        let began = world.clock.0.get();
+        world.finish_traffic();
+        assert!(world.clock.0.get() - began < Duration::from_secs(5) && world.counters(full).datagram_peers == 1);
+    }
+}

@@ -25,6 +25,7 @@ use std::time::Duration;
 const TICK: Duration = Duration::from_millis(250);
 /// Ticks without any progress after which a phase has failed. A keep-alive comes after a quarter of the grace time.
 const PATIENCE: usize = 1200;
+const MOST_FAILURES: usize = 10;
 const MOST_ROUNDS: usize = 1_000_000;
 
 struct World {
@@ -253,10 +254,10 @@ fn run(seed: u64, bug: Option<CreditBug>) -> World {
 fn run_seeds(half: u64) {
     let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "2000".into());
     let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
-    for seed in (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half) {
-        let outcome = std::panic::catch_unwind(|| run(seed, None).part());
-        assert!(outcome.is_ok(), "seed {seed} fails; run it alone with FERRULE_SEEDS={seed}..{}", seed + 1);
-    }
+    let seeds = (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half);
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed, None).part()).is_err();
+    let failed: Vec<_> = seeds.filter(fails).take(MOST_FAILURES).collect();
+    assert!(failed.is_empty(), "seeds {failed:?} fail; FERRULE_SEEDS=7..8 runs seed 7 alone");
 }
 
 #[test]

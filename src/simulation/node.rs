@@ -8,7 +8,7 @@ use crate::base::span::Span;
 use crate::device::sim::{Fabric, Sim, Traits};
 use crate::link::Link;
 use crate::link::address::Address;
-use crate::link::rdma::{RdmaLink, tests::open};
+use crate::link::rdma::{Lone, Polled, RdmaLink, tests::open};
 use crate::link::region::RegionHandle;
 use crate::transport::tests::fake_link::FakeClock;
 use crate::transport::*;
@@ -282,30 +282,40 @@ impl Node {
     /// Checks up to so many messages.
     pub fn deliver(&mut self, most: usize) -> usize {
         let (mut batch, mut count) = (Batch::default(), 0);
-        self.transport.link.poll();
-        while count < most && self.transport.next_message(&mut batch) {
-            let (from, data) =
-                (self.transport.peers[batch.endpoint.index()].address.id as u8 as usize, batch.messages[0]);
+        if most == 0 {
+            self.transport.link.poll();
+        } else if let Polled::Lone(lone @ Lone { fragment, .. }) = self.transport.link.poll_for_lone() {
+            self.check_message(&Batch::of(self.transport.endpoint_of(fragment.peer), fragment));
+            self.transport.counters.count_received(1, fragment.data.len());
+            self.transport.link.release_lone(lone);
             count += 1;
-            if crate::tagged::is_tagged(batch.tag) {
-                self.talker.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, data);
-                self.transport.release_messages(1, data.len());
-                continue;
-            }
-            let serial = self.received[from];
-            assert!(
-                batch.tag == serial as u16 % 255 && data.to_vec() == noise(serial + data.len(), data.len()),
-                "messages come whole and in order"
-            );
-            assert!(data.start().addr().is_multiple_of(8));
-            self.transport.release_messages(1, data.len());
-            self.received[from] += 1;
+        }
+        while count < most && self.transport.next_message(&mut batch) {
+            self.check_message(&batch);
+            self.transport.release_messages(1, batch.messages[0].len());
+            count += 1;
         }
         count
     }
 
+    fn check_message(&mut self, &Batch { endpoint, tag, ref messages, .. }: &Batch) {
+        let (from, data) = (self.transport.peers[endpoint.index()].address.id as u8 as usize, messages[0]);
+        if crate::tagged::is_tagged(tag) {
+            return self.talker.tagged.arrive(&mut self.transport, endpoint, tag, data);
+        }
+        let serial = self.received[from];
+        assert!(
+            tag == serial as u16 % 255 && data.to_vec() == noise(serial + data.len(), data.len()),
+            "messages come whole and in order"
+        );
+        assert!(data.start().addr().is_multiple_of(8));
+        self.received[from] += 1;
+    }
+
     pub fn poll(&mut self, most: usize) -> usize {
-        self.advance() + self.check_completions() + self.deliver(most)
+        // A message can skip its lane only if no other poll has come first.
+        let early = if most % 2 == 1 { self.deliver(1) } else { 0 };
+        early + self.advance() + self.check_completions() + self.deliver(most - early)
     }
 
     pub fn poll_until_asleep(&mut self) -> usize {

@@ -51,6 +51,12 @@ impl<L: Link, C> Transport<L, C> {
 
 impl Counters {
     #[inline(always)]
+    pub fn count_received(&mut self, count: usize, bytes: usize) {
+        self.fragments_received += count as u64;
+        self.bytes_received += bytes as u64;
+    }
+
+    #[inline(always)]
     pub fn count_sent(&mut self, bytes: usize) {
         self.fragments_sent += 1;
         self.bytes_sent += bytes as u64;

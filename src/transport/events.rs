@@ -23,6 +23,13 @@ pub struct Batch {
 
 impl Batch {
     #[inline(always)]
+    pub fn of(endpoint: Endpoint, fragment: Fragment) -> Self {
+        let mut batch = Self::default();
+        batch.restart(endpoint, fragment);
+        batch
+    }
+
+    #[inline(always)]
     pub fn restart(&mut self, endpoint: Endpoint, Fragment { tag, data, .. }: Fragment) {
         (self.endpoint, self.tag, self.delivered) = (endpoint, tag, Cell::new(0));
         self.messages.clear();
@@ -256,8 +263,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(always)]
     pub fn release_messages(&mut self, count: usize, bytes: usize) {
-        self.counters.fragments_received += count as u64;
-        self.counters.bytes_received += bytes as u64;
+        self.counters.count_received(count, bytes);
         self.link.release(Lane::Messages);
     }
 

@@ -75,7 +75,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// Whether a poll has anything to do besides delivering messages.
     #[inline(always)]
     pub fn has_chores(&mut self) -> bool {
-        self.link.poll() | self.events.are_waiting() | !self.busy.is_empty() || self.link.has_fragment(Lane::OneSided)
+        self.link.poll() | self.has_queued_work() || self.link.has_fragment(Lane::OneSided)
+    }
+
+    #[inline(always)]
+    pub fn has_queued_work(&self) -> bool {
+        self.events.are_waiting() | !self.busy.is_empty()
     }
 
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.

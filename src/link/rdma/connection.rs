@@ -306,7 +306,7 @@ impl Connection {
             }
         }
         self.cq.into_iter().for_each(|reservation| site.unreserve_completions(reservation));
-        let rings = [self.writer.map(|writer| writer.mirror.0), self.reader.map(|reader| reader.memory.0)];
+        let rings = [self.writer.map(|writer| writer.mirror.chunk), self.reader.map(|reader| reader.memory.chunk)];
         rings.into_iter().chain([self.memory]).flatten().for_each(|chunk| site.unpin(chunk));
         self.session
     }

@@ -157,7 +157,7 @@ impl Connection {
             message.full |= u8::from(self.lines[line].inflow.share == self.lines[line].inflow.most) << line;
         }
         message.credits[RING] = std::mem::take(&mut self.ring_due);
-        message.ring = self.reader.as_ref().map(|reader| reader.memory.0.place()).unwrap_or_default();
+        message.ring = self.reader.as_ref().map(|reader| reader.memory.chunk.place()).unwrap_or_default();
         let state = &mut self.control;
         message.flags = std::mem::take(&mut state.flags) | if state.our_ring_is_open { RING_OPEN } else { 0 };
         message.control_credits = std::mem::take(&mut state.due);

@@ -221,6 +221,14 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
+    /// The peer is still calling, so our posts are lost. If it was never added, its calls show the only other routes.
+    pub(super) fn post_again(&mut self, peer: PeerIndex, route: Route) {
+        if let Some((exchange, site)) = self.with_exchange(peer).filter(|(each, _)| each.stage == Stage::Posting) {
+            exchange.route = route;
+            exchange.post(site);
+        }
+    }
+
     /// The peer has no room for a connection. One that it has ever accepted would have kept it from saying so.
     pub(super) fn take_post(&mut self, peer: PeerIndex, hello: &Hello, route: Route) {
         let mut address = hello.from.clone();

@@ -11,6 +11,7 @@ mod layout;
 mod line;
 mod paths;
 mod pinned;
+mod poll;
 mod rails;
 mod receive;
 mod recovery;
@@ -28,6 +29,7 @@ mod wire;
 mod wireup;
 
 pub use config::Config;
+pub use poll::{Lone, Polled};
 
 use super::address::Address;
 use super::region::RegionHandle;
@@ -36,7 +38,7 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
 use crate::device::proxy::Mode;
-use crate::device::{Completions, Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
+use crate::device::{Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::memory::WatcherSource;
 use connection::Connection;
 use datagram::{Hello, Listing};
@@ -123,25 +125,6 @@ impl<D: Device> RdmaLink<D> {
     #[inline(always)]
     fn with(&mut self, peer: PeerIndex) -> Option<(&mut Connection, &mut Site<D>)> {
         Some((self.connections.get_mut(peer)?.as_deref_mut()?, &mut self.site))
-    }
-
-    /// Completions come first: one that follows a write to the ring must not be seen without it.
-    #[inline(always)]
-    fn poll_queues(&mut self) {
-        for at in 0..self.site.cqs.len() {
-            let (cq, mut completions) = (self.site.cqs[at].cq, Completions::new());
-            self.site.device.poll(cq, &mut completions);
-            if !completions.is_empty() {
-                self.take_completions(cq, &mut completions);
-            }
-        }
-        let mut at = 0;
-        while let Some(&peer) = self.site.rings.get(at) {
-            if let Some((connection, site)) = self.with(peer) {
-                connection.poll_ring(site);
-            }
-            at += 1;
-        }
     }
 }
 
@@ -234,15 +217,8 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
-        self.poll_queues();
-        if !self.exchanges.is_empty() {
-            self.poll_exchanges();
-        }
-        let site = &self.site;
-        if site.faults.len() | site.stalled.0.len() | site.crowded.0.len() | usize::from(site.is_short_of_buffers) != 0
-        {
-            self.catch_up();
-        }
+        self.poll_completions();
+        self.poll_rest();
         !self.site.notices.is_empty()
     }
 
@@ -253,10 +229,11 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
+        let fragment = self.site.lanes[lane as usize].front().map(|arrival| arrival.fragment);
         if lane == Lane::Messages {
-            self.site.is_message_in_hand = !self.site.lanes[lane as usize].is_empty();
+            self.site.message_in_hand = fragment.map(|fragment| fragment.peer);
         }
-        self.site.lanes[lane as usize].front().map(|arrival| arrival.fragment)
+        fragment
     }
 
     fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
@@ -268,7 +245,7 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        self.site.is_message_in_hand &= lane != Lane::Messages;
+        self.site.message_in_hand.take_if(|_| lane == Lane::Messages);
         let Some(arrival) = self.site.lanes[lane as usize].pop_front() else { return };
         match (self.with(arrival.fragment.peer), arrival.home) {
             (Some((connection, site)), _) => connection.release(site, arrival),

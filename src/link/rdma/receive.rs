@@ -53,22 +53,42 @@ impl Connection {
         self.take_grant(header.grant().line(), header.grant().count());
     }
 
+    /// Counts a whole message whose turn has come, and that leaves nothing else to do. Any other is left untouched.
+    #[inline(always)]
+    pub fn absorb_if_plain(&mut self, site: &mut Site<impl Device>, header: Header) -> bool {
+        let is_plain = split_tag(header.tag()).is_some_and(|(lane, _)| lane == Lane::Messages as usize)
+            && header.sequence() == self.received as u16
+            && self.early.len() | self.session.partial[Lane::Messages as usize].len() == 0
+            && !self.control.has_duties;
+        if is_plain {
+            self.received = self.received.wrapping_add(1);
+            self.take_header(site, header);
+        }
+        is_plain
+    }
+
     #[inline(always)]
     fn absorb(&mut self, site: &mut Site<impl Device>, header: Header, data: Span, home: Home) {
-        self.take_header(site, header);
         let arrival = Arrival { fragment: Fragment { peer: self.peer, tag: header.tag(), data }, home };
-        let is_plain = split_tag(header.tag()).is_some_and(|(lane, _)| lane == Lane::Messages as usize);
-        if is_plain
-            && header.sequence() == self.received as u16
-            && self.early.is_empty()
-            && self.session.partial[Lane::Messages as usize].is_empty()
-            && !self.control.has_duties
-        {
-            self.received = self.received.wrapping_add(1);
+        if self.absorb_if_plain(site, header) {
             site.lanes[Lane::Messages as usize].push_back(arrival);
         } else {
+            self.take_header(site, header);
             self.absorb_in_general(site, header.sequence(), arrival);
         }
+    }
+
+    /// The header comes in two registers.
+    #[inline(never)]
+    pub fn absorb_apart(
+        &mut self,
+        site: &mut Site<impl Device>,
+        first: u64,
+        second: u64,
+        data: Span,
+        at: ring::Position,
+    ) {
+        self.absorb(site, Header([first, second]), data, Home::Ring(at));
     }
 
     #[inline(never)]
@@ -166,9 +186,7 @@ impl Connection {
 
     #[inline(always)]
     pub fn poll_ring(&mut self, site: &mut Site<impl Device>) {
-        while let Some((header, data, at)) =
-            self.reader.as_mut().filter(|reader| reader.stirs()).and_then(ring::Reader::take)
-        {
+        while let Some((header, data, at)) = self.reader.as_mut().and_then(ring::Reader::take) {
             self.absorb(site, header, data, Home::Ring(at));
         }
     }

@@ -76,8 +76,7 @@ impl Connection {
     }
 
     pub fn may_be_renewed(&self, site: &Site<impl Device>) -> bool {
-        let in_hand = site.lanes[0].front().filter(|_| site.is_message_in_hand);
-        site.now >= self.since + FLUSH_TIME && in_hand.is_none_or(|arrival| arrival.fragment.peer != self.peer)
+        site.now >= self.since + FLUSH_TIME && site.message_in_hand != Some(self.peer)
     }
 
     /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.

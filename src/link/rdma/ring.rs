@@ -9,7 +9,7 @@
 use super::pinned::Chunk;
 use super::wire::{HEADER_BYTES, Header};
 use crate::base::cpu::{BLOCK, sum_of_bytes};
-use crate::base::span::Span;
+use crate::base::span::{FixedSpan, Span};
 use crate::device::{Piece, Remote};
 use std::sync::atomic::{Ordering::Acquire, fence};
 
@@ -37,6 +37,7 @@ fn with_extent<T>(len: usize, action: impl FnOnce(usize) -> T) -> T {
     if len <= SHORT { action(SHORT) } else { action((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)) }
 }
 
+/// A count of units, which wraps.
 #[derive(Clone, Copy)]
 pub struct Position(u16);
 
@@ -53,13 +54,20 @@ impl Position {
 }
 
 /// A ring or its mirror, whose size is known, so that records need no further checks.
-pub struct Memory(pub Chunk);
+pub struct Memory {
+    pub chunk: Chunk,
+    bytes: FixedSpan<BYTES>,
+}
 
 impl Memory {
+    fn new(chunk: Chunk) -> Self {
+        Self { bytes: FixedSpan::new(chunk.memory).expect("it was made so"), chunk }
+    }
+
     /// The header of a record, and so many bytes after it.
     #[inline(always)]
     fn record(&self, at: Position, len: usize) -> (Span, Span) {
-        let record = self.0.memory.part(0, BYTES).expect("it was made so").skip(at.offset());
+        let record = self.bytes.span().skip(at.offset());
         (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take(len))
     }
 }
@@ -81,7 +89,7 @@ const _: () = assert!((HEADER_BYTES + LARGEST).div_ceil(UNIT) <= u8::MAX as usiz
 
 impl Writer {
     pub fn new(mirror: Chunk, ring: Remote) -> Self {
-        Self { mirror: Memory(mirror), ring, next: Position(0), sizes: Box::new([0; UNITS]) }
+        Self { mirror: Memory::new(mirror), ring, next: Position(0), sizes: Box::new([0; UNITS]) }
     }
 
     /// The records whose credits have not come back, oldest first.
@@ -118,7 +126,7 @@ impl Writer {
             },
         );
         let piece =
-            Piece { len: (HEADER_BYTES + len) as u32, ..Piece::new(head, self.mirror.0.registration.local_key) };
+            Piece { len: (HEADER_BYTES + len) as u32, ..Piece::new(head, self.mirror.chunk.registration.local_key) };
         (piece, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
     }
 }
@@ -130,10 +138,10 @@ pub struct Reader {
 
 impl Reader {
     pub fn new(memory: Chunk) -> Self {
-        Self { memory: Memory(memory), next: Position(0) }
+        Self { memory: Memory::new(memory), next: Position(0) }
     }
 
-    /// Whether anything of the next record has landed.
+    /// Whether the first word of the next record has begun to land.
     #[inline(always)]
     pub fn stirs(&self) -> bool {
         self.memory.record(self.next, 0).0.load_word() != 0
@@ -142,7 +150,8 @@ impl Reader {
     /// The next record, if all of it has landed. It stays until it is cleared.
     #[inline(always)]
     pub fn take(&mut self) -> Option<(Header, Span, Position)> {
-        let header = Header(self.memory.record(self.next, 0).0.read_words()?);
+        // No check is zero, so an idle poll need look no further.
+        let header = Header(self.memory.record(self.next, 0).0.read_words().filter(|words| words[0] != 0)?);
         with_extent(
             header.len(),
             #[inline(always)]
@@ -200,15 +209,15 @@ mod tests {
             (writer.next, reader.next) = (Position(start), Position(start));
             let header = Header::new(1, data.len(), 2, 3, Grant::new(0, 0));
             let (piece, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
-            let record = writer.mirror.0.memory.part_at(piece.address, piece.len as usize).unwrap().to_vec();
+            let record = writer.mirror.chunk.memory.part_at(piece.address, piece.len as usize).unwrap().to_vec();
             for at in order.into_iter().filter(|&at| record[at] != 0) {
                 prop_assert!(reader.take().is_none());
-                reader.memory.0.memory.skip(to.address as usize + at).append_bytes(&[record[at]]);
+                reader.memory.chunk.memory.skip(to.address as usize + at).append_bytes(&[record[at]]);
             }
             let (_, taken, position) = reader.take().unwrap();
             prop_assert_eq!(taken.to_vec(), data);
             reader.clear(position, taken.len());
-            prop_assert!(reader.memory.0.memory.to_vec().iter().all(|&byte| byte == 0));
+            prop_assert!(reader.memory.chunk.memory.to_vec().iter().all(|&byte| byte == 0));
         }
     }
 

@@ -59,8 +59,8 @@ pub struct Site<D> {
     /// The peers whose rings are polled.
     pub rings: Vec<PeerIndex>,
     pub lanes: [VecDeque<receive::Arrival>; 2],
-    /// Whether the host may be reading the first of them.
-    pub is_message_in_hand: bool,
+    /// The sender of the message that the host may be reading: the first of its lane, or a lone one.
+    pub message_in_hand: Option<PeerIndex>,
     /// Fragments that wait for the host outside any connection's memory.
     heap: Slab<Vec<u64>>,
     pub heap_bytes: usize,
@@ -110,7 +110,7 @@ impl<D: Device> Site<D> {
             owners: HashMap::new(),
             rings: Vec::new(),
             lanes: Default::default(),
-            is_message_in_hand: false,
+            message_in_hand: None,
             heap: Slab::new(),
             heap_bytes: 0,
             notices: VecDeque::new(),
@@ -178,7 +178,14 @@ impl<D: Device> Site<D> {
     }
 
     pub fn holds(&self, peer: PeerIndex, lane: Lane) -> bool {
-        self.lanes[lane as usize].iter().any(|arrival| arrival.fragment.peer == peer)
+        (lane == Lane::Messages && self.message_in_hand == Some(peer))
+            || self.lanes[lane as usize].iter().any(|arrival| arrival.fragment.peer == peer)
+    }
+
+    /// Not zero if `catch_up` has work.
+    #[inline(always)]
+    pub fn arrears(&self) -> usize {
+        self.faults.len() | self.stalled.0.len() | self.crowded.0.len() | usize::from(self.is_short_of_buffers)
     }
 
     pub fn warn_of_cut(&mut self, queues: &[layout::QueueSpec]) {

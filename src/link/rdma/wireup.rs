@@ -133,6 +133,7 @@ impl<D: Device> RdmaLink<D> {
                 return self.site.say(step, Terms::default(), &hello.from, &route);
             }
             Step::Post => return self.take_post(peer, &hello, route),
+            Step::Invite | Step::Request if self.exchange(peer).is_some() => return self.post_again(peer, route),
             Step::Invite | Step::Request if is_stranger && self.is_full(route) => {
                 return self.open_exchange(peer, &hello.from, route, None);
             }
