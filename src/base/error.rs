@@ -51,8 +51,9 @@ const TEXTS: [(Status, &CStr); 19] = [
 ];
 
 impl Status {
+    #[inline]
     pub fn from_code(code: i32) -> Option<Self> {
-        TEXTS.iter().map(|&(status, _)| status).find(|&status| status as i32 == code)
+        TEXTS.get(code.unsigned_abs() as usize).map(|&(status, _)| status).filter(|&status| status as i32 == code)
     }
 
     pub fn text(self) -> &'static CStr {

@@ -162,8 +162,8 @@ pub trait Link {
     /// peer can get the fragment whatever this process does. After `false` there was no room and `fill` did not run.
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool>;
 
-    /// The commonest case of `send` on `Lane::Messages`, with nothing else in its code. It may decline for any reason.
-    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool;
+    /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool;
 
     /// Sends some of the first of these waiting messages as one, if that pays. Returns how many.
     fn send_together(

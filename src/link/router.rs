@@ -150,8 +150,9 @@ impl Link for Router {
     }
 
     #[inline(always)]
-    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
-        self.shm.send_quickly(peer, tag, parts) || self.active().is_some_and(|rdma| send_apart(rdma, peer, tag, parts))
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
+        self.shm.send_quickly(peer, lane, tag, parts)
+            || (lane == Lane::Messages && self.active().is_some_and(|rdma| send_apart(rdma, peer, tag, parts)))
     }
 
     fn send_together(
@@ -319,5 +320,5 @@ fn apart<T>(action: impl FnOnce() -> T) -> T {
 /// As `apart`, without the instructions that a closure costs.
 #[inline(never)]
 fn send_apart(rdma: &mut Rdma, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
-    rdma.send_quickly(peer, tag, parts)
+    rdma.send_quickly(peer, Lane::Messages, tag, parts)
 }

@@ -24,8 +24,11 @@ use crate::base::clock::Clock;
 use crate::base::pool::Pool;
 use crate::link::{Lane, Link, PeerIndex, Ticket};
 use events::Events;
+use one_sided::Silence;
 use peers::Peers;
 use regions::Regions;
+
+const POLLS_AT_EASE: u8 = 32;
 
 /// One of those who opened the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +52,8 @@ pub struct Transport<L, C> {
     pub peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
     busy: Vec<PeerIndex>,
+    /// So many more polls pass them by, as they only wait for answers. A short poll sees an answer sooner.
+    polls_at_ease: u8,
     pub events: Events,
     pub pool: Pool,
     regions: Regions,
@@ -64,6 +69,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             clock,
             peers: Peers::default(),
             busy: Vec::new(),
+            polls_at_ease: 0,
             events: Events::default(),
             pool: Pool::default(),
             regions: Regions::new(seed),
@@ -79,8 +85,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     #[inline(always)]
-    pub fn has_queued_work(&self) -> bool {
-        self.events.are_waiting() | !self.busy.is_empty()
+    pub fn has_queued_work(&mut self) -> bool {
+        let needs_a_look = !self.busy.is_empty() && {
+            self.polls_at_ease = self.polls_at_ease.saturating_sub(1);
+            self.polls_at_ease == 0
+        };
+        needs_a_look | self.events.are_waiting()
     }
 
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
@@ -99,24 +109,33 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(never)]
     fn pump_busy_peers(&mut self) -> usize {
-        let mut moved = 0;
+        let (mut moved, mut is_at_ease) = (0, true);
         for at in (0..self.busy.len()).rev() {
             let peer = self.busy[at];
-            moved += self.pump(peer);
+            if self.peers[peer].work().has_unsent() {
+                moved += self.pump(peer);
+                is_at_ease = false;
+            }
             let work = self.peers[peer].work();
             if work.is_idle() {
                 work.shrink();
                 self.peers[peer].listed = false;
                 self.busy.swap_remove(at);
                 self.retire_if_unused(peer);
-            } else if work.origin.is_overdue(&self.clock) {
+                continue;
+            }
+            let silence = work.origin.review_silence(&self.clock);
+            is_at_ease &= silence == Silence::Brief;
+            if silence == Silence::Overdue {
                 self.counters.nudges += 1;
                 self.link.nudge(peer);
             }
         }
+        self.polls_at_ease = if is_at_ease { POLLS_AT_EASE } else { 0 };
         // Peers can be waiting for the same buffers, so each is first in turn.
-        let shift = self.busy.len().min(1);
-        self.busy.rotate_right(shift);
+        if self.busy.len() > 1 {
+            self.busy.rotate_right(1);
+        }
         moved
     }
 
@@ -134,7 +153,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline]
     fn start_work(&mut self, peer: PeerIndex) {
         self.pump(peer);
-        if !self.peers[peer].work().is_idle() && !std::mem::replace(&mut self.peers[peer].listed, true) {
+        if !self.peers[peer].work().is_idle() {
+            self.list_as_busy(peer);
+        }
+    }
+
+    #[inline(always)]
+    fn list_as_busy(&mut self, peer: PeerIndex) {
+        self.polls_at_ease = 0;
+        if !std::mem::replace(&mut self.peers[peer].listed, true) {
             self.busy.push(peer);
         }
     }

@@ -43,6 +43,11 @@ impl Work {
         self.backlog.is_empty() && self.origin.operations.is_empty() && self.target.replies.is_empty()
     }
 
+    #[inline(always)]
+    pub fn has_unsent(&self) -> bool {
+        !self.backlog.is_empty() || self.origin.has_unsent() || !self.target.replies.is_empty()
+    }
+
     /// Gives back what a burst made the queues grow to.
     #[inline]
     pub fn shrink(&mut self) {

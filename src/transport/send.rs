@@ -84,7 +84,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     pub fn send_quickly(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
         let clear = self.peers.find(to).is_some_and(|peer| peer.fate.is_none() && !peer.listed);
-        let sent = clear && self.link.send_quickly(to.index(), tag, parts);
+        let sent = clear && self.link.send_quickly(to.index(), Lane::Messages, tag, parts);
         if sent {
             self.counters.count_sent(parts[0].len() + parts[1].len());
         }

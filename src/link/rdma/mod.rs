@@ -185,9 +185,11 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     #[inline(always)]
-    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
-        let Some((connection, site)) = self.with(peer).filter(|(connection, _)| connection.fits_ring(len)) else {
+        let Some((connection, site)) =
+            self.with(peer).filter(|(each, _)| lane == Lane::Messages && each.fits_ring(len))
+        else {
             return false;
         };
         connection.write_to_ring(

@@ -211,12 +211,12 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let Some(Some(connection)) = self.connections.get_mut(peer) else { return false };
         let Some(outbound) = &mut connection.outbound else { return false };
-        let sent = outbound.send_inline(Lane::Messages, tag, parts);
+        let sent = outbound.send_inline(lane, tag, parts);
         if sent {
-            connection.announce(Lane::Messages);
+            connection.announce(lane);
         }
         sent
     }

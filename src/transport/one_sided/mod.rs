@@ -10,7 +10,7 @@ mod target;
 mod wire;
 
 pub use atomic::{Atomic, AtomicOp};
-pub use origin::Origin;
+pub use origin::{Origin, Silence};
 pub use target::Target;
 
 use super::Transport;
@@ -70,15 +70,18 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(never)]
     fn handle_batch(&mut self, mut fragment: Fragment) -> usize {
-        for count in 1..FRAGMENTS_PER_POLL {
+        let mut count = 0;
+        loop {
             self.handle(fragment);
-            let Some(next) = self.link.receive(Lane::OneSided) else { return count };
-            fragment = next;
+            count += 1;
+            match (count < FRAGMENTS_PER_POLL).then(|| self.link.receive(Lane::OneSided)).flatten() {
+                Some(next) => fragment = next,
+                None => return count,
+            }
         }
-        self.handle(fragment);
-        FRAGMENTS_PER_POLL
     }
 
+    #[inline(always)]
     fn handle(&mut self, Fragment { peer, tag, data }: Fragment) {
         // A request gets a reply, and a reply often leads to the next request.
         self.link.expect_to_send(peer, Lane::OneSided, 0);

@@ -4,7 +4,7 @@ use super::wire::{Demand, Message, PLACE_BYTES, Place};
 use super::{Action, Request, chunk};
 use crate::base::error::{Result, Status};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
-use crate::link::{Destination, Direction, Link, Movement, Start, Ticket, Transfer};
+use crate::link::{Destination, Direction, Link, Movement, PeerIndex, Start, Ticket, Transfer};
 use std::time::Duration;
 
 /// A direct copy holds the engine, so a long one is made a slice for each poll.
@@ -115,6 +115,18 @@ impl Operation {
 }
 
 impl Request {
+    /// Sends all of it as one short message, if that can go at once.
+    #[inline(always)]
+    pub(super) fn send_quickly(&self, link: &mut impl Link, peer: PeerIndex) -> bool {
+        let (place, data) = (Place { key: self.region.key, address: self.address }, self.local);
+        match self.action {
+            Action::Put => Message::Request(place, Demand::Put { data, last: true }).send_quickly(link, peer),
+            Action::Get => Message::Request(place, Demand::Get { len: data.len() as u64 }).send_quickly(link, peer),
+            Action::Atomic(atomic) => Message::Request(place, Demand::Atomic(atomic)).send_quickly(link, peer),
+            Action::GetByAdapter => false,
+        }
+    }
+
     #[inline]
     pub(super) fn check(&self, len: usize) -> Result<()> {
         let (len, access) = match self.action {

@@ -19,6 +19,16 @@ const STEPS_PER_PUMP: usize = 64;
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
 
+#[derive(PartialEq, Eq)]
+pub enum Silence {
+    /// The host is polling fast, and an answer is due at any moment.
+    Brief,
+    /// Or of unknown length, or no message awaits an answer.
+    Long,
+    /// The target should be nudged now.
+    Overdue,
+}
+
 #[derive(Default)]
 pub struct Origin {
     /// Oldest first. The first `issued` are under way.
@@ -36,23 +46,27 @@ pub struct Origin {
 }
 
 impl Origin {
+    #[inline(always)]
     pub fn has_unsent(&self) -> bool {
         self.issued < self.operations.len() || self.returned > 0
     }
 
-    /// Whether the target has been silent for long enough that it should be nudged now.
     #[inline]
-    pub fn is_overdue(&mut self, clock: &impl Clock) -> bool {
+    pub fn review_silence(&mut self, clock: &impl Clock) -> Silence {
         if self.by_message == 0 {
-            return false;
+            return Silence::Long;
         }
         let now = clock.now();
-        let (due, delay) = *self.nudge.get_or_insert((now + FIRST_NUDGE, FIRST_NUDGE));
-        if now >= due {
-            let delay = (delay * 4).min(LONGEST_BETWEEN_NUDGES);
-            self.nudge = Some((now + delay, delay));
+        let Some((due, delay)) = self.nudge else {
+            self.nudge = Some((now + FIRST_NUDGE, FIRST_NUDGE));
+            return Silence::Long;
+        };
+        if now < due {
+            return if delay == FIRST_NUDGE { Silence::Brief } else { Silence::Long };
         }
-        now >= due
+        let delay = (delay * 4).min(LONGEST_BETWEEN_NUDGES);
+        self.nudge = Some((now + delay, delay));
+        Silence::Overdue
     }
 
     /// Ends an operation, and any list that was waiting only for it.
@@ -93,12 +107,40 @@ impl Origin {
 
 impl<L: Link, C: Clock> Transport<L, C> {
     /// Accepts an operation, which then completes exactly once, or refuses it.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, to: Endpoint, request: Request) -> Result<()> {
         let peer = self.admit_request(to, &request, request.local.len())?;
-        self.queue(to, request, false);
-        self.start_work(peer);
+        if !self.issue_at_once(to, &request) {
+            self.queue(to, request, false);
+            self.start_work(peer);
+        }
         Ok(())
+    }
+
+    /// The commonest case on one host. The message goes first, so that it crosses while the books are kept.
+    #[inline(always)]
+    fn issue_at_once(&mut self, to: Endpoint, request: &Request) -> bool {
+        let (peer, len) = (to.index(), request.local.len());
+        let origin = &mut self.peers[peer].work().origin;
+        let is_next = !origin.has_unsent() && origin.issued < if request.ordered { 1 } else { WINDOW };
+        let may_go = is_next && !to.is_remote() && !self.link.may_copy_directly(peer, len);
+        if !(may_go && request.send_quickly(&mut self.link, peer)) {
+            return false;
+        }
+        self.next_ticket += 1;
+        (origin.issued, origin.by_message, origin.turns) = (origin.issued + 1, origin.by_message + 1, origin.turns + 1);
+        origin.nudge = None;
+        origin.operations.push_back(Operation {
+            request: *request,
+            ticket: self.next_ticket,
+            moved: if matches!(request.action, Action::Put) { len } else { 0 },
+            way: Way::Messages,
+            is_in_list: false,
+            turn: origin.turns.try_into().ok(),
+            started: None,
+        });
+        self.list_as_busy(peer);
+        true
     }
 
     /// The same for a put or get of these local pieces, which lie one after another at the target.
@@ -137,7 +179,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(peer)
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn queue(&mut self, to: Endpoint, request: Request, is_in_list: bool) {
         let (ticket, len) = (self.take_ticket(), request.local.len());
         let origin = &mut self.peers[to.index()].work().origin;

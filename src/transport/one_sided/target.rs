@@ -33,14 +33,14 @@ pub struct Target {
 
 impl<L: Link, C: Clock> Transport<L, C> {
     /// Returns `false` if the peer has overrun the window.
-    #[inline]
+    #[inline(always)]
     pub(super) fn serve(&mut self, peer: PeerIndex, place: Place, demand: Demand) -> bool {
         let target = &mut self.peers[peer].work().target;
         if target.replies.len() == WINDOW {
             return false;
         }
         let resolve = |len, access| self.regions.resolve(place.key, place.address, len, access);
-        target.replies.push_back(match demand {
+        let owed = match demand {
             Demand::Put { data, last } => {
                 match resolve(data.len(), REMOTE_WRITE) {
                     Ok(room) => _ = room.append(data),
@@ -65,8 +65,21 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     Err(status) => Owed::Done { status, value: 0 },
                 }
             }
-        });
-        self.start_work(peer);
+        };
+        let is_answered = target.replies.is_empty()
+            && match owed {
+                Owed::Done { status, value } => {
+                    Message::Reply(Reply::Done { status, value }).send_quickly(&mut self.link, peer)
+                }
+                Owed::Data { place, len } => {
+                    let data = self.regions.resolve(place.key, place.address, len, REMOTE_READ);
+                    data.is_ok_and(|data| Message::Reply(Reply::Data(data)).send_quickly(&mut self.link, peer))
+                }
+            };
+        if !is_answered {
+            target.replies.push_back(owed);
+            self.start_work(peer);
+        }
         self.counters.requests_served += 1;
         true
     }

@@ -5,7 +5,7 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::base::wire::{Reader, join};
 use crate::link::region::RegionKey;
-use crate::link::{Destination, Link};
+use crate::link::{Destination, Lane, Link, PeerIndex};
 
 const PUT_PART: u16 = 0;
 const PUT_END: u16 = 1;
@@ -66,6 +66,21 @@ impl Message {
                 room.append_bytes(head).append(data);
             })
         })
+    }
+
+    /// See `Link::send_quickly`. It pays where the kind of message is a constant.
+    #[inline(always)]
+    pub fn send_quickly(self, link: &mut impl Link, peer: PeerIndex) -> bool {
+        self.encode(
+            #[inline(always)]
+            |tag, head, data| {
+                Span::lend(
+                    head,
+                    #[inline(always)]
+                    |head| link.send_quickly(peer, Lane::OneSided, tag, [head, data]),
+                )
+            },
+        )
     }
 
     /// Gives `emit` the tag, the fixed fields and the data.

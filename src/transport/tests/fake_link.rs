@@ -64,9 +64,11 @@ impl Link for FakeLink {
         Ok(has_room)
     }
 
-    fn send_quickly(&mut self, peer: PeerIndex, tag: u16, [first, second]: [Span; 2]) -> bool {
-        let to = Destination { peer, address: &crate::link::address::tests::example(0), lane: Lane::Messages };
-        self.send(to, tag, first.len() + second.len(), |room| _ = room.append(first).append(second)).unwrap()
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, [first, second]: [Span; 2]) -> bool {
+        let to = Destination { peer, address: &crate::link::address::tests::example(0), lane };
+        let len = first.len() + second.len();
+        len <= crate::link::LARGEST_QUICK_FRAGMENT
+            && self.send(to, tag, len, |room| _ = room.append(first).append(second)).unwrap()
     }
 
     fn has_fragment(&mut self, lane: Lane) -> bool {
