@@ -24,11 +24,8 @@ use crate::base::clock::Clock;
 use crate::base::pool::Pool;
 use crate::link::{Lane, Link, PeerIndex, Ticket};
 use events::Events;
-use one_sided::Silence;
 use peers::Peers;
 use regions::Regions;
-
-const POLLS_AT_EASE: u8 = 32;
 
 /// One of those who opened the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +49,7 @@ pub struct Transport<L, C> {
     pub peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
     busy: Vec<PeerIndex>,
-    /// So many more polls pass them by, as they only wait for answers. A short poll sees an answer sooner.
+    /// So many more polls pass them by, as they only await one answer, which a short poll sees sooner.
     polls_at_ease: u8,
     pub events: Events,
     pub pool: Pool,
@@ -109,12 +106,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(never)]
     fn pump_busy_peers(&mut self) -> usize {
-        let (mut moved, mut is_at_ease) = (0, true);
+        let mut moved = 0;
         for at in (0..self.busy.len()).rev() {
             let peer = self.busy[at];
             if self.peers[peer].work().has_unsent() {
                 moved += self.pump(peer);
-                is_at_ease = false;
             }
             let work = self.peers[peer].work();
             if work.is_idle() {
@@ -122,16 +118,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 self.peers[peer].listed = false;
                 self.busy.swap_remove(at);
                 self.retire_if_unused(peer);
-                continue;
-            }
-            let silence = work.origin.review_silence(&self.clock);
-            is_at_ease &= silence == Silence::Brief;
-            if silence == Silence::Overdue {
+            } else if work.origin.is_overdue(&self.clock) {
                 self.counters.nudges += 1;
                 self.link.nudge(peer);
             }
         }
-        self.polls_at_ease = if is_at_ease { POLLS_AT_EASE } else { 0 };
         // Peers can be waiting for the same buffers, so each is first in turn.
         if self.busy.len() > 1 {
             self.busy.rotate_right(1);

@@ -144,7 +144,9 @@ unsafe extern "C" fn send(
         unsafe {
             let mtl = Mtl::get();
             mtl.run(|engine| {
-                mtl.send_and_wait(engine, mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?, false)
+                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?;
+                let is_sent = engine.enter().send_whole(message)?;
+                if is_sent { Ok(SUCCESS) } else { mtl.send_and_wait(engine, message, false) }
             })
         }
     }

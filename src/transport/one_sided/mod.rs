@@ -10,7 +10,7 @@ mod target;
 mod wire;
 
 pub use atomic::{Atomic, AtomicOp};
-pub use origin::{Origin, Silence};
+pub use origin::Origin;
 pub use target::Target;
 
 use super::Transport;

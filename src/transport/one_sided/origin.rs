@@ -15,19 +15,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const STEPS_PER_PUMP: usize = 64;
+/// About how many idle polls it takes a polling target to answer.
+const POLLS_FOR_AN_ANSWER: u8 = 16;
 /// A polling target answers far sooner than this. One that does not is computing, and its service thread must.
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
-
-#[derive(PartialEq, Eq)]
-pub enum Silence {
-    /// The host is polling fast, and an answer is due at any moment.
-    Brief,
-    /// Or of unknown length, or no message awaits an answer.
-    Long,
-    /// The target should be nudged now.
-    Overdue,
-}
 
 #[derive(Default)]
 pub struct Origin {
@@ -51,22 +43,19 @@ impl Origin {
         self.issued < self.operations.len() || self.returned > 0
     }
 
+    /// Whether the target has been silent for long enough that it should be nudged now.
     #[inline]
-    pub fn review_silence(&mut self, clock: &impl Clock) -> Silence {
+    pub fn is_overdue(&mut self, clock: &impl Clock) -> bool {
         if self.by_message == 0 {
-            return Silence::Long;
+            return false;
         }
         let now = clock.now();
-        let Some((due, delay)) = self.nudge else {
-            self.nudge = Some((now + FIRST_NUDGE, FIRST_NUDGE));
-            return Silence::Long;
-        };
-        if now < due {
-            return if delay == FIRST_NUDGE { Silence::Brief } else { Silence::Long };
+        let (due, delay) = *self.nudge.get_or_insert((now + FIRST_NUDGE, FIRST_NUDGE));
+        if now >= due {
+            let delay = (delay * 4).min(LONGEST_BETWEEN_NUDGES);
+            self.nudge = Some((now + delay, delay));
         }
-        let delay = (delay * 4).min(LONGEST_BETWEEN_NUDGES);
-        self.nudge = Some((now + delay, delay));
-        Silence::Overdue
+        now >= due
     }
 
     /// Ends an operation, and any list that was waiting only for it.
@@ -139,7 +128,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
             turn: origin.turns.try_into().ok(),
             started: None,
         });
+        let is_only_work = self.busy.is_empty();
         self.list_as_busy(peer);
+        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER } else { 0 };
         true
     }
 
