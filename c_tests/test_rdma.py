@@ -10,7 +10,9 @@ from support import (
     FERRULE,
     MESSAGE_CASES,
     SERIES,
+    TESTS,
     WINDOW_CASES,
+    build,
     harness,
     harness_cases,
     libraries,
@@ -36,6 +38,12 @@ def is_spared(case, device):
         "siw": "a_killed|finalize_fin|a_shared|a_death_fails|a_flood|what_was",
     }
     return re.match(slow[device], case)
+
+
+@only_rxe
+def test_the_emulator_leaves_no_stray_flags(rig):
+    zero_parity_and_interrupts = "0x246\n"
+    assert rig.run(build("flags", TESTS / "rig/flags.c")).stdout == zero_parity_and_interrupts
 
 
 @on_both

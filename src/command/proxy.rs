@@ -7,18 +7,17 @@ use crate::base::error::{Result, tell_user};
 use crate::base::settings::{Settings, variable};
 use crate::device::Device;
 use crate::device::options::Options;
-use crate::device::proxy::{Daemon, Policy};
+use crate::device::proxy::{Daemon, Policy, new_socket};
 use crate::device::verbs::Verbs;
 use rustix::fs::Mode;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, SocketAddrUnix};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 
 fn listen(path: &Path, group: Option<u32>) -> std::io::Result<OwnedFd> {
-    let new_socket = || net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None);
     let (address, door) = (SocketAddrUnix::new(path)?, new_socket()?);
     // Only what a killed proxy has left is cleared away.
     let is_socket = path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket());

@@ -23,9 +23,11 @@ impl AnyDevice {
     /// Also gives a file that is readable when the device needs attention.
     pub fn open(options: Options, settings: &Settings) -> Result<(Self, Arc<OwnedFd>)> {
         Ok(match Mode::read(settings) {
-            Mode::Direct => Verbs::open(options)
-                .map(|verbs| (verbs.alarm(), verbs))
-                .map(|(alarm, verbs)| (Self::Direct(verbs), alarm))?,
+            Mode::Direct => {
+                let verbs = Verbs::open(options)?;
+                let alarm = verbs.alarm();
+                (Self::Direct(verbs), alarm)
+            }
             Mode::Whole => {
                 let proxy = Proxy::open(settings)?;
                 let alarm = proxy.alarm();

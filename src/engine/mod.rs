@@ -66,10 +66,18 @@ impl State {
         self.transport.advance() + self.tagged.advance(&mut self.transport)
     }
 
-    /// Brings the levels that only the tagged engine knows up to date.
     pub fn counters(&mut self) -> [u64; COUNTER_NAMES.len()] {
+        self.with_levels_updated().counters()
+    }
+
+    pub fn counters_as_text(&mut self) -> String {
+        self.with_levels_updated().counters_as_text()
+    }
+
+    /// Only the tagged engine knows some of them.
+    fn with_levels_updated(&mut self) -> &Transport<Router, SystemClock> {
         self.transport.counters.staging_buffers = self.tagged.staging_buffers() as u64;
-        self.transport.counters()
+        &self.transport
     }
 
     fn ask_for_room(&mut self) {

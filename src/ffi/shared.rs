@@ -113,7 +113,6 @@ impl Member {
             });
             let Some(last) = last else { return outcome };
             if last.verbose >= 2 {
-                engine.enter().counters();
                 tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
             }
             if engine.settings.is_on(Key::Report) {

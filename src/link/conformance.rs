@@ -19,7 +19,7 @@ type Message = (u16, Vec<u8>);
 
 fn send(pair: &mut impl Pair, lane: Lane, (tag, bytes): &Message) -> bool {
     let (link, address) = pair.sender();
-    let quick = lane == Lane::Messages && tag % 2 == 0 && bytes.len() < 100;
+    let quick = tag % 2 == 0 && bytes.len() < 100;
     let mut filled = false;
     (quick && link.send_quickly(0, lane, *tag, [Span::leak(bytes).take(3), Span::leak(bytes).skip(3)])) || {
         let sent = link.send(Destination { peer: 0, address, lane }, *tag, bytes.len(), |room| {

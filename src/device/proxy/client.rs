@@ -88,8 +88,7 @@ impl Device for Proxy {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Span> {
-        let full = || Status::NoMemory.because("this client's quota at the proxy is used up; raise its --quota");
-        let offset = self.gaps.take(in_pages(len)).ok_or_else(full)?;
+        let offset = self.gaps.take(in_pages(len)).ok_or_else(super::quota_used_up)?;
         self.line
             .ask(&Request::Populate { offset, len })
             .inspect_err(|_| self.gaps.give_back(offset, in_pages(len)))?;

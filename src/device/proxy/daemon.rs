@@ -115,7 +115,9 @@ impl Daemon<Verbs> {
         Self::start(
             policy,
             Box::new(|options| {
-                Verbs::open(options).map(|verbs| (verbs.alarm(), verbs)).map(|(alarm, verbs)| (verbs, alarm))
+                let verbs = Verbs::open(options)?;
+                let alarm = verbs.alarm();
+                Ok((verbs, alarm))
             }),
         )
     }
@@ -124,7 +126,9 @@ impl Daemon<Verbs> {
 impl Daemon<Loopback> {
     pub fn over_loopback(policy: Policy, fabric: Arc<Mutex<Fabric>>) -> Result<Arc<Self>> {
         let open = move |_| {
-            Loopback::open(&fabric).map(|device| (device.alarm.clone(), device)).map(|(alarm, device)| (device, alarm))
+            let device = Loopback::open(&fabric)?;
+            let alarm = device.alarm.clone();
+            Ok((device, alarm))
         };
         Self::start(policy, Box::new(open))
     }

@@ -9,7 +9,7 @@ use crate::base::wire::Reader;
 use crate::device::{Completion, Event};
 use rustix::event::epoll;
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, RecvFlags, SocketAddrUnix, sockopt};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -42,12 +42,11 @@ pub struct Line {
 }
 
 pub fn connect(path: &str) -> Result<OwnedFd> {
-    let socket =
-        net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).and_then(|socket| {
-            sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(PATIENCE))?;
-            sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(PATIENCE))?;
-            net::connect(&socket, &SocketAddrUnix::new(path)?).map(|()| socket)
-        });
+    let socket = super::new_socket().and_then(|socket| {
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Recv, Some(PATIENCE))?;
+        sockopt::set_socket_timeout(&socket, sockopt::Timeout::Send, Some(PATIENCE))?;
+        net::connect(&socket, &SocketAddrUnix::new(path)?).map(|()| socket)
+    });
     socket.map_err(|errno| match errno {
         Errno::NOENT | Errno::CONNREFUSED => Status::System.because("it is not running; start `ferrule proxy`"),
         Errno::ACCESS => Status::Access.because("it does not admit this user; start it with --group"),

@@ -17,7 +17,19 @@ pub use client::Proxy;
 pub use daemon::{Daemon, Policy};
 pub use split::Split;
 
+use crate::base::error::{Error, Status};
 use crate::base::settings::{Key, Settings};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use std::os::fd::OwnedFd;
+
+/// Of the kind that carries control messages.
+pub fn new_socket() -> rustix::io::Result<OwnedFd> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)
+}
+
+fn quota_used_up() -> Error {
+    Status::NoMemory.because("this client's quota at the proxy is used up; raise its --quota")
+}
 
 /// The numbers are part of the wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

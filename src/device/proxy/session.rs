@@ -41,7 +41,7 @@ pub struct Session<D> {
     pub device: D,
     pub requests: Consumer,
     pub answers: Producer,
-    /// The request in hand.
+    /// For the request in hand. The error that ends the session takes its place, so that no later one is served.
     pub room: Result<Box<[u8; LONGEST_RECORD]>>,
     /// For each adapter, registered memory of the daemon's own that inline bytes are posted from.
     pub inline: Vec<(Span, u32)>,
@@ -110,8 +110,7 @@ impl<D: Device> Session<D> {
 
     /// Charges for the thing, if it can be made.
     fn make<T>(&mut self, cost: usize, create: impl FnOnce(&mut D) -> Result<T>) -> Result<T> {
-        let used_up = || Status::NoMemory.because("this client's quota at the proxy is used up; raise its --quota");
-        let left = self.quota_left.checked_sub(cost).ok_or_else(used_up)?;
+        let left = self.quota_left.checked_sub(cost).ok_or_else(super::quota_used_up)?;
         create(&mut self.device).inspect(|_| self.quota_left = left)
     }
 

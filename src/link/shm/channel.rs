@@ -330,6 +330,12 @@ impl Inbox {
         self.consumer.owes_report()
     }
 
+    /// An idle moment reports early, so that the report does not fall due just ahead of an answer.
+    #[inline(always)]
+    pub fn is_worth_a_report(&self) -> bool {
+        self.consumer.is_worth_a_report()
+    }
+
     /// Frees what has been taken. Returns whether the sender asked to be woken, which it must do anew each time.
     pub fn report(&mut self, lane: Lane) -> bool {
         self.take_lines();

@@ -123,6 +123,13 @@ impl ShmLink {
         self.connections.get_mut(peer)?.as_mut()?.outbound.as_mut()
     }
 
+    #[inline(always)]
+    fn wake(&self, peer: Option<PeerIndex>) {
+        if let Some(connection) = peer.and_then(|peer| self.connection(peer)) {
+            connection.wake();
+        }
+    }
+
     #[inline(never)]
     fn claim_some_room(&mut self) {
         let Some(&(peer, lane)) = self.claimants.last() else { return };
@@ -253,7 +260,8 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn use_idle_moment(&mut self) {
-        self.pollers[Lane::Messages as usize].use_idle_moment();
+        let stalled = self.pollers[Lane::Messages as usize].use_idle_moment();
+        self.wake(stalled);
         if !self.claimants.is_empty() {
             self.claim_some_room();
         }
@@ -285,9 +293,8 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        if let Some(connection) = self.pollers[lane as usize].release().and_then(|peer| self.connection(peer)) {
-            connection.wake();
-        }
+        let stalled = self.pollers[lane as usize].release();
+        self.wake(stalled);
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {

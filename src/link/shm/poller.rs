@@ -178,12 +178,13 @@ impl Poller {
         }
     }
 
+    /// Returns as `release` does.
     #[inline(always)]
-    pub fn use_idle_moment(&mut self) {
-        if let Some(inbox) = self.current.as_mut().filter(|_| !self.on_loan) {
-            inbox.watch();
-            inbox.take_lines();
-        }
+    pub fn use_idle_moment(&mut self) -> Option<PeerIndex> {
+        let inbox = self.current.as_mut().filter(|_| !self.on_loan)?;
+        inbox.watch();
+        inbox.take_lines();
+        if inbox.is_worth_a_report() { self.end_turn() } else { None }
     }
 
     pub fn sweep(&mut self) {

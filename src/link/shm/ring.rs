@@ -263,6 +263,11 @@ impl Consumer {
         self.unreported >= REPORT_BYTES
     }
 
+    #[inline(always)]
+    pub fn is_worth_a_report(&self) -> bool {
+        self.unreported >= REPORT_BYTES / 4
+    }
+
     pub fn unreported_slots(&self, geometry: &Geometry) -> impl Iterator<Item = u32> {
         (0..self.sequence.wrapping_sub(self.reported)).map(|at| geometry.slot_offset(self.reported.wrapping_add(at)))
     }

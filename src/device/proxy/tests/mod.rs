@@ -13,7 +13,7 @@ use crate::device::port::{Contact, Route};
 use crate::device::verbs::Verbs;
 use crate::device::*;
 use parking_lot::Mutex;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, SocketAddrUnix};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -37,8 +37,7 @@ impl Running {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let name = format!("ferrule-test-{}-{}", std::process::id(), SERIAL.fetch_add(1, SeqCst));
         let path = std::env::temp_dir().join(name).to_str().unwrap().to_owned();
-        let door =
-            Arc::new(net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap());
+        let door = Arc::new(super::new_socket().unwrap());
         net::bind(&door, &SocketAddrUnix::new(&path).unwrap()).and_then(|()| net::listen(&door, 16)).unwrap();
         let (policy, fabric) = (
             Policy { quota, most_clients: 4, settings: Settings::default(), log: drop },
