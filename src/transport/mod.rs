@@ -27,6 +27,11 @@ use events::Events;
 use peers::Peers;
 use regions::Regions;
 
+/// About how many idle polls it takes a polling target to answer.
+const POLLS_FOR_AN_ANSWER: u8 = 14;
+/// No answer can come during the first polls. They start and check the wait for a nudge, for a host that polls rarely.
+const EARLY_LOOKS: u8 = 2;
+
 /// One of those who opened the engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct User(pub u32);
@@ -84,8 +89,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     pub fn has_queued_work(&mut self) -> bool {
         let needs_a_look = !self.busy.is_empty() && {
-            self.polls_at_ease = self.polls_at_ease.saturating_sub(1);
-            self.polls_at_ease == 0
+            let before = self.polls_at_ease;
+            self.polls_at_ease = before.saturating_sub(1);
+            !(1..=POLLS_FOR_AN_ANSWER).contains(&before)
         };
         needs_a_look | self.events.are_waiting()
     }

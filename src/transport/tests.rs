@@ -213,6 +213,20 @@ fn a_silent_target_is_nudged_ever_more_rarely() {
 }
 
 #[test]
+fn a_host_that_polls_rarely_nudges_at_its_second_poll() {
+    let mut rig = Rig::new(8);
+    rig.submit(0, add(1), Span::EMPTY, 0, false);
+    let nudges = [10, 20].map(|now| {
+        rig.origin.clock.0.set(Duration::from_millis(now));
+        if rig.origin.has_chores() {
+            rig.poll_origin();
+        }
+        rig.origin.link.nudges
+    });
+    assert_eq!(nudges, [0, 1]);
+}
+
+#[test]
 fn a_death_fails_all_work_and_is_reported_once_after_the_last_message() {
     let mut rig = Rig::new(1);
     rig.submit(0, add(1), Span::EMPTY, 0, false);

@@ -8,15 +8,13 @@ use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::link::{Lane, Link, PeerIndex, Ticket};
-use crate::transport::Transport;
 use crate::transport::events::{Completion, Disposal, Events, Outcome};
 use crate::transport::peers::Endpoint;
+use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const STEPS_PER_PUMP: usize = 64;
-/// About how many idle polls it takes a polling target to answer.
-const POLLS_FOR_AN_ANSWER: u8 = 16;
 /// A polling target answers far sooner than this. One that does not is computing, and its service thread must.
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
@@ -130,7 +128,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         });
         let is_only_work = self.busy.is_empty();
         self.list_as_busy(peer);
-        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER } else { 0 };
+        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER + EARLY_LOOKS } else { 0 };
         true
     }
 
