@@ -12,6 +12,7 @@ from support import (
     SERIES,
     TESTS,
     WINDOW_CASES,
+    WITH_FERRULE,
     build,
     harness,
     harness_cases,
@@ -21,7 +22,7 @@ from support import (
 
 MIB = 1 << 20
 OLD, NEW = SERIES
-CACHE_CASES = ["reused", "released", "released_while_a_part_is_in_flight", "read_only", "forked", "threads"]
+CACHE_CASES = ["reused", "trimmed", "released", "released_while_a_part_is_in_flight", "read_only", "forked", "threads"]
 NOWHERE = "tc qdisc replace dev {} root netem loss 100%"
 # Someone else's files are readable, as the checkout may be in root's home.
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--securebits=+no_setuid_fixup"]
@@ -140,22 +141,38 @@ def test_only_the_peers_in_use_are_connected(rig):
 @pytest.mark.quick("rxe")
 def test_the_cache_never_goes_stale(rig):
     mpi = NEW if rig.device == "rxe" else OLD
-    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls").counters
+    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls", "replaced_by_a_move").counters
+    assert all(each["pins_reused"] >= 9 for each in found)
+
+
+@only_rxe
+@pytest.mark.quick("5.0-rxe")
+def test_the_cache_with_open_mpis_hooks(rig, mpi):
+    """UCX, which 5.0 is linked with, hides the trimming of the heap from the hooks."""
+    found = carried(rig, mpi, 2, "memory", "--without-userfaultfd", *CACHE_CASES).counters
+    assert all(each["pins_reused"] >= 9 for each in found)
+
+
+@only_rxe
+def test_hooks_serve_the_heap_until_another_library_patches_over_them(rig):
+    cases = ["reused_on_the_heap", "trimmed", "patched_over"]
+    found = carried(rig, OLD, 2, "memory", *cases, btl_ferrule_registration_cache="hooks").counters
     assert all(each["pins_reused"] >= 9 for each in found)
 
 
 @only_rxe
 @pytest.mark.quick("4.1-rxe")
-def test_the_cache_with_open_mpis_hooks(rig, mpi):
-    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, btl_ferrule_registration_cache="hooks").counters
-    assert all(each["pins_reused"] >= 9 for each in found)
+def test_an_engine_that_outlives_the_hooks_stops_caching(rig, mpi):
+    source = TESTS / "mpi/shared_engine.c"
+    program = build(f"shared_engine-{mpi.name}", source, *WITH_FERRULE, compiler=mpi.tool("mpicc"))
+    assert total(rig.mpirun(mpi, 2, program, btl_ferrule_registration_cache="hooks").counters, "pins")
 
 
 @only_rxe
 @pytest.mark.soak
 def test_without_hooks_or_userfaultfd_nothing_is_cached(rig):
-    options = {"btl_ferrule_registration_cache": "hooks", "memory": "^patcher"}
-    assert not total(carried(rig, OLD, 2, "memory", "reused", "released", **options).counters, "pins_reused")
+    done = carried(rig, OLD, 2, "memory", "--without-userfaultfd", "reused", "released", memory="^patcher")
+    assert not total(done.counters, "pins_reused")
 
 
 @only_rxe

@@ -84,7 +84,3 @@ uint64_t fetch_add(int to, const struct window *, size_t offset, uint64_t operan
 uint64_t counter(const char *name);
 double seconds(void);
 int entries_in(const char *folder);
-
-/* sandbox.c */
-/* From now on the system call fails with this errno, in every thread. */
-void forbid(int system_call, int error);

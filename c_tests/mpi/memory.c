@@ -1,12 +1,15 @@
 /* Buffers that change under the registration cache. Rank 0 sends, and rank 1 checks every byte. */
 #include "job.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+
+#include "../forbid.h"
 
 enum { SIZE = 256 * KIB, WRITABLE = PROT_READ | PROT_WRITE, PRIVATE = MAP_PRIVATE | MAP_ANONYMOUS };
 
@@ -59,6 +62,41 @@ static void released(void) {
     pass(malloc(SIZE), SIZE);
 }
 
+/* Extends the heap, and leaves malloc so much room below that the extension stays at the top. */
+static char *top_of_the_heap(size_t size) {
+    void *volatile room[40];
+    for (size_t at = 0; at < COUNT(room); at++) room[at] = malloc(100 * KIB);
+    char *top = sbrk(size);
+    for (size_t at = 0; at < COUNT(room); at++) free(room[at]);
+    return top;
+}
+
+/* As when malloc gives the top of its heap back, and takes the same addresses again. */
+static void trimmed(void) {
+    char *top = top_of_the_heap(SIZE);
+    pass(top, SIZE);
+    CHECK(sbrk(-SIZE) == top + SIZE && sbrk(SIZE) == top);
+    pass(top, SIZE);
+}
+
+static void reused_on_the_heap(void) {
+    char *buffer = malloc(100 * KIB);
+    for (int step = 0; step < 10; step++) pass(buffer, 100 * KIB);
+}
+
+/* As when a library with patches of its own is loaded: munmap now goes straight to the kernel. */
+static void patched_over(void) {
+    static const unsigned char straight[] = {0xb8, SYS_munmap, 0, 0, 0, 0x0f, 0x05, 0xc3};
+    char *buffer = map(NULL, SIZE, 0), *code = dlsym(RTLD_NEXT, "munmap"), *page = code - (uintptr_t)code % 4096;
+    pass(buffer, SIZE);
+    CHECK(!mprotect(page, 2 * 4096, WRITABLE | PROT_EXEC));
+    memcpy(code, straight, sizeof straight);
+    for (int step = 0; step < 2; step++) {
+        CHECK(!munmap(buffer, SIZE) && map(buffer, SIZE, MAP_FIXED_NOREPLACE) == buffer);
+        pass(buffer, SIZE);
+    }
+}
+
 /* No library's hook sees these. */
 static long raw(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
@@ -75,11 +113,18 @@ static void released_by_raw_calls(void) {
     CHECK(!raw(SYS_munmap, at, SIZE, 0, 0, 0, 0) && raw(SYS_mmap, at, SIZE, WRITABLE, PRIVATE | MAP_FIXED, -1, 0) == at);
     pass(buffer, SIZE);
     /* The top of the heap goes and comes back, behind malloc's back. */
-    char *top = sbrk(SIZE + 8 * KIB);
+    char *top = top_of_the_heap(SIZE + 8 * KIB);
     long end = (long)sbrk(0);
     pass(top + 4 * KIB, SIZE);
     CHECK(sbrk(0) == (void *)end && raw(SYS_brk, (long)top, 0, 0, 0, 0, 0) == (long)top && raw(SYS_brk, end, 0, 0, 0, 0, 0) == end);
     pass(top + 4 * KIB, SIZE);
+}
+
+static void replaced_by_a_move(void) {
+    char *buffer = map(NULL, SIZE, 0), *unwatched = map(NULL, SIZE, 0);
+    pass(buffer, SIZE);
+    CHECK(mremap(unwatched, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, buffer) == buffer);
+    pass(buffer, SIZE);
 }
 
 static void released_while_a_part_is_in_flight(void) {
@@ -170,6 +215,8 @@ int main(int, char **names) {
     static const struct test_case cases[] = {
         NAMED(reused),    NAMED(released), NAMED(released_by_raw_calls), NAMED(released_while_a_part_is_in_flight),
         NAMED(read_only), NAMED(forked),   NAMED(threads),               NAMED(larger_than_may_be_pinned),
+        NAMED(replaced_by_a_move), NAMED(trimmed), NAMED(reused_on_the_heap), NAMED(patched_over),
     };
+    if (names[1] && !strcmp(names[1], "--without-userfaultfd")) forbid(SYS_userfaultfd, EPERM), names++;
     return run_cases(names, cases, COUNT(cases));
 }

@@ -1,16 +1,42 @@
 //! Releases as the host's memory hooks report them, before they happen.
 
-use super::releases::Releases;
+use super::hook_trial::Trial;
+use super::releases::{Reader, Releases};
 use super::{Watcher, mappings};
+use parking_lot::Mutex;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// Returns whether the hooks now call `report_release`.
+type Install = fn() -> bool;
 
 static RELEASES: Releases = Releases::new();
-static INSTALL: OnceLock<fn() -> bool> = OnceLock::new();
+static OFFERS: Mutex<Vec<Install>> = Mutex::new(Vec::new());
+/// Whether there is a watcher, and it can still rely on the hooks.
+static ARE_TRUSTED: AtomicBool = AtomicBool::new(false);
+/// Whether its hooks are patches to the C library, which need a trial, and not a host's promise.
+static ARE_PATCHES: AtomicBool = AtomicBool::new(false);
 
-/// `install` is run if hooks are needed. It returns whether they now call `report_release` for every release.
-pub fn offer_hooks(install: fn() -> bool) {
-    INSTALL.get_or_init(|| install);
+/// `install` is run if hooks are needed. `withdraw_hooks` must follow before they stop working.
+pub fn offer_hooks(install: Install) {
+    OFFERS.lock().push(install);
+    if ARE_TRUSTED.load(SeqCst) && !ARE_PATCHES.swap(true, SeqCst) && !install() {
+        distrust();
+    }
+}
+
+/// Ends one offer. An engine that outlives the last one caches no more.
+pub fn withdraw_hooks() {
+    let mut offers = OFFERS.lock();
+    if offers.pop().is_some() && offers.is_empty() {
+        distrust();
+    }
+}
+
+fn distrust() {
+    ARE_TRUSTED.store(false, SeqCst);
+    RELEASES.report_everything();
 }
 
 /// Safe in any hook.
@@ -20,25 +46,51 @@ pub fn report_release(start: usize, len: usize) {
     RELEASES.report(start / page * page..start.saturating_add(len).saturating_add(page - 1) / page * page);
 }
 
-pub struct Hooks(());
+pub struct Hooks {
+    reader: Reader,
+    trial: Option<Trial>,
+}
 
 impl Hooks {
     /// A host that offers no way to install hooks may have `promised` to call them.
     pub fn start(promised: bool) -> Option<Self> {
-        INSTALL.get().map_or(promised, |install| install()).then_some(Self(()))
+        let reader = RELEASES.only_reader()?;
+        let install = OFFERS.lock().last().copied();
+        install.map_or(promised, |install| install()).then_some(())?;
+        ARE_PATCHES.store(install.is_some(), SeqCst);
+        ARE_TRUSTED.store(true, SeqCst);
+        let mut hooks = Self { reader, trial: None };
+        // Now is the best time for a trial, as only the main thread's blocks come from the heap.
+        hooks.is_settled();
+        Some(hooks)
+    }
+}
+
+impl Drop for Hooks {
+    fn drop(&mut self) {
+        ARE_TRUSTED.store(false, SeqCst);
     }
 }
 
 impl Watcher for Hooks {
     fn watch(&mut self, addresses: Range<usize>) -> bool {
-        mappings::private_around(&addresses).is_some()
+        self.is_settled()
+            && mappings::private_around(&addresses, self.trial.as_ref().is_none_or(|trial| trial.sees_heap)).is_some()
     }
 
     fn is_settled(&mut self) -> bool {
-        true
+        if !ARE_TRUSTED.load(SeqCst) {
+            return false;
+        }
+        if ARE_PATCHES.load(SeqCst) && !self.trial.as_ref().is_some_and(Trial::still_holds) {
+            let Trial { sees_mappings, sees_heap, .. } = *self.trial.insert(Trial::run(&mut self.reader));
+            log::info!("the memory hooks see mappings: {sees_mappings}, and the heap: {sees_heap}");
+            RELEASES.report_everything();
+        }
+        self.trial.as_ref().is_none_or(|trial| trial.sees_mappings)
     }
 
     fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
-        RELEASES.drain(released);
+        self.reader.drain(released);
     }
 }

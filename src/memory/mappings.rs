@@ -5,15 +5,17 @@ use std::ops::Range;
 
 /// The extent of the mappings that hold these addresses, if all are private, anonymous and writable. The pages of
 /// any other kind can change with nothing unmapped, as when a file is truncated or first written to.
-pub fn private_around(addresses: &Range<usize>) -> Option<Range<usize>> {
+/// The heap that brk moves counts only `with_heap`.
+pub fn private_around(addresses: &Range<usize>, with_heap: bool) -> Option<Range<usize>> {
     let lines = BufReader::new(std::fs::File::open("/proc/self/maps").ok()?).split(b'\n');
     let mut covered: Option<Range<usize>> = None;
     for line in lines {
-        let (extent, is_private) = parse(&String::from_utf8_lossy(&line.ok()?))?;
+        let line = line.ok()?;
+        let (extent, is_private) = parse(&String::from_utf8_lossy(&line))?;
         let next = covered.as_ref().map_or(addresses.start, |covered| covered.end);
         if extent.end <= next {
             continue;
-        } else if extent.start > next || !is_private {
+        } else if extent.start > next || !is_private || (!with_heap && line.ends_with(b"[heap]")) {
             return None;
         }
         covered = Some(covered.map_or(extent.start, |covered| covered.start)..extent.end);

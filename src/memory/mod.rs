@@ -3,6 +3,7 @@
 mod accelerator;
 mod cache;
 pub mod cuda;
+mod hook_trial;
 mod hooks;
 mod mappings;
 mod releases;
@@ -12,7 +13,8 @@ mod userfault;
 
 pub use accelerator::{Accelerator, Copy, CopyId};
 pub use cache::{Cache, Lease};
-pub use hooks::{offer_hooks, report_release};
+pub use hooks::{offer_hooks, report_release, withdraw_hooks};
+pub use userfault::kernel_reports_releases;
 
 use crate::base::settings::{Key, Settings};
 use std::ops::Range;
@@ -31,19 +33,18 @@ pub trait Watcher: Send {
 /// Finds a watcher when first asked, as that can start a thread. Without one nothing is cached.
 pub type WatcherSource = Box<dyn FnOnce() -> Option<Box<dyn Watcher>> + Send>;
 
-pub fn kernel_reports_releases() -> bool {
-    userfault::Userfault::of_this_process().is_some()
-}
-
 pub fn watcher_for(settings: &Settings) -> WatcherSource {
     let choice = settings.choice(Key::RegistrationCache);
+    // Installing hooks rewrites the C library's code, which cannot wait until threads may be running it.
+    let hooks = match choice {
+        "hooks" => hooks::Hooks::start(true),
+        "auto" if !kernel_reports_releases() => hooks::Hooks::start(false),
+        _ => None,
+    };
     Box::new(move || {
-        let by_kernel = || Some(Box::new(userfault::Userfault::of_this_process()?) as Box<dyn Watcher>);
-        let by_hooks = |promised| Some(Box::new(hooks::Hooks::start(promised)?) as Box<dyn Watcher>);
-        let watcher = match choice {
-            "auto" => by_kernel().or_else(|| by_hooks(false)),
-            "userfaultfd" => by_kernel(),
-            "hooks" => by_hooks(true),
+        let watcher = match (hooks, choice) {
+            (Some(hooks), _) => Some(Box::new(hooks) as Box<dyn Watcher>),
+            (None, "auto" | "userfaultfd") => userfault::Userfault::of_this_process().map(|found| Box::new(found) as _),
             _ => None,
         };
         log::info!("registrations are {}cached", if watcher.is_some() { "" } else { "not " });

@@ -18,6 +18,7 @@ struct Slot {
 }
 
 pub struct Releases {
+    has_reader: AtomicBool,
     has_news: AtomicBool,
     /// A report found no slot, so any address may have been released.
     overflowed: AtomicBool,
@@ -28,7 +29,8 @@ impl Releases {
     pub const fn new() -> Self {
         let slots = [const { Slot { state: AtomicU8::new(FREE), start: AtomicUsize::new(0), end: AtomicUsize::new(0) } };
             SLOTS];
-        Self { has_news: AtomicBool::new(false), overflowed: AtomicBool::new(false), slots }
+        let [has_reader, has_news, overflowed] = [const { AtomicBool::new(false) }; 3];
+        Self { has_reader, has_news, overflowed, slots }
     }
 
     pub fn report(&self, addresses: Range<usize>) {
@@ -47,18 +49,33 @@ impl Releases {
         self.has_news.store(true, SeqCst);
     }
 
-    /// For one thread at a time.
-    pub fn drain(&self, released: &mut dyn FnMut(Range<usize>)) {
-        if !self.has_news.load(SeqCst) || !self.has_news.swap(false, SeqCst) {
+    /// Each report is read once, so a second cache would miss some. It happens when an engine is abandoned after a panic.
+    pub fn only_reader(&'static self) -> Option<Reader> {
+        (!self.has_reader.swap(true, SeqCst)).then(|| Reader(self))
+    }
+}
+
+pub struct Reader(&'static Releases);
+
+impl Reader {
+    pub fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
+        let Releases { has_news, overflowed, slots, .. } = self.0;
+        if !has_news.load(SeqCst) || !has_news.swap(false, SeqCst) {
             return;
         }
-        if self.overflowed.swap(false, SeqCst) {
+        if overflowed.swap(false, SeqCst) {
             released(0..usize::MAX);
         }
-        for slot in self.slots.iter().filter(|slot| slot.state.load(Acquire) == READY) {
+        for slot in slots.iter().filter(|slot| slot.state.load(Acquire) == READY) {
             let addresses = slot.start.load(Relaxed)..slot.end.load(Relaxed);
             slot.state.store(FREE, Release);
             released(addresses);
         }
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        self.0.has_reader.store(false, SeqCst);
     }
 }

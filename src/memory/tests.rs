@@ -1,7 +1,7 @@
 //! The cache against a model, and the watchers against the kernel.
 #![allow(unsafe_code)]
 
-use super::releases::Releases;
+use super::releases::{Reader, Releases};
 use super::*;
 use crate::base::span::Span;
 use crate::device::sim::{Sim, Traits};
@@ -9,11 +9,11 @@ use crate::device::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 use proptest::prelude::*;
 use std::collections::HashMap;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const PAGE: usize = 4096;
 
-struct Told(Arc<Releases>);
+struct Told(Reader);
 
 impl Watcher for Told {
     fn watch(&mut self, _: Range<usize>) -> bool {
@@ -33,9 +33,9 @@ fn device(pin_limit: Option<usize>) -> Sim {
     Sim::new(&Default::default(), Traits { pin_limit, ..Traits::roomy(false) })
 }
 
-fn told(budget: usize) -> (Cache, Arc<Releases>) {
-    let releases = Arc::new(Releases::new());
-    let watcher = Box::new(Told(releases.clone()));
+fn told(budget: usize) -> (Cache, &'static Releases) {
+    let releases = Box::leak(Box::new(Releases::new()));
+    let watcher = Box::new(Told(releases.only_reader().unwrap()));
     (Cache::new(Box::new(|| Some(watcher)), budget, usize::MAX), releases)
 }
 
@@ -98,6 +98,32 @@ fn more_releases_than_slots_empty_the_cache() {
     assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
 }
 
+#[test]
+fn a_second_cache_gets_no_reports_until_the_first_has_gone() {
+    let (cache, releases) = told(100);
+    assert!(releases.only_reader().is_none() && releases.only_reader().is_none());
+    drop(cache);
+    assert!(releases.only_reader().is_some());
+}
+
+#[test]
+fn hooks_are_installed_at_the_start_and_trusted_only_if_they_report() {
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    let start = || watcher_for(&Settings::parse("registration_cache=hooks").unwrap());
+    let (mut device, (_words, memory)) = (device(None), Span::zeroed(8));
+    let mut hits = |cache: &mut Cache| [0, 1].map(|_| touch(cache, &mut device, memory));
+    let mut promised = Cache::new(start(), 100, 100);
+    assert_eq!(hits(&mut promised), [false, true]);
+    offer_hooks(|| true);
+    assert_eq!((hits(&mut promised), promised.bytes), ([false, false], 0));
+    drop(promised);
+    offer_hooks(|| !INSTALLED.swap(true, Relaxed));
+    let source = start();
+    assert!(INSTALLED.load(Relaxed));
+    assert_eq!(hits(&mut Cache::new(source, 100, 100)), [false, false]);
+    (0..2).for_each(|_| withdraw_hooks());
+}
+
 fn map(at: *mut u8, pages: usize, rights: i32, flags: i32) -> *mut u8 {
     // SAFETY: the tests map only anew, or over their own mappings.
     unsafe { libc::mmap(at.cast(), pages * PAGE, rights, flags | libc::MAP_ANONYMOUS, -1, 0).cast() }
@@ -114,7 +140,7 @@ fn mappings_within(start: *mut u8, pages: usize) -> usize {
 fn the_kernel_reports_every_kind_of_release() {
     use libc::*;
     const WRITABLE: i32 = PROT_READ | PROT_WRITE;
-    let is_allowed = userfault::Userfault::of_this_process().is_some();
+    let is_allowed = kernel_reports_releases();
     assert!(is_allowed || std::env::var_os("RIG_DEVICE").is_none());
     let settings = Settings::parse("registration_cache=userfaultfd").unwrap();
     let (mut cache, mut device) = (Cache::new(watcher_for(&settings), usize::MAX, usize::MAX), device(None));

@@ -5,12 +5,12 @@
 //! read the event, so the watcher lasts as long as the process, and neither allocates nor takes a lock.
 #![allow(unsafe_code)]
 
-use super::releases::Releases;
+use super::releases::{Reader, Releases};
 use super::{Watcher, mappings};
 use crate::base::thread;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, userfaultfd};
+use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, munmap, userfaultfd};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicBool;
@@ -25,6 +25,7 @@ const MODE_WRITE_PROTECT: u64 = 2;
 const EVENT_REMAP: u8 = 0x14;
 const API: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 0x3f);
 const REGISTER: libc::Ioctl = libc::_IOWR::<[u64; 4]>(0xaa, 0);
+const UNREGISTER: libc::Ioctl = libc::_IOR::<[u64; 2]>(0xaa, 1);
 const WRITE_PROTECT: libc::Ioctl = libc::_IOWR::<[u64; 3]>(0xaa, 6);
 
 struct Watch {
@@ -36,20 +37,30 @@ struct Watch {
     spare_page: usize,
 }
 
-#[derive(Clone, Copy)]
-pub struct Userfault(&'static Watch);
+pub struct Userfault {
+    watch: &'static Watch,
+    reader: Reader,
+}
 
 /// With the process that it belongs to, as a forked child inherits neither the thread nor the watch.
-static CURRENT: Mutex<Option<(u32, Option<Userfault>)>> = Mutex::new(None);
+static CURRENT: Mutex<Option<(u32, Option<&'static Watch>)>> = Mutex::new(None);
+
+/// It leaves nothing behind.
+pub fn kernel_reports_releases() -> bool {
+    Watch::open().map(Watch::close).is_some()
+}
 
 impl Userfault {
     pub fn of_this_process() -> Option<Self> {
         let (mut current, pid) = (CURRENT.lock(), std::process::id());
         current.take_if(|(owner, _)| *owner != pid);
-        current.get_or_insert_with(|| (pid, Self::start())).1
+        let watch = current.get_or_insert_with(|| (pid, Watch::start())).1?;
+        Some(Self { watch, reader: watch.releases.only_reader()? })
     }
+}
 
-    fn start() -> Option<Self> {
+impl Watch {
+    fn open() -> Option<Self> {
         let flags = UserfaultfdFlags::CLOEXEC | UserfaultfdFlags::NONBLOCK;
         let page = rustix::param::page_size();
         // SAFETY: the file is used only as described above, and the mapping is new.
@@ -58,11 +69,28 @@ impl Userfault {
             let file = file.or_else(|_| userfaultfd(flags)).ok()?;
             (file, mmap_anonymous(std::ptr::null_mut(), page, ProtFlags::READ, MapFlags::PRIVATE).ok()?.addr())
         };
-        let watch = Watch { file, releases: Releases::new(), is_reading: AtomicBool::new(false), spare_page };
+        let watch = Self { file, releases: Releases::new(), is_reading: AtomicBool::new(false), spare_page };
         let works = watch.control(API, [API_VERSION, FEATURES, 0, 0])
             && watch.register(spare_page..spare_page + page)
             && watch.nothing_is_in_flight();
-        let watch: &'static Watch = Box::leak(Box::new(works.then_some(watch)?));
+        if works {
+            return Some(watch);
+        }
+        watch.close();
+        None
+    }
+
+    /// Only before `start`.
+    fn close(self) {
+        let page = rustix::param::page_size();
+        // Unmapping a watched page would wait for a reader. Closing does not end the watch if a fork has shared the file.
+        self.control(UNREGISTER, [self.spare_page as u64, page as u64, 0, 0]);
+        // SAFETY: nothing else knows of the page.
+        let _ = unsafe { munmap(std::ptr::without_provenance_mut(self.spare_page), page) };
+    }
+
+    fn start() -> Option<&'static Self> {
+        let watch: &'static Self = Box::leak(Box::new(Self::open()?));
         // A new thread frees memory as it starts, so nothing more is watched until it is in its loop.
         let started: &'static AtomicBool = Box::leak(Box::default());
         thread::spawn("ferrule-watch", || {
@@ -73,13 +101,11 @@ impl Userfault {
         while !started.load(SeqCst) {
             std::thread::yield_now();
         }
-        Some(Self(watch))
+        Some(watch)
     }
-}
 
-impl Watch {
     fn control(&self, request: libc::Ioctl, mut argument: [u64; 4]) -> bool {
-        // SAFETY: the argument is at least as long as any of the three requests says.
+        // SAFETY: the argument is at least as long as any of the requests says.
         unsafe { libc::ioctl(self.file.as_raw_fd(), request, argument.as_mut_ptr()) == 0 }
     }
 
@@ -117,14 +143,14 @@ fn released_by(event: &[u8; 32]) -> Range<usize> {
 
 impl Watcher for Userfault {
     fn watch(&mut self, addresses: Range<usize>) -> bool {
-        mappings::private_around(&addresses).is_some_and(|mappings| self.0.register(mappings))
+        mappings::private_around(&addresses, true).is_some_and(|mappings| self.watch.register(mappings))
     }
 
     fn is_settled(&mut self) -> bool {
-        self.0.nothing_is_in_flight() && !self.0.is_reading.load(SeqCst)
+        self.watch.nothing_is_in_flight() && !self.watch.is_reading.load(SeqCst)
     }
 
     fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
-        self.0.releases.drain(released);
+        self.reader.drain(released);
     }
 }

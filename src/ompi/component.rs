@@ -92,13 +92,14 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
     }
     memory::offer_hooks(hooks::install);
     // SAFETY: the caller's promise.
-    let member = unsafe { Member::join(settings) }?;
-    member.run(|engine| host.modex.publish(family, &engine.address.encode())).inspect_err(|_| _ = member.leave())?;
+    let member = unsafe { Member::join(settings) }.inspect_err(|_| memory::withdraw_hooks())?;
+    member.run(|engine| host.modex.publish(family, &engine.address.encode())).inspect_err(|_| leave(&member))?;
     Ok(member)
 }
 
 /// A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
 pub fn leave(member: &Member) {
+    memory::withdraw_hooks();
     if let Err(error) = member.leave()
         && error.status() == Status::TimedOut
     {

@@ -16,7 +16,7 @@ extern "C" fn on_release(start: *mut c_void, len: usize, _: *mut c_void, _: bool
     report_release(start.addr(), len);
 }
 
-/// The hook stays, as the library is never unloaded.
+/// The hook works until Open MPI ends. It is not removed, as the library is never unloaded.
 pub fn install() -> bool {
     let symbols = Symbols::open();
     let attempt = || -> Result<bool> {

@@ -33,7 +33,8 @@ pub fn examine(found: &mut Findings, settings: &Settings) {
     if kernel_reports_releases() {
         found.ok("userfaultfd", "it works, so the registration cache sees every release of memory");
     } else {
-        let text = "it is refused, so the registration cache relies on Open MPI's hooks, which miss raw system calls";
+        let text = "it is refused, so the registration cache relies on Open MPI's hooks, \
+                    which miss raw system calls and memory that mremap moves over";
         let fix = "sudo sysctl -w vm.unprivileged_userfaultfd=1  # needs Linux 5.7; in Docker, --cap-add SYS_PTRACE";
         found.add(if has_adapters() { Level::Warning } else { Level::Note }, "userfaultfd", text, Some(fix.into()));
     }

@@ -45,7 +45,7 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
         let looks_abroad = engine.enter().link.absence.as_ref().is_none_or(|why| why.status() != Status::Unreachable);
         Ok((engine.add_peer(&engine.address)?, engine.settings.clone(), looks_abroad))
     });
-    let (own_endpoint, settings, looks_abroad) = prepared.inspect_err(|_| _ = member.leave())?;
+    let (own_endpoint, settings, looks_abroad) = prepared.inspect_err(|_| leave(&member))?;
     let btl = Box::into_raw(Box::new(Btl {
         member,
         host,
