@@ -103,7 +103,7 @@ settings! {
     Mtu "mtu" = "auto", Kind::Text("auto, a power of two from 256 to 4096, or its code from 1 to 5"),
         "Largest MTU. Each connection takes the least of this and its two ports'";
     Pkey "pkey" = "0", Kind::Number { least: 0, most: 0xffff },
-        "Partition key. 0 takes the first in each port's table";
+        "Partition key. 0 takes the first in each port's table with full membership";
     ServiceLevel "service_level" = "0", Kind::Number { least: 0, most: 15 },
         "InfiniBand service level";
     TrafficClass "traffic_class" = "0", Kind::Number { least: 0, most: 255 },

@@ -15,6 +15,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
 
 const GRH_REQUIRED: u8 = 1;
+const FULL_MEMBER: u16 = 0x8000;
+const CHELSIO: u32 = 0x1425;
 
 /// An object of libibverbs or librdmacm, destroyed when dropped. Owners keep what it was made on alive for longer.
 pub struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T) -> c_int);
@@ -51,6 +53,8 @@ pub struct Context {
     pub channel: Owned<ibv_comp_channel>,
     pub domain: Owned<ibv_pd>,
     pub context: Owned<ibv_context>,
+    /// Chelsio's provider fails the poll that meets a solicited send.
+    pub takes_urgent_sends: bool,
 }
 
 /// What only this process needs to know of a port.
@@ -79,6 +83,21 @@ fn access_flags(access: u8) -> c_int {
     rights.into_iter().filter(|(ours, _)| access & ours != 0).map(|(_, theirs)| theirs).sum::<u32>() as c_int
 }
 
+/// An index in the table. Two limited members cannot talk, so a full membership comes first.
+pub fn choose_partition(table: impl Iterator<Item = u16>, wanted: u16) -> Option<u16> {
+    let mut limited = None;
+    for (index, key) in (0..).zip(table) {
+        let partition = key & !FULL_MEMBER;
+        if partition != 0 && (wanted == 0 || partition == wanted) {
+            if key & FULL_MEMBER != 0 {
+                return Some(index);
+            }
+            limited.get_or_insert(index);
+        }
+    }
+    limited.or((wanted == 0).then_some(0))
+}
+
 impl Context {
     /// Also gives the number of ports.
     ///
@@ -87,6 +106,10 @@ impl Context {
     pub unsafe fn open(calls: &'static Ibverbs, device: *mut ibv_device) -> Result<(Self, Adapter, u8)> {
         // SAFETY: the caller's promise, and each call gets an object that the one before made.
         unsafe {
+            let is_iwarp = (*device).transport_type == IBV_TRANSPORT_IWARP;
+            if !is_iwarp && (*device).transport_type != IBV_TRANSPORT_IB {
+                return Err(Status::Unreachable.because("it speaks neither InfiniBand, RoCE nor iWARP"));
+            }
             let context = Owned::new((calls.ibv_open_device)(device), calls.ibv_close_device, "open it")?;
             let mut limits = ibv_device_attr::default();
             succeeded((calls.ibv_query_device)(context.raw(), &mut limits), "query it")?;
@@ -95,7 +118,6 @@ impl Context {
             let channel = (calls.ibv_create_comp_channel)(context.raw());
             let channel = Owned::new(channel, calls.ibv_destroy_comp_channel, "create a completion channel")?;
             let count = |limit: c_int| limit.max(0) as usize;
-            let is_iwarp = (*device).transport_type == IBV_TRANSPORT_IWARP;
             let adapter = Adapter {
                 name: name_of(device),
                 queue_depth: count(limits.max_qp_wr),
@@ -112,7 +134,8 @@ impl Context {
                 has_atomics: limits.atomic_cap != IBV_ATOMIC_NONE && !is_iwarp,
                 is_iwarp,
             };
-            Ok((Self { calls, channel, domain, context }, adapter, limits.phys_port_cnt))
+            let takes_urgent_sends = limits.vendor_id != CHELSIO;
+            Ok((Self { calls, channel, domain, context, takes_urgent_sends }, adapter, limits.phys_port_cnt))
         }
     }
 
@@ -210,13 +233,13 @@ impl Context {
     }
 
     fn find_partition(&self, port: u8, entries: u16, wanted: u16) -> Option<u16> {
-        let matches = |&index: &u16| {
+        let key_at = |index: u16| {
             let mut key = 0;
             // SAFETY: the context is open.
             let found = unsafe { (self.calls.ibv_query_pkey)(self.context.raw(), port, index.into(), &mut key) == 0 };
-            found && u16::from_be(key) & 0x7fff == wanted
+            if found { u16::from_be(key) } else { 0 }
         };
-        if wanted == 0 { Some(0) } else { (0..entries).find(matches) }
+        choose_partition((0..entries).map(key_at), wanted)
     }
 
     pub fn register(&self, memory: Span, access: u8) -> Result<Owned<ibv_mr>> {

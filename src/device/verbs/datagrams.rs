@@ -44,6 +44,8 @@ pub struct Datagrams {
     qp: Owned<ibv_qp>,
     look_ups: HashMap<Route, LookUp>,
     handles: HashMap<Route, Owned<ibv_ah>>,
+    /// Handles that sends may still use, until `sends_done` has reached the count.
+    retired: Vec<(usize, Owned<ibv_ah>)>,
     send_cq: Owned<ibv_cq>,
     receive_cq: Owned<ibv_cq>,
     region: Owned<ibv_mr>,
@@ -68,11 +70,12 @@ impl Datagrams {
             qp_type: IBV_QPT_UD,
             ..Default::default()
         })?;
-        let (look_ups, handles, sends_posted, sends_done) = Default::default();
+        let (look_ups, handles, retired, sends_posted, sends_done) = Default::default();
         let mut datagrams = Self {
             qp,
             look_ups,
             handles,
+            retired,
             send_cq,
             receive_cq,
             region,
@@ -93,20 +96,12 @@ impl Datagrams {
 
     /// After the port's GIDs have moved.
     pub fn forget_neighbours(&mut self) {
-        // Nothing is in flight with a handle after this.
-        self.restart();
-        self.handles.clear();
+        self.retired.extend(self.handles.drain().map(|(_, handle)| (self.sends_posted, handle)));
     }
 
-    /// Also after an error, which a link that goes down can cause. The queue pair keeps its number.
     fn start(&mut self) -> Result<()> {
         let Wiring { number: port_num, partition_index: pkey_index, .. } = self.wiring;
         let attributes = ibv_qp_attr { port_num, pkey_index, qkey: QUEUE_KEY, ..Default::default() };
-        self.context.move_qp(&self.qp, IBV_QPS_RESET, attributes, 0)?;
-        for cq in [&self.send_cq, &self.receive_cq] {
-            while !polled(cq).is_empty() {}
-        }
-        self.sends_done = self.sends_posted;
         self.context.move_qp(&self.qp, IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_QKEY)?;
         self.receive_cq.arm(self.only_urgent_wakes);
         self.post_receives(0..RECEIVE_SLOTS)?;
@@ -114,8 +109,14 @@ impl Datagrams {
         self.context.move_qp(&self.qp, IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
     }
 
+    /// The queue pair keeps its number. Only an error is worth this, as Intel's adapters never come back from a reset.
     fn restart(&mut self) {
-        if let Err(error) = self.start() {
+        let reset = self.context.move_qp(&self.qp, IBV_QPS_RESET, ibv_qp_attr::default(), 0);
+        for cq in [&self.send_cq, &self.receive_cq] {
+            while !polled(cq).is_empty() {}
+        }
+        self.sends_done = self.sends_posted;
+        if let Err(error) = reset.and_then(|()| self.start()) {
             log::warn!("a port takes no more datagrams: {error}");
         }
     }
@@ -180,6 +181,7 @@ impl Datagrams {
     fn post(&mut self, ah: *mut ibv_ah, service: u32, bytes: &[u8], is_urgent: bool) -> bool {
         let done = polled(&self.send_cq);
         self.sends_done += done.len();
+        self.retired.retain(|&(last_use, _)| last_use > self.sends_done);
         if done.iter().any(|completion| completion.failure.is_some()) {
             self.restart();
         }

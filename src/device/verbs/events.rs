@@ -5,12 +5,27 @@ use super::context::Context;
 use super::iwarp::receive_datagrams;
 use super::{Endpoint, Verbs};
 use crate::base::error::Status;
-use crate::device::Event;
+use crate::device::{Cq, Event};
 use rustix::event::{Timespec, epoll};
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 impl Verbs {
+    #[cold]
+    pub(super) fn note_failed_poll(&mut self, cq: Cq) {
+        // SAFETY: the queue is alive.
+        let owner = unsafe { (*self.cqs[cq.0 as usize].raw()).context };
+        let adapter = self.contexts.iter().position(|each| each.context.raw() == owner).expect("it was made on one");
+        if !self
+            .events
+            .iter()
+            .any(|event| matches!(event, Event::AdapterFailed { adapter: other, .. } if *other == adapter))
+        {
+            let cause = format!("a completion queue of {} cannot be polled", self.adapters[adapter].name);
+            self.events.push_back(Event::AdapterFailed { adapter, cause: Status::System.because(cause) });
+        }
+    }
+
     pub(super) fn collect_events(&mut self) {
         let mut ready = [MaybeUninit::uninit()];
         if epoll::wait(&self.epoll, &mut ready, Some(&Timespec::default())).is_ok_and(|(ready, _)| ready.is_empty()) {

@@ -18,7 +18,7 @@ pub use discover::LEAST_PINNED;
 use super::options::Options;
 use super::port::{Contact, Gid, Port, Protocol, Route};
 use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Piece, Qp, QpSpec};
-use super::{Receiver, Receives, Registration, Srq, Work};
+use super::{Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Error, Result};
 use crate::base::span::Span;
 use bindings::*;
@@ -194,7 +194,9 @@ impl Device for Verbs {
 
     #[inline(always)]
     fn poll(&mut self, cq: Cq, into: &mut Completions) {
-        self.cqs[cq.0 as usize].poll(into);
+        if !self.cqs[cq.0 as usize].poll(into) {
+            self.note_failed_poll(cq);
+        }
     }
 
     fn arm(&mut self, cq: Cq, only_urgent: bool) {
@@ -271,6 +273,8 @@ impl Device for Verbs {
 
     #[inline(always)]
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
+        let is_muted = matches!(work.verb, Verb::UrgentSend) && !self.contexts[self.locate(qp).1].takes_urgent_sends;
+        let work = if is_muted { Work { verb: Verb::Send, ..work } } else { work };
         self.qps[qp.0 as usize].0.post(&mut queues::translate(work))
     }
 

@@ -11,23 +11,27 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 const RECEIVES_PER_CALL: usize = 32;
+/// Intel's provider reads the first piece even of a request that has none.
+static NO_PIECE: Piece = Piece { address: 0, len: 0, key: 0 };
 
 impl Owned<ibv_cq> {
+    /// Returns `false` if the provider has failed, which may have lost completions.
     #[inline(always)]
-    pub fn poll(&self, into: &mut Completions) {
+    pub fn poll(&self, into: &mut Completions) -> bool {
         let mut entries = MaybeUninit::<[ibv_wc; COMPLETIONS_PER_POLL]>::uninit();
         let first = entries.as_mut_ptr().cast::<ibv_wc>();
         // SAFETY: every provider has this call, and fills in as many entries as it says, at most those asked for.
         unsafe {
             let poll = (*(*self.raw()).context).ops.poll_cq.unwrap_unchecked();
-            // A queue that cannot be polled also raises an asynchronous event.
-            for at in 0..poll(self.raw(), into.capacity() as c_int, first).max(0) as usize {
+            let Ok(count) = usize::try_from(poll(self.raw(), into.capacity() as c_int, first)) else { return false };
+            for at in 0..count {
                 let entry = first.add(at);
                 let failure = failure((*entry).status);
                 let len = if failure.is_none() { (*entry).byte_len } else { 0 };
                 into.push(Completion { id: (*entry).wr_id, failure, len, qp_number: (*entry).qp_num });
             }
         }
+        true
     }
 
     pub fn arm(&self, only_urgent: bool) {
@@ -52,7 +56,7 @@ pub fn translate(work: Work<'_>) -> ibv_send_wr {
     let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
     let mut request = ibv_send_wr {
         wr_id: work.id,
-        sg_list: work.pieces.as_ptr().cast_mut().cast(),
+        sg_list: if work.pieces.is_empty() { &raw const NO_PIECE } else { work.pieces.as_ptr() }.cast_mut().cast(),
         num_sge: work.pieces.len() as c_int,
         send_flags: flag(work.inline, IBV_SEND_INLINE)
             | flag(work.signalled, IBV_SEND_SIGNALED)

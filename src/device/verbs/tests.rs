@@ -21,7 +21,7 @@ fn the_bindings_match_the_installed_headers() {
     let fields = layouts! {
         ibv_context: device, async_fd, ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv, ops.post_srq_recv;
         ibv_device: transport_type, name;
-        ibv_device_attr: max_qp_wr, max_sge, max_sge_rd, max_cqe, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap,
+        ibv_device_attr: vendor_id, max_qp_wr, max_sge, max_sge_rd, max_cqe, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap,
             max_srq, max_srq_wr, phys_port_cnt;
         ibv_port_attr: state, active_mtu, gid_tbl_len, max_msg_sz, pkey_tbl_len, lid, link_layer;
         ibv_mr: lkey, rkey;
@@ -63,4 +63,18 @@ fn an_adapter_conforms_and_its_absence_is_no_fault() {
             assert!(error.status() == Status::Unreachable && std::env::var_os("RIG_DEVICE").is_none(), "{error}")
         }
     }
+}
+
+#[test]
+fn a_request_without_pieces_still_points_at_one() {
+    let work = Work { id: 0, verb: Verb::Write(Default::default()), pieces: &[], inline: false, signalled: true };
+    let request = queues::translate(work);
+    // SAFETY: that it can be read is what is tested.
+    assert_eq!((request.num_sge, unsafe { (*request.sg_list).length }), (0, 0));
+}
+
+#[test]
+fn a_full_membership_is_preferred() {
+    let choose = |wanted| context::choose_partition([0x7fff, 0x8000, 0x0005, 0x8006, 0x8005].into_iter(), wanted);
+    assert_eq!([0, 5, 0x7fff, 7].map(choose), [Some(3), Some(4), Some(0), None]);
 }
