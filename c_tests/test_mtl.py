@@ -88,6 +88,12 @@ def test_a_killed_rank_ends_the_job(mtl):
     assert done.returncode and not counters(done.stderr)
 
 
+def test_a_rank_that_only_receives_notices_a_death_that_the_launcher_misses(mtl):
+    outlive_rank_1 = ["sh", "-c", '"$0" killed_sender; exec sleep $((OMPI_COMM_WORLD_RANK * 100))']
+    done = mtl.run(2, *outlive_rank_1, mtl.program("messages"), check=False, limit=30, btl="self")
+    assert done.returncode and "rank 0: lost " in done.stderr
+
+
 def test_a_bad_parameter_stops_the_job_and_is_named(mtl):
     done = mtl.run(2, mtl.program("messages"), "nothing", check=False, btl="self", mtl_ferrule_tiny_limit="1k")
     assert done.returncode and 'mtl_ferrule_tiny_limit is "1k", but must be a size from 0 to 40' in done.stderr

@@ -36,7 +36,7 @@ def is_spared(case, device):
     """The slow cases run on one device each."""
     slow = {
         "rxe": "finalize_|a_death_|a_stopped",
-        "siw": "a_killed|finalize_fin|a_shared|a_death_fails|a_flood|what_was",
+        "siw": "a_killed|a_shared|a_flood|what_was",
     }
     return re.match(slow[device], case)
 

@@ -145,6 +145,21 @@ CASE(tagged_messages_move_while_their_receiver_computes, 2, "any_link") {
     finish();
 }
 
+CASE(tiny_messages_do_not_pile_up_without_end_while_their_receiver_computes, 2, "") {
+    enum { COUNT = 100000, HELD = MIB / 128 };
+    static ferrule_request_t sends[COUNT];
+    start("unexpected_limit=1m");
+    for (int step = 0; !rank && step < COUNT; step++) sends[step] = isend(1, step, 8, 0);
+    barrier();
+    for (int naps = 0; rank && naps < 10;) {
+        usleep(50000);
+        naps += counter("unexpected_messages") >= HELD;
+    }
+    EQUAL(counter("unexpected_messages"), rank ? HELD : 0);
+    for (int step = 0; step < COUNT; step++) GIVES(wait_for(rank ? irecv(peers[0], step, 8) : sends[step]), 1);
+    finish();
+}
+
 CASE(a_sender_that_has_finalized_is_not_lost_for_want_of_credit, 2, "") {
     start(NULL);
     if (!rank) OK(ferrule_tagged_send(engine, peers[1], tag(1), out, 8 * KIB, 0));

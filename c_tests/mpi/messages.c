@@ -144,12 +144,22 @@ static void killed_peer(void) {
     MPI_Recv(NULL, 0, MPI_BYTE, 1, 6, WORLD, MPI_STATUS_IGNORE);
 }
 
+static void killed_sender(void) {
+    if (rank) {
+        MPI_Send(NULL, 0, MPI_BYTE, 0, 6, WORLD);
+        sleep(1);
+        raise(SIGKILL);
+    }
+    for (;;) MPI_Recv(NULL, 0, MPI_BYTE, 1, 6, WORLD, MPI_STATUS_IGNORE);
+}
+
 static void nothing(void) {}
 
 int main(int, char **names) {
     static const struct test_case cases[] = {
         NAMED(sizes),      NAMED(datatypes), NAMED(collectives), NAMED(flood),       NAMED(many_to_one),
         NAMED(over_4_gib), NAMED(threads),   NAMED(nothing),     NAMED(killed_peer), NAMED(buffered_send_at_the_end),
+        NAMED(killed_sender),
     };
     return run_cases(names, cases, COUNT(cases));
 }

@@ -121,7 +121,7 @@ impl Span {
 
     /// Of its whole blocks, as is `zero_blocks`. Both are for few of them, where a call or unrolling would not pay.
     #[inline(always)]
-    pub fn blocks(self) -> impl Iterator<Item = [u64; 2]> {
+    pub fn blocks(self) -> impl DoubleEndedIterator<Item = [u64; 2]> + ExactSizeIterator {
         // SAFETY: the span was vouched for and holds the block.
         (0..self.len / BLOCK).map(move |block| unsafe { self.start.cast::<[u64; 2]>().add(block).read_unaligned() })
     }

@@ -17,7 +17,8 @@ const POLLS_PER_ENTRY: usize = 32;
 impl State {
     /// Matching runs no callback, so the service thread can do it. Returns whether there was a fragment for it.
     pub(super) fn take_tagged_fragment(&mut self) -> bool {
-        let next = (!self.is_delivering()).then(|| self.transport.link.receive_message_if(is_tagged)).flatten();
+        let may_take = !self.is_delivering() && !self.tagged.is_flooded();
+        let next = may_take.then(|| self.transport.link.receive_message_if(is_tagged)).flatten();
         let Some(Fragment { peer, tag, data }) = next else { return false };
         self.arrive_apart(self.endpoint_of(peer), tag, data);
         self.release_messages(1, data.len());

@@ -114,39 +114,6 @@ fn a_peer_that_computes_for_minutes_is_not_dead() {
 }
 
 #[test]
-fn a_death_at_any_moment_fails_all_work_once_and_frees_everything() {
-    for seed in 0..200 {
-        let mut world = World::new(
-            seed,
-            plan::hosts(&mut Rng::with_seed(seed))
-                .into_iter()
-                .map(|(traits, text)| (traits, text + " connect_timeout_ms=8000 grace_ms=8000"))
-                .collect(),
-        );
-        world.storm(100 + 2 * seed as usize, None);
-        (0..world.nodes.len()).for_each(|at| world.post_receives(at, usize::MAX));
-        // Its memory stays, as others' checks point into it.
-        let dead = world.nodes.pop().unwrap();
-        world.fabric.borrow_mut().remove_host(world.nodes.len());
-        world.nodes.iter_mut().for_each(|node| (node.is_computing, node.expects_errors) = (false, true));
-        world.wait(Duration::from_secs(20));
-        // A message may have died with its sender, unknown to a receive from any source.
-        world.nodes.iter_mut().for_each(|node| node.talker.cancel_all());
-        world.calm("failing", |world| world.nodes.iter().all(Node::is_idle));
-        for node in &world.nodes {
-            assert!(
-                node.errors.len() <= 1 && node.errors.iter().all(|text| text.contains(&*dead.address.host_name)),
-                "{seed}: {:?}",
-                node.errors
-            );
-            let LinkCounters { connections, datagram_peers, .. } = node.transport.link.counters();
-            assert!(connections + datagram_peers < world.nodes.len() as u64, "{seed}");
-        }
-        world.audit_links();
-    }
-}
-
-#[test]
 fn the_budget_overrides_the_queues_with_one_warning() {
     let mut world = world(4, Traits::roomy(false), "receive_queues=P,64k,256 memory_budget=2m");
     for from in 1..4 {

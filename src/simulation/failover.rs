@@ -92,6 +92,32 @@ fn a_small_memlock_limit_lowers_the_number_of_connections() {
 }
 
 #[test]
+fn an_adapter_that_runs_out_of_queues_leaves_further_peers_to_datagrams() {
+    for (hub, hub_calls) in [(0, false), (0, true), (4, false), (4, true)] {
+        let mut world = world(5, Traits { most_qps: 12, ..Traits::roomy(false) }, "");
+        for other in (0..5).filter(|&other| other != hub) {
+            let (from, to) = if hub_calls { (hub, other) } else { (other, hub) };
+            world.add(from, to).unwrap();
+            world.nodes[from].send(to, 8000);
+            world.finish_traffic();
+        }
+        assert_eq!((world.counters(hub).connections, world.counters(hub).datagram_peers), (2, 2));
+        world.audit();
+    }
+}
+
+#[test]
+fn the_budget_holds_however_many_peers_call() {
+    let mut world = world(60, Traits::roomy(false), "memory_budget=1m");
+    for from in 1..60 {
+        world.add(from, 0).unwrap();
+        [8, 1000, 10_000, 60_000].repeat(20).into_iter().for_each(|len| world.nodes[from].send(0, len));
+        world.finish_traffic();
+    }
+    assert!(world.counters(0).pinned_bytes <= 1 << 20, "{}", world.counters(0).pinned_bytes);
+}
+
+#[test]
 fn with_no_rail_left_work_waits_for_the_grace_time_and_then_fails_with_one_report() {
     for settings in ["", "max_connections=0"] {
         for (outage, errors) in [(55, 0), (65, 1)] {

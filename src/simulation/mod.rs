@@ -1,11 +1,12 @@
 //! Whole transports over the RDMA link on the simulated fabric.
 //!
 //! A seed picks the settings, the adapters and the traffic. A stormy phase is followed by calm ones in which all must
-//! finish. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
+//! finish. With one seed in eight a host dies. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
 #![allow(unsafe_code)]
 
 mod accelerator;
 mod cases;
+mod death;
 mod failover;
 mod node;
 mod plan;
@@ -255,7 +256,8 @@ fn run_seeds(half: u64) {
     let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "2000".into());
     let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
     let seeds = (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half);
-    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed, None).part()).is_err();
+    let play = |seed: u64| if seed / 2 % 8 == 7 { death::run(seed) } else { run(seed, None).part() };
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| play(seed)).is_err();
     let failed: Vec<_> = seeds.filter(fails).take(MOST_FAILURES).collect();
     assert!(failed.is_empty(), "seeds {failed:?} fail; FERRULE_SEEDS=7..8 runs seed 7 alone");
 }

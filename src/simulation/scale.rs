@@ -11,8 +11,8 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::Instant;
 
-/// What an adapter is taken to need for each entry of a send queue with 128 bytes inline, a receive queue and a completion queue.
-const ENTRY_BYTES: [usize; 3] = [256, 16, 64];
+/// What mlx5 needs for each entry of a send queue with 128 bytes inline, a receive queue and a completion queue.
+const ENTRY_BYTES: [usize; 3] = [384, 32, 64];
 /// A port's datagram buffers at an MTU of 4096.
 const PORT_BYTES: usize = 160 * 4136;
 const RANKS_PER_HOST: usize = 32;
@@ -139,9 +139,14 @@ fn heap_of(rank: Rank) -> usize {
 fn queue_bytes(fabric: &Fabric) -> usize {
     let (qps, cqs) = (fabric.qps.iter().filter(|qp| qp.host == 0), fabric.cqs.iter().filter(|cq| cq.host == 0));
     let receive_queues: std::collections::BTreeSet<_> = qps.clone().map(|qp| qp.receives).collect();
-    let receives = receive_queues.into_iter().map(|queue| fabric.receive_queues[queue].depth).sum();
-    let entries = [qps.map(|qp| qp.spec.send_depth).sum::<usize>(), receives, cqs.map(|cq| cq.depth).sum()];
-    2 * PORT_BYTES + entries.into_iter().zip(ENTRY_BYTES).map(|(count, bytes)| count * bytes).sum::<usize>()
+    let depths: [Vec<usize>; 3] = [
+        qps.map(|qp| qp.spec.send_depth).collect(),
+        receive_queues.into_iter().map(|queue| fabric.receive_queues[queue].depth).collect(),
+        cqs.map(|cq| cq.depth + 1).collect(),
+    ];
+    let rounded =
+        |(depths, bytes): (Vec<usize>, usize)| depths.into_iter().map(move |depth| (depth * bytes).next_power_of_two());
+    2 * PORT_BYTES + depths.into_iter().zip(ENTRY_BYTES).flat_map(rounded).sum::<usize>()
 }
 
 /// The bytes that a rank holds after trading with so many peers, its time for that, and for an idle poll.

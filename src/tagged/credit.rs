@@ -3,14 +3,15 @@
 //! Every sender starts with a little. The rest of the limit is a pool: a share grows with use, or when its sender asks,
 //! and shrinks as the pool runs low. A sender that has asked in vain sends requests without data.
 
-/// An eighth of the limit is kept back for the first credits of this many senders.
-const LATE_SENDERS: usize = 512;
+/// An eighth of the limit is kept back for the first credits of this many senders, unless more are expected.
+const FEWEST_SENDERS: usize = 512;
 const LARGEST_FIRST_CREDIT: usize = 16 << 10;
 /// More than this is never in flight to a receiver that keeps up.
 const LARGEST_IDLE_SHARE: usize = 1 << 20;
 
 pub struct Pool {
     first_credit: usize,
+    kept_back: usize,
     size: usize,
     /// Negative while first credits reach into what was kept back.
     spare: isize,
@@ -26,8 +27,13 @@ pub struct Share {
 
 impl Pool {
     pub fn new(limit: usize) -> Self {
-        let size = limit - limit / 8;
-        Self { first_credit: (limit / 8 / LATE_SENDERS).min(LARGEST_FIRST_CREDIT), size, spare: size as isize }
+        let (kept_back, size) = (limit / 8, limit - limit / 8);
+        let first_credit = (kept_back / FEWEST_SENDERS).min(LARGEST_FIRST_CREDIT);
+        Self { first_credit, kept_back, size, spare: size as isize }
+    }
+
+    pub fn expect_senders(&mut self, count: usize) {
+        self.first_credit = self.first_credit.min(self.kept_back / count.max(1));
     }
 
     pub fn first_credit(&self) -> usize {

@@ -32,6 +32,8 @@ use crate::transport::{Endpoint, Transport, User};
 use std::collections::VecDeque;
 use table::Table;
 
+const SMALLEST_FLOOD: usize = 4096;
+
 /// Names a send, a receive or a claimed message: a serial number, which of the three (2 bits), and a place (30).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
@@ -127,6 +129,8 @@ pub struct Tagged {
     /// The peers that have sends waiting.
     busy: Vec<PeerIndex>,
     pool: credit::Pool,
+    /// As many unexpected messages without data as the limit holds.
+    flood: usize,
     started: u64,
     staging: staging::Staging,
     /// For the engine to hand over, outside its gate.
@@ -141,12 +145,23 @@ impl Tagged {
         );
         let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
         let staging = staging::Staging::new(settings);
-        Self { limits, posted, unexpected, receives, sends, flows, busy, pool, staging, started, notifications }
+        let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
+        Self { limits, posted, unexpected, receives, sends, flows, busy, pool, flood, staging, started, notifications }
     }
 
     #[inline(always)]
     pub fn limits(&self, peer: Endpoint) -> &Limits {
         &self.limits[usize::from(peer.is_remote())]
+    }
+
+    /// Shrinks first credits so that those of so many senders keep to the limit. Every engine of a job must be told.
+    pub fn expect_senders(&mut self, count: usize) {
+        self.pool.expect_senders(count);
+    }
+
+    /// Whether so many messages wait for a receive that only the host should take in more. Tiny ones need no credit.
+    pub fn is_flooded(&self) -> bool {
+        self.unexpected.arrivals.len() >= self.flood
     }
 
     /// Whether a poll has anything to do here that the transport does not know of.

@@ -198,3 +198,13 @@ fn a_discarded_message_lets_its_sender_go_and_a_lost_peer_ends_what_waits_for_it
     let statuses = [discarded, waiting, receives[0], receives[1]].map(|id| end.status(id));
     assert_eq!(statuses, [Some(Status::Ok), Some(Status::PeerLost), Some(Status::PeerLost), None]);
 }
+
+#[test]
+fn the_first_credits_of_a_large_job_fit_the_limit() {
+    let mut pool = credit::Pool::new(64 << 20);
+    let first_credits = [2, 512, 10_000].map(|senders| {
+        pool.expect_senders(senders);
+        pool.first_credit()
+    });
+    assert_eq!(first_credits, [16 << 10, 16 << 10, (8 << 20) / 10_000]);
+}

@@ -25,8 +25,9 @@ pub struct Arrival {
     later: u32,
 }
 
+pub const ENTRY_BYTES: usize = 128;
 // Two indexes add at most 40 bytes.
-const _: () = assert!(size_of::<Arrival>() <= 88);
+const _: () = assert!(size_of::<Arrival>() + 40 <= ENTRY_BYTES);
 
 impl Arrival {
     pub fn envelope(&self) -> Envelope {

@@ -27,6 +27,8 @@ pub struct Traits {
     pub rails: u8,
     pub largest_inline: usize,
     pub pin_limit: Option<usize>,
+    /// On each adapter, over its whole life.
+    pub most_qps: u32,
     /// It registers only memory that it has allocated.
     pub refuses_the_hosts_memory: bool,
 }
@@ -45,7 +47,14 @@ impl Traits {
             has_atomics: !is_iwarp,
             is_iwarp,
         };
-        Self { adapter, rails: 1, largest_inline: 128, pin_limit: None, refuses_the_hosts_memory: false }
+        Self {
+            adapter,
+            rails: 1,
+            largest_inline: 128,
+            pin_limit: None,
+            most_qps: u32::MAX,
+            refuses_the_hosts_memory: false,
+        }
     }
 }
 
@@ -188,6 +197,9 @@ impl Device for Sim {
         let (mut fabric, limits) = (self.fabric(), &self.traits.adapter);
         assert!(spec.send_depth <= limits.queue_depth && spec.pieces <= limits.write_pieces.max(limits.read_pieces));
         assert!(!spec.is_bulk || matches!(spec.receives, Receives::Own { depth: 0 }), "a bulk queue pair receives");
+        if fabric.hosts[self.host].qps_made[usize::from(spec.port)] == self.traits.most_qps {
+            return Err(Status::NoMemory.because("there are no more queue pairs"));
+        }
         let receives = match spec.receives {
             Receives::Shared(srq) => srq.0 as usize,
             Receives::Own { depth } => {

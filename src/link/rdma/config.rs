@@ -7,6 +7,8 @@ use crate::device::Device;
 use std::time::Duration;
 
 const QUEUE_BYTES_OF_A_CONNECTION: usize = 128 << 10;
+/// What a connection pins for its urgent and control messages.
+pub const PINNED_BY_A_CONNECTION: usize = 12 << 10;
 const FEWEST_CONNECTIONS: usize = 4;
 
 #[derive(Clone)]
@@ -65,6 +67,7 @@ impl Config {
         }
         // Most adapters count their queues as locked memory too.
         let room = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
+        let room = room.min(self.budget / 4 / PINNED_BY_A_CONNECTION);
         self.most_connections = self.most_connections.min(room.max(FEWEST_CONNECTIONS) as u64);
         layout::shrink_to(&mut self.queues, self.budget / 2)
     }

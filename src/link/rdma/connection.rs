@@ -26,12 +26,13 @@ use std::time::Duration;
 
 /// Line 0's queue, apart from the buffers for control messages.
 const URGENT: QueueSpec = QueueSpec { is_shared: false, size: 496, count: 8, batch: 2, window: 4, initial: 1 };
-const FIRST_LINE_DEPTH: usize = 128;
-pub const LINE_DEPTH: usize = 64;
+/// At 384 bytes an entry these fill 32 and 16 KiB, as mlx5 rounds a send queue up to a power of two.
+const FIRST_LINE_DEPTH: usize = 85;
+pub const LINE_DEPTH: usize = 42;
 const SHALLOWEST: usize = 16;
 pub const MOST_READS: u8 = 16;
-/// Each further completion queue is four times the last, so that polling stays short.
-const FIRST_CQ_DEPTH: usize = 4096;
+/// Each further completion queue is four times the last, so that polling stays short. Providers add an entry and round up.
+const FIRST_CQ_DEPTH: usize = 4095;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -332,7 +333,7 @@ impl<D: Device> Site<D> {
         }
         let last = self.cqs.iter().rfind(|each| each.adapter == adapter);
         let depth = last
-            .map_or(FIRST_CQ_DEPTH, |last| 4 * last.depth)
+            .map_or(FIRST_CQ_DEPTH, |last| 4 * (last.depth + 1) - 1)
             .max(entries)
             .min(self.device.adapters()[adapter].cq_depth);
         let cq = self.making_room(|device| device.create_cq(adapter, depth))?;

@@ -232,15 +232,13 @@ impl<D: Device> RdmaLink<D> {
     /// The peer has no room for a connection. One that it has ever accepted would have kept it from saying so.
     pub(super) fn take_post(&mut self, peer: PeerIndex, hello: &Hello, route: Route) {
         let mut address = hello.from.clone();
-        if let Some((connection, site)) = self.with(peer) {
+        if let Some(connection) = self.connection(peer) {
             if connection.session.has_opened
                 || matches!(connection.stage, ConnectionStage::Joining(_) | ConnectionStage::Called)
             {
                 return;
             }
-            site.calls.remove(&peer);
-            connection.stage = ConnectionStage::Halted;
-            address = self.discard_connection(peer).address;
+            address = self.abandon_call(peer);
         }
         if self.exchange(peer).is_none() {
             self.open_exchange(peer, &address, route, Some(hello.terms.mtu));

@@ -1,6 +1,7 @@
 //! The link's own registered memory: chunks within the budget, and pools of send buffers cut from them.
 
 use super::Site;
+use super::config::PINNED_BY_A_CONNECTION;
 use super::wire::HEADER_BYTES;
 use crate::base::cpu::CACHE_LINE;
 use crate::base::error::Result;
@@ -69,8 +70,10 @@ impl SendBuffers {
 }
 
 impl<D: Device> Site<D> {
+    /// Apart from what is kept for the connections that may yet come.
     pub fn room_in_budget(&self) -> usize {
-        self.config.budget.saturating_sub(self.pinned_bytes)
+        let to_come = self.config.most_connections.saturating_sub(self.counters.connections) as usize;
+        self.config.budget.saturating_sub(self.pinned_bytes + to_come * PINNED_BY_A_CONNECTION)
     }
 
     /// Whoever can do without asks `room_in_budget` first.

@@ -23,6 +23,7 @@ pub const BYTES: usize = UNITS * UNIT + HEADER_BYTES + LARGEST;
 pub const CREDITS: u16 = UNITS as u16 - 1;
 /// This many gather before a message is sent only for them.
 pub const WINDOW: u16 = UNITS as u16 / 4;
+const SMALLEST_MTU: usize = 256;
 
 #[inline(always)]
 #[expect(clippy::manual_div_ceil, reason = "the sum cannot overflow, and takes fewer instructions")]
@@ -77,6 +78,13 @@ fn check(Header([first, second]): Header, blocks: Span) -> u32 {
     !sum_of_bytes(std::iter::once([first >> 32, second]).chain(blocks.blocks()))
 }
 
+/// The check cannot miss a last packet of zeros, and an adapter that lost it may send the whole write again, over a
+/// place that has been cleared. So such a packet is never sent.
+#[inline(always)]
+fn without_last_zeros(blocks: Span) -> usize {
+    blocks.blocks().rposition(|block| block != [0; 2]).map_or(0, |last| (last + 1) * BLOCK)
+}
+
 pub struct Writer {
     pub mirror: Memory,
     ring: Remote,
@@ -112,7 +120,7 @@ impl Writer {
     #[inline(always)]
     pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
         let at = self.next;
-        let head = with_extent(
+        let (head, written) = with_extent(
             len,
             #[inline(always)]
             |extent| {
@@ -122,11 +130,13 @@ impl Writer {
                 blocks.skip(extent - (UNIT - HEADER_BYTES)).zero_blocks();
                 fill(blocks.take(len));
                 head.write_words([header.0[0] | u64::from(check(header, blocks)), header.0[1]]);
-                head
+                (head, if HEADER_BYTES + extent > SMALLEST_MTU { len.min(without_last_zeros(blocks)) } else { len })
             },
         );
-        let piece =
-            Piece { len: (HEADER_BYTES + len) as u32, ..Piece::new(head, self.mirror.chunk.registration.local_key) };
+        let piece = Piece {
+            len: (HEADER_BYTES + written) as u32,
+            ..Piece::new(head, self.mirror.chunk.registration.local_key)
+        };
         (piece, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
     }
 }
@@ -218,6 +228,18 @@ mod tests {
             prop_assert_eq!(taken.to_vec(), data);
             reader.clear(position, taken.len());
             prop_assert!(reader.memory.chunk.memory.to_vec().iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn the_last_packet_of_a_write_is_never_all_zeros() {
+        let mut writer = Writer::new(chunk(0xee), Remote::default());
+        for (ones, len, written) in [(0, 2000, 0), (240, 241, 240), (241, 2000, 256), (1001, 1001, 1001), (0, 200, 200)]
+        {
+            let data = [vec![1; ones], vec![0; len - ones]].concat();
+            let header = Header::new(1, len, 2, 3, Grant::new(0, 0));
+            let (piece, _) = writer.build(header, len, |room| _ = room.append_bytes(&data));
+            assert_eq!(piece.len as usize, HEADER_BYTES + written);
         }
     }
 

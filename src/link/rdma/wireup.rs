@@ -66,11 +66,14 @@ impl<D: Device> RdmaLink<D> {
         Ok(())
     }
 
-    /// Whether a new peer on this route must do with datagrams. iWARP has none.
+    /// Whether a new peer on this route must do with datagrams.
     fn is_full(&self, route: Route) -> bool {
-        let Site { device, counters, config, .. } = &self.site;
-        counters.connections >= config.most_connections
-            && !device.adapters()[usize::from(route.source(device.ports()).0.adapter)].is_iwarp
+        self.site.counters.connections >= self.site.config.most_connections && self.has_datagrams(route)
+    }
+
+    fn has_datagrams(&self, route: Route) -> bool {
+        let device = &self.site.device;
+        !device.adapters()[usize::from(route.source(device.ports()).0.adapter)].is_iwarp
     }
 
     fn create(&mut self, peer: PeerIndex, address: &Address, route: Route) -> &mut Connection {
@@ -101,19 +104,39 @@ impl<D: Device> RdmaLink<D> {
     /// Makes the queues of a connection that is seeking, and sends our request, or accepts theirs.
     fn attempt(&mut self, peer: PeerIndex, route: Route, lines: usize, request: Option<&Terms>) -> Result<()> {
         self.renew(peer, route);
+        let has_datagrams = self.has_datagrams(route);
         let (connection, site) = self.with(peer).expect("it was renewed");
+        // After an earlier attempt, the peer may believe in the connection.
+        let may_do_without = has_datagrams && connection.session.epoch == 0;
         connection.session.epoch = request.map_or(connection.session.epoch + 1, |theirs| theirs.epoch);
         let Session { epoch, has_opened, .. } = connection.session;
         (connection.terms.epoch, connection.terms.resumes, connection.terms.received) =
             (epoch, has_opened, connection.received);
         connection.enter(if request.is_some() { Stage::Called } else { Stage::Calling }, site.now);
         site.counters.connections_made += 1;
-        connection.create_lines(site, lines)?;
+        match connection.create_lines(site, lines) {
+            Err(error) if error.status() == Status::NoMemory && may_do_without => {
+                log::info!("further peers are reached by datagrams: {error}");
+                let address = self.abandon_call(peer);
+                self.site.config.most_connections = self.site.counters.connections;
+                self.open_exchange(peer, &address, route, None);
+                return Ok(());
+            }
+            outcome => outcome?,
+        }
         match request.map(|theirs| connection.join(site, theirs, false)) {
             Some(Err(error)) => site.fail(peer, error),
             outcome => connection.state_terms(site, if outcome.is_some() { Step::Accept } else { Step::Request }),
         }
         Ok(())
+    }
+
+    /// For a connection that has never opened, when datagrams take its place.
+    pub(super) fn abandon_call(&mut self, peer: PeerIndex) -> Address {
+        let (connection, site) = self.with(peer).expect("there is one");
+        site.calls.remove(&peer);
+        connection.stage = Stage::Halted;
+        self.discard_connection(peer).address
     }
 
     /// See `Link::answer`.

@@ -1,7 +1,7 @@
 //! Communicators, and the way from a rank in one to an endpoint.
 
 use super::{Mtl, tag_of};
-use crate::base::error::{Result, Status, tell_user};
+use crate::base::error::{Error, Result, Status, tell_user};
 use crate::engine::Engine;
 use crate::link::address::Address;
 use crate::ompi::host::unsupported;
@@ -9,13 +9,13 @@ use crate::ompi::layout::mtl::{Communicator, GROUP_DENSE, Group, Identity, MtlMo
 use crate::ompi::layout::{Proc, ProcName, SUCCESS};
 use crate::ompi::parameters::Family;
 use crate::tagged::Pattern;
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint, is_orderly_loss};
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
 
 pub const LARGEST_CONTEXT: usize = (1 << 20) - 1;
 /// Stands for the table of a context id that has been in use.
@@ -27,6 +27,7 @@ pub struct Communicators {
     peers: Mutex<HashMap<ProcName, Endpoint>>,
     /// The peers whose loss matters, with the context that makes it so for those of other jobs, which may disconnect.
     needed: Mutex<HashSet<(Option<u32>, Endpoint)>>,
+    knows_other_jobs: AtomicBool,
     /// It moved within the 5.0 series, so it is found and not assumed.
     remote_group_offset: OnceCell<usize>,
 }
@@ -40,8 +41,8 @@ fn zeros<T>(count: usize) -> *mut T {
 
 impl Communicators {
     pub fn new() -> Self {
-        let (peers, needed, remote_group_offset) = Default::default();
-        Self { tables: zeros(LARGEST_CONTEXT + 1), peers, needed, remote_group_offset }
+        let (peers, needed, knows_other_jobs, remote_group_offset) = Default::default();
+        Self { tables: zeros(LARGEST_CONTEXT + 1), peers, needed, knows_other_jobs, remote_group_offset }
     }
 
     #[inline(always)]
@@ -68,8 +69,17 @@ impl Communicators {
         Endpoint(unsafe { self.entry(context, rank) }.load(Relaxed))
     }
 
-    pub fn needs(&self, peer: Endpoint) -> bool {
+    /// A peer that we have never sent to has no name here, so it counts only while all peers are of this job.
+    pub fn cannot_lose(&self, peer: Endpoint, error: &Error) -> bool {
         self.needed.lock().iter().any(|&(_, each)| each == peer)
+            || !(self.knows_other_jobs.load(Relaxed) || is_orderly_loss(error))
+    }
+
+    /// # Safety
+    /// They must be entries of a group.
+    pub unsafe fn note_jobs(&self, own: ProcName, mut procs: impl Iterator<Item = usize>) {
+        // SAFETY: the caller's promise.
+        self.knows_other_jobs.fetch_or(procs.any(|proc| unsafe { name_of(proc) }.job != own.job), Relaxed);
     }
 
     pub fn delete_peers(&self, engine: &Engine, is_meant: impl Fn(&ProcName) -> bool) -> Result<()> {
@@ -160,7 +170,7 @@ impl Mtl {
     }
 }
 
-fn unknown_layout() -> crate::base::error::Error {
+fn unknown_layout() -> Error {
     unsupported("this Open MPI's communicators have an unknown layout, or sparse groups".into())
 }
 
@@ -189,6 +199,9 @@ pub unsafe extern "C" fn add_comm(_: *mut MtlModule, communicator: *mut Communic
                 && (context > 1 || *(*mtl.library.communicators).items.add(context as usize) == communicator.cast());
             if !is_as_expected {
                 return Err(unknown_layout());
+            }
+            if context == 0 {
+                engine.enter().tagged.expect_senders((*remote).size as usize);
             }
             // Nobody can have sent on this communicator yet, so these were on their way to an earlier one with its id.
             if mtl.communicators.table(context).swap(zeros((*remote).size as usize), Release) == RETIRED {

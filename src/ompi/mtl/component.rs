@@ -73,17 +73,19 @@ static mut MODULE: MtlModule = MtlModule {
 };
 
 /// The first call shows that pml/cm has won. Peers are added at their first send, as most are never listed here.
-unsafe extern "C" fn add_procs(_: *mut MtlModule, _count: usize, _procs: *const *const Proc) -> c_int {
+unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *const Proc) -> c_int {
     // SAFETY: called through the module. Finalize withdraws all that is set up here.
     unsafe {
         let mtl = Mtl::get();
+        let procs = (0..count).map(|at| (*procs.add(at)).expose_provenance());
+        mtl.communicators.note_jobs(mtl.library.host.own_name(), procs);
         if mtl.is_in_use.swap(true, Relaxed) {
             return SUCCESS;
         }
         mtl.run(|engine| {
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
-                if error.status() != Status::NoReceiver && peer.is_none_or(|peer| Mtl::get().communicators.needs(peer))
-                {
+                let is_fatal = |peer| Mtl::get().communicators.cannot_lose(peer, error);
+                if error.status() != Status::NoReceiver && peer.is_none_or(is_fatal) {
                     Mtl::get().fail(error);
                 }
             };
