@@ -128,7 +128,7 @@ def test_a_killed_rank_ends_the_job(mpi):
 def test_ompi_info_shows_the_parameters(mpi):
     path = {"OMPI_MCA_mca_base_component_path": f"{PLUGINS}:SYSTEM_DEFAULT"}
     text = run(mpi.folder / "ompi_info", "--param", "btl", "ferrule", "--parsable", **path).stdout
-    assert "btl_ferrule_eager_limit:value:65664" in text and "btl_ferrule_verbose:help:1 prints the path" in text
+    assert "btl_ferrule_eager_limit:value:32896" in text and "btl_ferrule_verbose:help:1 prints the path" in text
 
 
 def on_two_fake_hosts(mpi, *arguments, **parameters):

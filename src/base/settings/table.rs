@@ -48,7 +48,7 @@ settings! {
     Report "report" = "off", Kind::Switch, "At the end, print the line of JSON from which `ferrule run --report` makes its summary";
     Threads "threads" = "off", Kind::Switch,
         "Allow calls from several threads at once. MPI_THREAD_MULTIPLE turns it on";
-    EagerLimit "eager_limit" = "65664", FRAGMENT,
+    EagerLimit "eager_limit" = "32896", FRAGMENT,
         "Largest message, with its header, that Open MPI sends without a handshake.";
     MaxSendSize "max_send_size" = "65664", FRAGMENT,
         "Largest fragment, with its header";
