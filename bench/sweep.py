@@ -9,7 +9,7 @@ from measure import FERRULE, OB1, Medians, collect
 # The last size before each change of path.
 THRESHOLDS = {
     "latency": {42: "slot", 50: "watched line", 256: "ob1's inline send", 498: "early claim", 2034: "late claim"}
-    | {2162: "small area", 32816: "eager limit, 5.0", 32840: "eager limit, 4.1"},
+    | {2162: "small area", 8306: "taking lines", 32816: "eager limit, 5.0", 32840: "eager limit, 4.1"},
     "put": {32: "slot", 1023: "single copy"},
 }
 OURS = {"ferrule, Open MPI 4.1": ("4", FERRULE), "ferrule, Open MPI 5.0": ("5", FERRULE)}

@@ -132,10 +132,23 @@ pub fn gains_from_long_claims() -> bool {
     processor().is_some_and(|(vendor, ..)| vendor == *b"Genu")
 }
 
-/// Whether a receiver should store to the lines that it has read, which removes them from the sender's cache.
-///
-/// AMD's Zen 4 refills a buffer two to four times more slowly while it shares the lines with another core than when it
-/// lacks them. It has not been measured on others.
-pub fn gains_from_taking_lines() -> bool {
-    matches!(processor(), Some(([b'A', b'u', b't', b'h'], 0x19, 0x10..=0x1f | 0x60..=0xaf)))
+/// For which messages a receiver stores to the lines that it has read, which removes them from the sender's cache.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum LineTaking {
+    None,
+    /// And one-sided fragments of any length, whose receiver has time to spare.
+    Short,
+    All,
+}
+
+impl LineTaking {
+    /// AMD's Zen 4 refills a buffer two to four times more slowly while it shares the lines with another core than when
+    /// it lacks them. On Zen 5 the stores cost more than they save from about 16 KiB. Others have not been measured.
+    pub fn for_this_processor() -> Self {
+        match processor() {
+            Some(([b'A', b'u', b't', b'h'], 0x19, 0x10..=0x1f | 0x60..=0xaf)) => Self::All,
+            Some(([b'A', b'u', b't', b'h'], 0x1a, _)) => Self::Short,
+            _ => Self::None,
+        }
+    }
 }

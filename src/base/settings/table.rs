@@ -60,8 +60,8 @@ settings! {
         "Smallest put or get that may use single copy";
     SingleCopySends "single_copy_sends" = "off", Kind::Switch,
         "On one host, fetch messages above the eager limits with get instead of pipelining them";
-    TakeLines "take_lines" = "auto", Kind::Choice(&["auto", "on", "off"]),
-        "On one host, write to each cache line that has been received, so that its sender fills it faster. With auto, on AMD's Zen 4";
+    TakeLines "take_lines" = "auto", Kind::Choice(&["auto", "on", "short", "off"]),
+        "On one host, write to each cache line that has been received, so that its sender fills it faster. With short, not for messages above 8 KiB. auto is on for AMD's Zen 4, and short for Zen 5";
     LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },
         "How many milliseconds finalize waits for peers that have stopped taking queued data";
     TinyLimit "tiny_limit" = "40", Kind::Bytes { least: 0, most: 40 },

@@ -2,7 +2,7 @@
 
 use super::memory::Mapping;
 use super::ring::{Consumer, Control, Extent, Geometry, LARGEST_INLINE, LINE, Producer, REPORT_BYTES, Record};
-use crate::base::cpu::{self, CACHE_LINE};
+use crate::base::cpu::{self, CACHE_LINE, LineTaking};
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
@@ -41,6 +41,7 @@ pub const LEN: usize = ONE_SIDED.bulk.end() as usize;
 
 /// A receiver that takes lines lets this many times as much of the bulk gather before it reports.
 const REPORT_DELAY: u32 = 4;
+const LONGEST_SHORT_TAKING: u32 = 8 * KIB + 128;
 
 const _: () = assert!(
     Geometry::suffices(MESSAGES.small, MESSAGES.largest_small)
@@ -238,8 +239,8 @@ pub struct Inbox {
     consumer: Consumer,
     /// The first line that the next fragment will take if it is like the last, which overflowed its slot; or 0.
     watched: u32,
-    /// See `cpu::gains_from_taking_lines`.
-    pub takes_lines: bool,
+    /// The longest fragment whose lines it takes.
+    longest_taken: u32,
     /// The latest stretch of an area that has been read, and whose lines are still to be taken.
     read: Extent,
     pub peer: PeerIndex,
@@ -255,11 +256,19 @@ impl Inbox {
             mapping: mapping.clone(),
             consumer: Consumer::default(),
             watched: 0,
-            takes_lines: false,
+            longest_taken: 0,
             read: Extent::default(),
             peer,
             used: true,
         }))
+    }
+
+    pub fn set_taking(&mut self, lane: Lane, taking: LineTaking) {
+        self.longest_taken = match (taking, lane) {
+            (LineTaking::None, _) => 0,
+            (LineTaking::Short, Lane::Messages) => LONGEST_SHORT_TAKING,
+            _ => u32::MAX,
+        };
     }
 
     #[inline(always)]
@@ -275,7 +284,7 @@ impl Inbox {
         self.watched = 0;
         let mut weight = record.len;
         if record.len > LARGEST_INLINE {
-            if self.takes_lines {
+            if record.len <= self.longest_taken {
                 let start = if record.offset == self.read.end() { self.read.start } else { record.offset };
                 self.read = Extent { start, len: record.offset + record.len.next_multiple_of(LINE) - start };
                 // Taking lines must come before the report, and had better come after the answer.
@@ -283,7 +292,7 @@ impl Inbox {
                     weight /= REPORT_DELAY;
                 }
             }
-            if record.len <= LINE || (self.takes_lines && !memory.geometry().is_bulk(record.len)) {
+            if record.len <= LINE || (self.longest_taken == u32::MAX && !memory.geometry().is_bulk(record.len)) {
                 self.watched = record.offset + record.len.next_multiple_of(LINE);
             }
             memory.each_line(Extent { start: record.offset, len: record.len.min(PREFETCH_BYTES) }, cpu::prefetch);
@@ -340,7 +349,7 @@ impl Inbox {
     pub fn report(&mut self, lane: Lane) -> bool {
         self.take_lines();
         let memory = LaneMemory(&self.mapping, lane);
-        if self.takes_lines {
+        if self.longest_taken > 0 {
             let last_byte = |slot| self.mapping.span().skip((slot + LINE - 1) as usize).take(1);
             self.consumer.unreported_slots(memory.geometry()).map(last_byte).for_each(Span::spoil_lines);
         }

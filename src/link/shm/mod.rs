@@ -21,7 +21,7 @@ pub use channel::LEN as CHANNEL_BYTES;
 use super::address::Address;
 use super::region::RegionHandle;
 use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run};
-use crate::base::cpu;
+use crate::base::cpu::{self, LineTaking};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
@@ -55,10 +55,14 @@ impl ShmLink {
     pub fn open(address: &Address, settings: &Settings) -> Result<Self> {
         let (mailbox, mailbox_file) = Mailbox::create()?;
         let long_claims = cpu::gains_from_long_claims();
-        let choice = settings.choice(Key::TakeLines);
-        let takes_lines = choice == "on" || (choice == "auto" && cpu::gains_from_taking_lines());
+        let taking = match settings.choice(Key::TakeLines) {
+            "on" => LineTaking::All,
+            "short" => LineTaking::Short,
+            "off" => LineTaking::None,
+            _ => LineTaking::for_this_processor(),
+        };
         Ok(Self {
-            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone(), takes_lines)),
+            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone(), taking)),
             connections: Vec::new(),
             own: Identity { address: address.clone(), mailbox_file },
             mailbox,
@@ -67,9 +71,9 @@ impl ShmLink {
             next_probe: Duration::ZERO,
             claimants: Vec::with_capacity(MOST_CLAIMANTS),
             long_claims,
-            longest_claimed: match (long_claims, takes_lines) {
+            longest_claimed: match (long_claims, taking) {
                 (true, _) => usize::MAX,
-                (_, true) => ring::LARGEST_INLINE as usize,
+                (_, LineTaking::All) => ring::LARGEST_INLINE as usize,
                 _ => channel::LONGEST_LATE_CLAIM as usize,
             },
         })

@@ -6,6 +6,7 @@
 
 use super::channel::Inbox;
 use super::mailbox::Mailbox;
+use crate::base::cpu::LineTaking;
 use crate::link::{Fragment, Lane, PeerIndex, Run, TAGS};
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
@@ -20,7 +21,7 @@ pub struct Poller {
     on_loan: bool,
     mailbox: Mailbox,
     lane: Lane,
-    takes_lines: bool,
+    taking: LineTaking,
     /// In the order of their turns.
     hot: VecDeque<Inbox>,
     /// The bells of the inboxes that cooled at the last ageing.
@@ -33,14 +34,14 @@ pub struct Poller {
 
 // The inlined functions are given the lane again, so that it is a constant there.
 impl Poller {
-    pub fn new(lane: Lane, mailbox: Mailbox, takes_lines: bool) -> Self {
+    pub fn new(lane: Lane, mailbox: Mailbox, taking: LineTaking) -> Self {
         let (hot, cold) = (VecDeque::new(), Box::new(std::array::from_fn(|_| Vec::new())));
         Self {
             current: None,
             on_loan: false,
             mailbox,
             lane,
-            takes_lines,
+            taking,
             hot,
             cooling: 0,
             looks: 0,
@@ -50,7 +51,7 @@ impl Poller {
     }
 
     pub fn add(&mut self, mut inbox: Inbox) {
-        inbox.takes_lines = self.takes_lines;
+        inbox.set_taking(self.lane, self.taking);
         self.hot.push_back(inbox);
     }
 

@@ -12,7 +12,7 @@ struct Rig {
 
 impl Rig {
     fn new(peers: usize) -> Self {
-        let mut poller = Poller::new(LANE, Mailbox::create().unwrap().0, true);
+        let mut poller = Poller::new(LANE, Mailbox::create().unwrap().0, LineTaking::All);
         let connect = |peer| {
             let (outbound, file) = Outbound::create().unwrap();
             let [messages, _] = Inbox::attach(&file, peer).unwrap();
