@@ -20,7 +20,7 @@ def test_case(case):
     assert run(harness(), case, limit=60).stderr == ""
 
 
-@pytest.mark.parametrize("choice", ["on", "off"])
+@pytest.mark.parametrize("choice", ["on", "short", "off"])
 def test_lines_taken_or_not_whatever_the_processor(choice):
     for case in [
         "every_size_between_all_ranks_and_to_self",
