@@ -45,6 +45,15 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
+/// The same word, which the compiler can no longer load together with its neighbour. One wide load of two fresh
+/// stores stalls until both have reached the cache.
+#[inline(always)]
+pub fn apart(mut word: std::mem::MaybeUninit<u64>) -> std::mem::MaybeUninit<u64> {
+    // SAFETY: there are no instructions.
+    unsafe { std::arch::asm!("/* {} */", inout(reg) word, options(pure, nomem, nostack, preserves_flags)) };
+    word
+}
+
 /// Above this, glibc copies with `rep movsb`.
 const PIECE: usize = 2048;
 

@@ -80,6 +80,21 @@ impl Span {
         self.skip(source.len)
     }
 
+    /// As `append`, for a header that has just been written. One of two words goes word by word.
+    #[inline(always)]
+    pub fn append_header(self, source: Span) -> Self {
+        if source.len != cpu::BLOCK {
+            return self.append(source);
+        }
+        assert!(source.len <= self.len);
+        let [from, to] = [source, self].map(|span| span.start.cast::<std::mem::MaybeUninit<u64>>());
+        for at in 0..2 {
+            // SAFETY: both spans were vouched for, and hold two words.
+            unsafe { to.add(at).write_unaligned(cpu::apart(from.add(at).read_unaligned())) };
+        }
+        self.skip(source.len)
+    }
+
     #[inline(always)]
     pub fn append_bytes(self, bytes: &[u8]) -> Self {
         self.append(Self { start: bytes.as_ptr().cast_mut(), len: bytes.len() })

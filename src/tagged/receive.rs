@@ -68,8 +68,9 @@ impl Tagged {
         }
         let order = self.take_order();
         let (entry, new) = self.receives.occupy(|| Receive::ended(User::ENGINE, 0, Report::default()));
-        (new.pattern, new.order, new.buffer, new.owner) = (pattern, order, buffer, owner);
-        new.stage = Stage::Posted;
+        (new.pattern, new.order, new.buffer, new.stage) = (pattern, order, buffer, Stage::Posted);
+        // Field by field, as one wide load of several fresh stores would stall.
+        (new.owner.user, new.owner.notify, new.owner.is_on_device) = (owner.user, owner.notify, owner.is_on_device);
         self.staging.requests += usize::from(owner.is_on_device);
         self.posted.insert(entry);
         Ok(Started::Pending(Id::new(Kind::Receive, entry, order as u32)))

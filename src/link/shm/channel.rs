@@ -147,7 +147,7 @@ impl Outbound {
             lane,
             Record { tag, len: len as u32, offset },
             #[inline(always)]
-            |room| _ = room.append(parts[0]).append(parts[1]),
+            |room| _ = room.append_header(parts[0]).append(parts[1]),
         );
         // In a stream, each store to a slot would otherwise wait for its line before the next could ask for its own.
         self.claim_slot(lane, CLAIM_AHEAD);
@@ -314,6 +314,11 @@ impl Inbox {
                 run.push(channel.skip(record.offset as usize).take(record.len as usize));
             },
         );
+        // The sender is well ahead, so the next run can cross while this one is delivered.
+        if run.is_full() {
+            let coming = self.consumer.coming_slots(&GEOMETRIES[lane as usize], PREFETCH_SLOTS..run.len() as u32);
+            coming.for_each(|slot| cpu::prefetch(channel.start().wrapping_add(slot as usize)));
+        }
     }
 
     /// Polls the watched line along with the slot, so that the two cross together and not one after the other.

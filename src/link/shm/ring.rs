@@ -268,6 +268,12 @@ impl Consumer {
         self.unreported >= REPORT_BYTES / 4
     }
 
+    /// The offsets of the slots that lie so far after the next.
+    #[inline(always)]
+    pub fn coming_slots(&self, geometry: &Geometry, ahead: std::ops::Range<u32>) -> impl Iterator<Item = u32> {
+        ahead.map(|at| geometry.slot_offset(self.sequence.wrapping_add(at)))
+    }
+
     pub fn unreported_slots(&self, geometry: &Geometry) -> impl Iterator<Item = u32> {
         (0..self.sequence.wrapping_sub(self.reported)).map(|at| geometry.slot_offset(self.reported.wrapping_add(at)))
     }
