@@ -51,6 +51,43 @@ CASE(single_copy_refused_later, 2, "") {
     finish();
 }
 
+/* Enough puts for every way to have its trial. Returns how many bytes this rank moved by single copy. */
+static uint64_t put_many_times(void) {
+    static char memory[MIB], local[MIB];
+    struct window windows[2];
+    uint64_t before = counter("single_copy_bytes");
+    share_window(memory, MIB, FERRULE_ACCESS_ALL, windows);
+    fetch_add(!rank, &windows[!rank], 0, 0);
+    barrier();
+    for (unsigned round = 0; round < 64; round++) {
+        if (!rank) OK(put(1, &windows[1], 3, fill(local, MIB - 3, round), MIB - 3));
+        barrier();
+        CHECK(!rank || holds(memory + 3, MIB - 3, round));
+        barrier();
+    }
+    return counter("single_copy_bytes") - before;
+}
+
+CASE(a_target_helps_with_long_puts, 2, "") {
+    start(NULL);
+    CHECK(put_many_times() >= MIB);
+    finish();
+}
+
+CASE(a_target_that_may_not_help_leaves_it_to_the_origin, 2, "") {
+    if (rank) forbid(SYS_process_vm_readv, EPERM);
+    start(NULL);
+    uint64_t copied = put_many_times();
+    CHECK(rank ? !copied : copied >= 3 * MIB);
+    finish();
+}
+
+CASE(a_target_without_single_copy_does_not_help, 2, "") {
+    start(rank ? "single_copy=off" : NULL);
+    EQUAL(put_many_times(), 0);
+    finish();
+}
+
 CASE(ranks_that_may_not_trace_each_other, 2, "") {
     if (!geteuid()) CHECK(!setuid(NOBODY));
     CHECK(!prctl(PR_SET_DUMPABLE, 0));

@@ -230,6 +230,11 @@ pub trait Link {
         false
     }
 
+    /// Fills `room` from a place in the peer's memory that the peer has named, or declines in the same way.
+    fn fetch_directly(&mut self, _peer: PeerIndex, _room: Span, _from: u64) -> bool {
+        false
+    }
+
     /// Takes an operation on pinned memory, connecting first if need be. `post_transfers` must follow a run of these.
     fn start_transfer(&mut self, _to: Destination<'_>, _transfer: &Transfer<'_>) -> Result<Start> {
         Ok(Start::Declined)

@@ -237,6 +237,10 @@ impl Link for Router {
         self.shm.copy_directly(peer, way, local, at, region)
     }
 
+    fn fetch_directly(&mut self, peer: PeerIndex, room: Span, from: u64) -> bool {
+        self.shm.fetch_directly(peer, room, from)
+    }
+
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
         self.rdma_to(to.address).map_or(Ok(Start::Declined), |rdma| rdma.start_transfer(to, transfer))
     }

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod fake_link;
+mod shared_puts;
 
 use super::*;
 use crate::base::callback::Callback;

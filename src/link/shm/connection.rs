@@ -119,7 +119,15 @@ impl Connection {
     pub fn copy_directly(&mut self, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
         // A stale, altered or foreign handle goes by message, and the owner refuses it.
         let vouched = self.mailbox.as_ref().is_some_and(|mailbox| mailbox.vouches_for(region) && !mailbox.is_closed());
-        let Some(pid) = self.pid.filter(|_| vouched) else { return false };
+        vouched && self.copy(way, local, at)
+    }
+
+    pub fn fetch_directly(&mut self, room: Span, from: u64) -> bool {
+        self.mailbox.as_ref().is_some_and(Mailbox::honours_loans) && self.copy(Direction::Get, room, from)
+    }
+
+    fn copy(&mut self, way: Direction, local: Span, at: u64) -> bool {
+        let Some(pid) = self.pid else { return false };
         let Err(error) = single_copy::copy(pid, way, local, at) else { return true };
         // EFAULT is about these pages, such as a device's, and not about the peer.
         if error.raw_os_error() != Some(libc::EFAULT) {

@@ -16,6 +16,7 @@ const DOORBELLS: usize = 0;
 const SLEEPERS: usize = 16;
 const WAKE_COUNT: usize = 20;
 const CLOSED: usize = 24;
+const LOANS_ENDED: usize = 28;
 /// One u64 for each of the first regions. Later regions are reached by message only.
 const SEALS: usize = 128;
 
@@ -87,6 +88,15 @@ impl Mailbox {
 
     pub fn is_closed(&self) -> bool {
         self.0.u32_at(CLOSED).load(Acquire) != 0
+    }
+
+    /// The owner has failed puts that it could not call back, and their buffers may be reused. No peer may fetch any more.
+    pub fn end_loans(&self) {
+        self.0.u32_at(LOANS_ENDED).store(1, SeqCst);
+    }
+
+    pub fn honours_loans(&self) -> bool {
+        self.0.u32_at(LOANS_ENDED).load(SeqCst) == 0 && !self.is_closed()
     }
 
     fn seal(&self, index: u32) -> Option<&AtomicU64> {

@@ -316,6 +316,12 @@ impl Link for ShmLink {
         connection.copy_directly(way, local, at, region)
     }
 
+    #[inline(never)]
+    fn fetch_directly(&mut self, peer: PeerIndex, room: Span, from: u64) -> bool {
+        let Some(Some(connection)) = self.connections.get_mut(peer) else { return false };
+        self.single_copy_min.is_some() && connection.fetch_directly(room, from)
+    }
+
     fn expose(&mut self, handle: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {
         if self.single_copy_min.is_some() {
             self.mailbox.set_seal(handle.key.index, Some(handle));
@@ -345,6 +351,7 @@ impl Link for ShmLink {
     }
 
     fn give_up(&mut self, peer: PeerIndex, address: &Address) {
+        self.mailbox.end_loans();
         entry(&mut self.connections, peer, address).owes_notice = address.id != self.own.address.id;
     }
 

@@ -99,3 +99,18 @@ fn both_ends_agree_on_who_is_out_of_reach() {
         }
     }
 }
+
+#[test]
+fn nothing_is_fetched_from_an_engine_that_has_given_up_or_closed() {
+    let endings: [fn(&mut TwoEngines); 2] =
+        [|ends| ends.0.link.give_up(0, &ends.1.address), |ends| ends.0.link.mailbox.mark_closed()];
+    for end_it in endings {
+        let mut ends = TwoEngines::default();
+        ends.0.link.connect(0, &ends.1.address).unwrap();
+        let (from, room) = (Span::leak(&[1, 2]).start().expose_provenance() as u64, Span::leak(&[0]));
+        assert!(ends.1.attend().fetch_directly(0, room, from));
+        end_it(&mut ends);
+        assert!(!ends.1.link.fetch_directly(0, room, from + 1));
+        assert_eq!(room.to_vec(), [1]);
+    }
+}

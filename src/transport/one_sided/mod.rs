@@ -6,6 +6,7 @@ mod atomic;
 mod operation;
 mod origin;
 mod race;
+mod submit;
 mod target;
 mod wire;
 

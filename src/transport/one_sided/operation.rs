@@ -5,10 +5,9 @@ use super::{Action, Request, chunk};
 use crate::base::error::{Result, Status};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use crate::link::{Destination, Direction, Link, Movement, PeerIndex, Start, Ticket, Transfer};
-use std::time::Duration;
 
 /// A direct copy holds the engine, so a long one is made a slice for each poll.
-const DIRECT_SLICE: usize = 4 << 20;
+pub const DIRECT_SLICE: usize = 4 << 20;
 
 /// The first two fall back on messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,8 +28,8 @@ pub struct Operation {
     pub is_in_list: bool,
     /// Its place in the order of issuing, which replies follow. `None` until then, and after the link has given it back.
     pub turn: Option<std::num::NonZeroU64>,
-    /// When it began, if it is timed for the race.
-    pub started: Option<Duration>,
+    /// A put by message that only says where its data lies.
+    pub is_lent: bool,
 }
 
 pub enum Step {
@@ -44,6 +43,11 @@ pub enum Step {
 }
 
 impl Operation {
+    #[inline(always)]
+    pub fn new(request: Request, ticket: Ticket, way: Way) -> Self {
+        Self { request, ticket, moved: 0, way, is_in_list: false, turn: None, is_lent: false }
+    }
+
     pub fn remaining(&self) -> usize {
         self.request.local.len() - self.moved
     }
@@ -63,6 +67,11 @@ impl Operation {
         let Request { action, local, address, region, .. } = &self.request;
         let (rest, place) = (local.skip(self.moved), Place { key: region.key, address: address + self.moved as u64 });
         let (demand, sent, step) = match *action {
+            Action::Put if self.is_lent => (
+                Demand::Fetch { from: rest.start().expose_provenance() as u64, len: rest.len() as u64 },
+                0,
+                Step::Issued,
+            ),
             Action::Put => {
                 let data = rest.take(chunk(link, to.peer, PLACE_BYTES, rest.len()));
                 let last = data.len() == rest.len();

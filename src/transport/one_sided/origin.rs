@@ -1,16 +1,15 @@
-//! The side that asks: queueing operations, issuing them in order, and ending them as replies and notices come.
+//! The side that asks: issuing operations in order, and ending them as replies and notices come.
 
 use super::operation::{Operation, Step, Way};
-use super::race::Race;
+use super::race::{Load, Race};
 use super::wire::Reply;
-use super::{Action, Request, WINDOW};
+use super::{Action, WINDOW};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
-use crate::base::span::Span;
 use crate::link::{Lane, Link, PeerIndex, Ticket};
-use crate::transport::events::{Completion, Disposal, Events, Outcome};
+use crate::transport::Transport;
+use crate::transport::events::{Disposal, Events, Outcome};
 use crate::transport::peers::Endpoint;
-use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -19,20 +18,28 @@ const STEPS_PER_PUMP: usize = 64;
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
 
+/// The operation that is being timed for the race.
+pub(super) struct Lap {
+    pub ticket: Ticket,
+    pub load: Load,
+    pub started: Duration,
+}
+
 #[derive(Default)]
 pub struct Origin {
     /// Oldest first. The first `issued` are under way.
     pub operations: VecDeque<Operation>,
-    issued: usize,
+    pub(super) issued: usize,
     /// How many of them go by message, and so need the target's attention.
-    by_message: usize,
-    /// How many of them the link has given back, and whether any of those may since have gone by message out of order.
+    pub(super) by_message: usize,
+    /// How many the link or the target has given back, and whether any may since have gone by message out of order.
     returned: usize,
     is_shuffled: bool,
-    turns: u64,
+    pub(super) turns: u64,
     /// When the target is to be nudged, and the delay that led there. Any movement clears it.
-    nudge: Option<(Duration, Duration)>,
-    race: Race,
+    pub(super) nudge: Option<(Duration, Duration)>,
+    pub(super) race: Race,
+    pub(super) lap: Option<Lap>,
 }
 
 impl Origin {
@@ -59,11 +66,9 @@ impl Origin {
     /// Ends an operation, and any list that was waiting only for it.
     #[inline(always)]
     fn end(&mut self, at: usize, outcome: Outcome, events: &mut Events, clock: &impl Clock) {
-        let Operation { ref request, way, is_in_list, started, .. } = self.operations[at];
+        let Operation { ref request, way, is_in_list, ticket, .. } = self.operations[at];
         events.finish(request.completion, outcome, Disposal::Nothing);
-        if let Some(started) = started {
-            self.race.record(request.local.len(), way == Way::Messages, clock.now() - started);
-        }
+        self.end_lap(ticket, clock);
         if at == 0 {
             self.operations.pop_front()
         } else {
@@ -77,116 +82,30 @@ impl Origin {
         {
             end.way = Way::EndOfList(outcome.status);
         }
-        self.end_lists(outcome.endpoint, events);
+        self.end_lists(outcome.endpoint, events, clock);
     }
 
     #[inline(always)]
-    fn end_lists(&mut self, endpoint: Endpoint, events: &mut Events) {
+    fn end_lap(&mut self, ticket: Ticket, clock: &impl Clock) {
+        if let Some(lap) = self.lap.take_if(|lap| lap.ticket == ticket) {
+            self.race.record(lap.load, clock.now() - lap.started);
+        }
+    }
+
+    #[inline(always)]
+    fn end_lists(&mut self, endpoint: Endpoint, events: &mut Events, clock: &impl Clock) {
         while self.issued > 0
-            && let Some(&Operation { way: Way::EndOfList(status), ref request, .. }) = self.operations.front()
+            && let Some(&Operation { way: Way::EndOfList(status), ref request, ticket, .. }) = self.operations.front()
         {
             events.finish(request.completion, Outcome { endpoint, status }, Disposal::Nothing);
             self.operations.pop_front();
             self.issued -= 1;
+            self.end_lap(ticket, clock);
         }
     }
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    /// Accepts an operation, which then completes exactly once, or refuses it.
-    #[inline(always)]
-    pub fn submit(&mut self, to: Endpoint, request: Request) -> Result<()> {
-        let peer = self.admit_request(to, &request, request.local.len())?;
-        if !self.issue_at_once(to, &request) {
-            self.queue(to, request, false);
-            self.start_work(peer);
-        }
-        Ok(())
-    }
-
-    /// The commonest case on one host. The message goes first, so that it crosses while the books are kept.
-    #[inline(always)]
-    fn issue_at_once(&mut self, to: Endpoint, request: &Request) -> bool {
-        let (peer, len) = (to.index(), request.local.len());
-        let origin = &mut self.peers[peer].work().origin;
-        let is_next = !origin.has_unsent() && origin.issued < if request.ordered { 1 } else { WINDOW };
-        let may_go = is_next && !to.is_remote() && !self.link.may_copy_directly(peer, len);
-        if !(may_go && request.send_quickly(&mut self.link, peer)) {
-            return false;
-        }
-        self.next_ticket += 1;
-        (origin.issued, origin.by_message, origin.turns) = (origin.issued + 1, origin.by_message + 1, origin.turns + 1);
-        origin.nudge = None;
-        origin.operations.push_back(Operation {
-            request: *request,
-            ticket: self.next_ticket,
-            moved: if matches!(request.action, Action::Put) { len } else { 0 },
-            way: Way::Messages,
-            is_in_list: false,
-            turn: origin.turns.try_into().ok(),
-            started: None,
-        });
-        let is_only_work = self.busy.is_empty();
-        self.list_as_busy(peer);
-        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER + EARLY_LOOKS } else { 0 };
-        true
-    }
-
-    /// The same for a put or get of these local pieces, which lie one after another at the target.
-    pub fn submit_list(&mut self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
-        let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
-        let peer = self.admit_request(to, &request, len)?;
-        let mut piece = Request { completion: Completion { callback: None, ..request.completion }, ..request };
-        for &local in pieces.iter().filter(|local| local.len() > 0) {
-            self.queue(to, Request { local, ..piece }, true);
-            (piece.address, piece.ordered) = (piece.address + local.len() as u64, false);
-        }
-        let (request, ticket) = (Request { local: Span::EMPTY, ordered: false, ..request }, self.take_ticket());
-        let end = Operation {
-            request,
-            ticket,
-            moved: 0,
-            way: Way::EndOfList(Status::Ok),
-            is_in_list: false,
-            turn: None,
-            started: None,
-        };
-        self.peers[peer].work().origin.operations.push_back(end);
-        self.start_work(peer);
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn admit_request(&mut self, to: Endpoint, request: &Request, len: usize) -> Result<PeerIndex> {
-        let peer = self.living_peer(to)?;
-        request.check(len)?;
-        *match request.action {
-            Action::Put => &mut self.counters.puts,
-            Action::Get | Action::GetByAdapter => &mut self.counters.gets,
-            Action::Atomic(_) => &mut self.counters.atomics,
-        } += 1;
-        Ok(peer)
-    }
-
-    #[inline(never)]
-    fn queue(&mut self, to: Endpoint, request: Request, is_in_list: bool) {
-        let (ticket, len) = (self.take_ticket(), request.local.len());
-        let origin = &mut self.peers[to.index()].work().origin;
-        let (mut way, mut started) = (Way::Messages, None);
-        if to.is_remote() {
-            way = if request.region.is_pinned() || matches!(request.action, Action::GetByAdapter) {
-                Way::Adapter
-            } else {
-                way
-            };
-        } else if !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(to.index(), len) {
-            started = (origin.operations.is_empty() && !is_in_list).then(|| self.clock.now());
-            way = if origin.race.prefers_messages(len, started.is_some()) { way } else { Way::Direct };
-        }
-        origin.by_message += usize::from(way == Way::Messages);
-        origin.operations.push_back(Operation { request, ticket, moved: 0, way, is_in_list, turn: None, started });
-    }
-
     #[inline]
     pub(in crate::transport) fn issue_operations(&mut self, peer: PeerIndex) -> Result<usize> {
         let outcome = Outcome { endpoint: self.peers[peer].endpoint, status: Status::Ok };
@@ -218,12 +137,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     next.turn = origin.turns.try_into().ok();
                     if at == origin.issued { origin.issued += 1 } else { origin.returned -= 1 }
                 }
-                Step::Complete => origin.end(origin.issued, outcome, &mut self.events, &self.clock),
+                Step::Complete => {
+                    origin.returned -= usize::from(at < origin.issued);
+                    origin.end(at, outcome, &mut self.events, &self.clock);
+                }
                 Step::Partial => {}
             }
             steps += 1;
             origin.nudge = origin.nudge.filter(|_| !is_answering);
-            origin.end_lists(outcome.endpoint, &mut self.events);
+            origin.end_lists(outcome.endpoint, &mut self.events, &self.clock);
         }
         if steps > 0 && outcome.endpoint.is_remote() {
             self.link.post_transfers(peer);
@@ -273,6 +195,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 result.append_bytes(&value.to_le_bytes()[..result.len()]);
                 Status::Ok
             }
+            (Reply::Done { status: Status::Unreachable, .. }, _) if oldest.is_lent => {
+                (oldest.way, oldest.is_lent, oldest.turn) = (Way::Direct, false, None);
+                (origin.by_message, origin.returned) = (origin.by_message - 1, origin.returned + 1);
+                origin.is_shuffled = true;
+                return true;
+            }
             (Reply::Done { status, .. }, _) => status,
         };
         origin.end(at, Outcome { endpoint, status }, &mut self.events, &self.clock);
@@ -288,5 +216,17 @@ impl<L: Link, C: Clock> Transport<L, C> {
             self.events.finish(operation.request.completion, outcome, Disposal::Nothing);
         }
         operations.len()
+    }
+}
+
+#[cfg(test)]
+impl Origin {
+    /// Runs the race for puts of this size, with times by which sharing wins.
+    pub fn prefer_sharing(&mut self, len: usize) {
+        let load = Load { is_put: true, len };
+        for _ in 0..40 {
+            let is_shared = self.race.choose(load, true) == super::race::Method::Shared;
+            self.race.record(load, Duration::from_millis(if is_shared { 1 } else { 100 }));
+        }
     }
 }

@@ -1,65 +1,117 @@
-//! Finding out whether a direct copy or messages move a put or get faster.
+//! Finding out which way moves a put or get fastest on one host.
 //!
-//! Either can win by a factor of three. It depends on the processor, on how far apart the two cores are, and on
-//! whether the target is polling. So operations that run alone are timed, and the loser gets a trial now and then.
+//! Each can win by a factor of three. It depends on the processor, on how far apart the two cores are, and on
+//! whether the target is polling. So operations that run alone are timed, and each loser gets a trial now and then.
 
 use std::time::Duration;
 
 /// Each class of sizes is four times the one before.
 const CLASSES: usize = 6;
 const SMALLEST_CLASS_BITS: u32 = 10;
+/// Below this, the target's system call costs more than its help saves. It is where a class begins.
+const SMALLEST_SHARED: usize = 16 << 10;
 /// The first operations of a trial also pay for cold caches.
 const TRIAL_LENGTH: u8 = 3;
 const FIRST_TRIAL_AFTER: u64 = 16;
-/// The winner runs for as long as this many of the loser's operations take, so trials cost about 2%.
-const BETWEEN_TRIALS: u64 = 128;
+/// The leader runs for as long as this many of a loser's operations take, so its trials cost about 2%.
+const BETWEEN_TRIALS: u64 = 256;
 
-/// Costs are nanoseconds for a MiB.
-#[derive(Clone, Copy, Default)]
-struct Class {
-    messages_lead: bool,
-    trial_left: u8,
-    winner: u64,
-    loser: Option<u64>,
-    spent: u64,
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Method {
+    /// The origin has the kernel copy it.
+    #[default]
+    Direct,
+    Messages,
+    /// The origin and the target each have the kernel copy a half, at the same time.
+    Shared,
 }
 
-#[derive(Default)]
-pub struct Race([Class; CLASSES]);
+const METHODS: [Method; 3] = [Method::Direct, Method::Messages, Method::Shared];
 
-fn class_of(len: usize) -> usize {
-    (len.max(1).ilog2().saturating_sub(SMALLEST_CLASS_BITS) as usize / 2).min(CLASSES - 1)
+/// What is to be moved.
+#[derive(Clone, Copy)]
+pub struct Load {
+    pub is_put: bool,
+    pub len: usize,
 }
 
-impl Race {
-    /// Whether to go by message. Only an operation that will be `timed` may be a trial.
-    pub fn prefers_messages(&self, len: usize, timed: bool) -> bool {
-        let class = &self.0[class_of(len)];
-        class.messages_lead != (timed && class.trial_left > 0)
+impl Load {
+    fn class(self) -> usize {
+        let size = self.len.max(1).ilog2().saturating_sub(SMALLEST_CLASS_BITS) as usize / 2;
+        2 * size.min(CLASSES - 1) + usize::from(self.is_put)
     }
 
-    pub fn record(&mut self, len: usize, by_message: bool, took: Duration) {
-        let class = &mut self.0[class_of(len)];
-        let cost = ((took.as_nanos().min(1 << 36) as u64) << 20) / len.max(1) as u64 + 1;
-        if by_message != class.messages_lead {
-            let fresh = class.trial_left == TRIAL_LENGTH;
-            class.loser = Some(class.loser.filter(|_| !fresh).map_or(cost, |least| least.min(cost)));
-            class.trial_left = class.trial_left.saturating_sub(1);
-        } else {
-            // One interrupted operation must not decide the race.
-            class.winner = if class.winner == 0 { cost } else { (3 * class.winner + cost.min(2 * class.winner)) / 4 };
-            class.spent += class.winner;
-            if class.spent >= class.loser.map_or(FIRST_TRIAL_AFTER * class.winner, |loser| BETWEEN_TRIALS * loser) {
-                (class.trial_left, class.spent) = (TRIAL_LENGTH, 0);
+    /// A get is never shared: the target would write to the origin's memory, perhaps after the get had failed.
+    fn methods(self) -> &'static [Method] {
+        if self.is_put && self.len >= SMALLEST_SHARED { &METHODS } else { &METHODS[..2] }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Class {
+    leader: Method,
+    /// A loser, and how many more operations it gets.
+    trial: Option<(Method, u8)>,
+    /// Another method ran last, so the leader's next operation will find cold caches.
+    is_cold: bool,
+    /// For each method, nanoseconds for a MiB, or 0 before it has run.
+    costs: [u64; METHODS.len()],
+    /// For each loser, the sum of the leader's costs since it last ran.
+    waited: [u64; METHODS.len()],
+}
+
+impl Class {
+    fn record_leader(&mut self, cost: u64, methods: &[Method]) {
+        let mean = &mut self.costs[self.leader as usize];
+        // One interrupted operation must not decide the race.
+        *mean = if *mean == 0 { cost } else { (7 * *mean + cost.min(2 * *mean)) / 8 };
+        let mean = *mean;
+        for &method in methods.iter().filter(|&&method| method != self.leader) {
+            let (cost, waited) = (self.costs[method as usize], &mut self.waited[method as usize]);
+            *waited += mean;
+            if *waited >= if cost == 0 { FIRST_TRIAL_AFTER * mean } else { BETWEEN_TRIALS * cost } {
+                self.trial.get_or_insert((method, TRIAL_LENGTH));
             }
         }
-        if let Some(loser) = class.loser.filter(|&loser| class.trial_left == 0 && loser < class.winner) {
-            *class = Class {
-                messages_lead: !class.messages_lead,
-                winner: loser,
-                loser: Some(class.winner),
-                ..Class::default()
-            };
+    }
+
+    fn record_trial(&mut self, cost: u64, method: Method, left: u8) {
+        let least = &mut self.costs[method as usize];
+        *least = if left == TRIAL_LENGTH { cost } else { cost.min(*least) };
+        (self.waited[method as usize], self.is_cold) = (0, true);
+        self.trial = (left > 1).then_some((method, left - 1));
+    }
+}
+
+/// It takes no memory until something has been timed.
+#[derive(Default)]
+pub struct Race(Option<Box<[Class; 2 * CLASSES]>>);
+
+impl Race {
+    /// Only an operation that will be `timed` may be a trial.
+    pub fn choose(&self, load: Load, timed: bool) -> Method {
+        let Some(class) = self.0.as_ref().map(|classes| &classes[load.class()]) else { return Method::default() };
+        class.trial.filter(|_| timed).map_or(class.leader, |(method, _)| method)
+    }
+
+    /// For the last timed operation that `choose` was asked about.
+    pub fn record(&mut self, load: Load, took: Duration) {
+        let class = &mut self.0.get_or_insert_default()[load.class()];
+        let cost = ((took.as_nanos().min(1 << 36) as u64) << 20) / load.len.max(1) as u64 + 1;
+        match class.trial {
+            Some((method, left)) => class.record_trial(cost, method, left),
+            None if class.is_cold => class.is_cold = false,
+            None => class.record_leader(cost, load.methods()),
+        }
+        if class.trial.is_none() {
+            for method in METHODS {
+                if (1..class.costs[class.leader as usize]).contains(&class.costs[method as usize]) {
+                    // It may only have had a bad moment, so its next trial comes early.
+                    let old = class.leader as usize;
+                    class.waited[old] = (BETWEEN_TRIALS - FIRST_TRIAL_AFTER) * class.costs[old];
+                    (class.leader, class.is_cold) = (method, true);
+                }
+            }
         }
     }
 }
@@ -68,23 +120,46 @@ impl Race {
 mod tests {
     use super::*;
 
-    /// The mean time of many operations, given the microseconds of a direct copy and of messages.
-    fn mean(race: &mut Race, len: usize, costs: [u64; 2]) -> f64 {
+    const PUT: Load = Load { is_put: true, len: 65536 };
+
+    /// The mean time of many operations, given the microseconds of each method.
+    fn mean(race: &mut Race, load: Load, costs: [u64; 3]) -> f64 {
         let one = |_| {
-            let by_message = race.prefers_messages(len, true);
-            race.record(len, by_message, Duration::from_micros(costs[usize::from(by_message)]));
-            costs[usize::from(by_message)]
+            let cost = costs[race.choose(load, true) as usize];
+            race.record(load, Duration::from_micros(cost));
+            cost
         };
-        (0..200_000).map(one).sum::<u64>() as f64 / 200_000.0
+        (0..400_000).map(one).sum::<u64>() as f64 / 400_000.0
     }
 
     #[test]
-    fn it_stays_near_the_faster_way_as_that_changes() {
+    fn it_stays_near_the_fastest_way_as_that_changes() {
         let mut race = Race::default();
-        for costs in [[6, 2], [6, 500], [6, 2], [3, 4]] {
-            let least = costs[0].min(costs[1]) as f64;
-            assert!(mean(&mut race, 65536, costs) < 1.15 * least, "{costs:?}");
-            assert!(!race.prefers_messages(2048, false), "other sizes have their own race");
+        for costs in [[6, 2, 4], [6, 500, 500], [6, 2, 4], [3, 4, 5], [6, 8, 3], [6, 500, 500], [6, 8, 3]] {
+            let least = costs.into_iter().min().unwrap() as f64;
+            assert!(mean(&mut race, PUT, costs) < 1.15 * least, "{costs:?}");
+            for other in [Load { len: 2048, ..PUT }, Load { is_put: false, ..PUT }] {
+                assert_eq!(race.choose(other, false), Method::Direct, "other loads have their own race");
+            }
+        }
+    }
+
+    #[test]
+    fn the_cold_start_after_a_trial_does_not_unseat_the_leader() {
+        let (mut race, mut last, mut shared) = (Race::default(), Method::Direct, 0);
+        for _ in 0..100_000 {
+            let method = race.choose(PUT, true);
+            let cost = [30, 60, 28][method as usize] + if method == last { 0 } else { 50 };
+            race.record(PUT, Duration::from_micros(cost));
+            (last, shared) = (method, shared + usize::from(method == Method::Shared));
+        }
+        assert!(shared > 97_000, "{shared}");
+    }
+
+    #[test]
+    fn gets_and_short_puts_are_never_shared() {
+        for load in [Load { is_put: false, ..PUT }, Load { len: SMALLEST_SHARED - 1, ..PUT }] {
+            assert_eq!(mean(&mut Race::default(), load, [5, 5, 1]), 5.0);
         }
     }
 }

@@ -51,6 +51,17 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 }
                 Owed::Done { status: std::mem::take(&mut target.put_status), value: 0 }
             }
+            Demand::Fetch { from, len } => {
+                let status = match resolve(len as usize, REMOTE_WRITE) {
+                    Ok(room) if self.link.fetch_directly(peer, room, from) => {
+                        self.counters.single_copy_bytes += len;
+                        Status::Ok
+                    }
+                    Ok(_) => Status::Unreachable,
+                    Err(refusal) => refusal,
+                };
+                Owed::Done { status, value: 0 }
+            }
             Demand::Get { len } => Owed::Data { place, len: len as usize },
             Demand::Atomic(atomic) => {
                 let guarded = self.regions.handle(place.key).filter(|region| region.atomic_adapter.is_some());

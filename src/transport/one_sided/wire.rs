@@ -13,6 +13,7 @@ const GET: u16 = 2;
 const ATOMIC: u16 = 3;
 const DONE: u16 = 4;
 const DATA: u16 = 5;
+const FETCH: u16 = 6;
 
 /// Every request begins with its place, and two bytes that only atomics use.
 pub const PLACE_BYTES: usize = 24;
@@ -34,6 +35,11 @@ pub enum Demand {
         len: u64,
     },
     Atomic(Atomic),
+    /// A put of data that is still in the origin's memory. A target that cannot read it there answers `Unreachable`.
+    Fetch {
+        from: u64,
+        len: u64,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -97,6 +103,9 @@ impl Message {
                 let head = join(&[&place.encode(op as u8, width), &operand.to_le_bytes(), &compare.to_le_bytes()]);
                 (ATOMIC, head, 40, Span::EMPTY)
             }
+            Self::Request(place, Demand::Fetch { from, len }) => {
+                (FETCH, join(&[&place.encode(0, 0), &from.to_le_bytes(), &len.to_le_bytes()]), 40, Span::EMPTY)
+            }
             Self::Reply(Reply::Done { status, value }) => {
                 (DONE, join(&[&value.to_le_bytes(), &(status as i32).to_le_bytes()]), 12, Span::EMPTY)
             }
@@ -138,6 +147,11 @@ impl Message {
                     compare: reader.u64()?,
                 })
             }
+            FETCH => {
+                let fields = exactly::<16>(rest)?;
+                let mut reader = Reader(&fields);
+                Demand::Fetch { from: reader.u64()?, len: reader.u64()? }
+            }
             _ => return None,
         };
         Some(Self::Request(place, demand))
@@ -176,6 +190,11 @@ mod tests {
                 [&word(4)[..], &[0xf7, 255, 255, 255]].concat(),
             ),
             (Message::Reply(Reply::Data(data)), 5, vec![7, 8]),
+            (
+                Message::Request(place, Demand::Fetch { from: 8, len: 9 }),
+                6,
+                [&head(0, 0), &word(8)[..], &word(9)].concat(),
+            ),
         ];
         for (message, tag, bytes) in cases {
             assert_eq!(encoded(message), (tag, bytes.clone()));
@@ -192,7 +211,7 @@ mod tests {
                 let (same_tag, again) = encoded(message);
                 prop_assert_eq!((same_tag, again.len()), (tag, bytes.len()));
                 // Bytes 4 to 7 of a request hold padding.
-                prop_assert!((0..bytes.len()).all(|at| again[at] == bytes[at] || (tag < DONE && (4..8).contains(&at))));
+                prop_assert!((0..bytes.len()).all(|at| again[at] == bytes[at] || (![DONE, DATA].contains(&tag) && (4..8).contains(&at))));
             }
         }
     }

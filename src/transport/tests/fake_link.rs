@@ -30,6 +30,7 @@ pub struct FakeLink {
     pub capacity: usize,
     /// Transfers of at least this size are copied directly.
     pub direct_from: Option<usize>,
+    pub fetches: bool,
     pub notices: VecDeque<Notice>,
     pub nudges: usize,
 }
@@ -105,6 +106,14 @@ impl Link for FakeLink {
             _ => {}
         }
         direct
+    }
+
+    fn fetch_directly(&mut self, _: PeerIndex, room: Span, from: u64) -> bool {
+        if self.fetches {
+            // SAFETY: both ends are in this process, and the tests' buffers live for ever.
+            room.append(unsafe { Span::new(std::ptr::with_exposed_provenance(from as usize), room.len()) });
+        }
+        self.fetches
     }
 
     fn nudge(&mut self, _: PeerIndex) {

@@ -1,0 +1,136 @@
+//! Accepting operations at their origin, and choosing the way that each goes.
+
+use super::operation::{DIRECT_SLICE, Operation, Way};
+use super::origin::Lap;
+use super::race::{Load, Method};
+use super::{Action, Request, WINDOW};
+use crate::base::clock::Clock;
+use crate::base::cpu::CACHE_LINE;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::link::{Link, PeerIndex};
+use crate::transport::events::Completion;
+use crate::transport::peers::Endpoint;
+use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
+
+impl<L: Link, C: Clock> Transport<L, C> {
+    /// Accepts an operation, which then completes exactly once, or refuses it.
+    #[inline(always)]
+    pub fn submit(&mut self, to: Endpoint, request: Request) -> Result<()> {
+        let peer = self.admit_request(to, &request, request.local.len())?;
+        if !self.issue_at_once(to, &request) {
+            self.queue(to, request, false);
+            self.start_work(peer);
+        }
+        Ok(())
+    }
+
+    /// The commonest case on one host. The message goes first, so that it crosses while the books are kept.
+    #[inline(always)]
+    fn issue_at_once(&mut self, to: Endpoint, request: &Request) -> bool {
+        let (peer, len) = (to.index(), request.local.len());
+        let origin = &mut self.peers[peer].work().origin;
+        let is_next = !origin.has_unsent() && origin.issued < if request.ordered { 1 } else { WINDOW };
+        let may_go = is_next && !to.is_remote() && !self.link.may_copy_directly(peer, len);
+        if !(may_go && request.send_quickly(&mut self.link, peer)) {
+            return false;
+        }
+        self.next_ticket += 1;
+        (origin.issued, origin.by_message, origin.turns) = (origin.issued + 1, origin.by_message + 1, origin.turns + 1);
+        origin.nudge = None;
+        origin.operations.push_back(Operation {
+            moved: if matches!(request.action, Action::Put) { len } else { 0 },
+            turn: origin.turns.try_into().ok(),
+            ..Operation::new(*request, self.next_ticket, Way::Messages)
+        });
+        let is_only_work = self.busy.is_empty();
+        self.list_as_busy(peer);
+        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER + EARLY_LOOKS } else { 0 };
+        true
+    }
+
+    /// The same for a put or get of these local pieces, which lie one after another at the target.
+    pub fn submit_list(&mut self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
+        let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
+        let peer = self.admit_request(to, &request, len)?;
+        let mut piece = Request { completion: Completion { callback: None, ..request.completion }, ..request };
+        for &local in pieces.iter().filter(|local| local.len() > 0) {
+            self.queue(to, Request { local, ..piece }, true);
+            (piece.address, piece.ordered) = (piece.address + local.len() as u64, false);
+        }
+        self.end_list(peer, request);
+        self.start_work(peer);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn admit_request(&mut self, to: Endpoint, request: &Request, len: usize) -> Result<PeerIndex> {
+        let peer = self.living_peer(to)?;
+        request.check(len)?;
+        *match request.action {
+            Action::Put => &mut self.counters.puts,
+            Action::Get | Action::GetByAdapter => &mut self.counters.gets,
+            Action::Atomic(_) => &mut self.counters.atomics,
+        } += 1;
+        Ok(peer)
+    }
+
+    #[inline(never)]
+    fn queue(&mut self, to: Endpoint, request: Request, is_in_list: bool) {
+        let (peer, len) = (to.index(), request.local.len());
+        let (mut way, mut timed) = (Way::Messages, None);
+        if to.is_remote() {
+            if request.region.is_pinned() || matches!(request.action, Action::GetByAdapter) {
+                way = Way::Adapter;
+            }
+        } else if !matches!(request.action, Action::Atomic(_)) && self.link.may_copy_directly(peer, len) {
+            let (origin, load) =
+                (&self.peers[peer].work().origin, Load { is_put: matches!(request.action, Action::Put), len });
+            timed = (origin.operations.is_empty() && !is_in_list).then(|| (load, self.clock.now()));
+            way = match origin.race.choose(load, timed.is_some()) {
+                Method::Messages => Way::Messages,
+                Method::Shared if !is_in_list => Way::EndOfList(Status::Ok),
+                Method::Direct | Method::Shared => Way::Direct,
+            };
+        }
+        if let Way::EndOfList(_) = way {
+            self.queue_halves(peer, request);
+            self.end_list(peer, request);
+        } else {
+            self.push(peer, request, way).is_in_list = is_in_list;
+        }
+        if let Some((load, started)) = timed {
+            self.peers[peer].work().origin.lap = Some(Lap { ticket: self.next_ticket, load, started });
+        }
+    }
+
+    /// The pieces of a shared put: in turn, one for the target to fetch and one to copy meanwhile.
+    fn queue_halves(&mut self, peer: PeerIndex, whole: Request) {
+        let mut piece = Request { completion: Completion { callback: None, ..whole.completion }, ..whole };
+        let mut rest = whole.local;
+        while rest.len() > 0 {
+            let pair = rest.len().min(2 * (DIRECT_SLICE - CACHE_LINE));
+            // The two must not write to one line.
+            let lent = (pair / 2).saturating_sub((piece.address as usize + pair / 2) % CACHE_LINE);
+            for (len, way) in [(lent, Way::Messages), (pair - lent, Way::Direct)].into_iter().filter(|half| half.0 > 0)
+            {
+                let operation = self.push(peer, Request { local: rest.take(len), ..piece }, way);
+                (operation.is_in_list, operation.is_lent) = (true, way == Way::Messages);
+                (rest, piece.address, piece.ordered) = (rest.skip(len), piece.address + len as u64, false);
+            }
+        }
+    }
+
+    fn end_list(&mut self, peer: PeerIndex, whole: Request) {
+        self.push(peer, Request { local: Span::EMPTY, ordered: false, ..whole }, Way::EndOfList(Status::Ok));
+    }
+
+    #[inline(always)]
+    fn push(&mut self, peer: PeerIndex, request: Request, way: Way) -> &mut Operation {
+        let ticket = self.take_ticket();
+        let origin = &mut self.peers[peer].work().origin;
+        origin.by_message += usize::from(way == Way::Messages);
+        origin.operations.push_back(Operation::new(request, ticket, way));
+        origin.operations.back_mut().expect("it has just been added")
+    }
+}
