@@ -360,6 +360,9 @@ impl Link for ShmLink {
             poller.sweep();
             let damaged =
                 |peer| Notice::Failed(peer, Status::Protocol.because("it sent a fragment with a damaged header"));
+            if !poller.faults.is_empty() {
+                self.mailbox.end_loans();
+            }
             self.notices.extend(poller.faults.drain(..).map(damaged));
         }
         let probe = now >= self.next_probe;

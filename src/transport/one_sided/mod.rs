@@ -30,6 +30,10 @@ const CHUNK: usize = 16 << 10;
 /// Any link has room for this much data in a fragment.
 const SMALL_CHUNK: usize = 128;
 const FRAGMENTS_PER_POLL: usize = 64;
+/// A direct copy holds the engine, so a long one is made a slice for each poll.
+const DIRECT_SLICE: usize = 4 << 20;
+/// Nor does a poll start another copy once it has copied this much.
+const COPIED_PER_POLL: u64 = DIRECT_SLICE as u64 / 2;
 
 /// How many of `len` bytes go in the next fragment, after fixed fields of `head` bytes.
 #[inline(always)]
@@ -71,11 +75,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(never)]
     fn handle_batch(&mut self, mut fragment: Fragment) -> usize {
-        let mut count = 0;
+        let (mut count, enough) = (0, self.counters.single_copy_bytes + COPIED_PER_POLL);
         loop {
             self.handle(fragment);
             count += 1;
-            match (count < FRAGMENTS_PER_POLL).then(|| self.link.receive(Lane::OneSided)).flatten() {
+            let may_go_on = count < FRAGMENTS_PER_POLL && self.counters.single_copy_bytes < enough;
+            match may_go_on.then(|| self.link.receive(Lane::OneSided)).flatten() {
                 Some(next) => fragment = next,
                 None => return count,
             }

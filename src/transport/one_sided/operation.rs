@@ -1,13 +1,10 @@
 //! One put, get or atomic at its origin, and each step that moves it on.
 
 use super::wire::{Demand, Message, PLACE_BYTES, Place};
-use super::{Action, Request, chunk};
+use super::{Action, DIRECT_SLICE, Request, chunk};
 use crate::base::error::{Result, Status};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use crate::link::{Destination, Direction, Link, Movement, PeerIndex, Start, Ticket, Transfer};
-
-/// A direct copy holds the engine, so a long one is made a slice for each poll.
-pub const DIRECT_SLICE: usize = 4 << 20;
 
 /// The first two fall back on messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,8 +32,6 @@ pub struct Operation {
 pub enum Step {
     Blocked,
     Partial,
-    /// A slice was copied directly and there is more.
-    Yield,
     /// It is under way, and a reply or the link will end it.
     Issued,
     Complete,
@@ -101,7 +96,7 @@ impl Operation {
             }
             self.moved += slice.len();
             *copied += slice.len() as u64;
-            return Ok(Some(if self.remaining() == 0 { Step::Complete } else { Step::Yield }));
+            return Ok(Some(if self.remaining() == 0 { Step::Complete } else { Step::Partial }));
         }
         let movement = match action {
             Action::Put => Movement::Put,

@@ -3,7 +3,7 @@
 use super::operation::{Operation, Step, Way};
 use super::race::{Load, Race};
 use super::wire::Reply;
-use super::{Action, WINDOW};
+use super::{Action, COPIED_PER_POLL, WINDOW};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::link::{Lane, Link, PeerIndex, Ticket};
@@ -111,9 +111,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let outcome = Outcome { endpoint: self.peers[peer].endpoint, status: Status::Ok };
         let Some((work, to)) = self.peers[peer].work_for(Lane::OneSided) else { return Ok(0) };
         let origin = &mut work.origin;
-        let mut steps = 0;
+        let (mut steps, enough) = (0, self.counters.single_copy_bytes + COPIED_PER_POLL);
         origin.is_shuffled &= origin.issued > 0;
-        while steps < STEPS_PER_PUMP {
+        while steps < STEPS_PER_PUMP && self.counters.single_copy_bytes < enough {
             let is_returned = |each: &Operation| each.turn.is_none();
             let at = if origin.returned > 0 {
                 origin.operations.iter().position(is_returned).expect("it is counted")
@@ -131,7 +131,6 @@ impl<L: Link, C: Clock> Transport<L, C> {
             let is_answering = next.way == Way::Messages || origin.issued == 0;
             match step? {
                 Step::Blocked => break,
-                Step::Yield => return Ok(steps + 1),
                 Step::Issued => {
                     origin.turns += 1;
                     next.turn = origin.turns.try_into().ok();

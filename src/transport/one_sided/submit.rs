@@ -1,9 +1,9 @@
 //! Accepting operations at their origin, and choosing the way that each goes.
 
-use super::operation::{DIRECT_SLICE, Operation, Way};
+use super::operation::{Operation, Way};
 use super::origin::Lap;
 use super::race::{Load, Method};
-use super::{Action, Request, WINDOW};
+use super::{Action, DIRECT_SLICE, Request, WINDOW};
 use crate::base::clock::Clock;
 use crate::base::cpu::CACHE_LINE;
 use crate::base::error::{Result, Status};

@@ -5,7 +5,7 @@ use super::{WINDOW, chunk};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, RegionKey};
 use crate::link::{Lane, Link, PeerIndex};
 use crate::transport::Transport;
 use std::collections::VecDeque;
@@ -27,8 +27,8 @@ pub enum Owed {
 #[derive(Default)]
 pub struct Target {
     pub replies: VecDeque<Owed>,
-    /// How the put that is arriving has gone so far.
-    put_status: Status,
+    /// Why a part of the put that is arriving was refused. A put that is sent anew can come between its parts.
+    refused: Option<(RegionKey, Status)>,
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
@@ -44,12 +44,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
             Demand::Put { data, last } => {
                 match resolve(data.len(), REMOTE_WRITE) {
                     Ok(room) => _ = room.append(data),
-                    Err(refusal) => target.put_status = refusal,
+                    Err(refusal) => target.refused = Some((place.key, refusal)),
                 }
                 if !last {
                     return true;
                 }
-                Owed::Done { status: std::mem::take(&mut target.put_status), value: 0 }
+                let refused = target.refused.take_if(|(key, _)| *key == place.key);
+                Owed::Done { status: refused.map_or(Status::Ok, |(_, status)| status), value: 0 }
             }
             Demand::Fetch { from, len } => {
                 let status = match resolve(len as usize, REMOTE_WRITE) {

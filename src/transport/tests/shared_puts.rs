@@ -61,6 +61,43 @@ fn nothing_is_fetched_into_a_region_that_has_ended() {
     assert_eq!(rig.memory.take(REGION / 4).to_vec(), [0; REGION / 4]);
 }
 
+#[test]
+fn a_poll_copies_one_slice_at_most() {
+    const LEN: usize = 24 << 20;
+    let mut rig = sharing(8, LEN, LEN);
+    rig.target.link.fetches = true;
+    rig.submit(0, Action::Put, Span::leak(&vec![1; LEN]), 0, false);
+    assert!(rig.origin.counters.single_copy_bytes <= 4 << 20);
+    while rig.poll_origin() > 0 {}
+    rig.target.advance();
+    assert!((1..=4 << 20).contains(&rig.target.counters.single_copy_bytes));
+}
+
+#[test]
+fn an_ordered_one_lands_after_what_came_before_and_holds_up_an_ordered_get() {
+    let (mut rig, read) = (sharing(8, REGION, REGION), Span::leak(&[0; REGION]));
+    rig.target.link.fetches = true;
+    rig.submit(0, add(1), Span::EMPTY, REGION - 8, false);
+    rig.submit(1, Action::Put, Span::leak(&[7; REGION]), 0, true);
+    rig.submit(2, Action::Get, read, 0, true);
+    rig.settle();
+    assert!(rig.target.counters.single_copy_bytes > 0);
+    assert!(rig.memory.to_vec() == [7; REGION] && read.to_vec() == [7; REGION]);
+}
+
+#[test]
+fn a_half_that_is_sent_anew_does_not_take_the_refusal_of_another_put() {
+    let mut rig = sharing(1, REGION, REGION);
+    rig.submit(0, Action::Put, Span::leak(&[1; 16 << 10]), 0, false);
+    rig.origin.link.direct_from = None;
+    rig.region = rig.target.register(USER, rig.memory, 0xf, None);
+    rig.target.deregister(rig.region.key).unwrap();
+    rig.origin.link.capacity = 2;
+    rig.submit(1, Action::Put, Span::leak(&[2; REGION]), 0, false);
+    rig.settle();
+    assert_eq!(*rig.completed.borrow(), [(0, Status::Ok), (1, Status::OutOfRange)]);
+}
+
 proptest! {
     #![proptest_config(crate::base::seeded(200))]
 
