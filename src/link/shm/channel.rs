@@ -58,6 +58,7 @@ const CLAIM_AHEAD: u32 = 3;
 /// How much of an area an idle sender claims for its next burst at most, and for each poll.
 const LONGEST_CLAIM: u32 = 65 * KIB;
 const CLAIM_PER_POLL: u32 = KIB;
+const UNFINISHED_CLAIM: u32 = 8 * KIB;
 pub const LONGEST_LATE_CLAIM: u32 = 2 * KIB;
 const LARGEST_FOR_EARLY_SLOT: usize = 512;
 
@@ -108,8 +109,9 @@ struct Outbox {
     producer: Producer,
     /// Whether the bulk area has been allocated, which the first fragment that needs it does.
     has_bulk: bool,
-    /// Of the fragments too long for a slot that went since the last idle poll: their bytes, and the last one's.
+    /// Of the fragments too long for a slot that went since the last idle poll: their bytes, and the longest one's.
     burst: (u32, u32),
+    last_burst: (u32, u32),
     unclaimed: Extent,
 }
 
@@ -128,6 +130,7 @@ impl Outbound {
             producer: Producer::new(&geometry),
             has_bulk: false,
             burst: (0, 0),
+            last_burst: (0, 0),
             unclaimed: Extent::default(),
         };
         Ok((Self { mapping, lanes: GEOMETRIES.map(outbox) }, file))
@@ -164,7 +167,7 @@ impl Outbound {
         }
         let Some(offset) = outbox.producer.reserve(&memory, len) else { return Ok(false) };
         if len > LARGEST_INLINE {
-            outbox.burst = ((outbox.burst.0 + len).min(LONGEST_CLAIM), len);
+            outbox.burst = ((outbox.burst.0 + len).min(LONGEST_CLAIM), outbox.burst.1.max(len));
         }
         if !memory.geometry().is_bulk(len) {
             self.claim_slot(lane, 0);
@@ -208,8 +211,12 @@ impl Outbound {
     /// stores then hit ours instead of each waiting for the other core. Returns whether there are more.
     pub fn claim_some_room(&mut self, lane: Lane) -> bool {
         let (memory, outbox) = (LaneMemory(&self.mapping, lane), &mut self.lanes[lane as usize]);
-        if let (bytes @ 1.., last_len) = std::mem::take(&mut outbox.burst) {
-            outbox.unclaimed = outbox.producer.room_ahead(&memory, last_len, bytes);
+        if let burst @ (1.., _) = std::mem::take(&mut outbox.burst) {
+            // A pause too short to claim much in, as for a handshake, has not ended the burst before it.
+            let before = std::mem::replace(&mut outbox.last_burst, burst);
+            let before = if outbox.unclaimed.len >= UNFINISHED_CLAIM { before } else { (0, 0) };
+            let bytes = (burst.0 + before.0).min(LONGEST_CLAIM);
+            outbox.unclaimed = outbox.producer.room_ahead(&memory, burst.1.max(before.1), bytes);
         }
         let Extent { start, len } = outbox.unclaimed;
         let step = len.min(CLAIM_PER_POLL);
