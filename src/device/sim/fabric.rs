@@ -169,8 +169,12 @@ impl Fabric {
         pair.executed = 0;
         let own = matches!(pair.spec.receives, Receives::Own { .. });
         let unused = if own { std::mem::take(&mut self.receive_queues[pair.receives].posted) } else { VecDeque::new() };
-        for request in requests.range(completed..) {
-            self.complete(qp, request.id, first_failure.take().or(Some(Failure::Flushed)), 0, 1, false);
+        let overtaken = std::mem::take(&mut self.qps[qp].overtaken);
+        for (at, request) in requests.range(completed..).enumerate() {
+            if at >= overtaken || request.is_answered() {
+                let failure = first_failure.take().or(Some(Failure::Flushed));
+                self.complete(qp, request.id, failure, 0, usize::from(at >= overtaken), false);
+            }
         }
         unused.into_iter().for_each(|(id, _)| self.complete(qp, id, Some(Failure::Flushed), 0, 0, false));
         self.busy.retain(|&each| each != qp);
@@ -201,6 +205,9 @@ impl Fabric {
             self.hosts[host].events.push_back(event);
             return true;
         };
+        if self.is_iwarp(qp) && self.random.bool() {
+            self.overtake_reads(qp);
+        }
         let pair = &self.qps[qp];
         let is_early = self.is_iwarp(qp) && pair.requests.get(pair.completed).is_some_and(|next| !next.is_answered());
         if pair.executed == pair.requests.len() || ((pair.completed < pair.executed || is_early) && self.random.bool())
@@ -227,11 +234,25 @@ impl Fabric {
         }
     }
 
+    /// As siw does, completes a send or write once it is transmitted, though reads before it have not been answered.
+    fn overtake_reads(&mut self, qp: usize) {
+        let pair = &self.qps[qp];
+        let first = pair.completed + pair.overtaken;
+        let is_due = |&at: &usize| pair.requests[at].signalled && !pair.requests[at].is_answered();
+        let Some(at) = (first..pair.requests.len()).find(is_due) else { return };
+        (first..=at).for_each(|each| self.read_data(qp, each));
+        let pair = &mut self.qps[qp];
+        let (id, slots) = (pair.requests[at].id, std::mem::take(&mut pair.unreported) + at + 1 - first);
+        (pair.requests[at].signalled, pair.overtaken) = (false, at + 1 - pair.completed);
+        self.complete(qp, id, None, 0, slots, false);
+    }
+
     fn report(&mut self, qp: usize) {
         self.read_data(qp, self.qps[qp].completed);
         let pair = &mut self.qps[qp];
         let &Request { id, signalled, .. } = &pair.requests[pair.completed];
-        (pair.completed, pair.unreported) = (pair.completed + 1, pair.unreported + 1);
+        (pair.completed, pair.unreported) = (pair.completed + 1, pair.unreported + usize::from(pair.overtaken == 0));
+        pair.overtaken = pair.overtaken.saturating_sub(1);
         if signalled {
             let slots = std::mem::take(&mut pair.unreported);
             self.complete(qp, id, None, 0, slots, false);

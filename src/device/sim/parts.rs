@@ -82,6 +82,8 @@ pub struct QueuePair {
     pub completed: usize,
     pub slots_in_use: usize,
     pub unreported: usize,
+    /// How many requests after the completed ones have had their slots freed by a later completion.
+    pub overtaken: usize,
 }
 
 impl QueuePair {
@@ -101,6 +103,7 @@ impl QueuePair {
             completed,
             slots_in_use,
             unreported,
+            overtaken: 0,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! One queue pair of a connection, with its send-queue tokens, and the ids that completions come back with.
 
 use super::Site;
+use super::control::has_reached;
 use super::inflow::Inflow;
 use crate::device::{Device, NewQp, Piece, Verb, Work};
 
@@ -75,6 +76,14 @@ impl Line {
     #[inline(always)]
     pub fn has_token(&self, kept: u32) -> bool {
         self.posted.wrapping_sub(self.completed) + kept < self.depth
+    }
+
+    /// Frees the tokens up to this request, unless a later one has overtaken it.
+    #[inline(always)]
+    pub fn complete(&mut self, request: u32) {
+        if has_reached(request, self.completed) {
+            self.completed = request;
+        }
     }
 
     /// Takes a token. A failure ends the connection at the next poll.

@@ -291,8 +291,8 @@ impl Connection {
     }
 
     pub fn take_sent_on_rail(&mut self, site: &mut Site<impl Device>, rail: usize, count: u32) {
-        self.rails.own[rail].line.completed = count;
-        self.finish_transfers(site, Some(rail));
+        self.rails.own[rail].line.complete(count);
+        self.finish_transfers(site, Some(rail), count);
     }
 }
 

@@ -3,7 +3,6 @@
 //! Nothing here needs the host, so acknowledgements and one-sided messages get through while its messages wait.
 
 use super::connection::{Connection, Stage};
-use super::control::has_reached;
 use super::line::{Origin, WorkId};
 use super::recovery::Fault;
 use super::wire::{BUNDLE, CONTROL, Control, Header, PART, lane_of, split_bundle, split_tag, tag_on};
@@ -230,12 +229,10 @@ impl Connection {
     }
 
     fn take_sent(&mut self, site: &mut Site<impl Device>, line: usize, count: u32) {
-        if has_reached(count, self.lines[line].completed) {
-            self.lines[line].completed = count;
-        }
+        self.lines[line].complete(count);
         self.send_control(site);
         if line == self.transfer_line {
-            self.finish_transfers(site, None);
+            self.finish_transfers(site, None, count);
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use super::Site;
 use super::connection::Connection;
-use super::control::has_reached;
 use super::line::Line;
 use super::pinned::{Buffer, Chunk};
 use super::rails::SMALLEST_STRIPED;
@@ -38,7 +37,7 @@ struct End {
 /// One piece of a work request.
 #[derive(Default)]
 struct Posted {
-    /// The line's count of completed requests that ends it.
+    /// The number of the line's request whose completion ends it.
     until: u32,
     /// With where its bytes go.
     bounce: Option<(Buffer, Span)>,
@@ -147,10 +146,11 @@ impl Connection {
         }
     }
 
-    pub fn finish_transfers(&mut self, site: &mut Site<impl Device>, rail: Option<usize>) {
+    /// Only its own completion ends a transfer, as siw completes sends and writes ahead of earlier reads.
+    pub fn finish_transfers(&mut self, site: &mut Site<impl Device>, rail: Option<usize>, request: u32) {
         loop {
-            let (transfers, Carrier { adapter, line, .. }) = self.transfers_on(rail);
-            let is_over = transfers.posted.front().is_some_and(|first| has_reached(line.completed, first.until));
+            let (transfers, Carrier { adapter, .. }) = self.transfers_on(rail);
+            let is_over = transfers.posted.front().is_some_and(|first| first.until == request);
             let Some(posted) = is_over.then(|| transfers.posted.pop_front()).flatten() else { break };
             if let Some((buffer, destination)) = posted.bounce {
                 destination.append(buffer.memory.take(destination.len()));
