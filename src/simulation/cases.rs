@@ -60,6 +60,24 @@ fn waiting_messages_are_coalesced_and_shared_queues_grow() {
 }
 
 #[test]
+fn a_send_that_completes_ahead_of_a_read_ends_no_transfer() {
+    let mut world = world(2, Traits::roomy(true), "");
+    world.add(0, 1).and(world.add(1, 0)).unwrap();
+    world.ping_pong(1);
+    for _ in 0..300 {
+        let window = world.nodes[1].window();
+        world.nodes[0].transfer(1, window);
+        world.nodes[0].send(1, 65536);
+        // The origin sees each completion at once, while the read may still be unanswered.
+        while world.fabric.borrow_mut().step() {
+            world.nodes.iter_mut().for_each(|node| _ = node.serve() + node.poll(8));
+        }
+    }
+    world.finish_traffic();
+    world.audit();
+}
+
+#[test]
 fn a_port_that_leads_nowhere_is_skipped() {
     let mut world = world(2, two_rails(), "");
     world.fabric.borrow_mut().unplugged = 1;

@@ -12,7 +12,7 @@ use super::receive::Arrival;
 use super::ring;
 use super::session::Session;
 use super::transfer::Transfers;
-use super::watchdog::Watchdog;
+use super::watchdog::{KeepAlive, Watchdog};
 use super::wire::{Control, MOST_LINES};
 use crate::base::error::{Result, Status};
 use crate::base::wire::digest;
@@ -97,7 +97,7 @@ pub struct Connection {
     /// When the peer was last known to be alive, and how much had come from it by then.
     pub heard: (Duration, u32),
     /// On iWARP, the count of line 0's completions that shows it again.
-    pub keep_alive: Option<u32>,
+    pub keep_alive: Option<KeepAlive>,
     pub watchdog: Watchdog,
     cq: Option<(Cq, usize)>,
     memory: Option<Chunk>,

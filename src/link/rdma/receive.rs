@@ -230,6 +230,9 @@ impl Connection {
 
     fn take_sent(&mut self, site: &mut Site<impl Device>, line: usize, count: u32) {
         self.lines[line].complete(count);
+        if line == 0 {
+            self.end_keep_alive(count);
+        }
         self.send_control(site);
         if line == self.transfer_line {
             self.finish_transfers(site, None, count);

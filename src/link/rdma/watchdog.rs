@@ -4,7 +4,6 @@
 
 use super::Site;
 use super::connection::Connection;
-use super::control::has_reached;
 use super::datagram::Datagram;
 use super::line::CONTROL_TOKENS;
 use super::paths::Paths;
@@ -16,6 +15,13 @@ use std::time::Duration;
 
 /// About what other adapters' retries take: less if there is another rail to turn to.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(2)];
+
+/// The last request on line 0 when a sign of life was asked for.
+#[derive(Clone, Copy)]
+pub struct KeepAlive {
+    request: u32,
+    is_read: bool,
+}
 
 #[derive(Default)]
 pub struct Watchdog {
@@ -58,15 +64,19 @@ impl Connection {
                 line.post(site, Verb::Read(source), &[sink], true);
             }
             // A queue that is full has a completion coming, which serves as well.
-            self.keep_alive = Some(if has_token { line.posted } else { line.completed.wrapping_add(1) });
+            self.keep_alive = Some(KeepAlive { request: line.posted, is_read: has_token });
         }
         true
     }
 
+    /// For each completion on line 0. That of a later send may overtake the read, and proves nothing.
+    pub fn end_keep_alive(&mut self, completed: u32) {
+        self.keep_alive.take_if(|awaited| !awaited.is_read || awaited.request == completed);
+    }
+
     pub fn watch_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) {
-        self.keep_alive.take_if(|count| has_reached(self.lines[0].completed, *count));
         // An adapter that cannot read has only the probes.
-        let mark = self.keep_alive.or((self.terms.reads == 0).then(|| self.arrivals()));
+        let mark = self.keep_alive.map(|awaited| awaited.request).or((self.terms.reads == 0).then(|| self.arrivals()));
         let own = (None, self.adapter, self.route, mark, &mut self.watchdog);
         let further = self
             .rails
