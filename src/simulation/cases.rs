@@ -61,13 +61,16 @@ fn waiting_messages_are_coalesced_and_shared_queues_grow() {
 
 #[test]
 fn a_send_that_completes_ahead_of_a_read_ends_no_transfer() {
-    let mut world = world(2, Traits::roomy(true), "");
+    // With short queues and one line for all messages, a signalled send soon follows each read.
+    let mut traits = Traits::roomy(true);
+    traits.adapter.queue_depth = 16;
+    let mut world = world(2, traits, "max_eager_rdma=0 receive_queues=P,2048,12");
     world.add(0, 1).and(world.add(1, 0)).unwrap();
     world.ping_pong(1);
     for _ in 0..300 {
         let window = world.nodes[1].window();
         world.nodes[0].transfer(1, window);
-        world.nodes[0].send(1, 65536);
+        (0..8).for_each(|_| world.nodes[0].send(1, 100));
         // The origin sees each completion at once, while the read may still be unanswered.
         while world.fabric.borrow_mut().step() {
             world.nodes.iter_mut().for_each(|node| _ = node.serve() + node.poll(8));

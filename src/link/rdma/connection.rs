@@ -96,7 +96,7 @@ pub struct Connection {
     pub their_adapter: usize,
     /// When the peer was last known to be alive, and how much had come from it by then.
     pub heard: (Duration, u32),
-    /// On iWARP, the count of line 0's completions that shows it again.
+    /// On iWARP, the request whose completion shows it again.
     pub keep_alive: Option<KeepAlive>,
     pub watchdog: Watchdog,
     cq: Option<(Cq, usize)>,
