@@ -20,6 +20,11 @@
         long long actual_ = (actual), expected_ = (expected);                              \
         if (actual_ != expected_) FAIL("%s is %lld, not %lld", #actual, actual_, expected_); \
     } while (0)
+#define AT_MOST(actual, limit)                                                              \
+    do {                                                                                    \
+        long long actual_ = (actual), limit_ = (limit);                                     \
+        if (actual_ > limit_) FAIL("%s is %lld, more than %lld", #actual, actual_, limit_); \
+    } while (0)
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 /* No shift by a power of two repeats it, so misplaced pieces show. */

@@ -80,6 +80,29 @@ def test_windows_take_the_native_path(mpi, ranks, single_copy):
         assert (total(found, "single_copy_bytes") > 0) == (single_copy == "on")
 
 
+# ferrule must win, or lose, on every rank alike. The last list is what a link in ~/.openmpi/components gives.
+@pytest.mark.parametrize("btl", ["self,{},ferrule", "ferrule,{}", "ferrule,tcp,{},self", "self,tcp,ferrule", "^openib"])
+@pytest.mark.quick(*(f"{who}-{btl}" for who in ("4.1-btl", "5.0-direct") for btl in ("self,{},ferrule", "^openib")))
+def test_windows_beside_the_stock_btls(either, btl):
+    options = {"btl": btl.format(either.stock), "osc": "rdma", "btl_ferrule_verbose": 2}
+    line = either.command(3, either.program("windows"), *WINDOW_CASES[:4], **options)
+    found = counters(in_two_fake_hosts(either, lambda _: line).stderr)
+    assert len(found) == 3 and all(each["puts"] and each["gets"] for each in found)
+
+
+@pytest.mark.parametrize("single_copy", ["off", "on"])
+def test_a_truncated_receive_stays_inside_its_buffer(mpi, single_copy):
+    found = mpi.counted(2, mpi.program("contract"), "truncation", btl_ferrule_single_copy_sends=single_copy)
+    assert bool(total(found, "gets")) == (single_copy == "on")
+
+
+def test_valgrind_sees_what_a_put_has_written():
+    mpi = SERIES[0]
+    only_rank_1 = 'test "$OMPI_COMM_WORLD_RANK" = 0 || set -- valgrind -q "$@"; exec "$@"'
+    errors = mpi.run(2, "sh", "-c", only_rank_1, "-", mpi.program("uninitialised"), "put_into_fresh_memory").stderr
+    assert "Conditional jump" not in errors
+
+
 def test_spawn(mpi):
     found = mpi.counted(1, mpi.program("spawn"))
     assert len(found) == 6 and all(each["bytes_received"] > 200_000 and each["peers_lost"] == 0 for each in found)

@@ -30,7 +30,7 @@ def test_the_contract(mtl, ranks, settings):
 
 
 def test_floods(mtl):
-    assert total(mtl.counted(2, mtl.program("contract"), "flood"), "starved_messages") > 17_000
+    assert total(mtl.counted(2, mtl.program("contract"), "flood", mtl_ferrule_unexpected_limit="64m"), "starved_messages") > 17_000
     assert total(mtl.counted(2, mtl.program("contract"), "both_send_first"), "starved_messages") == 0
     assert total(mtl.counted(2, mtl.program("messages"), "flood"), "tiny_messages") >= 200_000
 
@@ -54,9 +54,12 @@ def test_spawn(mtl):
     assert len(found) == 6 and all(each["rendezvous_bytes"] and each["peers_lost"] == 0 for each in found)
 
 
-def test_communicators_from_a_group_are_refused_as_unsupported():
-    mpi = SERIES[1].tagged()
-    assert len(mpi.counted(2, mpi.program("contract"), "from_a_group")) == 2
+@pytest.mark.parametrize("entry", ["direct", "cm"])
+def test_sessions_and_communicators_from_a_group(entry):
+    mpi = SERIES[1].tagged(entry)
+    assert all(each["tiny_messages"] > 24 for each in mpi.counted(2, mpi.program("contract"), "from_a_group"))
+    found = mpi.counted(3, mpi.program("sessions"))
+    assert len(found) == 9 and all(each["tiny_messages"] for each in found)
 
 
 def test_the_c_api_shares_the_engine(mpi):

@@ -1,11 +1,11 @@
-"""Other people's programs: NetPIPE, hpcc and mpi4py's own suite."""
+"""Other people's programs: NetPIPE, hpcc, LAMMPS and mpi4py's own suite."""
 
 import re
 import sys
 from importlib.metadata import version
 
 import pytest
-from support import CACHE, counters, libraries, run
+from support import CACHE, FERRULE, counters, libraries, run, total
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
@@ -29,6 +29,32 @@ def test_hpcc(either, tmp_path):
     assert all(each["bytes_sent"] > 1 << 20 for each in found)
 
 
+MELTING_CRYSTAL = """
+units lj
+lattice fcc 0.8442
+region box block 0 10 0 10 0 10
+create_box 1 box
+create_atoms 1 box
+mass 1 1
+velocity all create 3 87287 loop geom
+pair_style lj/cut 2.5
+pair_coeff 1 1 1 1
+fix 1 all nve
+run 100
+print "energy $(pe:%.17g) of $(atoms) atoms"
+"""
+
+
+def test_lammps_gives_the_stock_transports_bits(mpi, tmp_path):
+    (tmp_path / "in.melt").write_text(MELTING_CRYSTAL)
+    job = [*libraries(mpi), "-x", "OMP_NUM_THREADS=1", "lmp", "-in", "in.melt", "-log", "none"]
+    launch = [FERRULE, "run", "--tagged", "--mpirun", mpi.tool("mpirun"), "-n", 4, "--oversubscribe"]
+    ours = run(*launch, *job, cwd=tmp_path, FERRULE_VERBOSE=2)
+    stock = mpi.run(4, *job, cwd=tmp_path, btl=f"self,{mpi.stock}")
+    [energy], [expected] = (re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, stock))
+    assert energy == expected and total(counters(ours.stderr), "eager_bytes") > 1 << 20
+
+
 def mpi4py_failures(mpi, ranks, btl, folder):
     """The names of the tests that failed, how many ran, and all that was printed."""
     suite = CACHE / f"mpi4py-{version('mpi4py')}/test/main.py"
@@ -49,7 +75,7 @@ def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
     if mpi.entry:
-        # Open MPI has these only with ob1.
-        failed = {name for name in failed if not re.search("testRevoke|TestIntercommCreateFromGroups", name)}
+        # Open MPI has this only with ob1.
+        failed = {name for name in failed if "testRevoke" not in name}
     if failed:
         assert failed <= mpi4py_failures(mpi.tagged(""), 2, f"self,{mpi.stock},tcp", tmp_path)[0]

@@ -98,6 +98,20 @@ def test_the_mtl(rig, mpi):
 
 
 @on_both
+@pytest.mark.quick("4.1-rxe", "5.0-siw")
+def test_datatypes(rig, mpi):
+    cases = ["a_few_random_types", "short_lived_types"]
+    assert total(carried(rig, mpi.tagged(), 2, "datatypes", *cases, btl="self").counters, "rendezvous_bytes") > MIB
+
+
+@only_rxe
+@pytest.mark.parametrize("leave_pinned", [0, 1])
+@pytest.mark.quick("4.1-1-rxe", "5.0-0-rxe")
+def test_a_truncated_receive_stays_inside_its_buffer(rig, mpi, leave_pinned):
+    assert total(carried(rig, mpi, 2, "contract", "truncation", mpi_leave_pinned=leave_pinned).counters, "gets")
+
+
+@on_both
 @pytest.mark.soak
 def test_the_mtl_with_two_ranks_a_host(rig):
     mtl = (NEW if rig.device == "rxe" else OLD).tagged()

@@ -53,6 +53,15 @@ install_mpi4py_tests() {
     rm -r "$scratch"
 }
 
+# install_peer NAME PACKAGE...: another MPI from PyPI, in an environment of its own.
+install_peer() {
+    local venv=$FERRULE_CACHE/$1
+    [[ -x $venv/bin/mpicc ]] && return
+    say "installing ${*:2} in $venv"
+    python3 -m venv --clear "$venv"
+    "$venv/bin/pip" install -q "${@:2}"
+}
+
 install_open_mpi_5() {
     [[ -x $OMPI5_PREFIX/bin/mpirun ]] && return
     [[ $OMPI5_PREFIX == "$FERRULE_CACHE/ompi5" ]] || fail "OMPI5_PREFIX is $OMPI5_PREFIX, which has no bin/mpirun"
@@ -80,14 +89,15 @@ if [[ $goal != build ]]; then
     need openmpi-bin has_open_mpi mpirun --version
     need libopenmpi-dev has_open_mpi mpicc --showme:version
 fi
+case $goal in check | test | bench) need python3-venv python3 -c 'import ensurepip' ;; esac
 if [[ $goal == check || $goal == test ]]; then
-    need python3-venv python3 -c 'import ensurepip'
     need shellcheck command -v shellcheck
     need librdmacm-dev cc -E -include rdma/rdma_cma.h -x c /dev/null
 fi
 if [[ $goal == test ]]; then
     need netpipe-openmpi command -v NPopenmpi
     need hpcc command -v hpcc
+    need lammps command -v lmp
     need abigail-tools command -v abidiff
     need git command -v git
     need g++ command -v g++
@@ -116,6 +126,7 @@ install_missing
 case $goal in check | test | bench) mkdir -p "$FERRULE_CACHE" ;; esac
 case $goal in check | test) install_python_tools ;; esac
 case $goal in test) install_mpi4py_tests && install_cuda_header ;; esac
+case $goal in bench) install_peer mpich5 mpich==5.0.2 && install_peer intel impi-{rt,devel}==2021.18.1 ;; esac
 case $goal in test | bench)
     install_open_mpi_5
     "$here/../c_tests/rig/emulator.sh" "$FERRULE_CACHE/qemu"

@@ -258,15 +258,29 @@ static void threads_share_a_tag(void) {
     EQUAL(sum, SENDS ? 0 : 4 * 199 * 100);
 }
 
+/* Rank 0 holds one more communicator, so the ranks number the new ones differently. Each gets only its own messages. */
 static void from_a_group(void) {
 #if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
-    MPI_Group group;
-    MPI_Comm made;
-    int error;
-    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN), MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Group group, own, other;
+    MPI_Comm extra, made[4];
+    int got;
+    if (rank == 0) MPI_Comm_dup(MPI_COMM_SELF, &extra);
     MPI_Comm_group(WORLD, &group);
-    MPI_Error_class(MPI_Comm_create_from_group(group, "all", MPI_INFO_NULL, MPI_ERRORS_RETURN, &made), &error);
-    EQUAL(error, MPI_ERR_UNSUPPORTED_OPERATION);
+    MPI_Group_incl(group, 1, &rank, &own), MPI_Group_incl(group, 1, &(int){PEER}, &other);
+    for (int round = 0; round < 3; round++) {
+        MPI_Comm_create_from_group(group, "first", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &made[0]);
+        MPI_Comm_create_from_group(group, "second", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &made[1]);
+        MPI_Comm_dup(made[0], &made[2]);
+        MPI_Intercomm_create_from_groups(own, 0, other, 0, "pair", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &made[3]);
+        /* The second of each stays unreceived, and must not show on a later communicator. */
+        for (int at = 0; at < 8; at++) MPI_Send(&(int){8 * round + at}, 1, MPI_INT, at % 4 == 3 ? 0 : PEER, at, made[at % 4]);
+        for (int at = 4; at--;) {
+            MPI_Recv(&got, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, made[at], IGNORE);
+            EQUAL(got, 8 * round + at);
+        }
+        meet();
+        for (int at = 0; at < 4; at++) MPI_Comm_free(&made[at]);
+    }
 #else
     FAIL("%s", "this series has no MPI_Comm_create_from_group");
 #endif

@@ -39,6 +39,11 @@ static void sizes(void) {
         MPI_Sendrecv(device, size, MPI_BYTE, rank ^ 1, 0, in, size, MPI_BYTE, rank ^ 1, 0, WORLD, MPI_STATUS_IGNORE);
         CHECK(holds(bytes_of(device, in), size, size));
     }
+    MPI_Datatype every_other;
+    MPI_Type_vector(100 * KIB, 1, 2, MPI_BYTE, &every_other), MPI_Type_commit(&every_other);
+    memset(bytes_of(device, device + MIB), 0, MIB);
+    MPI_Sendrecv(device, 1, every_other, rank ^ 1, 0, device + MIB, 1, every_other, rank ^ 1, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int at = 0; at < 200 * KIB; at++) EQUAL((unsigned char)bytes_of(device, device + MIB)[at], at % 2 ? 0 : pattern_byte(at, MIB));
     if (of_cuda && has_cuda) *has_cuda = false;
 }
 

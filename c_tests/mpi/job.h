@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <mpi.h>
 #include <string.h>
+#include <sys/resource.h>
 
 #include "../check.h"
 
@@ -16,6 +17,12 @@ struct test_case {
 };
 
 __attribute__((unused)) static int rank, ranks;
+
+static inline long peak_mib(void) {
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    return usage.ru_maxrss / KIB;
+}
 
 static inline int run_cases(char **names, const struct test_case *cases, size_t count) {
     int wanted = MPI_THREAD_SINGLE, provided;

@@ -1,5 +1,6 @@
 //! Pieces that know nothing of peers: errors, settings, pools, raw memory, the clock and the engine's gate.
 
+pub mod buffer;
 #[cfg(test)]
 pub mod c_claims;
 pub mod callback;
@@ -7,6 +8,7 @@ pub mod clock;
 pub mod cpu;
 pub mod error;
 pub mod gate;
+pub mod layout;
 pub mod peer;
 pub mod pool;
 pub mod settings;

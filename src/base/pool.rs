@@ -92,6 +92,8 @@ pub struct Pool {
     idle: [Vec<Block>; CLASSES],
     /// Every live block, so that dropping the pool also frees those that a host never gave back.
     all: Slab<Block>,
+    /// The payload of all those blocks together.
+    bytes: usize,
 }
 
 impl Pool {
@@ -115,6 +117,7 @@ impl Pool {
         let memory = unsafe { alloc::alloc(layout(class)) };
         let prefix = NonNull::new(memory.cast::<Prefix>()).ok_or(Status::NoMemory)?;
         let key = self.all.insert(Block(prefix));
+        self.bytes += capacity(class);
         // SAFETY: the allocation is new and begins with room for a prefix.
         unsafe {
             prefix.write(Prefix { headroom: MaybeUninit::uninit(), key, class: class as u8, holder: Holder::Pool })
@@ -130,9 +133,15 @@ impl Pool {
             block.hand_to(Holder::Pool);
             idle.push(block);
         } else {
+            self.bytes -= block.payload().len();
             // SAFETY: the block is valid, and leaves `all`, so it is freed only here.
             unsafe { free(self.all.remove((*block.0.as_ptr()).key)) };
         }
+    }
+
+    /// What the pool has allocated for payload, of which at most a few MiB are idle.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     pub fn blocks_in_use(&self) -> usize {

@@ -143,6 +143,10 @@ impl Default for Settings {
     }
 }
 
+fn is_under_memcheck() -> bool {
+    variable("LD_PRELOAD").is_some_and(|libraries| libraries.contains("vgpreload_memcheck"))
+}
+
 fn refusal(key: Key, spelling: &str, text: &str) -> String {
     format!("{spelling} is {:?}, but must be {}", text.trim(), key.setting().kind.allowed())
 }
@@ -232,6 +236,8 @@ impl Settings {
         self.chosen(key).unwrap_or_else(|| match key {
             Key::EagerLimit => default().min(self.chosen(Key::MaxSendSize).unwrap_or(u64::MAX)),
             Key::MaxSendSize => default().max(self.chosen(Key::EagerLimit).unwrap_or(0)),
+            // valgrind cannot see what another process or an adapter writes, and would call it uninitialised.
+            Key::SingleCopy | Key::ZeroCopy if is_under_memcheck() => 0,
             _ => default(),
         })
     }

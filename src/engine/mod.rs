@@ -3,12 +3,14 @@
 //! This is where callbacks run, threads meet and calls block.
 #![allow(unsafe_code)]
 
+mod backpressure;
 mod progress;
 mod report;
 mod service;
 mod tagged;
 mod wait;
 
+pub use backpressure::Callbacks;
 pub use report::{ProcessReport, REPORT_MARK};
 pub use service::Service;
 
@@ -107,6 +109,7 @@ pub struct Engine {
     mailbox: Mailbox,
     /// So that a host without one never asks.
     has_accelerator: AtomicBool,
+    allowances: backpressure::Allowances,
     wakes: AtomicU64,
     wakes_answered: AtomicU64,
     pub address: Address,
@@ -147,6 +150,7 @@ impl Engine {
             gate,
             mailbox,
             has_accelerator: AtomicBool::new(false),
+            allowances: backpressure::Allowances::default(),
             wakes,
             wakes_answered,
             address,

@@ -142,7 +142,8 @@ impl Engine {
 
     #[inline(never)]
     fn do_chores<'a>(&'a self, mut state: Guard<'a, State>) -> (Guard<'a, State>, usize) {
-        let mut done = state.advance();
+        let State { tagged, transport, .. } = &mut *state;
+        let mut done = tagged.note_host_poll(transport) + state.advance();
         if state.is_delivering() {
             return (state, done);
         }

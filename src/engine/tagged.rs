@@ -105,7 +105,7 @@ impl Engine {
                     &mut state.transport,
                     Envelope { tag, peer, len: data.len() },
                     data,
-                    buffer,
+                    buffer.into(),
                 );
                 state.link.expect_to_send(fragment.peer, Lane::Messages, fragment.data.len());
                 state.release_messages(1, fragment.data.len());

@@ -34,7 +34,7 @@ impl State {
 
 impl Engine {
     /// Makes progress, sleeping when there is none to make, until `finished` or the deadline. Returns which.
-    fn block(&self, deadline: Option<Instant>, mut finished: impl FnMut(&mut State) -> bool) -> bool {
+    pub(super) fn block(&self, deadline: Option<Instant>, mut finished: impl FnMut(&mut State) -> bool) -> bool {
         let (mut last_work, mut nap) = (Instant::now(), FIRST_NAP);
         loop {
             let done = self.progress();

@@ -4,7 +4,7 @@ use super::call::{FERRULE_ORDER_ANY, call, call_back, checked_flags, ferrule_end
 use super::device_memory::refuse_device_memory;
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
-use crate::engine::Engine;
+use crate::engine::{Callbacks, Engine};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, RegionHandle};
 use crate::transport::{Action, Atomic, AtomicOp, Completion, Endpoint, Outcome, Request};
 use std::ffi::{c_int, c_uint, c_void};
@@ -152,6 +152,7 @@ pub(super) unsafe fn submit_by(
             let completion = Completion { user: ferrule.member.user, callback };
             let (region, ordered) = (region(handle, "remote_handle")?, order != FERRULE_ORDER_ANY);
             let local_region = local_key.map(|key| key.index);
+            engine.make_room_for_operation(Callbacks::Wait);
             start_it(
                 engine,
                 Endpoint(endpoint),

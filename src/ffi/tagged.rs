@@ -3,8 +3,8 @@
 use super::call::{FERRULE_ALL_ENDPOINTS, ferrule_endpoint_t, ferrule_t};
 use super::call::{call, call_for_count, checked_flags, refuse_in_callback, required, span};
 use super::requests::{conclude, ferrule_request_t, ferrule_tagged_status_t, room_for_status};
+use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
-use crate::base::span::Span;
 use crate::engine::Engine;
 use crate::tagged::{Id, Message, Owner, Pattern, Report, Space, Started, Tag};
 use crate::transport::Endpoint;
@@ -34,8 +34,8 @@ fn pattern(source: ferrule_endpoint_t, tag: ferrule_tag_t, ignore: ferrule_tag_t
     Ok(Pattern::new(Tag::new(Space::Own, tag.low, tag.high), ignore.low, ignore.high, source))
 }
 
-fn with_memory(owner: Owner, engine: &Engine, memory: Span) -> Owner {
-    Owner { is_on_device: engine.is_on_device(memory), ..owner }
+fn with_memory(owner: Owner, engine: &Engine, memory: Buffer) -> Owner {
+    Owner { is_on_device: memory.flat().is_some_and(|memory| engine.is_on_device(memory)), ..owner }
 }
 
 /// # Safety
@@ -51,7 +51,7 @@ unsafe fn message(
         to: Endpoint(to),
         tag: Tag::new(Space::Own, tag.low, tag.high),
         // SAFETY: the caller's promise.
-        data: unsafe { span(data, length, "data") }?,
+        data: unsafe { span(data, length, "data") }?.into(),
         is_synchronous: checked_flags(flags, FERRULE_TAGGED_SYNCHRONOUS)? != 0,
         is_blocking: false,
     })
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn ferrule_tagged_irecv(
     // SAFETY: the caller keeps to the above.
     unsafe {
         start(ferrule, request, |engine, owner| {
-            let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?);
+            let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?.into());
             let owner = with_memory(owner, engine, buffer);
             engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
         })
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn ferrule_tagged_imrecv(
     // SAFETY: the caller keeps to the above.
     unsafe {
         start(ferrule, request, |engine, owner| {
-            let buffer = span(buffer, capacity, "buffer")?;
+            let buffer = span(buffer, capacity, "buffer")?.into();
             let owner = with_memory(owner, engine, buffer);
             engine.with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(message), buffer, owner))
         })

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
@@ -165,8 +165,8 @@ pub mod tests {
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-        let golden = "4652554c 01000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 14673fc507dfec25";
+        let golden = "4652554c 02000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 05ff65734cbd9ad9";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

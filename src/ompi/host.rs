@@ -6,6 +6,7 @@ use super::modex::Modex;
 use crate::base::error::{Result, Status};
 use once_cell::sync::OnceCell;
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::{AtomicI32, Ordering::AcqRel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Series {
@@ -98,17 +99,39 @@ impl Host {
 /// The object must be Open MPI's, and no other thread may be using it.
 #[inline(always)]
 pub unsafe fn release(object: *mut Object) {
-    // SAFETY: the caller's promise; a class's list of destructors ends with NULL.
+    // SAFETY: the caller's promise.
     unsafe {
         (*object).references -= 1;
         if (*object).references == 0 {
-            let mut next = (*(*object).class).destructors;
-            while let Some(destructor) = *next {
-                destructor(object.cast());
-                next = next.add(1);
-            }
-            libc::free(object.cast());
+            destroy(object);
         }
+    }
+}
+
+/// Adds to the references of an object that other threads may be using, and destroys it if none is left.
+///
+/// # Safety
+/// The object must be Open MPI's, and the caller must hold a reference.
+pub unsafe fn add_references(object: *mut Object, count: i32) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if AtomicI32::from_ptr(&raw mut (*object).references).fetch_add(count, AcqRel) + count == 0 {
+            destroy(object);
+        }
+    }
+}
+
+/// # Safety
+/// The object must be Open MPI's, and have no reference left.
+unsafe fn destroy(object: *mut Object) {
+    // SAFETY: the caller's promise; a class's list of destructors ends with NULL.
+    unsafe {
+        let mut next = (*(*object).class).destructors;
+        while let Some(destructor) = *next {
+            destructor(object.cast());
+            next = next.add(1);
+        }
+        libc::free(object.cast());
     }
 }
 

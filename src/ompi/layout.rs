@@ -18,6 +18,8 @@ pub const ERR_NOT_AVAILABLE: c_int = -16;
 pub const FLAG_SEND: u32 = 0x1;
 pub const FLAG_PUT: u32 = 0x2;
 pub const FLAG_GET: u32 = 0x4;
+/// ob1 then describes an eager message with `prepare_src`, instead of copying it to a descriptor.
+pub const FLAG_SEND_IN_PLACE: u32 = 0x8;
 pub const FLAG_ATOMIC_OPS: u32 = 0x8000;
 pub const FLAG_ATOMIC_FOPS: u32 = 0x1_0000;
 /// 5.0 only. Without it, osc/rdma silently emulates one-sided calls with sends.
@@ -43,6 +45,12 @@ pub const ERROR_FATAL: i32 = 1;
 /// That of btl/self, vader and sm.
 pub const EXCLUSIVITY_HIGH: u32 = 65536;
 pub const PROC_ON_HOST: u16 = 0x4;
+
+pub const OB1_EAGER_TAG: u8 = 0x41;
+/// In each series, where ob1's `rdma_frag` has its `Ob1Transfer`.
+pub const OB1_TRANSFER_OFFSETS: [usize; 2] = [128, 152];
+
+pub const DATATYPE_LOOP: u16 = 0;
 
 pub const CONVERTOR_NO_OP: u32 = 0x10_0000;
 pub const CONVERTOR_DEVICE: u32 = 0x40_0000;
@@ -94,6 +102,59 @@ pub struct Datatype {
     pub flags: u16,
     pub size: usize,
     pub true_lower_bound: isize,
+    _true_upper_bound: isize,
+    pub lower_bound: isize,
+    pub upper_bound: isize,
+    _names_and_plain_description: [usize; 14],
+    /// The length of the optimized description, and its entries.
+    pub entry_count: usize,
+    pub entries: *const DatatypeEntry,
+}
+
+/// An entry of a datatype's description. The fields have these names for blocks, and other meanings for a loop.
+#[repr(C)]
+pub struct DatatypeEntry {
+    _flags: u16,
+    /// `DATATYPE_LOOP`, or an index into `opal_datatype_basicDatatypes`.
+    pub kind: u16,
+    /// For a loop, how far ahead its closing entry lies.
+    pub count: u32,
+    /// In elements. For a loop, the lower half is how often it repeats.
+    pub block_len: usize,
+    pub stride: isize,
+    /// For a loop, its stride.
+    pub offset: isize,
+}
+
+/// The front of the requests of pml/ob1 and pml/cm.
+#[repr(C)]
+pub struct PmlRequest {
+    pub base: mtl::Request,
+    _state_and_communicator: [usize; 3],
+    pub datatype: *const Datatype,
+    pub convertor: Convertor,
+}
+
+/// ob1's record of a get, from its field `rdma_length` on.
+#[repr(C)]
+pub struct Ob1Transfer {
+    pub len: usize,
+    _remaining: usize,
+    pub request: *const PmlRequest,
+    _retries_and_callback: [usize; 2],
+    pub offset: usize,
+    pub local: *mut u8,
+    _local_handle: usize,
+    pub remote: u64,
+}
+
+/// The BML's record of one module for one peer.
+#[repr(C)]
+pub struct BmlEntry {
+    pub flags: u32,
+    _weight: f32,
+    pub module: *const Module,
+    pub endpoint: HostEndpoint,
 }
 
 #[repr(C)]

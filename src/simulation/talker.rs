@@ -83,8 +83,13 @@ impl Talker {
         let (data, owner) = self.place(data);
         self.sent[peer][topic] += 1;
         let tag = Tag::new(Space::Own, topic as u64 | self.random.u64(..) << 8, self.number as u32);
-        let message =
-            Message { to, tag, data, is_synchronous: self.random.u8(..5) == 0, is_blocking: self.random.bool() };
+        let message = Message {
+            to,
+            tag,
+            data: data.into(),
+            is_synchronous: self.random.u8(..5) == 0,
+            is_blocking: self.random.bool(),
+        };
         if message.is_synchronous || owner.is_on_device || !self.tagged.send_tiny(transport, to, tag, data) {
             let started = self.tagged.send(transport, message, owner).unwrap();
             self.keep(started, None, memory);
@@ -97,8 +102,8 @@ impl Talker {
         let ((buffer, owner), tag) = (self.place(room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
         let (pattern, claims) = (Pattern::new(tag, u64::MAX << 8, 0, source), self.random.bool());
         let started = match self.tagged.probe(&pattern, claims).filter(|_| claims) {
-            Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer, owner),
-            None => self.tagged.receive(transport, pattern, buffer, owner),
+            Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer.into(), owner),
+            None => self.tagged.receive(transport, pattern, buffer.into(), owner),
         };
         self.keep(started.unwrap(), Some((self.posted[peer][topic], room)), memory);
         self.posted[peer][topic] += 1;

@@ -3,9 +3,10 @@
 use super::credit::Standing;
 use super::receive::Stage;
 use super::tag::{Envelope, Tag};
-use super::unexpected::Body;
+use super::unexpected::{Arrival, Body};
 use super::wire::{BARE, HEADED, LARGEST_TINY, Note, Terms, read_begin, read_note, read_whole};
 use super::{Id, Incoming, Kind, Report, Tagged};
+use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::span::Span;
@@ -50,9 +51,9 @@ impl Tagged {
         transport: &mut Transport<impl Link, impl Clock>,
         envelope: Envelope,
         data: Span,
-        buffer: Span,
+        buffer: Buffer,
     ) -> Report {
-        buffer.append(data.take(buffer.len()));
+        buffer.unpack(data);
         self.release(transport, envelope.peer, cost_of_whole(data.len()));
         Report::of_receive(envelope, buffer.len())
     }
@@ -93,6 +94,7 @@ impl Tagged {
         let (mut held, serial) = (Vec::with_capacity(terms.cost()), self.take_order() as u32);
         first.push_onto(&mut held);
         self.flow(from).share.held += terms.cost();
+        self.overdraft.starved += usize::from(terms.is_starved);
         transport.counters.unexpected_messages += 1;
         transport.counters.unexpected_bytes += terms.cost() as u64;
         Id::new(Kind::Arrival, self.unexpected.insert(tag, from, Body::Long(terms, held), serial), serial)
@@ -189,16 +191,30 @@ impl Tagged {
         true
     }
 
-    fn take_resume(&mut self, from: Endpoint, target: Id, offset: usize, len: usize) -> bool {
+    fn take_resume(&mut self, from: Endpoint, named: Id, offset: usize, len: usize) -> bool {
+        let matched = self.flow(from).matched.get(&named).copied();
+        let target = matched.unwrap_or(named);
         let fits = match self.find_receive(target).map(|receive| (receive.stage, receive.buffer.len())) {
             Some((Stage::Filling { envelope, missing, .. }, capacity)) => {
-                envelope.peer == from
-                    && len <= missing
-                    && envelope.len.min(capacity).checked_sub(missing) == Some(offset)
+                // Data that was asked for before its match comes whole, however little of it fits the buffer.
+                let end = if matched.is_some() { envelope.len } else { envelope.len.min(capacity) };
+                if matched.is_some() && len == missing {
+                    self.flow(from).matched.remove(&named);
+                }
+                envelope.peer == from && len <= missing && end.checked_sub(missing) == Some(offset)
             }
             Some((Stage::Posted, _)) => false,
-            // The receive has failed or been given up.
-            _ => offset.checked_add(len).is_some(),
+            _ => match self.find_arrival(target) {
+                Some(Arrival { source, body: Body::Long(terms, held), .. }) => {
+                    *source == from && offset == held.len() && len <= terms.cost() - offset
+                }
+                Some(_) => false,
+                // The receive has failed or been given up.
+                None => {
+                    self.flow(from).matched.remove(&named);
+                    offset.checked_add(len).is_some()
+                }
+            },
         };
         let incoming = &mut self.flow(from).incoming;
         let makes_sense = fits && incoming.left == 0;

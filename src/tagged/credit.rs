@@ -15,6 +15,8 @@ pub struct Pool {
     size: usize,
     /// Negative while first credits reach into what was kept back.
     spare: isize,
+    /// What has been lent beyond `size`. Credit that comes back pays this off first.
+    overdrawn: usize,
 }
 
 /// A receiver's account of one sender.
@@ -29,7 +31,7 @@ impl Pool {
     pub fn new(limit: usize) -> Self {
         let (kept_back, size) = (limit / 8, limit - limit / 8);
         let first_credit = (kept_back / FEWEST_SENDERS).min(LARGEST_FIRST_CREDIT);
-        Self { first_credit, kept_back, size, spare: size as isize }
+        Self { first_credit, kept_back, size, spare: size as isize, overdrawn: 0 }
     }
 
     pub fn expect_senders(&mut self, count: usize) {
@@ -51,7 +53,24 @@ impl Pool {
     }
 
     pub fn take_back(&mut self, bytes: usize) {
-        self.spare = (self.spare + bytes as isize).min(self.size as isize);
+        let repaid = bytes.min(self.overdrawn);
+        self.overdrawn -= repaid;
+        self.spare = (self.spare + (bytes - repaid) as isize).min(self.size as isize);
+    }
+
+    pub fn overdraw(&mut self, bytes: usize) {
+        (self.spare, self.overdrawn) = (self.spare + bytes as isize, self.overdrawn + bytes);
+    }
+
+    /// Charges the pool with data that its sender had no credit for. Returns whether the pool had that much.
+    #[must_use]
+    pub fn cover(&mut self, share: &mut Share, bytes: usize) -> bool {
+        let is_covered = bytes <= self.spare();
+        if is_covered {
+            self.spare -= bytes as isize;
+            (share.total, share.held) = (share.total + bytes, share.held + bytes);
+        }
+        is_covered
     }
 
     fn spare(&self) -> usize {

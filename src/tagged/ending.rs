@@ -3,9 +3,9 @@
 use super::receive::{Receive, Stage};
 use super::tag::Envelope;
 use super::{Id, Kind, Owner, Report, Tagged};
+use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
-use crate::base::span::Span;
 use crate::link::Link;
 use crate::transport::{Endpoint, News, Transport, User};
 
@@ -122,7 +122,7 @@ impl Tagged {
             let receive = &mut self.receives[entry];
             match receive.stage {
                 Stage::Filling { pulled, .. } if pulled != Id::NONE => {
-                    (receive.owner, receive.buffer) = (Owner::silent(User::ENGINE), Span::EMPTY);
+                    (receive.owner, receive.buffer) = (Owner::silent(User::ENGINE), Buffer::EMPTY);
                     continue;
                 }
                 Stage::Posted => self.posted.remove(&self.receives, entry),

@@ -7,6 +7,7 @@ mod credit;
 mod ending;
 mod index;
 mod limits;
+mod overdraft;
 mod posted;
 mod push;
 mod receive;
@@ -29,13 +30,14 @@ use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
 use crate::link::{Lane, Link, PeerIndex};
 use crate::transport::{Endpoint, Transport, User};
+use hashbrown::HashMap;
 use std::collections::VecDeque;
 use table::Table;
 
 const SMALLEST_FLOOD: usize = 4096;
 
 /// Names a send, a receive or a claimed message: a serial number, which of the three (2 bits), and a place (30).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Id(pub u64);
 
@@ -116,6 +118,8 @@ struct Flow {
     is_listed: bool,
     share: credit::Share,
     incoming: Incoming,
+    /// The receive that has matched each arrival whose data has been asked for, and has not all begun to come.
+    matched: HashMap<Id, Id>,
 }
 
 pub struct Tagged {
@@ -129,6 +133,7 @@ pub struct Tagged {
     /// The peers that have sends waiting.
     busy: Vec<PeerIndex>,
     pool: credit::Pool,
+    overdraft: overdraft::Overdraft,
     /// As many unexpected messages without data as the limit holds.
     flood: usize,
     started: u64,
@@ -144,9 +149,23 @@ impl Tagged {
             credit::Pool::new(settings.size(Key::UnexpectedLimit)),
         );
         let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
-        let staging = staging::Staging::new(settings);
+        let (staging, overdraft) = (staging::Staging::new(settings), overdraft::Overdraft::new(settings));
         let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
-        Self { limits, posted, unexpected, receives, sends, flows, busy, pool, flood, staging, started, notifications }
+        Self {
+            limits,
+            posted,
+            unexpected,
+            receives,
+            sends,
+            flows,
+            busy,
+            pool,
+            overdraft,
+            flood,
+            staging,
+            started,
+            notifications,
+        }
     }
 
     #[inline(always)]
@@ -167,7 +186,7 @@ impl Tagged {
     /// Whether a poll has anything to do here that the transport does not know of.
     #[inline(always)]
     pub fn has_chores(&self) -> bool {
-        self.busy.len() | self.notifications.len() | self.staging.inbound.len() != 0
+        self.busy.len() | self.notifications.len() | self.staging.inbound.len() | self.overdraft.starved != 0
     }
 
     /// Moves waiting sends, and takes the transport's news. Returns how much that was.
@@ -220,6 +239,7 @@ impl Tagged {
             is_listed: false,
             share: self.pool.open_share(),
             incoming: Incoming { target: Id::NONE, offset: 0, left: 0 },
+            matched: HashMap::new(),
         }));
     }
 

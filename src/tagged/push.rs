@@ -104,10 +104,10 @@ impl Tagged {
             let is_alone = self.flow(to).cleared.iter().all(|&other| other == entry);
             let end = if is_alone { until } else { stop };
             let Some(ready) = self.staged_data(transport, entry, end)? else { return Ok(false) };
-            rest = ready;
+            rest = ready.into();
         }
         let chunk = rest.take(stop - sent).take(self.limits(to).chunk(data.len()));
-        let has_gone = transport.send_now(to, BARE, chunk.len(), false, |room| _ = room.append(chunk))?;
+        let has_gone = transport.send_now(to, BARE, chunk.len(), false, |room| chunk.pack(room))?;
         if has_gone {
             self.note_sent(transport, entry, chunk.len(), stop);
         }
@@ -140,8 +140,10 @@ impl Tagged {
             Protocol::Rendezvous => limits.first_data().min(data.len()),
             _ => data.len(),
         };
-        let has_handle = protocol == Protocol::Rendezvous && limits.pulls;
-        let mut terms = Terms { len: data.len(), send: Id::NONE, unasked: unasked as u32, has_handle, is_on_device };
+        // Only contiguous data can be fetched.
+        let offered = data.flat().filter(|_| protocol == Protocol::Rendezvous && limits.pulls);
+        let mut terms =
+            Terms { unasked: unasked as u32, has_handle: offered.is_some(), is_on_device, ..Terms::whole(data.len()) };
         let cost = if is_whole { super::arrive::cost_of_whole(data.len()) } else { terms.cost() };
         let flow = self.flow(to);
         let is_starved = cost > flow.credit;
@@ -155,6 +157,7 @@ impl Tagged {
                 Standing::Waiting => return Ok(false),
                 Standing::Refused => {}
             }
+            terms.is_starved = protocol != Protocol::Rendezvous && !is_synchronous;
             (terms.unasked, terms.has_handle, protocol) = (0, false, Protocol::Rendezvous);
         } else if is_whole {
             let sent = self.put_whole(transport, to, tag, data)?;
@@ -169,16 +172,17 @@ impl Tagged {
             self.unstage_send(entry);
         } else if is_on_device {
             let Some(ready) = self.staged_data(transport, entry, first.len())? else { return Ok(false) };
-            first = ready;
+            first = ready.into();
         }
         let send = &mut self.sends[entry];
-        if terms.has_handle && is_on_device {
+        let offered = offered.filter(|_| terms.has_handle);
+        if let Some(data) = offered.filter(|_| is_on_device) {
             // One try is enough, however often the request has to wait for room.
             if !std::mem::replace(&mut send.has_tried_dmabuf, true) {
                 send.region = self.staging.register(transport, data, REMOTE_READ, to).map(Box::new);
             }
             terms.has_handle = send.region.is_some();
-        } else if terms.has_handle {
+        } else if let Some(data) = offered {
             let region = send
                 .region
                 .get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
@@ -191,7 +195,7 @@ impl Tagged {
         let fill = |room: Span| {
             let room = append_words(room, terms.header(tag));
             let handle = send.region.as_ref().filter(|_| terms.has_handle);
-            handle.map_or(room, |handle| room.append_bytes(&handle.encode())).append(first);
+            first.pack(handle.map_or(room, |handle| room.append_bytes(&handle.encode())));
         };
         if !transport.send_now(to, HEADED, BEGIN_BYTES + terms.handle_bytes() + first.len(), false, fill)? {
             return Ok(false);

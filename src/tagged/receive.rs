@@ -5,6 +5,7 @@ use super::tag::{Envelope, Pattern, Tag};
 use super::unexpected::{Arrival, Body};
 use super::wire::{HEADED, Note, Terms};
 use super::{Id, Kind, Owner, Report, Started, Tagged};
+use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -27,7 +28,7 @@ pub enum Stage {
 pub struct Receive {
     pub pattern: Pattern,
     pub order: u64,
-    pub buffer: Span,
+    pub buffer: Buffer,
     pub owner: Owner,
     pub stage: Stage,
 }
@@ -35,7 +36,7 @@ pub struct Receive {
 impl Receive {
     pub fn ended(user: User, order: u64, report: Report) -> Self {
         let (pattern, owner) = (Pattern::new(report.envelope.tag, 0, 0, None), Owner::silent(user));
-        Self { pattern, order, buffer: Span::EMPTY, owner, stage: Stage::Ended(report) }
+        Self { pattern, order, buffer: Buffer::EMPTY, owner, stage: Stage::Ended(report) }
     }
 }
 
@@ -54,7 +55,7 @@ impl Tagged {
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
         pattern: Pattern,
-        buffer: Span,
+        buffer: Buffer,
         owner: Owner,
     ) -> Result<Started> {
         if !self.unexpected.is_empty()
@@ -96,7 +97,7 @@ impl Tagged {
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
         message: Id,
-        buffer: Span,
+        buffer: Buffer,
         owner: Owner,
     ) -> Result<Started> {
         let unknown =
@@ -107,13 +108,10 @@ impl Tagged {
 
     /// Drops the unexpected messages that match. Their senders are let go.
     pub fn discard(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
-        let matches = |&entry: &usize| {
-            pattern.matches(self.unexpected.arrivals[entry].tag, self.unexpected.arrivals[entry].source)
-        };
-        for entry in self.unexpected.in_order().filter(matches).collect::<Vec<_>>() {
+        while let Some(entry) = self.unexpected.find(pattern) {
             self.unexpected.claim(entry);
             let owner = Owner::silent(User::ENGINE);
-            if let Started::Pending(id) = self.receive_arrival(transport, entry, Span::EMPTY, owner) {
+            if let Started::Pending(id) = self.receive_arrival(transport, entry, Buffer::EMPTY, owner) {
                 self.receives.remove(id.entry());
             }
         }
@@ -124,7 +122,7 @@ impl Tagged {
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
         entry: usize,
-        buffer: Span,
+        buffer: Buffer,
         owner: Owner,
     ) -> Started {
         let arrival = self.unexpected.arrivals.remove(entry);
@@ -133,7 +131,7 @@ impl Tagged {
             Body::Long(terms, held) => (terms, held, terms.cost()),
             Body::Tiny(_, bytes) if owner.is_on_device => (Terms::whole(envelope.len), bytes[..envelope.len].into(), 0),
             Body::Tiny(_, bytes) => {
-                buffer.append_bytes(&bytes[..envelope.len.min(buffer.len())]);
+                Span::lend(&bytes[..envelope.len], |data| buffer.unpack(data));
                 return Started::Ended(Report::of_receive(envelope, buffer.len()));
             }
         };
@@ -143,11 +141,16 @@ impl Tagged {
         let receive = self.receives.insert(Receive { pattern, order, buffer, owner: silent, stage: Stage::Posted });
         let id = Id::new(Kind::Receive, receive, order as u32);
         transport.counters.unexpected_bytes -= cost as u64;
+        self.overdraft.starved -= usize::from(terms.is_starved);
         match self.known_flow(envelope.peer) {
             Some(flow) => {
                 flow.share.held -= cost;
-                if flow.incoming.target == Id::new(Kind::Arrival, entry, arrival.serial) {
-                    flow.incoming.target = id;
+                let (old_id, mut announced) = (Id::new(Kind::Arrival, entry, arrival.serial), held.len());
+                if flow.incoming.target == old_id {
+                    (flow.incoming.target, announced) = (id, announced + flow.incoming.left);
+                }
+                if announced < cost {
+                    flow.matched.insert(old_id, id);
                 }
                 self.release(transport, envelope.peer, cost);
             }
@@ -192,17 +195,17 @@ impl Tagged {
         let Receive { buffer, owner, .. } = self.receives[entry];
         let (first, unasked, send) = (held.skip(terms.handle_bytes()), terms.unasked as usize, terms.send);
         let rest = buffer.take(envelope.len).skip(unasked);
-        let region = held.read().filter(|_| terms.has_handle && rest.len() > 0);
-        let get = |region: RegionHandle| Request {
+        let get = |(region, local): (RegionHandle, Span)| Request {
             action: Action::Get,
-            local: rest,
+            local,
             local_region: None,
             address: region.base.wrapping_add(unasked as u64),
             region,
             ordered: false,
             completion: Completion { user: User::for_news(entry), callback: None },
         };
-        let get = region.and_then(|bytes| RegionHandle::decode(&bytes).ok()).map(get);
+        let region = held.read().filter(|_| terms.has_handle && rest.len() > 0);
+        let get = region.and_then(|bytes| RegionHandle::decode(&bytes).ok()).zip(rest.flat()).map(get);
         let is_on_device = owner.is_on_device;
         if is_on_device {
             self.stage_receive(entry, unasked, send);
@@ -246,8 +249,7 @@ impl Tagged {
         if owner.is_on_device {
             return self.take_staged(counters, entry, data);
         }
-        let room = buffer.skip(offset);
-        room.append(data.take(room.len()));
+        buffer.skip(offset).unpack(data);
     }
 
     /// Takes the end of a receive's get.

@@ -4,6 +4,7 @@ use super::limits::Protocol;
 use super::tag::{Envelope, Tag};
 use super::wire::{HEADED, HEADER_BYTES};
 use super::{Id, Kind, Owner, Report, Started, Tagged};
+use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -15,7 +16,7 @@ use crate::transport::{Counters, Endpoint, Transport};
 pub struct Message {
     pub to: Endpoint,
     pub tag: Tag,
-    pub data: Span,
+    pub data: Buffer,
     /// It ends only once it has been matched.
     pub is_synchronous: bool,
     pub is_blocking: bool,
@@ -86,7 +87,7 @@ impl Tagged {
         transport: &mut Transport<impl Link, impl Clock>,
         to: Endpoint,
         tag: Tag,
-        data: Span,
+        data: Buffer,
     ) -> Result<bool> {
         transport.check_alive(to)?;
         let may_go = data.len() <= self.limits(to).short && self.flow(to).unbegun.is_empty();
@@ -99,12 +100,12 @@ impl Tagged {
         transport: &mut Transport<impl Link, impl Clock>,
         to: Endpoint,
         tag: Tag,
-        data: Span,
+        data: Buffer,
     ) -> Result<bool> {
         let (protocol, cost) = (self.limits(to).protocol(data.len(), false), super::arrive::cost_of_whole(data.len()));
         let flow = self.flow(to);
         let fill = |room: Span| {
-            room.skip(HEADER_BYTES).append(data);
+            data.pack(room.skip(HEADER_BYTES));
             room.write_words(tag.0);
         };
         let sent = cost <= flow.credit && transport.send_now(to, HEADED, HEADER_BYTES + data.len(), false, fill)?;

@@ -1,11 +1,14 @@
 //! Matching against a reference, and what the protocols promise, over a link that is a pair of short queues.
 
 use super::*;
+use crate::base::buffer::Buffer;
+use crate::base::layout::tests::with_gaps;
 use crate::base::span::Span;
 use crate::link::address::tests::example;
 use crate::transport::Batch;
 use crate::transport::tests::fake_link::{FakeClock, FakeLink};
 use proptest::prelude::*;
+use std::time::Duration;
 
 const OWNER: Owner = Owner::silent(User(1));
 
@@ -13,13 +16,15 @@ struct End {
     tagged: Tagged,
     transport: Transport<FakeLink, FakeClock>,
     peer: Endpoint,
+    clock: FakeClock,
 }
 
 impl End {
     fn new(link: FakeLink, settings: &str) -> Self {
-        let mut transport = Transport::new(link, FakeClock::default(), 0);
+        let clock = FakeClock::default();
+        let mut transport = Transport::new(link, clock.clone(), 0);
         let peer = transport.add_peer(&example(0)).unwrap().unwrap();
-        Self { tagged: Tagged::new(&Settings::parse(settings).unwrap()), transport, peer }
+        Self { tagged: Tagged::new(&Settings::parse(settings).unwrap()), transport, peer, clock }
     }
 
     fn id(&mut self, started: Started) -> Id {
@@ -29,14 +34,15 @@ impl End {
         }
     }
 
-    fn send(&mut self, tag: u64, data: Span, is_synchronous: bool) -> Id {
-        let message = Message { to: self.peer, tag: Tag([tag, 0]), data, is_synchronous, is_blocking: false };
+    fn send(&mut self, tag: u64, data: impl Into<Buffer>, is_synchronous: bool) -> Id {
+        let message =
+            Message { to: self.peer, tag: Tag([tag, 0]), data: data.into(), is_synchronous, is_blocking: false };
         let started = self.tagged.send(&mut self.transport, message, OWNER).unwrap();
         self.id(started)
     }
 
-    fn receive(&mut self, pattern: Pattern, buffer: Span) -> Id {
-        let started = self.tagged.receive(&mut self.transport, pattern, buffer, OWNER).unwrap();
+    fn receive(&mut self, pattern: Pattern, buffer: impl Into<Buffer>) -> Id {
+        let started = self.tagged.receive(&mut self.transport, pattern, buffer.into(), OWNER).unwrap();
         self.id(started)
     }
 
@@ -49,6 +55,14 @@ impl End {
             done += 1;
         }
         done
+    }
+
+    /// Polls for a second in which nothing comes.
+    fn wait_in_vain(&mut self) {
+        for _ in 0..100 {
+            self.clock.0.set(self.clock.0.get() + Duration::from_millis(10));
+            self.tagged.note_host_poll(&mut self.transport);
+        }
     }
 
     fn status(&mut self, id: Id) -> Option<Status> {
@@ -89,7 +103,7 @@ proptest! {
     #[test]
     fn matching_is_that_of_the_reference(
         tags in prop_oneof![Just(4u64), Just(400)],
-        program in prop::collection::vec((0..9u8, any::<u64>(), prop_oneof![4 => Just(0), 1 => 0..4u64], 0..4usize), 1..900),
+        program in prop::collection::vec((0..9u8, any::<u64>(), prop_oneof![4 => Just(0), 1 => 0..16u64], 0..4usize), 1..900),
     ) {
         let mut end = End::new(FakeLink::default(), "");
         let sources = [1, 2, 3].map(|id| end.transport.add_peer(&example(id)).unwrap().unwrap());
@@ -108,7 +122,7 @@ proptest! {
                 let (found, buffer) = (reference((tag, ignore, source, step), &mut messages, &mut posted), Span::leak(&[0; 8]));
                 let probed = end.tagged.probe(&pattern, kind == 7);
                 prop_assert_eq!(probed.is_some(), found.is_some());
-                let claimed = probed.filter(|_| kind == 7).map(|(_, id)| end.tagged.receive_claimed(&mut end.transport, id, buffer, OWNER));
+                let claimed = probed.filter(|_| kind == 7).map(|(_, id)| end.tagged.receive_claimed(&mut end.transport, id, buffer.into(), OWNER));
                 let id = match claimed { Some(started) => end.id(started.unwrap()), None => end.receive(pattern, buffer) };
                 receives.push((step, id, buffer));
                 expected.extend(found.map(|message| (step, message)));
@@ -207,4 +221,79 @@ fn the_first_credits_of_a_large_job_fit_the_limit() {
         pool.first_credit()
     });
     assert_eq!(first_credits, [16 << 10, 16 << 10, (8 << 20) / 10_000]);
+}
+
+#[test]
+fn scattered_data_crosses_by_every_protocol_into_a_layout_of_its_own() {
+    for (len, capacity) in [(30, 30), (9000, 9000), (9000, 600), (90_000, 120_000), (3_000_000, 2_400_000)] {
+        for is_posted in [true, false] {
+            let bytes: Vec<u8> = (0..len / 3 * 4).map(|at| (at % 251 + 1) as u8).collect();
+            let (mut ends, room) = (pair("single_copy_sends=on"), Span::leak(&vec![0; capacity / 5 * 6]));
+            let early = is_posted.then(|| ends[1].receive(exactly(1), with_gaps(room, 5)));
+            let sent = ends[0].send(1, with_gaps(Span::leak(&bytes), 3), false);
+            // One round only, so that a long message is matched while it is still arriving.
+            ends.iter_mut().for_each(|end| _ = end.poll());
+            let received = early.unwrap_or_else(|| ends[1].receive(exactly(1), with_gaps(room, 5)));
+            settle(&mut ends);
+            let expected = if len > capacity { Status::Truncated } else { Status::Ok };
+            assert_eq!((ends[0].status(sent), ends[1].status(received)), (Some(Status::Ok), Some(expected)));
+            let mut message: Vec<u8> = bytes.chunks(4).flat_map(|block| &block[..3]).copied().collect();
+            message.resize(capacity, 0);
+            assert!(room.to_vec() == message.chunks(5).flat_map(|block| [block, &[0]].concat()).collect::<Vec<_>>());
+        }
+    }
+}
+
+#[test]
+fn a_stalled_receiver_fetches_starved_messages_and_may_match_them_at_any_moment() {
+    const LEN: usize = 3 << 20;
+    let bytes: Vec<u8> = (0..LEN).map(|at| (at % 251 + 1) as u8).collect();
+    let (data, room) = (Span::leak(&bytes), Span::leak(&vec![0; LEN]));
+    for (rounds, capacity) in [(0, LEN), (0, 10), (1, LEN), (8, LEN), (9, 10), (20, LEN / 2), (999, LEN)] {
+        let mut ends = pair("isend_eager_limit=4m");
+        let sends: Vec<Id> = (0..20).map(|tag| ends[0].send(tag, data, false)).collect();
+        let synchronous = ends[0].send(20, data, true);
+        settle(&mut ends);
+        assert_eq!((ends[0].status(sends[19]), ends[1].tagged.overdraft.starved), (None, 2));
+        ends[1].wait_in_vain();
+        assert_eq!((ends[1].tagged.overdraft.starved, ends[1].transport.events.warnings.len()), (0, 1));
+        (0..rounds).for_each(|_| ends.iter_mut().for_each(|end| _ = end.poll()));
+        for tag in [18, 19] {
+            room.zero_blocks();
+            let received = ends[1].receive(exactly(tag), room.take(capacity));
+            settle(&mut ends);
+            assert!(ends[1].status(received).is_some() && ends[0].status(sends[tag as usize]) == Some(Status::Ok));
+            assert!(room.to_vec() == [&bytes[..capacity], &vec![0; LEN - capacity]].concat());
+        }
+        assert!(ends[0].status(synchronous).is_none() && ends[1].tagged.flows[0].as_ref().unwrap().matched.is_empty());
+    }
+}
+
+#[test]
+fn a_chosen_limit_is_never_overdrawn_and_its_stall_is_told_once() {
+    let (mut ends, data) = (pair("unexpected_limit=64k"), Span::leak(&[7; 1000]));
+    let last = (0..100).map(|tag| ends[0].send(tag, data, false)).last().unwrap();
+    for second in 1..6 {
+        settle(&mut ends);
+        ends[1].wait_in_vain();
+        assert!(ends[1].transport.counters.unexpected_bytes <= 64 << 10 && ends[0].status(last).is_none());
+        assert_eq!(ends[1].transport.events.warnings.len(), usize::from(second > 2), "{second}");
+    }
+}
+
+#[test]
+fn no_wildcard_looks_at_messages_that_cannot_match() {
+    let mut unexpected = unexpected::Unexpected::default();
+    let (source, body) = (Endpoint(1), || unexpected::Body::Tiny(0, [0; wire::LARGEST_TINY]));
+    let crowd: Vec<usize> = (0..1000).map(|tag| unexpected.insert(Tag([tag, 1]), source, body(), 0)).collect();
+    let patterns =
+        [0, u32::MAX.into(), u64::MAX << 32, u64::MAX].map(|ignore| Pattern::new(Tag([0, 2]), ignore, 0, None));
+    assert_eq!(patterns.map(|pattern| unexpected.find(&pattern)), [None; 4]);
+    // Behind the indexes' backs, the crowd comes to match. A search in order would now find one of it.
+    crowd[1..].iter().for_each(|&entry| unexpected.arrivals[entry].tag = Tag([0, 2]));
+    let wanted = unexpected.insert(Tag([0, 3]), source, body(), 0);
+    for (pattern, ignore) in patterns.into_iter().zip([0, u32::MAX.into(), u64::MAX << 32, u64::MAX]) {
+        assert_ne!(unexpected.find(&pattern), Some(crowd[1]));
+        assert_eq!(unexpected.find(&Pattern::new(Tag([0, 3]), ignore, 0, None)), Some(wanted));
+    }
 }

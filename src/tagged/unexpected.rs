@@ -1,4 +1,8 @@
-//! The messages that wait for a receive. One that ignores no bits finds its message at once; others search in order.
+//! The messages that wait for a receive.
+//!
+//! Most receives are for the oldest message. For the others there is an index for each shape of pattern, so that no
+//! receive looks at a message that cannot match. An index takes in new messages only when its shape is asked for, so
+//! one wildcard does not slow the specific receives that follow it.
 
 use super::index::Index;
 use super::tag::{Envelope, Pattern, Shape, Tag};
@@ -7,6 +11,8 @@ use crate::transport::Endpoint;
 use slab::Slab;
 
 const NONE: u32 = u32::MAX;
+/// MPI needs six at most. While so many hold messages, a pattern of yet another shape searches in order.
+const MOST_SHAPES: usize = u8::BITS as usize;
 
 pub enum Body {
     Tiny(u8, [u8; LARGEST_TINY]),
@@ -21,12 +27,14 @@ pub struct Arrival {
     pub serial: u32,
     /// A probe has taken it out of matching.
     pub is_claimed: bool,
+    /// A bit for each index that holds it.
+    indexed_in: u8,
     earlier: u32,
     later: u32,
 }
 
 pub const ENTRY_BYTES: usize = 128;
-// Two indexes add at most 40 bytes.
+// Each index adds at most 20 bytes, and most programs use one or two.
 const _: () = assert!(size_of::<Arrival>() + 40 <= ENTRY_BYTES);
 
 impl Arrival {
@@ -39,22 +47,27 @@ impl Arrival {
     }
 }
 
+struct ShapeIndex {
+    shape: Shape,
+    index: Index,
+    /// The oldest message that the index lacks. It lacks all later ones too.
+    behind_from: u32,
+}
+
 pub struct Unexpected {
     pub arrivals: Slab<Arrival>,
     oldest: u32,
     newest: u32,
-    /// For receives from one source and from any. Each is made when it is first needed.
-    indexes: [Option<Index>; 2],
+    indexes: Vec<ShapeIndex>,
 }
 
 impl Default for Unexpected {
     fn default() -> Self {
-        Self { arrivals: Slab::new(), oldest: NONE, newest: NONE, indexes: [None, None] }
+        Self { arrivals: Slab::new(), oldest: NONE, newest: NONE, indexes: Vec::new() }
     }
 }
 
-fn patterns(arrivals: &Slab<Arrival>, which: usize) -> impl Fn(usize) -> Pattern + Copy {
-    let shape = Shape { ignore: Tag::default(), is_from_any: which == 1 };
+fn patterns(arrivals: &Slab<Arrival>, shape: Shape) -> impl Fn(usize) -> Pattern + Copy {
     move |entry| shape.pattern_of(arrivals[entry].tag, arrivals[entry].source)
 }
 
@@ -66,52 +79,65 @@ impl Unexpected {
 
     pub fn insert(&mut self, tag: Tag, source: Endpoint, body: Body, serial: u32) -> usize {
         let earlier = self.newest;
-        let entry =
-            self.arrivals.insert(Arrival { tag, source, body, serial, is_claimed: false, earlier, later: NONE });
-        self.newest = entry as u32;
-        *self.arrivals.get_mut(earlier as usize).map_or(&mut self.oldest, |last| &mut last.later) = entry as u32;
-        for (which, index) in self.indexes.iter_mut().enumerate() {
-            let pattern_of = patterns(&self.arrivals, which);
-            index.iter_mut().for_each(|index| index.push(entry, &pattern_of(entry), pattern_of));
+        let arrival = Arrival { tag, source, body, serial, is_claimed: false, indexed_in: 0, earlier, later: NONE };
+        let entry = self.arrivals.insert(arrival) as u32;
+        self.newest = entry;
+        *self.arrivals.get_mut(earlier as usize).map_or(&mut self.oldest, |last| &mut last.later) = entry;
+        for index in self.indexes.iter_mut().filter(|index| index.behind_from == NONE) {
+            index.behind_from = entry;
         }
-        entry
+        entry as usize
     }
 
-    pub fn in_order(&self) -> impl Iterator<Item = usize> {
+    fn in_order(&self) -> impl Iterator<Item = usize> {
         let entry = |link: u32| (link != NONE).then_some(link as usize);
         std::iter::successors(entry(self.oldest), move |&earlier| entry(self.arrivals[earlier].later))
     }
 
     /// The oldest message that matches.
     pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
-        let mut in_order = self.in_order();
-        let matches = |&entry: &usize| pattern.matches(self.arrivals[entry].tag, self.arrivals[entry].source);
-        let Shape { ignore, is_from_any } = pattern.shape();
-        if let Some(oldest) = in_order.next().filter(matches) {
-            return Some(oldest);
-        } else if ignore != Tag::default() {
-            return in_order.find(matches);
+        let matches = |arrival: &Arrival| pattern.matches(arrival.tag, arrival.source);
+        if matches(self.arrivals.get(self.oldest as usize)?) {
+            return Some(self.oldest as usize);
         }
-        drop(in_order);
-        let which = usize::from(is_from_any);
-        let pattern_of = patterns(&self.arrivals, which);
-        if self.indexes[which].is_none() {
-            let mut index = Index::default();
-            self.in_order().for_each(|entry| index.push(entry, &pattern_of(entry), pattern_of));
-            self.indexes[which] = Some(index);
+        let Some(which) = self.index_for(pattern.shape()) else {
+            return self.in_order().find(|&entry| matches(&self.arrivals[entry]));
+        };
+        let ShapeIndex { shape, index, behind_from } = &mut self.indexes[which];
+        while let Some(arrival) = self.arrivals.get_mut(*behind_from as usize) {
+            arrival.indexed_in |= 1 << which;
+            let entry = std::mem::replace(behind_from, arrival.later) as usize;
+            let pattern_of = patterns(&self.arrivals, *shape);
+            index.push(entry, &pattern_of(entry), pattern_of);
         }
-        self.indexes[which].as_ref()?.find(pattern, pattern_of).first()
+        index.find(pattern, patterns(&self.arrivals, *shape)).first()
+    }
+
+    fn index_for(&mut self, shape: Shape) -> Option<usize> {
+        if let Some(which) = self.indexes.iter().position(|index| index.shape == shape) {
+            return Some(which);
+        } else if self.indexes.len() < MOST_SHAPES {
+            self.indexes.push(ShapeIndex { shape, index: Index::default(), behind_from: self.oldest });
+            return Some(self.indexes.len() - 1);
+        }
+        let empty = self.indexes.iter().position(|index| index.behind_from == self.oldest)?;
+        self.indexes[empty].shape = shape;
+        Some(empty)
     }
 
     /// Takes a message out of matching. It stays among the arrivals.
     pub fn claim(&mut self, entry: usize) {
-        let Arrival { earlier, later, .. } = self.arrivals[entry];
+        let Arrival { earlier, later, indexed_in, .. } = self.arrivals[entry];
         self.arrivals[entry].is_claimed = true;
         *self.arrivals.get_mut(earlier as usize).map_or(&mut self.oldest, |other| &mut other.later) = later;
         *self.arrivals.get_mut(later as usize).map_or(&mut self.newest, |other| &mut other.earlier) = earlier;
-        for (which, index) in self.indexes.iter_mut().enumerate() {
-            let pattern_of = patterns(&self.arrivals, which);
-            index.iter_mut().for_each(|index| index.remove(index.find(&pattern_of(entry), pattern_of), entry));
+        for (which, ShapeIndex { shape, index, behind_from }) in self.indexes.iter_mut().enumerate() {
+            if indexed_in & 1 << which != 0 {
+                let pattern_of = patterns(&self.arrivals, *shape);
+                index.remove(index.find(&pattern_of(entry), pattern_of), entry);
+            } else if *behind_from as usize == entry {
+                *behind_from = later;
+            }
         }
     }
 }

@@ -35,11 +35,13 @@ pub struct Terms {
     pub has_handle: bool,
     /// The sender's buffer is device memory, so only an adapter can serve that get.
     pub is_on_device: bool,
+    /// With credit, all of it would have come unasked, and its send would have ended.
+    pub is_starved: bool,
 }
 
 impl Terms {
     pub fn whole(len: usize) -> Self {
-        Self { len, send: Id::NONE, unasked: len as u32, has_handle: false, is_on_device: false }
+        Self { len, send: Id::NONE, unasked: len as u32, has_handle: false, is_on_device: false, is_starved: false }
     }
 
     pub fn handle_bytes(self) -> usize {
@@ -52,7 +54,7 @@ impl Terms {
     }
 
     pub fn header(self, Tag([low, high]): Tag) -> [u64; BEGIN_BYTES / 8] {
-        let flags = u64::from(self.has_handle) | u64::from(self.is_on_device) << 1;
+        let flags = u64::from(self.has_handle) | u64::from(self.is_on_device) << 1 | u64::from(self.is_starved) << 2;
         [low, high | 1 << KIND_SHIFT, self.len as u64, self.send.0, self.unasked.into(), flags]
     }
 }
@@ -112,11 +114,13 @@ pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
 pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
     let [low, high] = bytes.read_words().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
     let ([len, send], [unasked, flags]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);
-    let (has_handle, is_on_device) = (flags & 1 != 0, flags & 2 != 0);
-    let terms = Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle, is_on_device };
+    let [has_handle, is_on_device, is_starved] = [1, 2, 4].map(|bit| flags & bit != 0);
+    let terms =
+        Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle, is_on_device, is_starved };
     let rest = bytes.skip(BEGIN_BYTES);
     let is_sound = unasked <= len.min(MOST_UNASKED as u64)
         && (unasked == len || Id(send) != Id::NONE)
+        && (!is_starved || terms.cost() == 0 && (1..=MOST_UNASKED).contains(&{ terms.len }))
         && (terms.handle_bytes()..=terms.cost()).contains(&rest.len());
     is_sound.then_some((Tag([low, high & Tag::HIGH_BITS]), terms, rest))
 }
@@ -150,11 +154,13 @@ mod tests {
         let tag = Tag::new(Space::OpenMpi, 1, 2);
         assert_eq!(read_whole(bytes(&[1, 0x1_0000_0002, 9])).map(|(tag, data)| (tag, data.len())), Some((tag, 8)));
         let (terms, golden) = (
-            Terms { len: 30, send: Id(4), unasked: 8, has_handle: false, is_on_device: true },
+            Terms { len: 30, send: Id(4), unasked: 8, has_handle: false, is_on_device: true, is_starved: false },
             [1, 0x0100_0001_0000_0002, 30, 4, 8, 2],
         );
         assert_eq!(terms.header(tag), golden);
         assert_eq!(read_begin(bytes(&golden)).map(|(tag, terms, _)| (tag, terms)), Some((tag, terms)));
+        let starved = Terms { unasked: 0, is_on_device: false, is_starved: true, ..terms };
+        assert_eq!(starved.header(tag)[4..], [0, 4]);
         for (note, golden) in [
             (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: true }, [1, 2 << 56, 2, 3]),
             (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: false }, [1, 8 << 56, 2, 3]),
@@ -171,8 +177,16 @@ mod tests {
 
     #[test]
     fn a_begin_that_contradicts_itself_is_refused() {
-        for rest in [&[8, 4, 9, 0][..], &[9, 0, 8, 0], &[9, 4, 8, 1], &[9, 4, 7, 0, 0], &[1 << 40, 4, 1 << 32, 0], &[8]]
-        {
+        for rest in [
+            &[8, 4, 9, 0][..],
+            &[9, 0, 8, 0],
+            &[9, 4, 8, 1],
+            &[9, 4, 7, 0, 0],
+            &[1 << 40, 4, 1 << 32, 0],
+            &[8],
+            &[9, 4, 8, 4],
+            &[1 << 40, 4, 0, 4],
+        ] {
             assert!(read_begin(bytes(&[&[1, 1 << 56], rest].concat())).is_none(), "{rest:?}");
         }
     }

@@ -94,6 +94,8 @@ pub struct Events {
     pub changes: Vec<String>,
     pub completions_queued: u64,
     pub completions_run: u64,
+    /// The one-sided operations that are queued for all peers.
+    pub operations: usize,
 }
 
 impl Default for Events {
@@ -110,6 +112,7 @@ impl Default for Events {
             changes: Vec::new(),
             completions_queued: 0,
             completions_run: 0,
+            operations: 0,
         }
     }
 }
@@ -126,6 +129,12 @@ impl Events {
             self.finished.push_back(Finished { completion, outcome, disposal });
             self.completions_queued += 1;
         }
+    }
+
+    #[inline(always)]
+    pub fn finish_operation(&mut self, completion: Completion, outcome: Outcome) {
+        self.operations -= 1;
+        self.finish(completion, outcome, Disposal::Nothing);
     }
 
     #[cold]

@@ -27,6 +27,7 @@ use crate::link::{Lane, Link, PeerIndex, Ticket};
 use events::Events;
 use peers::Peers;
 use regions::Regions;
+use std::time::Duration;
 
 /// About how many idle polls it takes a polling target to answer.
 const POLLS_FOR_AN_ANSWER: u8 = 14;
@@ -79,6 +80,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
             counters: Counters::default(),
             next_ticket: 0,
         }
+    }
+
+    pub fn now(&self) -> Duration {
+        self.clock.now()
     }
 
     /// Whether a poll has anything to do besides delivering messages.

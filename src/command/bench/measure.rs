@@ -38,11 +38,11 @@ impl Pair<'_> {
         let (tag, sends) = (Tag::new(Space::Own, 0, 0), from_leader == self.leads);
         let data = self.buffers[usize::from(!sends)].skip(offset).take(len);
         self.pending.push(if sends {
-            let message = Message { to: self.peer, tag, data, is_synchronous: false, is_blocking: false };
+            let message = Message { to: self.peer, tag, data: data.into(), is_synchronous: false, is_blocking: false };
             self.engine.send_tagged(message, OWNER)?
         } else {
             let pattern = Pattern::new(tag, 0, 0, Some(self.peer));
-            self.engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, data, OWNER))?
+            self.engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, data.into(), OWNER))?
         });
         Ok(())
     }

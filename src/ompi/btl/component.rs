@@ -88,10 +88,12 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         max_send_size: pipeline_size,
         pipeline_send_length: 0,
         pipeline_fragment_size: unlimited,
-        // The local module has no put, which ob1's RDMA pipeline would call.
-        min_pipeline_size: if role == Role::Local { unlimited } else { 0 },
+        // ob1's RDMA pipeline has the sender put a whole message, even into a receive that is too short for it.
+        min_pipeline_size: unlimited,
         exclusivity,
-        latency: 1,
+        // Each rank's osc/rdma takes the module with the lowest latency, and breaks a tie in an order that depends on
+        // the rank. A tie with vader, whose latency is 1, would make the ranks of one window choose differently.
+        latency: if role == Role::OneSided { 0 } else { 1 },
         bandwidth,
         flags: FLAG_SEND | flags,
         atomic_flags: if role == Role::OneSided { ATOMICS_SUPPORTED } else { 0 },

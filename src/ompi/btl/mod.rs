@@ -6,6 +6,7 @@
 
 mod component;
 mod errors;
+mod ob1;
 mod one_sided;
 mod procs;
 mod receive;

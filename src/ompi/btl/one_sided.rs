@@ -1,9 +1,10 @@
 //! The modules' registrations, put, get and atomics.
 
-use super::Btl;
+use super::{Btl, ob1};
 use crate::base::callback::Callback;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
+use crate::engine::Callbacks;
 use crate::link::region::RegionHandle;
 use crate::ompi::layout::*;
 use crate::transport::{Action, Atomic, AtomicOp, Completion, Outcome, Request};
@@ -80,6 +81,10 @@ unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
             let region = RegionHandle::decode(handle.as_ref().ok_or(Status::Invalid)?)?;
             let completion = Completion { user: btl.member.user, callback: Some(callback) };
             let (local, ordered) = (Span::new(start, len), order != c_int::from(NO_ORDER));
+            // ob1's gets are bounded by the application's receives, and ob1 is not ready for progress here.
+            if !ob1::is_for_a_receive(local_handle) {
+                engine.make_room_for_operation(Callbacks::Run);
+            }
             let local_handle = local_handle.as_ref().filter(|_| endpoint.peer().is_remote());
             let local_region =
                 local_handle.and_then(|handle| RegionHandle::decode(handle).ok()).map(|each| each.key.index);
@@ -155,31 +160,52 @@ fn offered(op: c_int) -> Option<AtomicOp> {
     })
 }
 
-macro_rules! transfer {
-    ($name:ident, $action:expr) => {
-        pub unsafe extern "C" fn $name(
-            _: *mut Module,
-            endpoint: HostEndpoint,
-            local: *mut u8,
-            address: u64,
-            local_handle: *mut Handle,
-            handle: *const Handle,
-            size: usize,
-            _flags: c_int,
-            order: c_int,
-            done: Done,
-            context: *mut c_void,
-            data: *mut c_void,
-        ) -> c_int {
-            let (local, remote, done) = ((local, size, local_handle), (address, handle), (done, context, data));
-            // SAFETY: called through a module.
-            unsafe { submit($action, Arguments { endpoint, local, remote, order, done }) }
-        }
-    };
+pub unsafe extern "C" fn put(
+    _: *mut Module,
+    endpoint: HostEndpoint,
+    local: *mut u8,
+    address: u64,
+    local_handle: *mut Handle,
+    handle: *const Handle,
+    size: usize,
+    _flags: c_int,
+    order: c_int,
+    done: Done,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    let (local, remote, done) = ((local, size, local_handle), (address, handle), (done, context, data));
+    // SAFETY: called through a module.
+    unsafe { submit(Action::Put, Arguments { endpoint, local, remote, order, done }) }
 }
 
-transfer!(put, Action::Put);
-transfer!(get, Action::Get);
+pub unsafe extern "C" fn get(
+    _: *mut Module,
+    endpoint: HostEndpoint,
+    local: *mut u8,
+    address: u64,
+    local_handle: *mut Handle,
+    handle: *const Handle,
+    mut size: usize,
+    _flags: c_int,
+    order: c_int,
+    done: Done,
+    context: *mut c_void,
+    data: *mut c_void,
+) -> c_int {
+    // SAFETY: called through a module.
+    unsafe {
+        if ob1::is_for_a_receive(local_handle) {
+            // After a shorter get ob1 reports the truncation itself. After a refusal it has the message sent instead.
+            let Some(room) = ob1::room_for_get(Btl::get(), data, local, address, size) else {
+                return ERR_OUT_OF_RESOURCE;
+            };
+            size = room;
+        }
+        let (local, remote, done) = ((local, size, local_handle), (address, handle), (done, context, data));
+        submit(Action::Get, Arguments { endpoint, local, remote, order, done })
+    }
+}
 
 pub unsafe extern "C" fn atomic_op(
     module: *mut Module,

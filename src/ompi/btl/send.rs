@@ -1,12 +1,13 @@
 //! The modules' descriptors and sends.
 
-use super::Btl;
 use super::errors::code_of;
 use super::receive::FIRST_TAG;
+use super::{Btl, ob1};
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::base::pool::Block;
 use crate::base::span::Span;
+use crate::engine::Engine;
 use crate::link::LARGEST_QUICK_FRAGMENT;
 use crate::ompi::convertor::{advance, bytes_left, flat_payload, is_flat, pack};
 use crate::ompi::layout::*;
@@ -14,6 +15,9 @@ use crate::transport::{Completion, Outcome, Outgoing, Sent};
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, null_mut};
+
+/// A descriptor up to this size takes less memory than the request that ob1 keeps for it, so nobody waits for one.
+const LARGEST_HEADER: usize = 512;
 
 /// What lies in a block's headroom. The descriptor needs no construction by Open MPI.
 #[repr(C)]
@@ -31,10 +35,14 @@ impl Btl {
     /// A descriptor with a buffer of `size` bytes, or NULL.
     #[inline]
     fn new_fragment(&self, size: usize, order: u8, flags: u32) -> *mut Fragment {
-        let Ok(block) = self.member.run(|engine| self.check_len(size).and_then(|()| engine.enter().take_block(size)))
-        else {
-            return null_mut();
+        let take_block = |engine: &Engine| {
+            self.check_len(size)?;
+            if size > LARGEST_HEADER {
+                engine.make_room_for_copy();
+            }
+            engine.enter().take_block(size)
         };
+        let Ok(block) = self.member.run(take_block) else { return null_mut() };
         let fragment = block.headroom::<Fragment>().as_ptr();
         let own = Segment { address: block.payload().start(), len: size };
         // SAFETY: the headroom is ours and fits the type.
@@ -103,7 +111,7 @@ pub unsafe extern "C" fn send(
     // SAFETY: called through a module, with one of its descriptors. Its memory and callback last until completion.
     unsafe {
         let btl = Btl::get();
-        let Fragment { descriptor: Descriptor { segment_count, callback, flags, order, .. }, segments } =
+        let Fragment { descriptor: Descriptor { segment_count, callback, context, flags, order, .. }, segments } =
             *descriptor.cast::<Fragment>().as_ptr();
         let [own, other] = segments.map(|segment| Span::new(segment.address, segment.len));
         let callback = callback.map(|callback| {
@@ -122,7 +130,11 @@ pub unsafe extern "C" fn send(
         };
         btl.run(|engine| {
             btl.check_len(outgoing.len())?;
-            Ok(c_int::from(engine.send(endpoint.peer(), outgoing)? == Sent::Done))
+            let has_left = engine.send(endpoint.peer(), outgoing)? == Sent::Done;
+            if tag == OB1_EAGER_TAG {
+                ob1::set_in_place(context, module, endpoint, !has_left);
+            }
+            Ok(has_left.into())
         })
     }
 }

@@ -16,9 +16,16 @@ pub const REQUEST_INACTIVE: c_int = 1;
 pub const REQUEST_ACTIVE: c_int = 2;
 pub const REQUEST_COMPLETED: usize = 1;
 pub const GROUP_DENSE: u32 = 4;
+pub const DATATYPE_PREDEFINED: u16 = 0x2;
 pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
 pub const DATATYPE_NO_GAPS: u16 = 0x20;
 pub const CONVERTOR_SEND: u32 = 0x4_0000;
+/// 5.0 only. Without it, Open MPI refuses to make a communicator from a group.
+pub const MTL_FLAG_EXTENDED_CONTEXTS: u32 = 0x4;
+/// 5.0 only: the communicator has the same index in all of its processes.
+pub const COMMUNICATOR_GLOBAL_INDEX: u32 = 0x1_0000;
+/// Where 5.0's communicator has the two words that name it in all of its processes.
+pub const EXTENDED_CONTEXT_OFFSET: usize = 168;
 
 /// As `CLASS_SIZES`. 5.0's communicator changed within the series, and depends on fault tolerance.
 pub const MTL_CLASS_SIZES: [(&CStr, [&[usize]; 2]); 5] = [
@@ -47,8 +54,10 @@ pub type Communicator = Object;
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Identity {
-    pub context: u32,
+    /// Its place in this process's table of communicators.
+    pub index: u32,
     pub rank: c_int,
+    pub flags: u32,
 }
 
 #[repr(C)]

@@ -21,7 +21,12 @@ fn claims() -> Vec<(String, i64)> {
         fields!(Class = "opal_class_t": destructors "cls_destruct_array", instance_size "cls_sizeof"),
         fields!(ProcName = "opal_process_name_t": job "jobid", rank "vpid"),
         fields!(Proc = "opal_proc_t": name "proc_name", locality "proc_flags"),
-        fields!(Datatype = "opal_datatype_t": flags "flags", size "size", true_lower_bound "true_lb"),
+        fields!(Datatype = "opal_datatype_t": flags "flags", size "size", true_lower_bound "true_lb",
+            lower_bound "lb", upper_bound "ub", entry_count "opt_desc.used", entries "opt_desc.desc"),
+        fields!(DatatypeEntry = "dt_elem_desc_t": kind "elem.common.type", count "elem.count", block_len "elem.blocklen",
+            stride "elem.extent", offset "elem.disp", count "loop.items", block_len "loop.loops", offset "loop.extent"),
+        values!(size_of::<DatatypeEntry>() => "sizeof(dt_elem_desc_t)", DATATYPE_LOOP => "OPAL_DATATYPE_LOOP",
+            FLAG_SEND_IN_PLACE => "MCA_BTL_FLAGS_SEND_INPLACE", OB1_EAGER_TAG => "MCA_BTL_TAG_PML + 1"),
         fields!(Convertor = "opal_convertor_t": flags "flags", total "local_size", datatype "pDesc", count "count", base "pBaseBuf",
             converted "bConverted"),
         fields!(Segment = "mca_btl_base_segment_t": address "seg_addr", len "seg_len"),
@@ -89,6 +94,8 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
         fields!(Request = "ompi_request_t": kind "req_type", status "req_status", complete "req_complete", state "req_state",
             is_persistent "req_persistent", fortran_index "req_f_to_c_index", start "req_start", free "req_free",
             cancel "req_cancel", on_completion "req_complete_cb", communicator "req_mpi_object"),
+        fields!(PmlRequest = "mca_pml_base_request_t": datatype "req_datatype", convertor "req_convertor"),
+        fields!(BmlEntry = "mca_bml_base_btl_t": flags "btl_flags", module "btl", endpoint "btl_endpoint"),
         fields!(Waiter = "ompi_wait_sync_t": outstanding "count"),
         fields!(MtlRequest = "mca_mtl_request_t": request "ompi_req", complete "completion_callback"),
         fields!(MessageHandle = "ompi_message_t": fortran_index "m_f_to_c_index", communicator "comm", ours "req_ptr",
@@ -108,7 +115,7 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
             MPI_ERR_TRUNCATE => "MPI_ERR_TRUNCATE", MPI_ERR_OTHER => "MPI_ERR_OTHER", NO_FORTRAN_INDEX => "MPI_UNDEFINED",
             REQUEST_INACTIVE => "OMPI_REQUEST_INACTIVE", REQUEST_ACTIVE => "OMPI_REQUEST_ACTIVE", GROUP_DENSE => "OMPI_GROUP_DENSE",
             DATATYPE_CONTIGUOUS => "OPAL_DATATYPE_FLAG_CONTIGUOUS", DATATYPE_NO_GAPS => "OPAL_DATATYPE_FLAG_NO_GAPS",
-            CONVERTOR_SEND => "CONVERTOR_SEND"),
+            DATATYPE_PREDEFINED => "OPAL_DATATYPE_FLAG_PREDEFINED", CONVERTOR_SEND => "CONVERTOR_SEND"),
     ]
     .concat()
 }
@@ -120,6 +127,8 @@ fn the_mtls_table_matches_the_headers() {
         "ompi/mca/mtl/mtl",
         "ompi/mca/pml/pml",
         "ompi/communicator/communicator",
+        "ompi/mca/pml/base/pml_base_request",
+        "ompi/mca/bml/bml",
         "ompi/message/message",
         "opal/datatype/opal_convertor",
     ];
@@ -129,6 +138,7 @@ fn the_mtls_table_matches_the_headers() {
 
 fn complaints(claims: &[(String, i64)]) -> String {
     let preamble = "#include \"opal_config.h\"\n#include \"opal/mca/btl/btl.h\"\n#include \"opal/mca/pmix/pmix.h\"\n\
+                    #include \"opal/datatype/opal_datatype_internal.h\"\n\
                     #define CAN(op) MCA_BTL_ATOMIC_SUPPORTS_##op";
     crate::base::c_claims::complaints("mpicc.openmpi", preamble, claims)
 }

@@ -2,6 +2,7 @@
 //! ours is a buffered send of its own.
 
 use super::Mtl;
+use super::datatype::mend_leak;
 use super::direct::original;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Datatype, SUCCESS};
@@ -28,6 +29,9 @@ pub unsafe extern "C" fn isend_init(
     // SAFETY: called through the patched table, with valid arguments.
     unsafe {
         let code = (original().isend_init)(buffer, count, datatype, rank, tag, mode, communicator, request);
+        if code == SUCCESS {
+            mend_leak(&Mtl::get().library, *request);
+        }
         if code == SUCCESS && mode == MODE_BUFFERED {
             let (complete, state, blank) = (REQUEST_COMPLETED, REQUEST_INACTIVE, Mtl::get().blank_request(free));
             let base = Request { complete, state, is_persistent: true, start: Some(start), communicator, ..blank };

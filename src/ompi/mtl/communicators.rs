@@ -4,8 +4,8 @@ use super::{Mtl, tag_of};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::engine::Engine;
 use crate::link::address::Address;
-use crate::ompi::host::unsupported;
-use crate::ompi::layout::mtl::{Communicator, GROUP_DENSE, Group, Identity, MtlModule};
+use crate::ompi::host::{Series, unsupported};
+use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Proc, ProcName, SUCCESS};
 use crate::ompi::parameters::Family;
 use crate::tagged::Pattern;
@@ -15,17 +15,29 @@ use parking_lot::Mutex;
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 pub const LARGEST_CONTEXT: usize = (1 << 20) - 1;
-/// Stands for the table of a context id that has been in use.
+/// Stands for the endpoints of an index that has been in use.
 const RETIRED: *mut AtomicU64 = std::ptr::dangling_mut();
+/// Marks the context of a communicator that was made from a group, whose index differs between its processes.
+const EXTENDED: u32 = 1 << 31;
+
+/// What is kept for the communicator at one index.
+struct Slot {
+    /// Each remote rank's endpoint, or 0 until its first use.
+    endpoints: AtomicPtr<AtomicU64>,
+    /// The number that the communicator's messages carry, which is the same in all of its processes.
+    context: AtomicU32,
+}
 
 pub struct Communicators {
-    /// For each context id, each remote rank's endpoint, or 0 until its first use. Untouched zeros cost no memory.
-    tables: *mut AtomicPtr<AtomicU64>,
+    /// One for each index. Untouched zeros cost no memory.
+    slots: *mut Slot,
+    /// The extended contexts in use.
+    extended: Mutex<HashSet<u32>>,
     peers: Mutex<HashMap<ProcName, Endpoint>>,
-    /// The peers whose loss matters, with the context that makes it so for those of other jobs, which may disconnect.
+    /// The peers whose loss matters, with the communicator that makes it so for those of other jobs, which may disconnect.
     needed: Mutex<HashSet<(Option<u32>, Endpoint)>>,
     knows_other_jobs: AtomicBool,
     /// It moved within the 5.0 series, so it is found and not assumed.
@@ -41,22 +53,35 @@ fn zeros<T>(count: usize) -> *mut T {
 
 impl Communicators {
     pub fn new() -> Self {
-        let (peers, needed, knows_other_jobs, remote_group_offset) = Default::default();
-        Self { tables: zeros(LARGEST_CONTEXT + 1), peers, needed, knows_other_jobs, remote_group_offset }
+        let (extended, peers, needed, knows_other_jobs, remote_group_offset) = Default::default();
+        Self { slots: zeros(LARGEST_CONTEXT + 1), extended, peers, needed, knows_other_jobs, remote_group_offset }
     }
 
     #[inline(always)]
-    fn table(&self, context: u32) -> &AtomicPtr<AtomicU64> {
-        // SAFETY: there is an entry for each masked id.
-        unsafe { &*self.tables.add(context as usize & LARGEST_CONTEXT) }
+    fn slot(&self, index: u32) -> &Slot {
+        // SAFETY: there is a slot for each masked index.
+        unsafe { &*self.slots.add(index as usize & LARGEST_CONTEXT) }
+    }
+
+    #[inline(always)]
+    pub fn context(&self, index: u32) -> u32 {
+        self.slot(index).context.load(Relaxed)
+    }
+
+    /// Folds an extended context id into 31 bits. PMIx hands them out in sequence, so two that are alive together
+    /// practically never meet. If they do, the job ends rather than mix their messages.
+    fn fold(&self, [base, branch]: [u64; 2]) -> Result<u32> {
+        let context = EXTENDED | (base as u32).wrapping_add((branch as u32).swap_bytes().wrapping_mul(0x9e37_79b1));
+        let clash = || Status::TooLarge.because("two communicators made from groups have got the same context id");
+        self.extended.lock().insert(context).then_some(context).ok_or_else(clash)
     }
 
     /// # Safety
-    /// The context must be a living communicator's, and the rank one of its remote group.
+    /// The index must be a living communicator's, and the rank one of its remote group.
     #[inline(always)]
-    unsafe fn entry(&self, context: u32, rank: c_int) -> &AtomicU64 {
+    unsafe fn entry(&self, index: u32, rank: c_int) -> &AtomicU64 {
         // SAFETY: the caller's promise.
-        unsafe { &*self.table(context).load(Acquire).add(rank as usize) }
+        unsafe { &*self.slot(index).endpoints.load(Acquire).add(rank as usize) }
     }
 
     /// It is no valid endpoint until `Mtl::endpoint` has been asked.
@@ -64,9 +89,9 @@ impl Communicators {
     /// # Safety
     /// As for `entry`.
     #[inline(always)]
-    pub unsafe fn known_endpoint(&self, context: u32, rank: c_int) -> Endpoint {
+    pub unsafe fn known_endpoint(&self, index: u32, rank: c_int) -> Endpoint {
         // SAFETY: the caller's promise.
-        Endpoint(unsafe { self.entry(context, rank) }.load(Relaxed))
+        Endpoint(unsafe { self.entry(index, rank) }.load(Relaxed))
     }
 
     /// A peer that we have never sent to has no name here, so it counts only while all peers are of this job.
@@ -93,7 +118,7 @@ impl Communicators {
 impl Drop for Communicators {
     fn drop(&mut self) {
         // SAFETY: it came from `zeros`. Open MPI has deleted the communicators that it ever will.
-        unsafe { libc::free(self.tables.cast()) }
+        unsafe { libc::free(self.slots.cast()) }
     }
 }
 
@@ -103,6 +128,14 @@ pub fn everything_in(context: Option<u32>) -> Pattern {
 }
 
 impl Mtl {
+    /// # Safety
+    /// The communicator must be alive.
+    #[inline(always)]
+    pub(super) unsafe fn context(&self, communicator: *mut Communicator) -> u32 {
+        // SAFETY: the caller's promise.
+        self.communicators.context(unsafe { self.library.identity(communicator) }.index)
+    }
+
     /// # Safety
     /// The communicator must be alive, and the rank one of its remote group.
     #[inline(always)]
@@ -114,20 +147,20 @@ impl Mtl {
     ) -> Result<Endpoint> {
         // SAFETY: the caller's promise.
         unsafe {
-            let context = self.library.identity(communicator).context;
-            let entry = self.communicators.entry(context, rank);
+            let index = self.library.identity(communicator).index;
+            let entry = self.communicators.entry(index, rank);
             if entry.load(Relaxed) == 0 {
                 let proc = *(*self.remote_group(communicator)?).procs.add(rank as usize);
-                entry.store(self.reach_in(context, engine, name_of(proc))?.0, Relaxed);
+                entry.store(self.reach_in(index, engine, name_of(proc))?.0, Relaxed);
             }
             Ok(Endpoint(entry.load(Relaxed)))
         }
     }
 
     #[cold]
-    fn reach_in(&self, context: u32, engine: &Engine, name: ProcName) -> Result<Endpoint> {
-        let context = (name.job != self.library.host.own_name().job).then_some(context);
-        self.reach(engine, name).inspect(|&peer| _ = self.communicators.needed.lock().insert((context, peer)))
+    fn reach_in(&self, index: u32, engine: &Engine, name: ProcName) -> Result<Endpoint> {
+        let through = (name.job != self.library.host.own_name().job).then_some(index);
+        self.reach(engine, name).inspect(|&peer| _ = self.communicators.needed.lock().insert((through, peer)))
     }
 
     fn reach(&self, engine: &Engine, name: ProcName) -> Result<Endpoint> {
@@ -189,22 +222,33 @@ pub unsafe extern "C" fn add_comm(_: *mut MtlModule, communicator: *mut Communic
     unsafe {
         let mtl = Mtl::get();
         mtl.run(|engine| {
-            let (Identity { context, rank }, remote) =
+            let (Identity { index, rank, flags }, remote) =
                 (mtl.library.identity(communicator), mtl.remote_group(communicator)?);
             let local = *communicator.cast::<*const Group>().add(mtl.communicators.remote_group_offset.wait() - 1);
-            let is_as_expected = context as usize <= LARGEST_CONTEXT
+            let is_as_expected = index as usize <= LARGEST_CONTEXT
                 && rank == (*local).own_rank
                 && (*remote).flags & GROUP_DENSE != 0
                 // With threads the array can move, but the first two communicators come before any thread does.
-                && (context > 1 || *(*mtl.library.communicators).items.add(context as usize) == communicator.cast());
+                && (index > 1 || *(*mtl.library.communicators).items.add(index as usize) == communicator.cast());
             if !is_as_expected {
                 return Err(unknown_layout());
             }
-            if context == 0 {
+            let is_extended = mtl.library.host.series == Series::V5 && flags & COMMUNICATOR_GLOBAL_INDEX == 0;
+            let context = match is_extended {
+                true => {
+                    mtl.communicators.fold(communicator.byte_add(EXTENDED_CONTEXT_OFFSET).cast::<[u64; 2]>().read())?
+                }
+                false => index,
+            };
+            // A program that uses only sessions has no MPI_COMM_WORLD.
+            if index == 0 || is_extended {
                 engine.enter().tagged.expect_senders((*remote).size as usize);
             }
-            // Nobody can have sent on this communicator yet, so these were on their way to an earlier one with its id.
-            if mtl.communicators.table(context).swap(zeros((*remote).size as usize), Release) == RETIRED {
+            let slot = mtl.communicators.slot(index);
+            slot.context.store(context, Relaxed);
+            // Nobody can have sent on this communicator yet, so these were on their way to an earlier one with its
+            // index. That does not hold for an extended context, but those are never used twice.
+            if slot.endpoints.swap(zeros((*remote).size as usize), Release) == RETIRED && !is_extended {
                 engine.with_tagged(|tagged, transport| tagged.discard(transport, &everything_in(Some(context))));
             }
             Ok(SUCCESS)
@@ -216,9 +260,12 @@ pub unsafe extern "C" fn del_comm(_: *mut MtlModule, communicator: *mut Communic
     // SAFETY: 5.0 deletes some communicators after finalize. A table is from `zeros`, and its communicator has no users left.
     unsafe {
         let Some(mtl) = super::MTL.load(Relaxed).as_ref() else { return SUCCESS };
-        let context = mtl.library.identity(communicator).context;
-        mtl.communicators.needed.lock().retain(|&(through, _)| through != Some(context));
-        let table = mtl.communicators.table(context).swap(RETIRED, Acquire);
+        let (index, context) = (mtl.library.identity(communicator).index, mtl.context(communicator));
+        if mtl.communicators.knows_other_jobs.load(Relaxed) {
+            mtl.communicators.needed.lock().retain(|&(through, _)| through != Some(index));
+        }
+        mtl.communicators.extended.lock().remove(&context);
+        let table = mtl.communicators.slot(index).endpoints.swap(RETIRED, Acquire);
         if table != RETIRED {
             libc::free(table.cast());
         }

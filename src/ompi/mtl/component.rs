@@ -7,7 +7,7 @@ use crate::base::error::{Result, Status};
 use crate::ffi::shared::contain;
 use crate::ompi::component::{decline, describe, join, leave};
 use crate::ompi::host::Host;
-use crate::ompi::layout::mtl::{MtlCalls, MtlModule};
+use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{Family, text_of};
 use std::ffi::{c_int, c_void};
@@ -56,8 +56,8 @@ static mut MODULE: MtlModule = MtlModule {
     largest_context: LARGEST_CONTEXT as c_int,
     largest_tag: c_int::MAX,
     request_size: messages::PRIVATE_BYTES,
-    // Without the flag for extended context ids, Open MPI refuses MPI_Comm_create_from_group as unsupported.
-    flags: 0,
+    // 4.1 has no use for this bit.
+    flags: MTL_FLAG_EXTENDED_CONTEXTS,
     add_procs: add_procs as Entry,
     del_procs: communicators::del_procs as Entry,
     finalize: finalize as Entry,

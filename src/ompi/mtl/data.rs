@@ -1,6 +1,8 @@
-//! A message's bytes in one piece: where they lie if they are flat and the engine can reach them, and otherwise in a packed copy.
+//! A message's memory as the engine takes it: where it lies, or a packed copy of device memory that it cannot reach.
 
+use super::datatype::Typed;
 use super::library::Library;
+use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::engine::Engine;
@@ -21,11 +23,13 @@ pub unsafe fn flat(buffer: *const u8, count: usize, datatype: *const Datatype) -
     }
 }
 
-pub struct Data {
-    pub span: Span,
-    /// It owns the span's memory, unless it is empty.
-    copy: Vec<u8>,
-    pub is_on_device: bool,
+pub enum Data {
+    Flat(Span),
+    OnDevice(Span),
+    Scattered(Typed),
+    /// Only Open MPI's convertor can copy scattered device memory, and only on the host's threads. The span is the
+    /// vector's spare room.
+    Packed(Span, #[allow(dead_code)] Vec<u8>),
 }
 
 /// Whether the engine can copy this memory by itself, and so overlap the copying with the sending.
@@ -42,15 +46,18 @@ impl Data {
     /// # Safety
     /// `convertor` must be pml/cm's for a request, and the data is not used after that has completed.
     #[inline(always)]
-    pub unsafe fn to_receive(engine: &Engine, convertor: *const Convertor) -> Result<Self> {
+    pub unsafe fn to_receive(library: &Library, engine: &Engine, convertor: *const Convertor) -> Result<Self> {
         // SAFETY: the caller's promise.
         unsafe {
             let Convertor { flags, total, datatype, count, base, .. } = *convertor;
-            let is_on_device = flags & (CONVERTOR_DEVICE | CONVERTOR_UNIFIED) != 0;
-            let span = (total > 0).then(|| flat(base, count, datatype)).flatten();
-            match span.filter(|&span| !is_on_device || can_stage(engine, span)) {
-                Some(span) => Ok(Self { span, copy: Vec::new(), is_on_device }),
-                None => Self::room_for(total),
+            if total == 0 {
+                return Ok(Self::Flat(Span::EMPTY));
+            }
+            match (flat(base, count, datatype), flags & (CONVERTOR_DEVICE | CONVERTOR_UNIFIED) != 0) {
+                (Some(span), false) => Ok(Self::Flat(span)),
+                (None, false) => Ok(Self::Scattered(Typed::new(library, base, count, datatype))),
+                (Some(span), true) if can_stage(engine, span) => Ok(Self::OnDevice(span)),
+                (_, true) => Self::room_for(total),
             }
         }
     }
@@ -60,7 +67,7 @@ impl Data {
         copy.try_reserve_exact(len)
             .map_err(|_| Status::NoMemory.because(format!("no memory to pack {len} bytes in")))?;
         // SAFETY: the room lasts as long as the vector.
-        Ok(Self { span: unsafe { Span::new(copy.as_mut_ptr(), len) }, copy, is_on_device: false })
+        Ok(Self::Packed(unsafe { Span::new(copy.as_mut_ptr(), len) }, copy))
     }
 
     /// # Safety
@@ -73,31 +80,41 @@ impl Data {
             if (*convertor).flags & CONVERTOR_SEND == 0 {
                 let span = Span::new((*convertor).base, (*convertor).total);
                 // It has not looked where the buffer lies either.
-                return Ok(Self {
-                    span,
-                    copy: Vec::new(),
-                    is_on_device: library.has_cuda() && can_stage(engine, span),
-                });
+                let is_on_device = library.has_cuda() && can_stage(engine, span);
+                return Ok(if is_on_device { Self::OnDevice(span) } else { Self::Flat(span) });
             }
-            let data = Self::to_receive(engine, convertor)?;
-            if data.copy.capacity() > 0 {
-                assert!(
-                    pack(library.host, convertor, data.span) == data.span.len(),
-                    "Open MPI packed a part of a message"
-                );
+            let data = Self::to_receive(library, engine, convertor)?;
+            if let Self::Packed(room, _) = data {
+                assert!(pack(library.host, convertor, room) == room.len(), "Open MPI packed a part of a message");
             }
             Ok(data)
         }
     }
 
-    /// Puts the first `len` bytes where the receiver wants them.
+    #[inline(always)]
+    pub fn is_on_device(&self) -> bool {
+        matches!(self, Self::OnDevice(_))
+    }
+
+    /// # Safety
+    /// The data must stay where it is, and unused, until the request that is given the buffer has ended.
+    #[inline(always)]
+    pub unsafe fn buffer(&mut self) -> Buffer {
+        match self {
+            Self::Flat(span) | Self::OnDevice(span) | Self::Packed(span, _) => Buffer::Flat(*span),
+            // SAFETY: the caller's promise.
+            Self::Scattered(typed) => unsafe { typed.buffer() },
+        }
+    }
+
+    /// Puts the first `len` bytes of a packed copy where the receiver wants them.
     ///
     /// # Safety
     /// `convertor` must be the one that the data was made for.
     #[inline(always)]
-    pub unsafe fn unpack(self, library: &Library, convertor: *mut Convertor, mut len: usize) {
-        if self.copy.capacity() > 0 && len > 0 {
-            let mut vector = libc::iovec { iov_base: self.span.start().cast(), iov_len: len };
+    pub unsafe fn unpack(&self, library: &Library, convertor: *mut Convertor, mut len: usize) {
+        if let (Self::Packed(span, _), 1..) = (self, len) {
+            let mut vector = libc::iovec { iov_base: span.start().cast(), iov_len: len };
             // SAFETY: the caller's promise.
             unsafe { (library.unpack)(convertor, &mut vector, &mut 1, &mut len) };
         }

@@ -122,10 +122,10 @@ unsafe fn send_tiny<const BLOCKS: bool>(
     // SAFETY: the caller's promise.
     let own = unsafe { mtl.library.identity(communicator) };
     // SAFETY: as above.
-    let to = unsafe { mtl.communicators.known_endpoint(own.context, rank) };
+    let to = unsafe { mtl.communicators.known_endpoint(own.index, rank) };
     mtl.member.attempt(
         #[inline(always)]
-        |engine| engine.send_tiny(to, tag_of(own.context, own.rank, tag), data),
+        |engine| engine.send_tiny(to, tag_of(mtl.communicators.context(own.index), own.rank, tag), data),
     )
 }
 
@@ -144,7 +144,7 @@ unsafe extern "C" fn send(
         unsafe {
             let mtl = Mtl::get();
             mtl.run(|engine| {
-                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?;
+                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data.into())?;
                 let is_sent = engine.enter().send_whole(message)?;
                 if is_sent { Ok(SUCCESS) } else { mtl.send_and_wait(engine, message, false) }
             })
@@ -178,7 +178,7 @@ unsafe extern "C" fn isend(
         unsafe {
             let mtl = Mtl::get();
             mtl.run(|engine| {
-                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data)?;
+                let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data.into())?;
                 if engine.enter().send_whole(message)? {
                     request = mtl.library.empty_request;
                 } else if !mtl.has_threads {
@@ -217,7 +217,7 @@ unsafe extern "C" fn recv(
         let through_cm = || (original().recv)(buffer, count, datatype, source, tag, communicator, status);
         let Some(room) = flat(buffer, count, datatype) else { return through_cm() };
         let mtl = Mtl::get();
-        let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
+        let pattern = pattern_of(mtl.context(communicator), source, tag);
         mtl.run(
             #[inline(always)]
             |engine| {
@@ -250,7 +250,7 @@ unsafe extern "C" fn irecv(
             return (original().irecv)(buffer, count, datatype, source, tag, communicator, request);
         };
         let mtl = Mtl::get();
-        let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
+        let pattern = pattern_of(mtl.context(communicator), source, tag);
         mtl.run(
             #[inline(always)]
             |engine| {
@@ -260,7 +260,7 @@ unsafe extern "C" fn irecv(
                     |owner| {
                         engine.with_tagged(
                             #[inline(always)]
-                            |tagged, transport| tagged.receive(transport, pattern, room, owner),
+                            |tagged, transport| tagged.receive(transport, pattern, room.into(), owner),
                         )
                     },
                 )?;

@@ -30,6 +30,9 @@ pub struct Library {
     pub message_class: *const Class,
     pub request_class: *const Class,
     pub pml: *mut u8,
+    /// The predefined types that descriptions are made of, by their number.
+    pub basic_datatypes: *const *const Datatype,
+    pub byte_datatype: *const Datatype,
     /// Whether 4.1 has been built for CUDA, and may be given its buffers.
     cuda_support: Option<*const bool>,
 }
@@ -41,7 +44,11 @@ impl Library {
         // SAFETY: each type is that of its symbol in both series.
         unsafe {
             let integer = &*symbols.find::<*const Datatype>(c"ompi_mpi_int")?;
-            if integer.size != size_of::<c_int>() || integer.flags & DATATYPE_NO_GAPS == 0 {
+            if integer.size != size_of::<c_int>()
+                || integer.upper_bound != integer.size as isize
+                || integer.entry_count != 1
+                || integer.flags & DATATYPE_NO_GAPS == 0
+            {
                 return Err(unsupported("this Open MPI's datatypes have an unknown layout".into()));
             }
             Ok(Self {
@@ -64,6 +71,8 @@ impl Library {
                 message_class: symbols.find(c"ompi_message_t_class")?,
                 request_class: symbols.find(c"ompi_request_t_class")?,
                 pml: symbols.find(c"mca_pml")?,
+                basic_datatypes: symbols.find(c"opal_datatype_basicDatatypes")?,
+                byte_datatype: symbols.find(c"ompi_mpi_byte")?,
                 cuda_support: symbols.find(c"opal_cuda_support").ok(),
             })
         }

@@ -1,15 +1,16 @@
 //! The module's sends, receives and probes.
 
 use super::data::Data;
+use super::datatype::mend_leak;
 use super::{Kind, Mtl, copy_status, error_of, pattern_of, status_of, tag_of};
+use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
-use crate::base::span::Span;
 use crate::engine::Engine;
+use crate::ompi::host::add_references;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Convertor, SUCCESS};
 use crate::tagged::{Envelope, Id, Message, Owner, Report, Started};
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
 /// pml/cm's request with our own bytes after it.
 #[repr(C)]
@@ -32,11 +33,12 @@ impl Mtl {
         engine: &Engine,
         communicator: *mut Communicator,
         (rank, tag, mode): (c_int, c_int, c_int),
-        data: Span,
+        data: Buffer,
     ) -> Result<Message> {
         // SAFETY: the caller's promise.
         let (own, to) = unsafe { (self.library.identity(communicator), self.endpoint(engine, communicator, rank)?) };
-        let (tag, is_synchronous) = (tag_of(own.context, own.rank, tag), mode == MODE_SYNCHRONOUS);
+        let (tag, is_synchronous) =
+            (tag_of(self.communicators.context(own.index), own.rank, tag), mode == MODE_SYNCHRONOUS);
         Ok(Message { to, tag, data, is_synchronous, is_blocking: false })
     }
 
@@ -55,15 +57,15 @@ impl Mtl {
         request: *mut MtlRequest,
         convertor: *mut Convertor,
         data: Data,
-        begin: impl FnOnce(Span, Owner) -> Result<Started>,
+        begin: impl FnOnce(Buffer, Owner) -> Result<Started>,
     ) -> Result<c_int> {
-        let (pending, span) = (request.cast::<Pending>(), data.span);
-        let owner = Owner { is_on_device: data.is_on_device, ..self.owner(Kind::OfCm.naming(pending)) };
+        let pending = request.cast::<Pending>();
+        let owner = Owner { is_on_device: data.is_on_device(), ..self.owner(Kind::OfCm.naming(pending)) };
         // SAFETY: the caller's promise. The request lasts until it has completed, and until this call has returned.
         unsafe {
             (&raw mut (*pending).data).write(data);
             ((*pending).convertor, (*pending).id) = (convertor, Id::NONE);
-            match begin(span, owner)? {
+            match begin((*pending).data.buffer(), owner)? {
                 Started::Ended(report) => complete(pending, &report),
                 Started::Pending(id) => (*pending).id = id,
             }
@@ -84,7 +86,7 @@ impl Mtl {
         claims: bool,
     ) -> Option<(MpiStatus, Id)> {
         // SAFETY: the caller's promise.
-        let pattern = pattern_of(unsafe { self.library.identity(communicator) }.context, source, tag);
+        let pattern = pattern_of(unsafe { self.context(communicator) }, source, tag);
         let look = || engine.enter().tagged.probe(&pattern, claims);
         let (envelope @ Envelope { len, .. }, id) = look().or_else(|| {
             self.library.progress();
@@ -100,15 +102,14 @@ impl Mtl {
 pub unsafe fn complete(pending: *mut Pending, report: &Report) {
     // SAFETY: the caller's promise.
     unsafe {
-        let (data, convertor, request) =
-            ((&raw const (*pending).data).read(), (*pending).convertor, (*pending).base.request);
+        let (data, convertor, request) = (&raw mut (*pending).data, (*pending).convertor, (*pending).base.request);
         if convertor.is_null() {
-            drop(data);
             (*request).status.error = error_of(report.status);
         } else {
-            data.unpack(&Mtl::get().library, convertor, report.delivered);
+            (*data).unpack(&Mtl::get().library, convertor, report.delivered);
             (*request).status = status_of(report);
         }
+        data.drop_in_place();
         ((*pending).base.complete)(pending.cast());
     }
 }
@@ -125,11 +126,12 @@ pub unsafe extern "C" fn send(
     unsafe {
         let mtl = Mtl::get();
         mtl.run(|engine| {
-            let data = Data::to_send(&mtl.library, engine, convertor)?;
+            let mut data = Data::to_send(&mtl.library, engine, convertor)?;
+            let is_on_device = data.is_on_device();
             mtl.send_and_wait(
                 engine,
-                mtl.message(engine, communicator, (rank, tag, mode), data.span)?,
-                data.is_on_device,
+                mtl.message(engine, communicator, (rank, tag, mode), data.buffer())?,
+                is_on_device,
             )
         })
     }
@@ -148,6 +150,7 @@ pub unsafe extern "C" fn isend(
     // SAFETY: called through the module, with the arguments of a valid send.
     unsafe {
         let mtl = Mtl::get();
+        mend_leak(&mtl.library, (*request).request);
         mtl.run(|engine| {
             mtl.start(request, std::ptr::null_mut(), Data::to_send(&mtl.library, engine, convertor)?, |data, owner| {
                 engine.send_tagged(mtl.message(engine, communicator, (rank, tag, mode), data)?, owner)
@@ -167,9 +170,9 @@ pub unsafe extern "C" fn irecv(
     // SAFETY: called through the module, with the arguments of a valid receive.
     unsafe {
         let mtl = Mtl::get();
-        let pattern = pattern_of(mtl.library.identity(communicator).context, source, tag);
+        let pattern = pattern_of(mtl.context(communicator), source, tag);
         mtl.run(|engine| {
-            mtl.start(request, convertor, Data::to_receive(engine, convertor)?, |buffer, owner| {
+            mtl.start(request, convertor, Data::to_receive(&mtl.library, engine, convertor)?, |buffer, owner| {
                 engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
             })
         })
@@ -212,7 +215,7 @@ pub unsafe extern "C" fn improbe(
             if let Some((seen, Id(ours))) = mtl.probe(engine, communicator, source, tag, true) {
                 copy_status(status, seen);
                 // It may be freed before the message is received.
-                AtomicI32::from_ptr(&raw mut (*communicator).references).fetch_add(1, SeqCst);
+                add_references(communicator, 1);
                 let handle = MessageHandle {
                     object: Object { class: mtl.library.message_class, references: 1 },
                     free_list_item: [0; 5],
@@ -240,10 +243,10 @@ pub unsafe extern "C" fn imrecv(
         let mtl = Mtl::get();
         let handle = Box::from_raw(message.replace(mtl.library.null_message));
         // pml/cm's request has a reference by now, so this is not the last.
-        AtomicI32::from_ptr(&raw mut (*handle.communicator).references).fetch_sub(1, SeqCst);
+        add_references(handle.communicator, -1);
         mtl.library.forget_fortran_index(mtl.library.fortran_messages, handle.fortran_index);
         mtl.run(|engine| {
-            mtl.start(request, convertor, Data::to_receive(engine, convertor)?, |buffer, owner| {
+            mtl.start(request, convertor, Data::to_receive(&mtl.library, engine, convertor)?, |buffer, owner| {
                 engine
                     .with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(handle.ours), buffer, owner))
             })

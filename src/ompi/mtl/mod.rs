@@ -4,6 +4,7 @@ mod buffered;
 mod communicators;
 mod component;
 mod data;
+mod datatype;
 mod direct;
 mod library;
 mod messages;
@@ -78,7 +79,8 @@ impl Mtl {
     fn receive_and_wait(&self, engine: &Engine, pattern: Pattern, buffer: Span) -> Result<Report> {
         self.finish(
             engine,
-            engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, self.owner(None)))?,
+            engine
+                .with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer.into(), self.owner(None)))?,
         )
     }
 

@@ -1,5 +1,6 @@
 //! Receiving into device memory: the sender is cleared for a few windows at a time, and each is copied once it is full.
 
+use super::device_span;
 use super::windows::{Pool, Window};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Status};
@@ -89,7 +90,7 @@ impl Tagged {
     #[inline(never)]
     pub(in crate::tagged) fn take_staged(&mut self, counters: &mut Counters, entry: usize, data: Span) {
         let inbound = self.staging.inbound.get_mut(&entry).expect("it has been matched");
-        inbound.take(&mut self.staging.pool, counters, self.receives[entry].buffer, data);
+        inbound.take(&mut self.staging.pool, counters, device_span(self.receives[entry].buffer), data);
     }
 
     /// Has the message pushed up to `end`, a few windows at a time.

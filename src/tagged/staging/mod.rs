@@ -5,6 +5,7 @@ mod outbound;
 mod windows;
 
 use super::Tagged;
+use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
@@ -15,6 +16,10 @@ use crate::memory::Accelerator;
 use crate::transport::{Endpoint, Transport};
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+
+fn device_span(buffer: Buffer) -> Span {
+    buffer.flat().expect("only contiguous memory is said to be on the device")
+}
 
 /// The maps are by the entry of the send or receive.
 pub struct Staging {

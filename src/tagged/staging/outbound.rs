@@ -1,5 +1,6 @@
 //! Sending from device memory: the next windows are copied to the host while the first is sent.
 
+use super::device_span;
 use super::windows::{Pool, Window};
 use crate::base::clock::Clock;
 use crate::base::error::Result;
@@ -41,7 +42,7 @@ impl Tagged {
         end: usize,
     ) -> Result<Option<Span>> {
         let (send, staging) = (&self.sends[entry], &mut self.staging);
-        let (data, outbound) = (send.message.data.take(end), staging.outbound.entry(entry).or_default());
+        let (data, outbound) = (device_span(send.message.data).take(end), staging.outbound.entry(entry).or_default());
         let ready = outbound.ready(&mut staging.pool, &mut transport.counters, data, send.sent);
         staging.holds_up_a_send |= matches!(ready, Ok(None));
         // The peer may have a part of the message, and can only be told so by losing us.

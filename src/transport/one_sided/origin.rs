@@ -8,7 +8,7 @@ use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::link::{Lane, Link, PeerIndex, Ticket};
 use crate::transport::Transport;
-use crate::transport::events::{Disposal, Events, Outcome};
+use crate::transport::events::{Events, Outcome};
 use crate::transport::peers::Endpoint;
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -67,7 +67,7 @@ impl Origin {
     #[inline(always)]
     fn end(&mut self, at: usize, outcome: Outcome, events: &mut Events, clock: &impl Clock) {
         let Operation { ref request, way, is_in_list, ticket, .. } = self.operations[at];
-        events.finish(request.completion, outcome, Disposal::Nothing);
+        events.finish_operation(request.completion, outcome);
         self.end_lap(ticket, clock);
         if at == 0 {
             self.operations.pop_front()
@@ -97,7 +97,7 @@ impl Origin {
         while self.issued > 0
             && let Some(&Operation { way: Way::EndOfList(status), ref request, ticket, .. }) = self.operations.front()
         {
-            events.finish(request.completion, Outcome { endpoint, status }, Disposal::Nothing);
+            events.finish_operation(request.completion, Outcome { endpoint, status });
             self.operations.pop_front();
             self.issued -= 1;
             self.end_lap(ticket, clock);
@@ -212,7 +212,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         work.target.replies.clear();
         let operations = std::mem::take(&mut work.origin).operations;
         for operation in &operations {
-            self.events.finish(operation.request.completion, outcome, Disposal::Nothing);
+            self.events.finish_operation(operation.request.completion, outcome);
         }
         operations.len()
     }

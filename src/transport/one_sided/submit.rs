@@ -35,7 +35,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         if !(may_go && request.send_quickly(&mut self.link, peer)) {
             return false;
         }
-        self.next_ticket += 1;
+        (self.next_ticket, self.events.operations) = (self.next_ticket + 1, self.events.operations + 1);
         (origin.issued, origin.by_message, origin.turns) = (origin.issued + 1, origin.by_message + 1, origin.turns + 1);
         origin.nudge = None;
         origin.operations.push_back(Operation {
@@ -128,6 +128,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     fn push(&mut self, peer: PeerIndex, request: Request, way: Way) -> &mut Operation {
         let ticket = self.take_ticket();
+        self.events.operations += 1;
         let origin = &mut self.peers[peer].work().origin;
         origin.by_message += usize::from(way == Way::Messages);
         origin.operations.push_back(Operation::new(request, ticket, way));
