@@ -42,16 +42,18 @@ soak: all ## 100,000 seeds of the simulator (FERRULE_SEEDS=FIRST..END picks othe
 	FERRULE_SEEDS=$${FERRULE_SEEDS:-100000} cargo test --locked --lib _seeds
 	$(TOOLS)/pytest -m soak
 
-bench: all ## Compare with the stock transports, UCX and MPICH; needs a quiet machine
+bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs a quiet machine
 	@scripts/setup.sh bench
 	python3 bench/compare.py --suite btl
 	python3 bench/compare.py --suite rma
 	python3 bench/compare.py --suite mtl
+	python3 bench/compare.py --suite patterns
 	python3 bench/compare.py --suite threads
 	python3 bench/compare.py --suite depth
 	python3 bench/sweep.py build/sweep.svg
 	cc -O2 -Wall -Wextra -Werror bench/idle_poll.c -o build/idle_poll -Iinclude -Lbuild/lib -lferrule
 	LD_LIBRARY_PATH=build/lib build/idle_poll
+	python3 bench/full_node.py
 	python3 bench/cost.py
 	CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
 		--nocapture --test-threads 1 thousands_of_peers what_the_proxy_adds

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-OMPI5 = os.environ.get("OMPI5_PREFIX", Path.home() / ".cache/ferrule/ompi5")
+CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
+OMPI5 = os.environ.get("OMPI5_PREFIX", CACHE / "ompi5")
 ENV = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
 OB1 = "--mca pml ob1 --mca osc rdma --mca btl self,"
 FERRULE = OB1 + "ferrule"
@@ -32,14 +33,25 @@ class Round(NamedTuple):
 Medians = dict[tuple[str, str], float]  # (contender, row) -> nanoseconds
 
 
-def tools(host: str) -> tuple[str, list[str]]:
-    """The compiler and launcher of Open MPI "4" or "5", "mpich", or the "default" Open MPI on PATH."""
+def tools(host: str) -> tuple[list[str], list[str]]:
+    """The compiler and launcher of Open MPI "4" or "5", "mpich", "mpich5", "intel", or the "default" Open MPI."""
     if host == "5":
-        return f"{OMPI5}/bin/mpicc", [f"{OMPI5}/bin/mpirun", *PLUGINS]
+        return [f"{OMPI5}/bin/mpicc"], [f"{OMPI5}/bin/mpirun", *PLUGINS]
     if host == "mpich":
-        return "mpicc.mpich", ["mpirun.mpich", "-bind-to", "core"]
+        return ["mpicc.mpich"], ["mpirun.mpich", "-bind-to", "core"]
+    if host == "mpich5":
+        return [f"{CACHE}/mpich5/bin/mpicc"], [f"{CACHE}/mpich5/bin/mpiexec", "-bind-to", "core"]
+    if host == "intel":
+        home = CACHE / "intel"
+        env = ["env", f"I_MPI_ROOT={home}", f"LD_LIBRARY_PATH={home}/lib"]
+        return [*env, f"{home}/bin/mpicc"], [*env, f"{home}/bin/mpiexec"]
     suffix = ".openmpi" if host == "4" or shutil.which("mpirun.openmpi") else ""
-    return f"mpicc{suffix}", [f"mpirun{suffix}", *PLUGINS]
+    return [f"mpicc{suffix}"], [f"mpirun{suffix}", *PLUGINS]
+
+
+def build(host: str, source: str, program: str) -> None:
+    flags = ["-O2", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run([*tools(host)[0], *flags, Path(__file__).with_name(source), "-o", program], env=ENV, check=True)
 
 
 def alike(a: float, b: float) -> bool:
@@ -75,13 +87,8 @@ def collect(contenders: dict[str, tuple[str, str]], rows: list[str], passes: int
     if len(os.sched_getaffinity(0)) < 2:
         sys.exit("timing needs two cores")
     with tempfile.TemporaryDirectory() as scratch:
-        source = Path(__file__).with_name("speed.c")
         for host in {host for host, _ in contenders.values()}:
-            subprocess.run(
-                [tools(host)[0], "-O2", "-Wall", "-Wextra", "-Werror", source, "-o", f"{scratch}/{host}"],
-                env=ENV,
-                check=True,
-            )
+            build(host, "speed.c", f"{scratch}/{host}")
         commands = {
             name: [*tools(host)[1], "-n", "2", *flags.split(), f"{scratch}/{host}"]
             for name, (host, flags) in contenders.items()

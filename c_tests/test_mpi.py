@@ -164,6 +164,12 @@ def test_other_hosts_are_left_to_tcp(mpi):
     assert errors.count("left to other BTLs") == 8 and all(each["bytes_sent"] for each in counters(errors))
 
 
+def test_ranks_that_sleep_when_idle_still_serve_tcp(mpi):
+    cases = ["collectives", "many_to_one"]
+    errors = on_two_fake_hosts(mpi, mpi.program("messages"), *cases, btl_ferrule_sleep_when_idle="on")
+    assert errors.count("left to other BTLs") == 8 and total(counters(errors), "bytes_received")
+
+
 def test_windows_that_span_other_hosts_still_work(mpi):
     # Debian turns 4.1's only component for TCP off.
     options = {"osc": "rdma,pt2pt"} if mpi.name == "4.1" else {"osc": "rdma"}

@@ -30,7 +30,8 @@ def test_the_contract(mtl, ranks, settings):
 
 
 def test_floods(mtl):
-    assert total(mtl.counted(2, mtl.program("contract"), "flood", mtl_ferrule_unexpected_limit="64m"), "starved_messages") > 17_000
+    found = mtl.counted(2, mtl.program("contract"), "flood", mtl_ferrule_unexpected_limit="64m")
+    assert total(found, "starved_messages") > 17_000
     assert total(mtl.counted(2, mtl.program("contract"), "both_send_first"), "starved_messages") == 0
     assert total(mtl.counted(2, mtl.program("messages"), "flood"), "tiny_messages") >= 200_000
 

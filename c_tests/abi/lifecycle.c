@@ -216,6 +216,7 @@ CASE(memory_grows_only_with_the_peers_in_use, 8, "") {
     for (int step = 0; step < 100; step++) send_numbered(rank ^ 1, 65536);
     OK(put(rank ^ 1, &windows[rank ^ 1], 0, local, MIB));
     UNTIL(received.total == 2100);
-    CHECK(touched() - idle > 64 && touched() - idle <= 1024);
+    /* Both ends count, and each has a budget of 816 KiB for buffers. */
+    CHECK(touched() - idle > 64 && touched() - idle <= 2 * 816 + 64);
     finish();
 }

@@ -181,18 +181,31 @@ CASE(shared_memory_runs_out_later, 2, "") {
 }
 
 CASE(a_file_size_limit_is_named, 1, "") {
-    start(NULL);
     CHECK(!setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 * KIB, 64 * KIB}));
-    GIVES(ferrule_sendi(engine, peers[0], NULL, 0, NULL, 0, FERRULE_ORDER_ANY, 0, 1), FERRULE_ERR_NO_MEMORY);
+    GIVES(ferrule_open(NULL, &engine), FERRULE_ERR_NO_MEMORY);
     CHECK(strstr(ferrule_last_error(), "ulimit -f"));
-    OK(ferrule_finalize(engine));
 }
 
-CASE(running_out_of_descriptors_is_named_and_loses_nothing, 2, "") {
+CASE(peers_meet_although_the_application_has_taken_every_descriptor, 8, "") {
+    start(NULL);
+    CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){64, 64}));
+    while (dup(0) >= 0) {}
+    barrier();
+    for (int each = 0; each < ranks; each++) {
+        send_numbered(each, 100);
+        /* It takes whatever ferrule lets go of, too. */
+        while (dup(0) >= 0) {}
+    }
+    UNTIL(received.total == 8);
+    finish();
+}
+
+/* Descriptors above the limit are of no use, so the spares are gone too. */
+CASE(a_limit_below_the_spare_descriptors_is_named_and_loses_nothing, 2, "") {
     struct rlimit limit;
     start(NULL);
     getrlimit(RLIMIT_NOFILE, &limit);
-    if (!rank) CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){entries_in("/proc/self/fd") - 2, limit.rlim_max}));
+    if (!rank) CHECK(!setrlimit(RLIMIT_NOFILE, &(struct rlimit){3, limit.rlim_max}));
     barrier();
     if (rank) {
         send_numbered(0, 100);
@@ -210,7 +223,7 @@ CASE(a_target_that_cannot_answer_says_so, 2, "") {
     struct window windows[2];
     start(NULL);
     share_window(&word, 8, FERRULE_ACCESS_ALL, windows);
-    if (rank) forbid(SYS_memfd_create, ENOMEM);
+    if (rank) forbid(SYS_madvise, EFAULT);
     barrier();
     if (!rank) {
         GIVES(put(1, &windows[1], 0, &word, 8), FERRULE_ERR_PEER_LOST);

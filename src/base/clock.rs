@@ -7,6 +7,7 @@ pub trait Clock {
     fn now(&self) -> Duration;
 }
 
+#[derive(Clone, Copy)]
 pub struct SystemClock(Instant);
 
 impl SystemClock {

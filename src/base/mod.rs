@@ -14,6 +14,7 @@ pub mod pool;
 pub mod settings;
 pub mod span;
 pub mod thread;
+pub mod ticker;
 pub mod warning;
 pub mod wire;
 

@@ -2,15 +2,21 @@
 #![allow(unsafe_code)]
 
 use rustix::process::Pid;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// The PID is as this process sees it, and 0 from an unrelated PID namespace, which rustix cannot represent.
-pub fn credentials(socket: &OwnedFd) -> Option<libc::ucred> {
+pub fn credentials(socket: &impl AsFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: the buffer has the length given.
     let failed = unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut len)
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut len,
+        )
     };
     (failed == 0).then_some(peer)
 }

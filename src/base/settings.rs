@@ -143,8 +143,9 @@ impl Default for Settings {
     }
 }
 
-fn is_under_memcheck() -> bool {
-    variable("LD_PRELOAD").is_some_and(|libraries| libraries.contains("vgpreload_memcheck"))
+/// Each of valgrind's tools preloads a library that is named after it.
+pub fn is_under_valgrind(tool: &str) -> bool {
+    variable("LD_PRELOAD").is_some_and(|libraries| libraries.contains(&format!("vgpreload_{tool}")))
 }
 
 fn refusal(key: Key, spelling: &str, text: &str) -> String {
@@ -237,7 +238,7 @@ impl Settings {
             Key::EagerLimit => default().min(self.chosen(Key::MaxSendSize).unwrap_or(u64::MAX)),
             Key::MaxSendSize => default().max(self.chosen(Key::EagerLimit).unwrap_or(0)),
             // valgrind cannot see what another process or an adapter writes, and would call it uninitialised.
-            Key::SingleCopy | Key::ZeroCopy if is_under_memcheck() => 0,
+            Key::SingleCopy | Key::ZeroCopy if is_under_valgrind("memcheck") => 0,
             _ => default(),
         })
     }

@@ -19,10 +19,11 @@ use crate::base::error::Result;
 use crate::base::gate::{Gate, Guard};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
+use crate::base::ticker::Ticker;
 use crate::link::address::{Address, random};
 use crate::link::router::Router;
 use crate::link::shm::{Listener, Mailbox};
-use crate::link::{Lane, Link};
+use crate::link::{Lane, Link, Waiter};
 use crate::tagged::{Notify, Report, Tagged};
 use crate::transport::{COUNTER_NAMES, Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};
@@ -82,9 +83,13 @@ impl State {
         &self.transport
     }
 
-    fn ask_for_room(&mut self) {
-        self.transport.ask_for_room();
-        self.tagged.ask_for_room(&mut self.transport.link);
+    fn ask_for_room(&mut self, waiter: Waiter) {
+        self.transport.ask_for_room(waiter);
+        self.tagged.ask_for_room(&mut self.transport.link, waiter);
+    }
+
+    fn has_unfinished_work(&self) -> bool {
+        self.transport.has_unfinished_work() || self.tagged.has_unfinished_sends()
     }
 }
 
@@ -114,7 +119,7 @@ pub struct Engine {
     wakes_answered: AtomicU64,
     pub address: Address,
     pub settings: Settings,
-    /// The sockets by which peers see that this process lives.
+    /// The sockets at which peers call this process.
     pub sockets: [RawFd; 2],
 }
 
@@ -125,10 +130,11 @@ impl Engine {
     /// Unless the `threads` setting is on or `allow_threads` has returned, calls must not overlap, except `wake`.
     pub unsafe fn open(settings: Settings) -> Result<(Arc<Self>, Service)> {
         let mut address = Address::generate()?;
-        let listener = Listener::open(&address)?;
-        let link = Router::open(&mut address, &settings)?;
+        let (clock, ticker) = (SystemClock::start(), Arc::new(Ticker::new()?));
+        let link = Router::open(&mut address, &settings, clock, ticker.clone())?;
+        let listener = Listener::open(&address, link.shm.dialler())?;
         let mailbox = link.shm.mailbox().clone();
-        let transport = Transport::new(link, SystemClock::start(), u64::from_le_bytes(random()?));
+        let transport = Transport::new(link, clock, u64::from_le_bytes(random()?));
         let (tagged, spare_notifications) = (Tagged::new(&settings), Vec::new());
         // SAFETY: the caller's promise. The service thread only visits.
         let gate = unsafe {
@@ -157,7 +163,7 @@ impl Engine {
             settings,
             sockets,
         });
-        Ok((engine.clone(), Service::start(engine, listener)?))
+        Ok((engine.clone(), Service::start(engine, listener, ticker)?))
     }
 
     pub fn allow_threads(&self) {

@@ -27,7 +27,7 @@ impl Engine {
         let mut done = 0;
         if state.is_delivering() || state.has_chores_on_this_host() {
             (state, done) = self.do_chores(state);
-        } else if let Some(rdma) = state.link.active() {
+        } else if let Some(rdma) = state.link.awake() {
             match rdma.poll_for_lone() {
                 Polled::NoChores => {}
                 Polled::Chores => (state, done) = self.do_chores(state),

@@ -81,12 +81,12 @@ impl Engine {
     /// Receives without posting, if within so many polls the next thing to happen is a whole message that matches.
     #[inline(always)]
     pub fn receive_soon(&self, pattern: &Pattern, buffer: Span, polls: usize) -> Option<Report> {
-        for _ in 0..polls / POLLS_PER_ENTRY {
+        for _ in 0..polls.div_ceil(POLLS_PER_ENTRY) {
             let mut guard =
                 self.gate.try_enter().filter(|state| state.tagged.has_no_rival() && !state.is_delivering())?;
             let state = &mut *guard;
             state.polls += 1;
-            for _ in 0..POLLS_PER_ENTRY {
+            for _ in 0..POLLS_PER_ENTRY.min(polls) {
                 if state.has_chores() {
                     return None;
                 }

@@ -3,8 +3,8 @@
 use super::{Engine, State};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::Key;
-use crate::link::Link;
 use crate::link::address::Address;
+use crate::link::{Link, Waiter};
 use crate::tagged::{Id, Report};
 use crate::transport::{Endpoint, Fence, User};
 use std::sync::atomic::Ordering::SeqCst;
@@ -57,16 +57,23 @@ impl Engine {
     fn nap(&self, longest: Duration, mut finished: impl FnMut(&mut State) -> bool) {
         let sleeper = self.mailbox.announce_sleeper();
         let mut state = self.enter();
-        state.ask_for_room();
+        state.ask_for_room(Waiter::Sleeper);
         let done = state.advance();
         state.activity += done as u64;
         if done > 0 {
             self.mailbox.wake_sleepers();
         } else if !finished(&mut state) && state.may_sleep() {
             state.counters.sleeps += 1;
+            let longest = if state.link.shm.may_miss_a_wake_up() { longest.min(FIRST_NAP) } else { longest };
             drop(state);
             sleeper.sleep(longest);
         }
+    }
+
+    /// For a host with a wait loop of its own, which has been polling in vain for `waited`: sleeps until there is work.
+    pub fn doze(&self, waited: Duration, longest: Duration) {
+        let has_queued_work = self.enter().has_unfinished_work();
+        self.nap(if has_queued_work { longest.min(waited.max(FIRST_NAP)) } else { longest }, |_| false);
     }
 
     /// Returns how much was done, by any thread, or 0 after a time-out or a wake-up.

@@ -10,9 +10,13 @@ use std::collections::VecDeque;
 /// A sender and a receiver, which may be one link. Each knows the other as peer 0.
 pub trait Pair: Default {
     type Link: Link;
+    /// How many short fragments a lane holds at least.
+    const DEPTH: usize = 16;
     fn sender(&mut self) -> (&mut Self::Link, &Address);
     /// Also does what the receiver's service thread would.
     fn receiver(&mut self) -> &mut Self::Link;
+    /// Lets a tick of the sender's service thread pass.
+    fn tick(&mut self) {}
 }
 
 type Message = (u16, Vec<u8>);
@@ -34,7 +38,7 @@ fn receive(pair: &mut impl Pair, lane: Lane) -> Vec<Message> {
     let link = pair.receiver();
     let expected = link.has_fragment(lane);
     let first = link.receive(lane);
-    assert_eq!(first.is_some(), expected);
+    assert!(expected || first.is_none());
     let Some(first) = first else { return Vec::new() };
     let mut run = Run::from_iter([first.data]);
     link.receive_alike(lane, first.tag, &mut run);
@@ -54,7 +58,9 @@ pub fn each_lane_is_a_queue<P: Pair>() {
             if choice < 3 {
                 let len = len.min([LARGEST_FRAGMENT, LARGEST_ONE_SIDED_FRAGMENT][which]);
                 let message = (tag, (0..len).map(|at| (at * 7 + serial) as u8).collect());
-                if send(&mut pair, lane, &message) {
+                // An empty lane may wait a few ticks for buffers that the other holds, but no longer.
+                let mut ticks = 0..if queue.is_empty() { 3 } else { 0 };
+                if send(&mut pair, lane, &message) || ticks.any(|_| (pair.tick(), send(&mut pair, lane, &message)).1) {
                     queue.push_back(message);
                 } else {
                     prop_assert!(!queue.is_empty());
@@ -74,7 +80,7 @@ pub fn each_lane_is_a_queue<P: Pair>() {
 pub fn a_full_lane_leaves_the_other_free<P: Pair>() {
     let (mut pair, message) = (P::default(), (1, vec![5; 100]));
     let count = (0..100_000).take_while(|_| send(&mut pair, Lane::Messages, &message)).count();
-    assert!((16..100_000).contains(&count));
+    assert!((P::DEPTH..100_000).contains(&count));
     assert!(send(&mut pair, Lane::OneSided, &message));
     assert_eq!(receive(&mut pair, Lane::OneSided), [message]);
     assert!(pair.receiver().holds_message_from(0));

@@ -43,6 +43,14 @@ pub enum Direction {
     Get,
 }
 
+/// Which of an engine's threads is waiting for room. The values are bits.
+#[derive(Clone, Copy)]
+pub enum Waiter {
+    /// A thread of the host's, asleep in a blocking call.
+    Sleeper = 1,
+    ServiceThread = 2,
+}
+
 /// A received fragment, in place.
 #[derive(Clone, Copy)]
 pub struct Fragment {
@@ -186,7 +194,7 @@ pub trait Link {
         false
     }
 
-    /// Whether `receive` has something to give.
+    /// Whether `receive` may have something to give. After `false` it has not.
     fn has_fragment(&mut self, lane: Lane) -> bool;
 
     /// Lets the link spend a hundred nanoseconds or so on making the next send faster.
@@ -267,7 +275,7 @@ pub trait Link {
     fn nudge(&mut self, peer: PeerIndex);
 
     /// Asks the peer to wake this engine once it has made room.
-    fn wake_on_room(&mut self, _peer: PeerIndex, _lane: Lane) {}
+    fn wake_on_room(&mut self, _peer: PeerIndex, _lane: Lane, _waiter: Waiter) {}
 
     /// Has the next arrival, or only the next one whose sender is waiting for an answer, wake the service thread.
     fn watch(&mut self, _only_urgent: bool) {}
@@ -278,7 +286,19 @@ pub trait Link {
     /// The transport has failed the peer for a reason of its own. The peer is told, so that it does not wait for ever.
     fn give_up(&mut self, peer: PeerIndex, address: &Address);
 
-    /// Slow housekeeping, a few times a second.
+    /// Says, after each tick, that unfinished work is waiting for this peer. Only such peers are probed or nudged.
+    fn await_peer(&mut self, _peer: PeerIndex) {}
+
+    /// Says whether the host has long been waiting in vain, and so may be waiting for any peer.
+    fn await_everyone(&mut self, _is_waiting: bool) {}
+
+    /// Asks for `maintain` to be called soon, even if the host makes no more calls.
+    fn request_maintenance(&mut self) {}
+
+    /// Whether `maintain` must be called again soon, even if nothing happens.
+    fn needs_maintenance(&self) -> bool;
+
+    /// Slow housekeeping, a few times a second while it is needed, and whenever something wakes the service thread.
     fn maintain(&mut self, now: Duration);
 
     fn next_notice(&mut self) -> Option<Notice>;

@@ -3,13 +3,15 @@
 use super::address::{Address, Place};
 use super::rdma::{Config, RdmaLink};
 use super::region::RegionHandle;
-use super::shm::ShmLink;
+use super::shm::{Budget, ShmLink};
 use super::{
-    Destination, Direction, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, WordOp,
+    Destination, Direction, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, Waiter, WordOp,
 };
+use crate::base::clock::{Clock, SystemClock};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
+use crate::base::ticker::Ticker;
 use crate::device::DmaBuf;
 use crate::device::any::AnyDevice;
 use crate::device::options::Options;
@@ -28,6 +30,9 @@ pub struct Router {
     active: Option<Box<Rdma>>,
     /// For each lane, whether the last fragment received came by RDMA.
     from_rdma: [bool; 2],
+    /// Whether ticks have stopped, so that the RDMA link's idea of the time is stale.
+    is_resting: bool,
+    clock: SystemClock,
     place: Place,
     /// Why there is no RDMA. The status is `Unreachable` unless something is wrong.
     pub absence: Option<Error>,
@@ -37,7 +42,7 @@ pub struct Router {
 
 impl Router {
     /// Adds the RDMA ports to the address.
-    pub fn open(address: &mut Address, settings: &Settings) -> Result<Self> {
+    pub fn open(address: &mut Address, settings: &Settings, clock: SystemClock, ticker: Arc<Ticker>) -> Result<Self> {
         let (options, config) = (Options::read(settings)?, Config::read(settings)?);
         let device = if settings.is_on(Key::Rdma) {
             AnyDevice::open(options, settings)
@@ -48,8 +53,18 @@ impl Router {
         address.mode = if device.is_ok() { Mode::read(settings) } else { Mode::Direct };
         let dormant =
             device.ok().map(|(device, _)| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
-        let shm = ShmLink::open(address, settings)?;
-        Ok(Self { shm, dormant, active: None, from_rdma: [false; 2], place: address.place, absence, alarm })
+        let shm = ShmLink::open(address, settings, Budget::DEFAULT, ticker)?;
+        Ok(Self {
+            shm,
+            dormant,
+            active: None,
+            from_rdma: [false; 2],
+            is_resting: true,
+            clock,
+            place: address.place,
+            absence,
+            alarm,
+        })
     }
 
     /// As `receive`, but only a message that is next on its link and has such a tag.
@@ -81,12 +96,34 @@ impl Router {
         self.active.as_deref_mut()
     }
 
+    /// As `active`, for a call that may start a timer or leave something to be acknowledged.
+    #[inline(always)]
+    pub fn awake(&mut self) -> Option<&mut Rdma> {
+        if self.active.is_some() && self.is_resting {
+            self.rouse();
+        }
+        self.active()
+    }
+
+    #[cold]
+    fn rouse(&mut self) {
+        let now = self.clock.now();
+        self.rdma_mut().into_iter().for_each(|rdma| rdma.note_time(now));
+        self.is_resting = false;
+        self.request_maintenance();
+    }
+
+    /// For the service thread: while it works, nothing asks for a tick, and when it has asked for none, the next use does.
+    pub fn set_resting(&mut self, is_resting: bool) {
+        self.is_resting = is_resting;
+    }
+
     #[inline(always)]
     fn activate(&mut self) -> Option<&mut Rdma> {
         if self.active.is_none() {
             self.active = self.dormant.take();
         }
-        self.active()
+        self.awake()
     }
 
     fn rdma(&self) -> Option<&Rdma> {
@@ -115,6 +152,9 @@ impl Router {
 impl Link for Router {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let near = self.shm.reaches(address);
+        if self.is_resting && self.is_remote(address) {
+            self.rouse();
+        }
         match (self.active.as_mut().or(self.dormant.as_mut()), &self.absence) {
             _ if self.place.can_share_with(&address.place) => near,
             (Some(rdma), _) => rdma.reaches(address),
@@ -152,7 +192,7 @@ impl Link for Router {
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         self.shm.send_quickly(peer, lane, tag, parts)
-            || (lane == Lane::Messages && self.active().is_some_and(|rdma| send_apart(rdma, peer, tag, parts)))
+            || (lane == Lane::Messages && self.awake().is_some_and(|rdma| send_apart(rdma, peer, tag, parts)))
     }
 
     fn send_together(
@@ -170,7 +210,7 @@ impl Link for Router {
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
-        self.active().is_some_and(|rdma| apart(|| rdma.poll()))
+        self.awake().is_some_and(|rdma| apart(|| rdma.poll()))
     }
 
     #[inline(always)]
@@ -274,8 +314,26 @@ impl Link for Router {
         self.active().into_iter().for_each(|rdma| rdma.nudge(peer));
     }
 
-    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
-        self.shm.wake_on_room(peer, lane);
+    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane, waiter: Waiter) {
+        self.shm.wake_on_room(peer, lane, waiter);
+    }
+
+    fn await_peer(&mut self, peer: PeerIndex) {
+        self.shm.await_peer(peer);
+        self.active().into_iter().for_each(|rdma| rdma.await_peer(peer));
+    }
+
+    fn await_everyone(&mut self, is_waiting: bool) {
+        self.active().into_iter().for_each(|rdma| rdma.await_everyone(is_waiting));
+    }
+
+    #[inline(always)]
+    fn request_maintenance(&mut self) {
+        self.shm.request_maintenance();
+    }
+
+    fn needs_maintenance(&self) -> bool {
+        self.shm.needs_maintenance() || self.rdma().is_some_and(Link::needs_maintenance)
     }
 
     fn watch(&mut self, only_urgent: bool) {
@@ -307,6 +365,9 @@ impl Link for Router {
     }
 
     fn leave(&mut self) -> bool {
+        if self.is_resting {
+            self.rouse();
+        }
         self.rdma_mut().is_none_or(|rdma| rdma.leave())
     }
 

@@ -1,9 +1,10 @@
 //! What the two components share: how they name themselves, and how they join the engine.
 
-use super::hooks;
 use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
+use super::modex::Topic;
 use super::parameters::{self, Family};
+use super::{hooks, waiting};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{Key, variable};
 use crate::base::warning::warn_once_on_this_host;
@@ -93,7 +94,8 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
     memory::offer_hooks(hooks::install);
     // SAFETY: the caller's promise.
     let member = unsafe { Member::join(settings) }.inspect_err(|_| memory::withdraw_hooks())?;
-    member.run(|engine| host.modex.publish(family, &engine.address.encode())).inspect_err(|_| leave(&member))?;
+    let published = member.run(|engine| host.modex.publish(Topic::Address(family), &engine.address.encode()));
+    published.and_then(|()| waiting::publish_affinity(host)).inspect_err(|_| leave(&member))?;
     Ok(member)
 }
 

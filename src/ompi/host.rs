@@ -1,7 +1,7 @@
 //! Finding the running Open MPI, and declining one whose layouts are not known.
 
 use super::layout::mtl::{Convert, Object};
-use super::layout::{CLASS_SIZES, Class, Proc, ProcName};
+use super::layout::{CLASS_SIZES, Class, Component, Proc, ProcName};
 use super::modex::Modex;
 use crate::base::error::{Result, Status};
 use once_cell::sync::OnceCell;
@@ -63,6 +63,14 @@ impl Host {
         // SAFETY: the symbol is a 32-bit integer.
         let state = || unsafe { Symbols::open().find::<*const i32>(c"ompi_mpi_state").map(|state| *state) };
         self.series == Series::V5 && state().is_ok_and(|state| state != INIT_STARTED)
+    }
+
+    pub fn has_selected_ob1(&self) -> bool {
+        // SAFETY: the symbol is a component.
+        unsafe {
+            let selected = Symbols::open().find::<*const Component<()>>(c"mca_pml_base_selected_component");
+            selected.is_ok_and(|pml| (*pml).name.starts_with(b"ob1\0"))
+        }
     }
 
     /// Such as "rank 0 to rank 1".

@@ -50,6 +50,11 @@ pub const OB1_EAGER_TAG: u8 = 0x41;
 /// In each series, where ob1's `rdma_frag` has its `Ob1Transfer`.
 pub const OB1_TRANSFER_OFFSETS: [usize; 2] = [128, 152];
 
+/// In each series, where `mca_pml` has recv, send, probe, mprobe and mrecv.
+pub const BLOCKING_PML_OFFSETS: [[usize; 5]; 2] = [[64, 88, 104, 128, 144], [72, 96, 112, 136, 152]];
+/// Where `ompi_request_functions` has wait, which wait_any, wait_all and wait_some follow.
+pub const FIRST_WAIT_OFFSET: usize = 32;
+
 pub const DATATYPE_LOOP: u16 = 0;
 
 pub const CONVERTOR_NO_OP: u32 = 0x10_0000;

@@ -14,3 +14,4 @@ mod mtl;
 pub mod openib;
 mod parameters;
 pub mod site;
+mod waiting;

@@ -8,7 +8,23 @@ use crate::base::error::{Result, Status};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
-const KEYS: [&CStr; 2] = [c"ferrule.btl", c"ferrule.mtl"];
+#[derive(Clone, Copy)]
+pub enum Topic {
+    /// The engine's address, if the process uses that component.
+    Address(Family),
+    /// A digest of the cores that the process may run on.
+    Affinity,
+}
+
+impl Topic {
+    fn key(self) -> &'static CStr {
+        match self {
+            Self::Address(Family::Btl) => c"ferrule.btl",
+            Self::Address(Family::Mtl) => c"ferrule.mtl",
+            Self::Affinity => c"ferrule.cpus",
+        }
+    }
+}
 
 pub enum Modex {
     Opal(*const OpalPmix),
@@ -35,13 +51,13 @@ impl Modex {
     }
 
     /// Open MPI commits it later.
-    pub fn publish(&self, family: Family, address: &[u8]) -> Result<()> {
+    pub fn publish(&self, topic: Topic, address: &[u8]) -> Result<()> {
         let (bytes, size) = (address.as_ptr(), address.len());
         // SAFETY: both functions copy the value, and read only the fields that are set here.
         let code = unsafe {
             match *self {
                 Self::Opal(table) => (*table).put.map_or(-1, |put| {
-                    let (key, kind, size) = (KEYS[family as usize].as_ptr(), OPAL_BYTE_OBJECT, Aligned(size as c_int));
+                    let (key, kind, size) = (topic.key().as_ptr(), OPAL_BYTE_OBJECT, Aligned(size as c_int));
                     put(
                         SCOPE_GLOBAL.into(),
                         &mut OpalValue { class: null(), list_item: [0; 4], key, kind, size, bytes, rest: [0; 8] },
@@ -49,7 +65,7 @@ impl Modex {
                 }),
                 Self::Pmix { put, .. } => put(
                     SCOPE_GLOBAL,
-                    KEYS[family as usize].as_ptr(),
+                    topic.key().as_ptr(),
                     &mut PmixValue { kind: PMIX_BYTE_OBJECT, bytes, size, rest: 0 },
                 ),
             }
@@ -61,8 +77,8 @@ impl Modex {
         }
     }
 
-    /// `None` if that process does not use that component.
-    pub fn look_up(&self, family: Family, name: ProcName) -> Option<Vec<u8>> {
+    /// `None` if that process has published nothing on that topic.
+    pub fn look_up(&self, topic: Topic, name: ProcName) -> Option<Vec<u8>> {
         // SAFETY: on success each function gives a value of our own from malloc, which is read by its kind and freed.
         unsafe {
             let copy =
@@ -70,7 +86,7 @@ impl Modex {
             match *self {
                 Self::Opal(table) => {
                     let mut found = null_mut();
-                    let code = (*table).get?(&name, KEYS[family as usize].as_ptr(), null_mut(), &mut found);
+                    let code = (*table).get?(&name, topic.key().as_ptr(), null_mut(), &mut found);
                     let value = found.as_ref().filter(|_| code == SUCCESS)?;
                     let address = (value.kind == OPAL_BYTE_OBJECT).then(|| copy(value.bytes, value.size.0 as usize));
                     release(found.cast());
@@ -79,7 +95,7 @@ impl Modex {
                 Self::Pmix { get, namespace_of, .. } => {
                     let (mut proc, mut found) = (PmixProc { namespace: [0; 256], rank: name.rank }, null_mut());
                     let named = namespace_of(proc.namespace.as_mut_ptr(), name.job) == SUCCESS;
-                    let got = named && get(&proc, KEYS[family as usize].as_ptr(), null(), 0, &mut found) == SUCCESS;
+                    let got = named && get(&proc, topic.key().as_ptr(), null(), 0, &mut found) == SUCCESS;
                     let value = found.as_ref().filter(|value| got && value.kind == PMIX_BYTE_OBJECT)?;
                     let address = copy(value.bytes, value.size);
                     libc::free(value.bytes.cast_mut().cast());

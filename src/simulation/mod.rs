@@ -166,7 +166,8 @@ impl World {
             idle_ticks += 1;
             assert!(idle_ticks < PATIENCE, "{what} did not finish:\n{}", self.state());
             self.pass(TICK);
-            awake.fill(true);
+            // A host that computes gets a tick only while something is outstanding.
+            awake = self.nodes.iter().map(|node| !node.is_computing || node.needs_tick()).collect();
         }
         panic!("{what} goes on for ever:\n{}", self.state());
     }

@@ -234,6 +234,9 @@ impl Node {
     /// What the service thread does.
     pub fn serve(&mut self) -> usize {
         let done = self.transport.maintain();
+        self.transport.link.await_everyone(!self.is_computing);
+        self.transport.await_peers();
+        self.talker.tagged.await_peers(&mut self.transport.link);
         self.transport.link.watch(!self.is_computing);
         done + (0..).map(|_| self.advance()).take_while(|&moved| moved > 0).sum::<usize>() + self.check_completions()
     }
@@ -329,6 +332,12 @@ impl Node {
             }
         }
         total
+    }
+
+    pub fn needs_tick(&self) -> bool {
+        self.transport.has_unfinished_work()
+            || self.talker.tagged.has_unfinished_sends()
+            || self.transport.link.needs_maintenance()
     }
 
     pub fn has_no_operations(&self) -> bool {

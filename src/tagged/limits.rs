@@ -11,6 +11,17 @@ pub enum Protocol {
     Rendezvous,
 }
 
+/// What a sender can tell of the traffic around a message.
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    /// A blocking send, with no receive posted.
+    Single,
+    /// A send that does not block, with no receive posted.
+    Stream,
+    /// Receives are posted, so the peer probably has data of its own to send.
+    Exchange,
+}
+
 /// Each is the largest message of its protocol.
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -55,13 +66,15 @@ impl Limits {
         if self.pulls { REMOTE_FIRST_DATA } else { LOCAL_FIRST_DATA }.min(self.eager[0]).min(self.eager[1])
     }
 
-    /// The data in each fragment of a message. Short fragments let the two copies overlap sooner, long ones cost less.
-    pub fn chunk(&self, len: usize) -> usize {
-        match len {
+    /// The data in each fragment of a message. Short fragments let the receiver start its copy sooner, which pays if it
+    /// has nothing else to do. Long ones cost less.
+    pub fn chunk(&self, len: usize, traffic: Traffic) -> usize {
+        match (len, traffic) {
             _ if self.is_remote && len <= 64 << 10 => (12 << 10) - BEGIN_BYTES,
             _ if self.is_remote => 64 << 10,
-            ..=0x4_0000 => 16 << 10,
-            _ => 32 << 10,
+            (..=0x4_0000, Traffic::Single) => 16 << 10,
+            (..=0x4_0000, Traffic::Stream) => 32 << 10,
+            _ => 64 << 10,
         }
     }
 }

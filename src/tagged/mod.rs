@@ -28,7 +28,7 @@ pub use wire::{HEADED, is_tagged, read_whole};
 use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
-use crate::link::{Lane, Link, PeerIndex};
+use crate::link::{Lane, Link, PeerIndex, Waiter};
 use crate::transport::{Endpoint, Transport, User};
 use hashbrown::HashMap;
 use std::collections::VecDeque;
@@ -116,6 +116,7 @@ struct Flow {
     /// The send whose bare data is going, and where that stops.
     outgoing: Option<(usize, usize)>,
     is_listed: bool,
+    unfinished_sends: usize,
     share: credit::Share,
     incoming: Incoming,
     /// The receive that has matched each arrival whose data has been asked for, and has not all begun to come.
@@ -129,6 +130,7 @@ pub struct Tagged {
     unexpected: unexpected::Unexpected,
     receives: Table<receive::Receive>,
     sends: Table<send::Send>,
+    unfinished_sends: usize,
     flows: Vec<Option<Box<Flow>>>,
     /// The peers that have sends waiting.
     busy: Vec<PeerIndex>,
@@ -148,7 +150,8 @@ impl Tagged {
             [false, true].map(|is_remote| Limits::read(settings, is_remote)),
             credit::Pool::new(settings.size(Key::UnexpectedLimit)),
         );
-        let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
+        let (posted, unexpected, receives, sends, unfinished_sends, flows, busy, started, notifications) =
+            Default::default();
         let (staging, overdraft) = (staging::Staging::new(settings), overdraft::Overdraft::new(settings));
         let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
         Self {
@@ -157,6 +160,7 @@ impl Tagged {
             unexpected,
             receives,
             sends,
+            unfinished_sends,
             flows,
             busy,
             pool,
@@ -198,8 +202,18 @@ impl Tagged {
     }
 
     /// Asks each peer that holds up a send to wake this engine when it has made room.
-    pub fn ask_for_room(&self, link: &mut impl Link) {
-        self.busy.iter().for_each(|&peer| link.wake_on_room(peer, Lane::Messages));
+    pub fn ask_for_room(&self, link: &mut impl Link, waiter: Waiter) {
+        self.busy.iter().for_each(|&peer| link.wake_on_room(peer, Lane::Messages, waiter));
+    }
+
+    pub fn has_unfinished_sends(&self) -> bool {
+        self.unfinished_sends > 0
+    }
+
+    /// See `Link::await_peer`.
+    pub fn await_peers(&self, link: &mut impl Link) {
+        let flows = self.flows.iter().take_while(|_| self.has_unfinished_sends()).flatten();
+        flows.filter(|flow| flow.unfinished_sends > 0).for_each(|flow| link.await_peer(flow.endpoint.index()));
     }
 
     #[inline(always)]
@@ -237,6 +251,7 @@ impl Tagged {
             cleared: VecDeque::new(),
             outgoing: None,
             is_listed: false,
+            unfinished_sends: 0,
             share: self.pool.open_share(),
             incoming: Incoming { target: Id::NONE, offset: 0, left: 0 },
             matched: HashMap::new(),

@@ -91,6 +91,10 @@ impl Tagged {
         } else if asked == 0 && stall >= STALL_WORTH_A_LINE {
             transport.events.warnings.extend(self.overdraft.warning());
         }
+        // The service thread prints warnings.
+        if !transport.events.warnings.is_empty() {
+            transport.link.request_maintenance();
+        }
         asked
     }
 

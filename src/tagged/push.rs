@@ -1,7 +1,7 @@
 //! Moving a peer's waiting sends: each one's first fragment in order, and the data of those that have been cleared.
 
 use super::credit::Standing;
-use super::limits::Protocol;
+use super::limits::{Protocol, Traffic};
 use super::send::{Message, Send, count};
 use super::wire::{BARE, BEGIN_BYTES, HEADED, Note, Terms, append_words};
 use super::{Flow, Id, Kind, Tagged};
@@ -91,6 +91,16 @@ impl Tagged {
         Ok(sent)
     }
 
+    fn chunk(&self, entry: usize) -> usize {
+        let Message { to, data, is_blocking, .. } = self.sends[entry].message;
+        let traffic = match (self.posted.is_empty(), is_blocking) {
+            (true, true) => Traffic::Single,
+            (true, false) => Traffic::Stream,
+            (false, _) => Traffic::Exchange,
+        };
+        self.limits(to).chunk(data.len(), traffic)
+    }
+
     fn put_data(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -106,7 +116,7 @@ impl Tagged {
             let Some(ready) = self.staged_data(transport, entry, end)? else { return Ok(false) };
             rest = ready.into();
         }
-        let chunk = rest.take(stop - sent).take(self.limits(to).chunk(data.len()));
+        let chunk = rest.take(stop - sent).take(self.chunk(entry));
         let has_gone = transport.send_now(to, BARE, chunk.len(), false, |room| chunk.pack(room))?;
         if has_gone {
             self.note_sent(transport, entry, chunk.len(), stop);
@@ -174,6 +184,7 @@ impl Tagged {
             let Some(ready) = self.staged_data(transport, entry, first.len())? else { return Ok(false) };
             first = ready.into();
         }
+        let chunk = self.chunk(entry);
         let send = &mut self.sends[entry];
         let offered = offered.filter(|_| terms.has_handle);
         if let Some(data) = offered.filter(|_| is_on_device) {
@@ -191,7 +202,7 @@ impl Tagged {
         }
         let awaits_answer = is_synchronous || protocol == Protocol::Rendezvous;
         terms.send = if awaits_answer { Id::new(Kind::Send, entry, send.serial) } else { Id::NONE };
-        let first = first.take(limits.chunk(data.len()));
+        let first = first.take(chunk);
         let fill = |room: Span| {
             let room = append_words(room, terms.header(tag));
             let handle = send.region.as_ref().filter(|_| terms.has_handle);

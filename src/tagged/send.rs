@@ -150,7 +150,9 @@ impl Tagged {
             self.staging.requests += 1;
             self.stage_early(transport, entry);
         }
+        self.unfinished_sends += 1;
         let flow = self.flow(message.to);
+        flow.unfinished_sends += 1;
         flow.unbegun.push_back(entry);
         // Those before it have just found no room, and the next poll tries again.
         if flow.unbegun.len() == 1 {
@@ -161,6 +163,7 @@ impl Tagged {
             return Ok(Started::Ended(message.report(status)));
         }
         self.sends[entry].owner = owner;
+        transport.link.request_maintenance();
         Ok(Started::Pending(Id::new(Kind::Send, entry, serial)))
     }
 
@@ -176,6 +179,10 @@ impl Tagged {
             let Send { message, region, sent, .. } = &self.sends[entry];
             let was_pulled = region.is_some() && *sent == 0 && status == Status::Ok;
             transport.counters.dmabuf_bytes += if was_pulled { message.data.len() as u64 } else { 0 };
+        }
+        if let Send { ended: None, message: Message { to, .. }, .. } = self.sends[entry] {
+            self.unfinished_sends -= 1;
+            self.known_flow(to).into_iter().for_each(|flow| flow.unfinished_sends -= 1);
         }
         let send = &mut self.sends[entry];
         (send.ended, send.awaits_answer) = (Some(status), false);

@@ -4,7 +4,7 @@ use super::peers::{Endpoint, Work};
 use super::{Ticket, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
-use crate::link::{LANES, Link, PeerIndex};
+use crate::link::{LANES, Link, PeerIndex, Waiter};
 
 /// One user's work for one peer or all, up to a moment.
 #[derive(Clone, Copy)]
@@ -77,12 +77,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     /// Asks each peer that holds up work to wake this engine when it has made room.
-    pub fn ask_for_room(&mut self) {
+    pub fn ask_for_room(&mut self, waiter: Waiter) {
         for &peer in &self.busy {
             let work = self.peers[peer].work();
             let stalled = [!work.backlog.is_empty(), work.origin.has_unsent() || !work.target.replies.is_empty()];
             for (lane, _) in LANES.into_iter().zip(stalled).filter(|&(_, stalled)| stalled) {
-                self.link.wake_on_room(peer, lane);
+                self.link.wake_on_room(peer, lane, waiter);
             }
         }
     }

@@ -82,6 +82,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
+    pub fn has_unfinished_work(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
+    /// See `Link::await_peer`.
+    pub fn await_peers(&mut self) {
+        self.busy.iter().for_each(|&peer| self.link.await_peer(peer));
+    }
+
     pub fn now(&self) -> Duration {
         self.clock.now()
     }
@@ -166,6 +175,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.polls_at_ease = 0;
         if !std::mem::replace(&mut self.peers[peer].listed, true) {
             self.busy.push(peer);
+            self.link.request_maintenance();
         }
     }
 

@@ -62,6 +62,8 @@ settings! {
         "On one host, fetch messages above the eager limits with get instead of pipelining them";
     TakeLines "take_lines" = "auto", Kind::Choice(&["auto", "on", "short", "off"]),
         "On one host, write to each cache line that has been received, so that its sender fills it faster. With short, not for messages above 8 KiB. auto is on for AMD's Zen 4, and short for Zen 5";
+    SleepWhenIdle "sleep_when_idle" = "auto", Kind::Choice(&["auto", "on", "off"]),
+        "Let a rank that waits in MPI give up its core. auto is on when the job has more ranks on the host than cores";
     LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },
         "How many milliseconds finalize waits for peers that have stopped taking queued data";
     TinyLimit "tiny_limit" = "40", Kind::Bytes { least: 0, most: 40 },
@@ -75,7 +77,7 @@ settings! {
     RdmaIsendEagerLimit "rdma_isend_eager_limit" = "12272", EAGER,
         "As isend_eager_limit, between hosts. It is lower, as a get needs nothing more of its sender";
     UnexpectedLimit "unexpected_limit" = "64m", Kind::Bytes { least: 0, most: 1 << 40 },
-        "Most data held for tagged messages that came before their receive";
+        "Most data held for tagged messages that came before their receive. The default gives way where the job would hang; a limit that you set does not";
     StagingWindow "staging_window" = "256k", Kind::Bytes { least: 4096, most: 64 << 20 }, "Size of the host buffers through which device memory is copied";
     StagingDepth "staging_depth" = "4", Kind::Number { least: 1, most: 64 }, "How many of them one message may have at a time";
     Dmabuf "dmabuf" = "on", Kind::Switch, "Let adapters reach device memory through a dma-buf, where they accept it";

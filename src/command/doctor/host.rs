@@ -10,7 +10,7 @@ use crate::command::rank::Opened;
 use crate::device::proxy::Mode;
 use crate::device::verbs::LEAST_PINNED;
 use crate::device::verbs::host::has_adapters;
-use crate::link::shm::CHANNEL_BYTES;
+use crate::link::shm::Budget;
 use crate::memory::kernel_reports_releases;
 use rustix::process::{Resource, geteuid, getrlimit};
 
@@ -98,7 +98,7 @@ fn shared_memory(found: &mut Findings, settings: &Settings) {
         return found.problem(TOPIC, error, "ulimit -f unlimited -n 4096  # in a container, allow memfd_create");
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from) as u64;
-    let (needed, available) = (cores * (cores - 1) * CHANNEL_BYTES as u64, available_memory());
+    let (needed, available) = (cores * Budget::DEFAULT.bytes_with(cores), available_memory());
     let text = format!(
         "{} is available; {cores} ranks that all talk take at most {}, none of it in /dev/shm",
         available.map_or("an unknown amount".into(), bytes),

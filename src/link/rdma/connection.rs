@@ -96,6 +96,8 @@ pub struct Connection {
     pub their_adapter: usize,
     /// When the peer was last known to be alive, and how much had come from it by then.
     pub heard: (Duration, u32),
+    /// Until when work above the link counts as waiting for the peer.
+    pub awaited_until: Duration,
     /// On iWARP, the request whose completion shows it again.
     pub keep_alive: Option<KeepAlive>,
     pub watchdog: Watchdog,
@@ -138,6 +140,7 @@ impl Connection {
             terms: Terms { adapter: port.adapter, mtu: port.mtu, reads, ..Terms::default() },
             their_adapter: 0,
             heard: (site.now, 0),
+            awaited_until: Duration::ZERO,
             keep_alive: None,
             watchdog: Watchdog::default(),
             cq: None,

@@ -119,6 +119,13 @@ impl Connection {
         }
     }
 
+    /// A write to a ring wakes nobody, so a peer that is computing must be asked before it acknowledges one.
+    pub fn remind(&mut self) {
+        if self.acked != self.sent && std::mem::replace(&mut self.control.ack_asked_at, self.sent) != self.sent {
+            self.control.raise(WANT_ACK);
+        }
+    }
+
     /// One is enough until the peer has shown a sign of life.
     pub fn nudge(&mut self, site: &mut Site<impl Device>) {
         if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {

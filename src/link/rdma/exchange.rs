@@ -46,6 +46,10 @@ pub struct Exchange {
     /// When the peer was last heard, or the exchange began or ended.
     heard: Duration,
     last_asked: Duration,
+    /// Since when it has not been quiet. Silence before that is no fault, as the peer was not asked.
+    busy_since: Option<Duration>,
+    /// Until when work above the link counts as waiting for the peer.
+    awaited_until: Duration,
     is_nudged: bool,
     has_carried: bool,
 }
@@ -107,9 +111,31 @@ impl Exchange {
         if self.incoming.iter().any(Incoming::must_answer_now) {
             self.transmit(site, None, false);
         }
-        if !self.is_quiet() {
-            site.timed.insert(self.peer);
+        if self.is_quiet() && site.now >= self.awaited_until {
+            self.busy_since = None;
+        } else {
+            self.start_timer(site);
         }
+    }
+
+    fn start_timer(&mut self, site: &mut Site<impl Device>) {
+        self.busy_since.get_or_insert(site.now);
+        site.timed.insert(self.peer);
+    }
+
+    pub fn await_until(&mut self, site: &mut Site<impl Device>, until: Duration) {
+        self.awaited_until = until;
+        self.start_timer(site);
+    }
+
+    /// For how long the peer has been silent while we were waiting for it.
+    fn silence(&self, site: &Site<impl Device>, left_at: Option<Duration>) -> Duration {
+        let awaited_since = [self.busy_since, site.all_awaited_since, left_at].into_iter().flatten().min();
+        site.now - if self.is_over() { self.heard } else { self.heard.max(awaited_since.unwrap_or(site.now)) }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.stage == Stage::Over
     }
 
     fn is_quiet(&self) -> bool {
@@ -126,7 +152,7 @@ impl Exchange {
     pub fn nudge(&mut self, site: &mut Site<impl Device>) {
         if self.stage == Stage::Open && !std::mem::replace(&mut self.is_nudged, true) {
             self.transmit(site, None, true);
-            site.timed.insert(self.peer);
+            self.start_timer(site);
         }
     }
 
@@ -209,6 +235,8 @@ impl<D: Device> RdmaLink<D> {
             incoming,
             heard,
             last_asked: heard,
+            busy_since: Some(heard),
+            awaited_until: Duration::ZERO,
             is_nudged,
             has_carried,
         };
@@ -277,9 +305,9 @@ impl<D: Device> RdmaLink<D> {
 
     /// Without `is_tick`, only for an exchange that is not quiet.
     pub(super) fn tend_exchange(&mut self, peer: PeerIndex, is_tick: bool) {
-        let is_leaving = self.left_at.is_some();
+        let (left_at, is_leaving) = (self.left_at, self.left_at.is_some());
         let Some((exchange, site)) = self.with_exchange(peer) else { return };
-        let (now, silence, grace) = (site.now, site.now - exchange.heard, site.config.grace_time);
+        let (now, silence, grace) = (site.now, exchange.silence(site, left_at), site.config.grace_time);
         let patience = if exchange.stage == Stage::Posting { site.config.connect_time } else { grace };
         // A peer that never added us knows no other route for the reply that we are waiting for.
         let (longest_silence, interval) =

@@ -48,6 +48,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(200);
+/// `await_peer` holds for this long, which reaches past the next call.
+const AWAIT_TIME: Duration = Duration::from_millis(600);
 
 pub struct RdmaLink<D> {
     site: Site<D>,
@@ -84,6 +86,11 @@ impl<D: Device> RdmaLink<D> {
             next_tick,
             left_at,
         }
+    }
+
+    /// For the first call after a time without `maintain`.
+    pub fn note_time(&mut self, now: Duration) {
+        self.site.now = now;
     }
 
     pub fn next_message_tag(&self) -> Option<u16> {
@@ -330,6 +337,20 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn give_up(&mut self, peer: PeerIndex, _: &Address) {
         self.halt(peer, None);
+    }
+
+    fn await_peer(&mut self, peer: PeerIndex) {
+        let until = self.site.now + AWAIT_TIME;
+        self.with(peer).into_iter().for_each(|(connection, _)| connection.awaited_until = until);
+        self.with_exchange(peer).into_iter().for_each(|(exchange, site)| exchange.await_until(site, until));
+    }
+
+    fn await_everyone(&mut self, is_waiting: bool) {
+        self.site.all_awaited_since = self.site.all_awaited_since.or(Some(self.site.now)).filter(|_| is_waiting);
+    }
+
+    fn needs_maintenance(&self) -> bool {
+        self.has_timers()
     }
 
     fn maintain(&mut self, now: Duration) {

@@ -52,6 +52,8 @@ pub struct Site<D> {
     pub listing: Box<[u8]>,
     /// As of the last maintenance.
     pub now: Duration,
+    /// Since when the host has been waiting in vain, for no peer in particular.
+    pub all_awaited_since: Option<Duration>,
     pub stations: Vec<Station>,
     pub cqs: Vec<connection::CompletionQueue>,
     /// By adapter and queue pair number.
@@ -105,6 +107,7 @@ impl<D: Device> Site<D> {
             own: Address { listing: Box::default(), ..address.clone() },
             listing: Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
             now: Duration::ZERO,
+            all_awaited_since: None,
             stations: device.adapters().iter().map(|_| Station::default()).collect(),
             cqs: Vec::new(),
             owners: HashMap::new(),

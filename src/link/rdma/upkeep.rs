@@ -12,7 +12,7 @@ use std::time::Duration;
 
 const DATAGRAMS_PER_POLL: usize = 64;
 const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
-/// A silent peer gets an empty write this often. Its adapter answers that while the process lives, however busy.
+/// A silent peer that we are waiting for gets an empty write this often. Its adapter answers that while the process lives, however busy.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// A connection that has lasted this long has proved itself.
 const PROOF: Duration = Duration::from_secs(5);
@@ -25,6 +25,17 @@ impl Connection {
         !self.control.is_needed && self.lines[0].posted == self.lines[0].completed
     }
 
+    /// Only then is a silent peer probed.
+    pub fn is_awaited(&self, site: &super::Site<impl Device>) -> bool {
+        site.now < self.awaited_until || site.all_awaited_since.is_some() || !self.owes_nothing()
+    }
+
+    /// Whether ticks have nothing to do for it.
+    fn is_at_rest(&self) -> bool {
+        let is_settled = self.session.deadline.is_none() && self.keep_alive.is_none() && self.ack_sent == self.received;
+        self.is_open() && is_settled && self.owes_nothing() && self.control.recalled == 0 && !self.control.is_needed
+    }
+
     fn tick(&mut self, site: &mut super::Site<impl Device>) {
         self.session.deadline.take_if(|_| site.now >= self.since + PROOF);
         // A send that is still waiting says so again.
@@ -35,8 +46,12 @@ impl Connection {
         }
         // All is quiet, so no ride is coming for the acknowledgement.
         self.control.is_needed |= self.ack_sent != self.received;
+        let is_long_silent = site.now >= self.heard.0 + KEEP_ALIVE;
+        if is_long_silent || site.now < self.awaited_until {
+            self.remind();
+        }
         self.send_control(site);
-        if site.now >= self.heard.0 + KEEP_ALIVE {
+        if is_long_silent && self.is_awaited(site) {
             self.heard.0 = site.now;
             if !self.keep_alive_by_reading(site) && self.lines[0].has_token(CONTROL_TOKENS) {
                 self.lines[0].post(site, Verb::Write(NOWHERE), &[], true);
@@ -46,6 +61,18 @@ impl Connection {
 }
 
 impl<D: Device> RdmaLink<D> {
+    /// See `Link::needs_maintenance`.
+    pub(super) fn has_timers(&self) -> bool {
+        let site = &self.site;
+        let sets = [&site.calls, &site.widening, &site.timed, &site.congested, &site.refused];
+        let shared_queues = || site.stations.iter().flat_map(|station| &station.shared).flatten();
+        sets.iter().any(|set| !set.is_empty())
+            || site.arrears() != 0
+            || shared_queues().any(|queue| !queue.waiters.is_empty())
+            || !self.connections.iter().flatten().all(|connection| connection.is_at_rest())
+            || self.exchanges.iter().flatten().any(|exchange| exchange.is_over())
+    }
+
     /// What a poll does for peers that are reached by datagrams.
     #[inline(never)]
     pub(super) fn poll_exchanges(&mut self) {

@@ -76,7 +76,8 @@ impl Connection {
 
     pub fn watch_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) {
         // An adapter that cannot read has only the probes.
-        let mark = self.keep_alive.map(|awaited| awaited.request).or((self.terms.reads == 0).then(|| self.arrivals()));
+        let is_probed = self.terms.reads == 0 && self.is_awaited(site);
+        let mark = self.keep_alive.map(|awaited| awaited.request).or(is_probed.then(|| self.arrivals()));
         let own = (None, self.adapter, self.route, mark, &mut self.watchdog);
         let further = self
             .rails

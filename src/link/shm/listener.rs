@@ -1,14 +1,18 @@
 //! What the service thread sleeps on: greetings at the door, and the bell.
 
-use super::socket::{FILES_SPACE, SOCKET_FLAGS, Socket, process_if_same_user};
+use super::segment::Pair;
+use super::socket::{Dialler, FILES_SPACE, SOCKET_FLAGS, Socket, process_if_same_user};
+use super::spares::{Spares, Temporary};
 use crate::base::error::{Error, Result};
+use crate::base::ticker::TICK;
 use crate::link::address::Address;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The most greetings, or wake-ups, taken in one go. It bounds the files held open.
@@ -18,9 +22,8 @@ const LONGEST_GREETING: usize = 4096;
 pub struct Greeting {
     pub from: Address,
     pub pid: libc::pid_t,
-    /// Without one, the caller has given up on this engine.
-    pub mailbox: Option<OwnedFd>,
-    pub channel: Option<OwnedFd>,
+    /// The caller's segment, and our pair in it. Without them, the caller has given up on this engine.
+    pub offer: Option<(Temporary, Pair)>,
 }
 
 pub struct Listener {
@@ -28,16 +31,17 @@ pub struct Listener {
     door: OwnedFd,
     bell: OwnedFd,
     /// Callers that have connected but whose greeting has not been read.
-    callers: Vec<(OwnedFd, libc::pid_t)>,
+    callers: Vec<(Temporary, libc::pid_t)>,
+    spares: Arc<Spares>,
 }
 
 impl Listener {
-    pub fn open(address: &Address) -> Result<Self> {
+    pub fn open(address: &Address, dialler: &Dialler) -> Result<Self> {
         let failed = |errno| Error::system("open a UNIX socket", errno);
         let door = Socket::Door.bind(address.id).map_err(failed)?;
         net::listen(&door, i32::MAX).map_err(failed)?;
         let bell = Socket::Bell.bind(address.id).map_err(failed)?;
-        Ok(Self { token: address.token, door, bell, callers: Vec::new() })
+        Ok(Self { token: address.token, door, bell, callers: Vec::new(), spares: dialler.0.clone() })
     }
 
     /// A forked child closes these, or it would keep a dead parent looking alive.
@@ -45,15 +49,17 @@ impl Listener {
         [self.door.as_raw_fd(), self.bell.as_raw_fd()]
     }
 
-    /// Sleeps until a peer calls or rings, the other file is readable, or the time is up.
-    pub fn wait(&self, longest: Duration, other: Option<&OwnedFd>) {
-        let sockets =
-            [&self.door, &self.bell].into_iter().chain(other).chain(self.callers.iter().map(|(socket, _)| socket));
-        let mut watched: Vec<PollFd<'_>> = sockets.map(|socket| PollFd::new(socket, PollFlags::IN)).collect();
-        if rustix::event::poll(&mut watched, Timespec::try_from(longest).ok().as_ref()).is_err() {
-            std::thread::sleep(longest);
+    /// Sleeps until a peer calls or rings, another file is readable, or the time is up. Returns whether the bell rang.
+    pub fn wait<'a>(&'a self, longest: Option<Duration>, others: impl Iterator<Item = BorrowedFd<'a>>) -> bool {
+        let callers = self.callers.iter().map(|(socket, _)| socket.as_fd());
+        let files = [self.bell.as_fd(), self.door.as_fd()].into_iter().chain(others).chain(callers);
+        let mut watched: Vec<_> = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect();
+        let limit = longest.and_then(|longest| Timespec::try_from(longest).ok());
+        // The kernel refuses to watch more files than the process may open.
+        if rustix::event::poll(&mut watched, limit.as_ref()).is_err() {
+            std::thread::sleep(longest.unwrap_or(TICK));
         }
-        for _ in (0..BATCH).take_while(|_| net::recv(&self.bell, &mut [0u8; 0], RecvFlags::empty()).is_ok()) {}
+        (0..BATCH).take_while(|_| net::recv(&self.bell, &mut [0u8; 0], RecvFlags::empty()).is_ok()).count() > 0
     }
 
     /// The next valid greeting. After an error nothing is lost, and a later call tries again.
@@ -64,7 +70,7 @@ impl Listener {
             if at == self.callers.len() && !self.accept().map_err(failed)? {
                 return Ok(None);
             }
-            match self.read(&self.callers[at]) {
+            match self.spares.with_room(0, || self.read(&self.callers[at])) {
                 Err(Errno::AGAIN | Errno::INTR) => at += 1,
                 Err(errno @ (Errno::MFILE | Errno::NOMEM)) => return Err(failed(errno)),
                 outcome => {
@@ -79,10 +85,14 @@ impl Listener {
     }
 
     fn accept(&mut self) -> rustix::io::Result<bool> {
-        for _ in 0..BATCH {
-            let socket = match net::accept_with(&self.door, SOCKET_FLAGS) {
+        // With no descriptor free, accepting fails even when nobody is calling.
+        let is_called =
+            || rustix::event::poll(&mut [PollFd::new(&self.door, PollFlags::IN)], Some(&Timespec::default()));
+        for _ in (0..BATCH).take_while(|_| is_called() != Ok(0)) {
+            // Two spares stay, for a caller's file and for the host's own calls.
+            let socket = match self.spares.with_room(2, || net::accept_with(&self.door, SOCKET_FLAGS)) {
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
-                other => other?,
+                other => self.spares.adopt(other?),
             };
             if let Some(pid) = process_if_same_user(&socket) {
                 self.callers.push((socket, pid));
@@ -93,27 +103,27 @@ impl Listener {
         Ok(false)
     }
 
-    fn read(&self, (socket, pid): &(OwnedFd, libc::pid_t)) -> rustix::io::Result<Option<Greeting>> {
+    fn read(&self, (socket, pid): &(Temporary, libc::pid_t)) -> rustix::io::Result<Option<Greeting>> {
         let mut bytes = [0; LONGEST_GREETING];
         let mut space = [MaybeUninit::uninit(); FILES_SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        // Only peek: with no free descriptor, a real read would destroy the channel and the fragments in it.
+        // Only peek: with no free descriptor, a real read would destroy the segment and the fragments in it.
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
         let message = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?;
-        let mut files = Vec::new();
+        let mut file = None;
         for item in control.drain() {
             if let RecvAncillaryMessage::ScmRights(rights) = item {
-                files.extend(rights);
+                file = rights.map(|each| self.spares.adopt(each)).last();
             }
         }
-        let Some(from) = bytes[..message.bytes].strip_prefix(&self.token).and_then(|rest| Address::decode(rest).ok())
-        else {
-            return Ok(None);
+        let decode = |bytes: &[u8]| {
+            let (pair, address) = bytes.strip_prefix(&self.token)?.split_first_chunk()?;
+            Pair::numbered(u32::from_le_bytes(*pair)).zip(Address::decode(address).ok())
         };
+        let Some((pair, from)) = decode(&bytes[..message.bytes]) else { return Ok(None) };
         if message.flags.contains(ReturnFlags::CTRUNC) {
             return Err(Errno::MFILE);
         }
-        let mut files = files.into_iter();
-        Ok(Some(Greeting { from, pid: *pid, mailbox: files.next(), channel: files.next() }))
+        Ok(Some(Greeting { from, pid: *pid, offer: file.map(|file| (file, pair)) }))
     }
 }

@@ -1,64 +1,107 @@
-//! The one page that an engine shares with all its peers: doorbells, the word it sleeps on, and its regions' seals.
+//! The first page of an engine's segment, which all its peers use: doorbells, the word that it sleeps on, the word that
+//! shows that it lives, and its regions' seals. The owner touches it first, so it lies in the owner's NUMA domain.
 
-use super::memory::Mapping;
+use super::doorbell::Doorbell;
+use super::memory::{Backing, current_node};
+use super::pool::Buffer;
+use super::ring::Extent;
+use super::segment::{MAILBOX_BYTES, Segment};
 use crate::base::error::Result;
 use crate::link::Lane;
 use crate::link::region::RegionHandle;
 use rustix::thread::futex;
-use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
-const LEN: usize = 4096;
 /// One u64 for each lane.
-const DOORBELLS: usize = 0;
-const SLEEPERS: usize = 16;
-const WAKE_COUNT: usize = 20;
-const CLOSED: usize = 24;
-const LOANS_ENDED: usize = 28;
+const DOORBELLS: u32 = 0;
+const SLEEPERS: u32 = 16;
+const WAKE_COUNT: u32 = 20;
+/// These four rarely change, and have a line of their own.
+const CLOSED: u32 = 128;
+const LOANS_ENDED: u32 = 132;
+const LIFE: u32 = 136;
+/// The owner's NUMA node plus one, or 0.
+const NODE: u32 = 140;
+/// For each of the pool's first slabs, a u64 with a bit for each lent buffer that has come back unused.
+const RETURNED: u32 = 192;
+const RETURNABLE_SLABS: usize = 8;
 /// One u64 for each of the first regions. Later regions are reached by message only.
-const SEALS: usize = 128;
+const SEALS: u32 = 256;
 
 #[derive(Clone)]
-pub struct Mailbox(Mapping<LEN>);
+pub struct Mailbox(Segment);
 
 impl Mailbox {
-    pub fn create() -> Result<(Self, OwnedFd)> {
-        let (mapping, file) = Mapping::create()?;
-        mapping.commit(0..LEN)?;
-        Ok((Self(mapping), file))
+    pub fn create() -> Result<(Self, Backing)> {
+        let (segment, backing) = Segment::create()?;
+        segment.commit(Extent { start: 0, len: MAILBOX_BYTES })?;
+        segment.u32_at(NODE).store(current_node().map_or(0, |node| node + 1), Relaxed);
+        Ok((Self(segment), backing))
     }
 
-    pub fn attach(file: &OwnedFd) -> Result<Self> {
-        Mapping::attach(file).map(Self)
+    pub fn attach(file: &impl AsFd) -> Result<Self> {
+        Segment::attach(file).map(Self)
     }
 
     #[inline(always)]
-    fn doorbell(&self, lane: Lane) -> &AtomicU64 {
-        self.0.u64_at(DOORBELLS + 8 * lane as usize)
+    pub fn segment(&self) -> &Segment {
+        &self.0
+    }
+
+    pub fn node(&self) -> Option<u32> {
+        self.0.u32_at(NODE).load(Relaxed).checked_sub(1)
+    }
+
+    /// A robust futex; see `Lifeline`.
+    #[inline]
+    pub fn life(&self) -> &AtomicU32 {
+        self.0.u32_at(LIFE)
+    }
+
+    fn returned_mark(offset: u32) -> Option<(usize, u64)> {
+        Buffer::place_of(offset).filter(|&(slab, _)| slab < RETURNABLE_SLABS)
+    }
+
+    pub fn can_return(offset: u32) -> bool {
+        Self::returned_mark(offset).is_some()
+    }
+
+    /// Gives the owner back the buffer at this offset, which it has lent.
+    pub fn return_buffer(&self, offset: u32) {
+        if let Some((slab, bit)) = Self::returned_mark(offset) {
+            // Release pairs with `take_returned`: the borrower has finished reading the buffer.
+            self.0.u64_at(RETURNED + 8 * slab as u32).fetch_or(bit, Release);
+        }
+    }
+
+    /// A test of whether the buffer at an offset has come back since the last call, unless none has.
+    pub fn take_returned(&self) -> Option<impl Fn(u32) -> bool + use<>> {
+        let marks: [u64; RETURNABLE_SLABS] = std::array::from_fn(|slab| {
+            let word = self.0.u64_at(RETURNED + 8 * slab as u32);
+            if word.load(Relaxed) == 0 { 0 } else { word.swap(0, Acquire) }
+        });
+        let is_marked = move |offset| Self::returned_mark(offset).is_some_and(|(slab, bit)| marks[slab] & bit != 0);
+        (marks != [0; RETURNABLE_SLABS]).then_some(is_marked)
+    }
+
+    #[inline(always)]
+    pub fn doorbell(&self, lane: Lane) -> impl Doorbell {
+        LaneDoorbell { bits: self.0.u64_at(DOORBELLS + 8 * lane as u32), sleepers: self.0.u32_at(SLEEPERS) }
     }
 
     pub fn ring(&self, lane: Lane, bit: u32) {
-        // Pairs with `take_rings`, and with the fence in `announce_sleeper`.
-        self.doorbell(lane).fetch_or(1 << (bit % u64::BITS), SeqCst);
-        self.wake_sleepers();
-    }
-
-    #[inline(always)]
-    pub fn rings(&self, lane: Lane) -> u64 {
-        self.doorbell(lane).load(Relaxed)
-    }
-
-    pub fn take_rings(&self, lane: Lane) -> u64 {
-        self.doorbell(lane).swap(0, Acquire)
+        if self.doorbell(lane).ring(bit) {
+            self.wake_sleepers();
+        }
     }
 
     /// The caller looks for work once more after this, and then sleeps or drops the sleeper.
     pub fn announce_sleeper(&self) -> Sleeper<'_> {
         let wake_count = self.wake_count().load(SeqCst);
-        self.0.u32_at(SLEEPERS).fetch_add(1, SeqCst);
-        fence(SeqCst);
+        self.doorbell(Lane::Messages).add_sleeper();
         Sleeper { mailbox: self, wake_count }
     }
 
@@ -100,8 +143,7 @@ impl Mailbox {
     }
 
     fn seal(&self, index: u32) -> Option<&AtomicU64> {
-        let offset = SEALS + 8 * index as usize;
-        (offset < LEN).then(|| self.0.u64_at(offset))
+        (index < (MAILBOX_BYTES - SEALS) / 8).then(|| self.0.u64_at(SEALS + 8 * index))
     }
 
     pub fn set_seal(&self, index: u32, region: Option<&RegionHandle>) {
@@ -113,6 +155,39 @@ impl Mailbox {
     /// Whether the owner has this very region registered now.
     pub fn vouches_for(&self, region: &RegionHandle) -> bool {
         self.seal(region.key.index).is_some_and(|seal| seal.load(Acquire) == region.seal())
+    }
+}
+
+/// The lanes share their sleepers.
+struct LaneDoorbell<'a> {
+    bits: &'a AtomicU64,
+    sleepers: &'a AtomicU32,
+}
+
+impl Doorbell for LaneDoorbell<'_> {
+    fn set_bits(&self, bits: u64, order: Ordering) {
+        self.bits.fetch_or(bits, order);
+    }
+
+    #[inline(always)]
+    fn bits(&self, order: Ordering) -> u64 {
+        self.bits.load(order)
+    }
+
+    fn clear_bits(&self, order: Ordering) -> u64 {
+        self.bits.swap(0, order)
+    }
+
+    fn sleepers(&self, order: Ordering) -> u32 {
+        self.sleepers.load(order)
+    }
+
+    fn add_sleepers(&self, count: i32, order: Ordering) {
+        self.sleepers.fetch_add(count as u32, order);
+    }
+
+    fn fence(&self) {
+        fence(SeqCst);
     }
 }
 

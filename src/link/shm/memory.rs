@@ -1,14 +1,14 @@
 //! Shared memory with no name: it reaches a peer only as a file descriptor, and goes when its last user does.
 #![allow(unsafe_code)]
 
+use super::ring::Extent;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
-use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::Resource;
-use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
@@ -26,7 +26,7 @@ unsafe impl<const LEN: usize> Sync for Mapping<LEN> {}
 
 impl<const LEN: usize> Mapping<LEN> {
     /// New zeroed memory, of which only `commit`ted ranges may be touched.
-    pub fn create() -> Result<(Self, OwnedFd)> {
+    pub fn create() -> Result<(Self, Backing)> {
         // Past this limit the kernel would send SIGXFSZ.
         if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < LEN as u64) {
             let cause = format!("cannot create {} KiB of shared memory; raise `ulimit -f`", LEN >> 10);
@@ -37,7 +37,7 @@ impl<const LEN: usize> Mapping<LEN> {
             rustix::fs::memfd_create(c"ferrule", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
         rustix::fs::ftruncate(&file, LEN as u64).map_err(failed)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
-        Ok((Self::attach(&file)?, file))
+        Ok((Self::attach(&file)?, Backing(file)))
     }
 
     pub fn attach(file: &impl AsFd) -> Result<Self> {
@@ -50,14 +50,16 @@ impl<const LEN: usize> Mapping<LEN> {
         // SAFETY: the kernel picks a free address.
         let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), LEN, rights, MapFlags::SHARED, file, 0) };
         let start = start.map_err(|errno| Error::system("map shared memory", errno))?;
+        // SAFETY: the pages are ours. A core dump would otherwise fill every peer's sparse file.
+        let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxDontDump) };
         Ok(Self { start: start.cast(), _unmap: Arc::new(Unmap { address: start.addr(), len: LEN }) })
     }
 
     /// Has the kernel allocate a range that holds no data yet, so that a shortage is an error now, not SIGBUS later.
-    pub fn commit(&self, range: Range<usize>) -> Result<()> {
+    pub fn commit(&self, extent: Extent) -> Result<()> {
         let page = rustix::param::page_size();
-        let first = range.start / page * page;
-        let pages = self.span().part(first, range.end - first).expect("the range is inside the mapping");
+        let first = extent.start as usize / page * page;
+        let pages = self.span().part(first, extent.end() as usize - first).expect("the range is inside the mapping");
         // SAFETY: the pages are ours, and populating leaves their contents alone.
         let populated = unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxPopulateWrite) };
         let outcome = match populated {
@@ -78,19 +80,75 @@ impl<const LEN: usize> Mapping<LEN> {
         unsafe { Span::new(self.start, LEN) }
     }
 
+    /// The offset is masked and not checked, which spares the path of every message a branch.
     #[inline(always)]
-    pub fn u64_at(&self, offset: usize) -> &AtomicU64 {
-        assert!(offset <= LEN - 8 && offset.is_multiple_of(8));
+    pub fn u64_at(&self, offset: u32) -> &AtomicU64 {
+        const { assert!(LEN.is_power_of_two() && LEN >= 8) };
+        debug_assert!((offset as usize) < LEN && offset.is_multiple_of(8));
         // SAFETY: the word is aligned and inside the mapping, which outlives the reference.
-        unsafe { AtomicU64::from_ptr(self.start.add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.start.add(offset as usize & (LEN - 8)).cast()) }
     }
 
     #[inline(always)]
-    pub fn u32_at(&self, offset: usize) -> &AtomicU32 {
-        assert!(offset <= LEN - 4 && offset.is_multiple_of(4));
+    pub fn u32_at(&self, offset: u32) -> &AtomicU32 {
+        const { assert!(LEN.is_power_of_two() && LEN >= 4) };
+        debug_assert!((offset as usize) < LEN && offset.is_multiple_of(4));
         // SAFETY: as above.
-        unsafe { AtomicU32::from_ptr(self.start.add(offset).cast()) }
+        unsafe { AtomicU32::from_ptr(self.start.add(offset as usize & (LEN - 4)).cast()) }
     }
+}
+
+/// The file behind a mapping, in its creator's hands. Both calls are hints, so their failures cost only memory or speed.
+pub struct Backing(OwnedFd);
+
+impl Backing {
+    /// Frees the memory behind bytes that nobody uses. They must be committed anew.
+    pub fn discard(&self, Extent { start, len }: Extent) {
+        let _ = rustix::fs::fallocate(
+            self,
+            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+            start.into(),
+            len.into(),
+        );
+    }
+
+    /// Asks for the pages that are committed next in this extent to come from a NUMA node, or else from any.
+    pub fn prefer_node(&self, extent: Extent, node: Option<u32>) {
+        let page = rustix::param::page_size();
+        let first = (extent.start as usize).next_multiple_of(page);
+        let len = (extent.end() as usize / page * page).saturating_sub(first);
+        let nodes: u64 = node.and_then(|node| 1u64.checked_shl(node)).unwrap_or(0);
+        // SAFETY: the mapping is new and unused. The file keeps the policy, so the lasting mapping need not be split for it.
+        unsafe {
+            if let Ok(start) =
+                rustix::mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, self, first as u64)
+            {
+                libc::syscall(
+                    libc::SYS_mbind,
+                    start,
+                    len,
+                    libc::MPOL_PREFERRED,
+                    &raw const nodes,
+                    u64::BITS as usize + 1,
+                    0,
+                );
+                let _ = rustix::mm::munmap(start, len);
+            }
+        }
+    }
+}
+
+impl AsFd for Backing {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// The NUMA node on which the calling thread is running.
+pub fn current_node() -> Option<u32> {
+    let mut node = 0u32;
+    // SAFETY: the call only writes the node, and takes NULL for what is not wanted.
+    (unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) } == 0).then_some(node)
 }
 
 /// A futex wait for a value that is not there reads the word and returns at once.

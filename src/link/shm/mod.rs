@@ -1,59 +1,73 @@
 //! The shared-memory link, between engines on one host and from an engine to itself.
 
-mod channel;
+mod claims;
 mod connection;
+mod doorbell;
+mod exchange;
+mod inbox;
+mod life;
 mod listener;
 mod mailbox;
 mod memory;
+mod outbox;
+mod peers;
 mod poller;
+mod pool;
 mod ring;
+mod segment;
+mod sender;
 pub mod single_copy;
 mod socket;
+mod spares;
 #[cfg(test)]
 mod tests;
 
-pub use listener::{Greeting, Listener};
+pub use life::Lifeline;
+pub use listener::Listener;
 pub use mailbox::Mailbox;
-pub use socket::ring_bell;
-
-pub use channel::LEN as CHANNEL_BYTES;
+pub use sender::Budget;
+pub use socket::Dialler;
 
 use super::address::Address;
 use super::region::RegionHandle;
-use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run};
+use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run, Waiter};
 use crate::base::cpu::{self, LineTaking};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
-use channel::{Inbox, Outbound};
-use connection::{Connection, Identity, Presence};
+use crate::base::ticker::Ticker;
+use connection::Connection;
 use poller::Poller;
+use sender::{Room, Sender};
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// Claims for more peers than this would only evict one another from the cache.
-const MOST_CLAIMANTS: usize = 8;
+/// The least time between two reviews of the budget. It is a little less than the ticker's period.
+const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct ShmLink {
     pollers: [Poller; 2],
-    connections: Vec<Option<Box<Connection>>>,
-    own: Identity,
-    mailbox: Mailbox,
-    single_copy_min: Option<usize>,
-    notices: VecDeque<Notice>,
-    next_probe: Duration,
-    /// The lanes that will claim room in idle polls.
-    claimants: Vec<(PeerIndex, Lane)>,
-    long_claims: bool,
+    sender: Sender,
     /// For fragments up to this size, lines are claimed just before an answer is likely.
     longest_claimed: usize,
+    taking: LineTaking,
+    single_copy_min: Option<usize>,
+    connections: Vec<Option<Box<Connection>>>,
+    address: Address,
+    mailbox: Mailbox,
+    dialler: Dialler,
+    watcher: life::Watcher,
+    /// Whether peers have come or gone since the watcher was last given them.
+    is_watch_stale: bool,
+    ticker: Arc<Ticker>,
+    next_review: Duration,
+    notices: VecDeque<Notice>,
 }
 
 impl ShmLink {
-    pub fn open(address: &Address, settings: &Settings) -> Result<Self> {
-        let (mailbox, mailbox_file) = Mailbox::create()?;
+    pub fn open(address: &Address, settings: &Settings, budget: Budget, ticker: Arc<Ticker>) -> Result<Self> {
+        let (mailbox, backing) = Mailbox::create()?;
         let long_claims = cpu::gains_from_long_claims();
         let taking = match settings.choice(Key::TakeLines) {
             "on" => LineTaking::All,
@@ -62,20 +76,24 @@ impl ShmLink {
             _ => LineTaking::for_this_processor(),
         };
         Ok(Self {
-            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone(), taking)),
-            connections: Vec::new(),
-            own: Identity { address: address.clone(), mailbox_file },
-            mailbox,
-            single_copy_min: settings.is_on(Key::SingleCopy).then(|| settings.size(Key::SingleCopyMin)),
-            notices: VecDeque::new(),
-            next_probe: Duration::ZERO,
-            claimants: Vec::with_capacity(MOST_CLAIMANTS),
-            long_claims,
+            pollers: LANES.map(|lane| Poller::new(lane, mailbox.clone())),
+            sender: Sender::new(mailbox.clone(), backing, budget, long_claims),
             longest_claimed: match (long_claims, taking) {
                 (true, _) => usize::MAX,
                 (_, LineTaking::All) => ring::LARGEST_INLINE as usize,
-                _ => channel::LONGEST_LATE_CLAIM as usize,
+                _ => sender::LONGEST_LATE_CLAIM as usize,
             },
+            taking,
+            single_copy_min: settings.is_on(Key::SingleCopy).then(|| settings.size(Key::SingleCopyMin)),
+            connections: Vec::new(),
+            address: address.clone(),
+            mailbox,
+            dialler: Dialler::new()?,
+            watcher: life::Watcher::new(ticker.clone()),
+            is_watch_stale: false,
+            ticker,
+            next_review: Duration::ZERO,
+            notices: VecDeque::new(),
         })
     }
 
@@ -83,38 +101,24 @@ impl ShmLink {
         &self.mailbox
     }
 
+    pub fn dialler(&self) -> &Dialler {
+        &self.dialler
+    }
+
+    /// Whether this kernel cannot wake us when a peer ends, so that `maintain` must look now and then.
+    pub fn must_look_for_deaths(&self) -> bool {
+        !self.connections.is_empty() && !self.watcher.works()
+    }
+
+    /// After `prepare_to_sleep`: whether a sender may have missed that it must wake us, so that the sleep must be short.
+    pub fn may_miss_a_wake_up(&self) -> bool {
+        self.pollers.iter().any(Poller::may_miss_a_fragment)
+    }
+
     pub fn next_message_tag(&mut self) -> Option<u16> {
-        self.pollers[Lane::Messages as usize].next_tag()
-    }
-
-    /// Takes in what a peer left at the door.
-    pub fn admit(&mut self, peer: PeerIndex, greeting: Greeting) -> Result<()> {
-        let connection = entry(&mut self.connections, peer, &greeting.from);
-        let Some(mailbox) = &greeting.mailbox else {
-            self.notices.push_back(Notice::Failed(peer, Status::PeerLost.because("it has given up on this process")));
-            return Ok(());
-        };
-        if connection.mailbox.is_none() {
-            connection.mailbox = Some(Mailbox::attach(mailbox)?);
-            connection.pid = (greeting.pid > 0).then_some(greeting.pid);
-        }
-        if let Some(channel) = &greeting.channel {
-            attach_inboxes(&mut self.pollers, connection, peer, channel)?;
-        }
-        connection.greet_back(&self.own);
-        Ok(())
-    }
-
-    #[cold]
-    fn connect(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
-        let connection = entry(&mut self.connections, peer, address);
-        if address.id != self.own.address.id {
-            return connection.offer_channel(&self.own);
-        }
-        let (outbound, channel) = Outbound::create()?;
-        attach_inboxes(&mut self.pollers, connection, peer, &channel)?;
-        connection.meet_self(outbound, self.mailbox.clone());
-        Ok(())
+        let tag = self.pollers[Lane::Messages as usize].next_tag();
+        self.tell_of_room(Lane::Messages);
+        tag
     }
 
     #[inline(always)]
@@ -122,77 +126,59 @@ impl ShmLink {
         self.connections.get(peer)?.as_deref()
     }
 
-    #[inline(always)]
-    fn outbound(&mut self, peer: PeerIndex) -> Option<&mut Outbound> {
-        self.connections.get_mut(peer)?.as_mut()?.outbound.as_mut()
+    #[inline(never)]
+    fn reserve(&mut self, to: Destination<'_>, len: u32) -> Result<Option<Room>> {
+        if !(self.connection(to.peer).is_some_and(|each| each.is_greeted) || self.greet(to.peer, to.address)?) {
+            return Ok(None);
+        }
+        let room = self.sender.reserve(to.peer, to.lane, len);
+        if self.sender.needs_review() {
+            self.ticker.arm();
+        }
+        room
     }
 
+    /// Tells the peer of a record just sent, if it has asked for that by naming a doorbell bit.
     #[inline(always)]
-    fn wake(&self, peer: Option<PeerIndex>) {
-        if let Some(connection) = peer.and_then(|peer| self.connection(peer)) {
-            connection.wake();
+    fn announce(&self, peer: PeerIndex, lane: Lane, bell: Option<u32>) {
+        #[cold]
+        fn ring(link: &ShmLink, peer: PeerIndex, lane: Lane, bit: u32) {
+            link.connection(peer).into_iter().for_each(|connection| connection.ring(lane, bit, &link.dialler));
+        }
+        if let Some(bit) = bell {
+            ring(self, peer, lane, bit);
         }
     }
 
     #[inline(never)]
-    fn claim_some_room(&mut self) {
-        let Some(&(peer, lane)) = self.claimants.last() else { return };
-        if !self.outbound(peer).is_some_and(|outbound| outbound.claim_some_room(lane)) {
-            self.claimants.pop();
+    fn end_turn(&mut self, lane: Lane) {
+        if let Some((peer, record)) = self.pollers[lane as usize].end_turn() {
+            self.sender.note_bulk_read(peer, record);
+        }
+        self.tell_of_room(lane);
+    }
+
+    #[inline(always)]
+    fn tell_of_room(&mut self, lane: Lane) {
+        while let Some((peer, waiters)) = self.pollers[lane as usize].wakes.pop() {
+            self.connection(peer).into_iter().for_each(|connection| connection.wake(waiters, &self.dialler));
         }
     }
 
-    /// Takes a peer that has gone one step further, from noticing to telling to forgetting.
-    fn check_presence(&mut self, peer: PeerIndex, probe: bool) {
-        let Some(connection) = &mut self.connections[peer] else { return };
-        match connection.presence {
-            Presence::Alive if probe && socket::is_gone(connection.address.id) => {
-                // The verdict waits for the next call: the door is emptied in between.
-                connection.presence = Presence::Gone;
-                // Its PID may soon be another process's.
-                connection.pid = None;
-            }
-            Presence::Alive => connection.greet_back(&self.own),
-            Presence::Gone if !self.pollers[Lane::OneSided as usize].holds_fragment_from(peer) => {
-                (connection.presence, connection.pid) = (Presence::Mourned, None);
-                self.notices.push_back(if connection.mailbox.as_ref().is_some_and(Mailbox::is_closed) {
-                    Notice::Closed(peer)
-                } else {
-                    Notice::Failed(peer, Status::PeerLost.because("it ended without finalizing"))
-                });
-            }
-            Presence::Gone => {}
-            Presence::Mourned => {
-                if self.pollers.iter_mut().all(|poller| !poller.holds_fragment_from(peer) && poller.try_remove(peer)) {
-                    self.connections[peer] = None;
-                    self.notices.push_back(Notice::Forgotten(peer));
-                }
-            }
+    fn review(&mut self) {
+        for (peer, lane) in self.sender.review() {
+            let bell = self.sender.bell(peer, lane);
+            self.announce(peer, lane, bell);
+        }
+        if self.is_watch_stale {
+            self.renew_watch();
         }
     }
-}
-
-fn entry<'a>(table: &'a mut Vec<Option<Box<Connection>>>, peer: PeerIndex, address: &Address) -> &'a mut Connection {
-    table.resize_with(table.len().max(peer + 1), || None);
-    table[peer].get_or_insert_with(|| Box::new(Connection::new(address.clone())))
-}
-
-fn attach_inboxes(
-    pollers: &mut [Poller; 2],
-    connection: &mut Connection,
-    peer: PeerIndex,
-    file: &OwnedFd,
-) -> Result<()> {
-    if std::mem::replace(&mut connection.has_inboxes, true) {
-        return Err(Status::Protocol.because("it opened a second channel"));
-    }
-    pollers.iter_mut().zip(Inbox::attach(file, peer)?).for_each(|(poller, inbox)| poller.add(inbox));
-    Ok(())
 }
 
 impl Link for ShmLink {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
-        let (here, there) = (self.own.address.place, address.place);
+        let (here, there) = (self.address.place, address.place);
         let obstacle = if here.boot != there.boot {
             "it is on another host"
         } else if here.network_namespace != there.network_namespace {
@@ -200,7 +186,7 @@ impl Link for ShmLink {
         } else if if here.user_namespace == there.user_namespace {
             here.user != there.user
         } else {
-            socket::belongs_to_another_user(address.id)
+            self.dialler.belongs_to_another_user(address.id)
         } {
             "it belongs to another user"
         } else {
@@ -223,38 +209,22 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
-        let Some(Some(connection)) = self.connections.get_mut(peer) else { return false };
-        let Some(outbound) = &mut connection.outbound else { return false };
-        let sent = outbound.send_inline(lane, tag, parts);
-        if sent {
-            connection.announce(lane);
-        }
-        sent
+        let Some(bell) = self.sender.send_inline(peer, lane, tag, parts) else { return false };
+        self.announce(peer, lane, bell);
+        true
     }
 
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        let connection = match self.connections.get_mut(to.peer) {
-            Some(Some(connection)) if connection.outbound.is_some() => connection,
-            _ => {
-                self.connect(to.peer, to.address)?;
-                entry(&mut self.connections, to.peer, to.address)
-            }
+        let room = match self.sender.reserve_quickly(to.peer, to.lane, len as u32) {
+            None => self.reserve(to, len as u32)?,
+            found => found,
         };
-        let Some(outbound) = &mut connection.outbound else { return Ok(false) };
-        let sent = outbound.send(to.lane, tag, len, fill)?;
-        if sent {
-            connection.announce(to.lane);
-        }
-        let claimant = (to.peer, to.lane);
-        if self.long_claims
-            && len > ring::LARGEST_INLINE as usize
-            && self.claimants.len() < MOST_CLAIMANTS
-            && !self.claimants.contains(&claimant)
-        {
-            self.claimants.push(claimant);
-        }
-        Ok(sent)
+        let Some(room) = room else { return Ok(false) };
+        fill(room.bytes);
+        let bell = self.sender.publish(to.peer, to.lane, tag, room);
+        self.announce(to.peer, to.lane, bell);
+        Ok(true)
     }
 
     #[inline(always)]
@@ -264,21 +234,31 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn use_idle_moment(&mut self) {
-        let stalled = self.pollers[Lane::Messages as usize].use_idle_moment();
-        self.wake(stalled);
-        if !self.claimants.is_empty() {
-            self.claim_some_room();
+        if self.pollers[Lane::Messages as usize].use_idle_moment() {
+            self.end_turn(Lane::Messages);
         }
+        self.sender.use_idle_moment();
     }
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        self.pollers[lane as usize].receive(lane)
+        #[cold]
+        fn tend(link: &mut ShmLink, lane: Lane) {
+            link.tell_of_room(lane);
+            if !link.pollers[lane as usize].faults.is_empty() {
+                link.ticker.arm();
+            }
+        }
+        let fragment = self.pollers[lane as usize].receive(lane);
+        if self.pollers[lane as usize].has_news() {
+            tend(self, lane);
+        }
+        fragment
     }
 
     #[inline(always)]
     fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
-        self.pollers[lane as usize].receive_alike(lane, tag, run);
+        self.pollers[lane as usize].receive_alike(tag, run);
     }
 
     #[inline(always)]
@@ -288,17 +268,16 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
-        if len <= self.longest_claimed
-            && let Some(outbound) = self.outbound(peer)
-        {
-            outbound.claim_for(lane, len);
+        if len <= self.longest_claimed {
+            self.sender.claim_for(peer, lane, len as u32);
         }
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        let stalled = self.pollers[lane as usize].release();
-        self.wake(stalled);
+        if self.pollers[lane as usize].release() {
+            self.end_turn(lane);
+        }
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
@@ -336,27 +315,51 @@ impl Link for ShmLink {
 
     fn nudge(&mut self, peer: PeerIndex) {
         if let Some(connection) = self.connection(peer) {
-            socket::ring_bell(connection.address.id);
+            self.dialler.ring_bell(connection.address.id);
         }
     }
 
-    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane) {
-        if let Some(outbound) = self.outbound(peer) {
-            outbound.mark_stalled(lane);
+    /// The peer's host may be computing, with a receive posted that its service thread can serve.
+    fn await_peer(&mut self, peer: PeerIndex) {
+        if let Some(Some(connection)) = self.connections.get_mut(peer)
+            && let unread @ Some(_) = self.sender.unread_up_to(peer)
+            && std::mem::replace(&mut connection.nudged_at, unread) != unread
+        {
+            self.dialler.ring_bell(connection.address.id);
         }
+    }
+
+    fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane, waiter: Waiter) {
+        self.sender.wake_on_room(peer, lane, waiter);
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
+        self.sender.age_borrowed();
+        self.sender.trim();
         self.pollers.iter_mut().all(Poller::cool_all)
     }
 
     fn give_up(&mut self, peer: PeerIndex, address: &Address) {
         self.mailbox.end_loans();
-        entry(&mut self.connections, peer, address).owes_notice = address.id != self.own.address.id;
+        self.entry(peer, address).owes_notice = address.id != self.address.id;
+        self.ticker.arm();
+    }
+
+    #[inline(always)]
+    fn request_maintenance(&mut self) {
+        self.ticker.arm();
+    }
+
+    fn needs_maintenance(&self) -> bool {
+        self.is_watch_stale
+            || self.sender.needs_review()
+            || !self.connections.iter().flatten().all(|each| each.is_at_rest())
     }
 
     fn maintain(&mut self, now: Duration) {
-        for poller in &mut self.pollers {
+        for lane in LANES {
+            self.tell_of_room(lane);
+            let poller = &mut self.pollers[lane as usize];
             poller.sweep();
             let damaged =
                 |peer| Notice::Failed(peer, Status::Protocol.because("it sent a fragment with a damaged header"));
@@ -365,11 +368,12 @@ impl Link for ShmLink {
             }
             self.notices.extend(poller.faults.drain(..).map(damaged));
         }
-        let probe = now >= self.next_probe;
-        if probe {
-            self.next_probe = now + PROBE_INTERVAL;
+        let is_review_due = now >= self.next_review;
+        (0..self.connections.len()).for_each(|peer| self.check_presence(peer, is_review_due));
+        if is_review_due {
+            self.next_review = now + REVIEW_INTERVAL;
+            self.review();
         }
-        (0..self.connections.len()).for_each(|peer| self.check_presence(peer, probe));
     }
 
     fn next_notice(&mut self) -> Option<Notice> {

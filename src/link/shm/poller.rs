@@ -2,11 +2,13 @@
 //!
 //! The inbox that spoke last is read first. Others in recent use are hot: each poll reads their next slot too. The rest
 //! are cold: their senders ring a doorbell, which is one word for all of them. A fragment sent just as its inbox cools
-//! can miss both. It is visible microseconds later, so the next ageing looks at those inboxes again, and `sweep` at all.
+//! can miss both. It is visible microseconds later, so those inboxes are looked at again soon, and by `sweep`.
 
-use super::channel::Inbox;
+use super::doorbell::Doorbell;
+use super::inbox::Inbox;
 use super::mailbox::Mailbox;
-use crate::base::cpu::LineTaking;
+use super::ring::{MOVE, Record};
+use super::segment::LARGEST_SMALL;
 use crate::link::{Fragment, Lane, PeerIndex, Run, TAGS};
 use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
@@ -14,75 +16,82 @@ use std::sync::atomic::{Ordering, fence};
 const BELLS: usize = u64::BITS as usize;
 /// Inboxes age after this many looks in all, so the more of them are hot, the sooner the idle ones cool.
 const LOOKS_PER_AGEING: usize = 4096;
+/// An engine that has slept or cooled an inbox takes stock after this many more turns.
+const TURNS_TO_SETTLE: u32 = 64;
 
 pub struct Poller {
     current: Option<Inbox>,
     /// Whether the caller holds fragments. `current` stays meanwhile.
     on_loan: bool,
+    /// The fragment in hand or last released, if it lay in a buffer of the pool's.
+    bulk: Option<Record>,
     mailbox: Mailbox,
     lane: Lane,
-    taking: LineTaking,
     /// In the order of their turns.
     hot: VecDeque<Inbox>,
-    /// The bells of the inboxes that cooled at the last ageing.
+    /// The bells of the inboxes that have cooled lately, and may have missed a fragment.
     cooling: u64,
     looks: usize,
+    /// While this runs down, inboxes that turn hot keep their bells: an engine that soon sleeps again then needs no
+    /// second look, as its senders have been ringing all along.
+    turns_to_settle: u32,
     cold: Box<[Vec<Inbox>; BELLS]>,
+    /// Senders that asked to be woken now that there is room, each with its `Waiter`s.
+    pub wakes: Vec<(PeerIndex, u32)>,
     /// Peers whose inbox was dropped for a damaged header.
     pub faults: Vec<PeerIndex>,
 }
 
 // The inlined functions are given the lane again, so that it is a constant there.
 impl Poller {
-    pub fn new(lane: Lane, mailbox: Mailbox, taking: LineTaking) -> Self {
-        let (hot, cold) = (VecDeque::new(), Box::new(std::array::from_fn(|_| Vec::new())));
-        Self {
-            current: None,
-            on_loan: false,
-            mailbox,
-            lane,
-            taking,
-            hot,
-            cooling: 0,
-            looks: 0,
-            cold,
-            faults: Vec::new(),
-        }
+    pub fn new(lane: Lane, mailbox: Mailbox) -> Self {
+        let (current, on_loan, bulk, hot, cooling, looks, turns_to_settle, wakes, faults) = Default::default();
+        let cold = Box::new(std::array::from_fn(|_| Vec::new()));
+        Self { current, on_loan, bulk, mailbox, lane, hot, cooling, looks, turns_to_settle, cold, wakes, faults }
     }
 
-    pub fn add(&mut self, mut inbox: Inbox) {
-        inbox.set_taking(self.lane, self.taking);
+    pub fn add(&mut self, inbox: Inbox) {
         self.hot.push_back(inbox);
     }
 
+    /// Whether there is a record, which is nearly always a fragment.
     #[inline(always)]
     pub fn has_fragment(&mut self, lane: Lane) -> bool {
-        self.current.as_ref().is_some_and(|inbox| inbox.peek(lane).is_some())
+        self.current.as_ref().is_some_and(|inbox| inbox.peek().is_some())
             || (self.has_others(lane) && self.take_turns())
     }
 
     /// Of what `receive` would give.
     pub fn next_tag(&mut self) -> Option<u16> {
-        self.has_fragment(self.lane).then_some(())?;
-        Some(self.current.as_ref()?.peek(self.lane)?.tag)
+        while !self.on_loan && self.has_fragment(self.lane) {
+            match self.current.as_ref()?.peek()? {
+                record @ Record { tag: MOVE, .. } => self.follow_or_reject(record),
+                Record { tag, .. } => return Some(tag % TAGS as u16),
+            }
+        }
+        None
     }
 
     #[inline(always)]
     fn has_others(&self, lane: Lane) -> bool {
-        self.mailbox.rings(lane) | self.cooling | self.hot.len() as u64 != 0
+        self.mailbox.doorbell(lane).bits(Ordering::Relaxed) | self.cooling | self.hot.len() as u64 != 0
     }
 
     #[inline(always)]
     pub fn receive(&mut self, lane: Lane) -> Option<Fragment> {
         loop {
             if let Some(inbox) = &mut self.current
-                && let Some(record) = inbox.peek(lane)
+                && let Some(record) = inbox.peek()
             {
-                let Some(data) = inbox.take(lane, record).filter(|_| usize::from(record.tag) < TAGS) else {
-                    return self.reject();
+                let Some(data) = inbox.take(record, self.mailbox.segment()) else {
+                    self.follow_or_reject(record);
+                    continue;
                 };
+                if lane == Lane::Messages && record.len > LARGEST_SMALL {
+                    self.bulk = Some(record);
+                }
                 self.on_loan = true;
-                return Some(Fragment { peer: inbox.peer, tag: record.tag, data });
+                return Some(Fragment { peer: inbox.peer, tag: record.tag % TAGS as u16, data });
             }
             if !(self.has_others(lane) && self.take_turns()) {
                 return None;
@@ -90,53 +99,73 @@ impl Poller {
         }
     }
 
+    /// Whether there are `wakes` or `faults`.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.wakes.len() | self.faults.len() != 0
+    }
+
+    /// For a record of the current inbox that is no fragment.
     #[cold]
-    fn reject(&mut self) -> Option<Fragment> {
-        self.faults.extend(self.current.take().map(|inbox| inbox.peer));
-        None
+    fn follow_or_reject(&mut self, record: Record) {
+        let Some(inbox) = &mut self.current else { return };
+        if record.tag == MOVE && inbox.follow(self.lane, record) {
+            self.report();
+        } else {
+            self.faults.extend(self.current.take().map(|inbox| inbox.peer));
+        }
     }
 
     #[inline(always)]
-    pub fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
+    pub fn receive_alike(&mut self, tag: u16, run: &mut Run) {
         if let Some(inbox) = &mut self.current {
-            inbox.take_run(lane, tag, run);
+            inbox.take_run(tag, run);
         }
     }
 
     #[inline(always)]
     pub fn is_drained(&self, lane: Lane) -> bool {
-        self.current.as_ref().is_none_or(|inbox| inbox.peek(lane).is_none()) && !self.has_others(lane)
+        self.current.as_ref().is_none_or(|inbox| inbox.peek().is_none()) && !self.has_others(lane)
     }
 
-    /// Returns the sender, if it asked to be woken now that there is room.
+    /// Returns whether `end_turn` must follow.
     #[inline(always)]
-    pub fn release(&mut self) -> Option<PeerIndex> {
+    pub fn release(&mut self) -> bool {
         self.on_loan = false;
-        if self.current.as_ref()?.owes_report() { self.end_turn() } else { None }
+        self.current.as_ref().is_some_and(Inbox::owes_report)
     }
 
-    #[inline(never)]
-    fn end_turn(&mut self) -> Option<PeerIndex> {
-        let inbox = self.current.as_mut()?;
-        let stalled = inbox.report(self.lane).then_some(inbox.peer);
+    /// Frees what has been read from the current inbox. Gives its last fragment, if that was bulk data.
+    pub fn end_turn(&mut self) -> Option<(PeerIndex, Record)> {
+        let bulk = self.current.as_ref().map(|inbox| inbox.peer).zip(self.bulk.take());
+        self.report();
         if self.has_others(self.lane) {
             self.take_turns();
         }
-        stalled
+        bulk
     }
 
-    /// Makes the next inbox that holds a fragment current, if there is one.
+    fn report(&mut self) {
+        if let Some(inbox) = &mut self.current
+            && let waiters @ 1.. = inbox.report(self.lane)
+        {
+            self.wakes.push((inbox.peer, waiters));
+        }
+    }
+
+    /// Makes the next inbox that holds a record current, if there is one.
     #[inline(never)]
     fn take_turns(&mut self) -> bool {
-        if self.mailbox.rings(self.lane) != 0 {
-            self.warm(self.mailbox.take_rings(self.lane));
+        self.answer_doorbell();
+        if self.turns_to_settle > 0 {
+            self.settle();
         }
         self.looks += 1 + self.hot.len();
         if self.looks > LOOKS_PER_AGEING {
             self.looks = 0;
             self.cool(|inbox| !std::mem::take(&mut inbox.used));
         }
-        let ready = self.hot.iter().position(|inbox| inbox.peek(self.lane).is_some());
+        let ready = self.hot.iter().position(|inbox| inbox.peek().is_some());
         let Some(at) = ready.filter(|_| !self.on_loan) else { return false };
         self.hot.rotate_left(at);
         if let Some(mut last) = std::mem::replace(&mut self.current, self.hot.pop_front()) {
@@ -146,12 +175,30 @@ impl Poller {
         true
     }
 
-    /// Makes hot those inboxes behind these bells that hold a fragment.
+    #[inline(always)]
+    fn answer_doorbell(&mut self) {
+        if self.mailbox.doorbell(self.lane).is_ringing() {
+            let bells = self.mailbox.doorbell(self.lane).take_rings();
+            self.warm(bells);
+        }
+    }
+
+    fn settle(&mut self) {
+        self.turns_to_settle -= 1;
+        if self.turns_to_settle == 0 {
+            self.warm(self.cooling);
+            self.current.iter_mut().chain(&mut self.hot).for_each(|inbox| _ = inbox.set_bell(self.lane, None));
+        }
+    }
+
+    /// Makes hot those inboxes behind these bells that hold a record.
     fn warm(&mut self, mut bells: u64) {
         while bells != 0 {
             let cold = &mut self.cold[bells.trailing_zeros() as usize];
-            for mut inbox in cold.extract_if(.., |inbox| inbox.peek(self.lane).is_some()) {
-                inbox.set_bell(self.lane, None);
+            for mut inbox in cold.extract_if(.., |inbox| inbox.peek().is_some()) {
+                if self.turns_to_settle == 0 {
+                    inbox.set_bell(self.lane, None);
+                }
                 inbox.used = true;
                 self.hot.push_back(inbox);
             }
@@ -160,32 +207,32 @@ impl Poller {
     }
 
     fn cool(&mut self, mut is_idle: impl FnMut(&mut Inbox) -> bool) {
-        let cooled_before = std::mem::take(&mut self.cooling);
+        let mut bells = std::mem::take(&mut self.cooling);
         for _ in 0..self.hot.len() {
             let Some(mut inbox) = self.hot.pop_front() else { break };
             if is_idle(&mut inbox) {
                 let bell = inbox.peer % BELLS;
-                inbox.set_bell(self.lane, Some(bell as u32));
+                self.cooling |= u64::from(inbox.set_bell(self.lane, Some(bell as u32))) << bell;
                 self.cold[bell].push(inbox);
-                self.cooling |= 1 << bell;
+                (bells, self.turns_to_settle) = (bells | 1 << bell, TURNS_TO_SETTLE);
             } else {
                 self.hot.push_back(inbox);
             }
         }
-        if self.cooling | cooled_before != 0 {
+        if bells != 0 {
             // Senders that look after this see their bell; what the others sent before it, we see.
             fence(Ordering::SeqCst);
-            self.warm(self.cooling | cooled_before);
+            self.warm(bells);
         }
     }
 
-    /// Returns as `release` does.
+    /// Returns whether `end_turn` should follow.
     #[inline(always)]
-    pub fn use_idle_moment(&mut self) -> Option<PeerIndex> {
-        let inbox = self.current.as_mut().filter(|_| !self.on_loan)?;
+    pub fn use_idle_moment(&mut self) -> bool {
+        let Some(inbox) = self.current.as_mut().filter(|_| !self.on_loan) else { return false };
         inbox.watch();
         inbox.take_lines();
-        if inbox.is_worth_a_report() { self.end_turn() } else { None }
+        inbox.is_worth_a_report()
     }
 
     pub fn sweep(&mut self) {
@@ -198,15 +245,21 @@ impl Poller {
             // Another thread is delivering, and wakes sleepers when it is done.
             return true;
         }
+        self.turns_to_settle = TURNS_TO_SETTLE;
         self.hot.extend(self.current.take());
         self.cool(|_| true);
-        self.warm(self.mailbox.take_rings(self.lane));
+        self.answer_doorbell();
         self.hot.is_empty()
+    }
+
+    /// After `cool_all`: whether a sender has only just been told to ring, and may have missed that.
+    pub fn may_miss_a_fragment(&self) -> bool {
+        self.cooling != 0
     }
 
     pub fn holds_fragment_from(&self, peer: PeerIndex) -> bool {
         let mut inboxes = self.current.iter().chain(&self.hot).chain(&self.cold[peer % BELLS]);
-        inboxes.any(|inbox| inbox.peer == peer && inbox.peek(self.lane).is_some())
+        inboxes.any(|inbox| inbox.peer == peer && inbox.peek().is_some())
     }
 
     /// Returns `false` if it has to wait for a fragment to be released.

@@ -1,21 +1,28 @@
-//! The single-producer ring: which bytes a fragment gets, and when they are free again.
+//! The queue from one sender to one receiver: which bytes a fragment gets, and when they are free again.
 //!
 //! Every fragment takes one slot of one cache line, which begins with a header word. A fragment that fits follows its
-//! header in the same line; a longer one goes to one of two circular areas. The consumer never writes a header and
-//! payload never lands on a header, so a header's lap count alone says whether it is new.
-//! This file computes offsets only. The memory is behind `Control`, which is also how loom gets in.
+//! header in the same line; a longer one goes to the ring's circular area, or to a buffer that the caller has found.
+//! The consumer never writes a header and payload never lands on one, so a header's lap bit alone says whether it is new.
+//!
+//! A queue can move from one ring to another. The producer says so in a slot of the old ring, which the consumer reads
+//! in its turn, so order holds without any handshake.
+//!
+//! This file computes offsets only. The memory is behind `Memory`, which is also how loom gets in.
 
 use crate::base::cpu::CACHE_LINE;
-use std::sync::atomic::Ordering::{self, Acquire, Release};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 pub const LINE: u32 = CACHE_LINE as u32;
 const HEADER_BYTES: u32 = 8;
 pub const LARGEST_INLINE: u32 = LINE - HEADER_BYTES;
 const MOST_SLOTS: usize = 128;
 /// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
-pub const REPORT_BYTES: u32 = 4096;
+const REPORT_BYTES: u32 = 4096;
 
-#[derive(Clone, Copy, Default)]
+/// The tag of a record that is no fragment: the queue goes on in the ring whose first slot lies at its offset.
+pub const MOVE: u16 = 0x200;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
     pub start: u32,
     pub len: u32,
@@ -27,63 +34,53 @@ impl Extent {
     }
 }
 
-/// Where a ring's parts lie in its channel.
-#[derive(Clone, Copy)]
+/// Where a ring's parts lie in the sender's segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub first_slot: u32,
     /// A power of two, up to `MOST_SLOTS`.
     pub slots: u32,
-    /// Fragments up to this size use the small area, so that a peer that sends only those never touches the bulk.
-    pub largest_small: u32,
-    pub small: Extent,
-    pub bulk: Extent,
+    /// The word in which the consumer reports how many records of the queue it has consumed.
+    pub consumed: u32,
+    /// The longest fragment that the ring itself has room for.
+    pub largest: u32,
+    /// For those that outgrow their slot. It is shorter than 32 KiB.
+    pub area: Extent,
 }
 
 impl Geometry {
     #[inline(always)]
-    fn slot(&self, sequence: u32) -> u32 {
-        sequence & (self.slots - 1)
+    fn slot(&self, position: u32) -> usize {
+        (position & (self.slots - 1)) as usize % MOST_SLOTS
     }
 
     #[inline(always)]
-    fn slot_offset(&self, sequence: u32) -> u32 {
-        self.first_slot + self.slot(sequence) * LINE
+    fn slot_offset(&self, position: u32) -> u32 {
+        self.first_slot + (position & (self.slots - 1)) * LINE
     }
 
+    /// Differs from the lap before, and on the first lap from the zero that a ring starts with.
     #[inline(always)]
-    pub fn is_bulk(&self, len: u32) -> bool {
-        len > self.largest_small
-    }
-
-    /// What a fragment counts for at least, in bytes, towards the consumer's next report.
-    #[inline(always)]
-    fn least_weight(&self) -> u32 {
-        REPORT_BYTES * 8 / self.slots
-    }
-
-    /// Differs from the lap before, and on the first lap from the zero that memory starts with.
-    #[inline(always)]
-    fn lap(&self, sequence: u32) -> u64 {
-        u64::from(sequence & self.slots == 0)
+    fn lap(&self, position: u32) -> u64 {
+        u64::from(position & self.slots == 0)
     }
 
     /// Whether an area always finds room for a fragment of `largest` once the consumer has caught up: wrapping
     /// can waste as much again, and the same goes for what the consumer has not yet reported.
-    pub const fn suffices(area: Extent, largest: u32) -> bool {
-        area.len >= 2 * (largest + LINE + REPORT_BYTES)
+    pub const fn suffices(area_len: u32, largest: u32) -> bool {
+        area_len >= 2 * (largest + LINE + REPORT_BYTES)
     }
 }
 
-/// A ring's shape, and the words that its two ends share. The shape is asked for each time so that it stays a constant.
-pub trait Control {
-    fn geometry(&self) -> &Geometry;
+/// The words that the two ends share, by their offsets.
+pub trait Memory {
     fn header(&self, offset: u32, order: Ordering) -> u64;
     fn set_header(&self, offset: u32, header: u64, order: Ordering);
-    fn consumed(&self, order: Ordering) -> u32;
-    fn set_consumed(&self, count: u32, order: Ordering);
+    fn count(&self, offset: u32, order: Ordering) -> u32;
+    fn set_count(&self, offset: u32, count: u32, order: Ordering);
 }
 
-/// What a header says. From bit 0: lap (1 bit), tag (15), length (24), offset in the channel (24).
+/// What a header says. From bit 0: lap (1 bit), tag (15), length (24), offset in the segment (24).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Record {
     pub tag: u16,
@@ -101,161 +98,235 @@ impl Record {
     fn decode(header: u64) -> Self {
         Self { tag: header as u16 >> 1, len: (header >> 16) as u32 & 0xff_ffff, offset: (header >> 40) as u32 }
     }
+
+    #[inline(always)]
+    pub fn extent(self) -> Extent {
+        Extent { start: self.offset, len: self.len }
+    }
 }
 
 /// A circular area, handed out in order in whole lines. `taken` and `freed` count bytes and wrap.
+#[derive(Default)]
 struct Area {
-    extent: Extent,
     position: u32,
-    taken: u32,
-    freed: u32,
+    taken: u16,
+    freed: u16,
 }
 
 impl Area {
     /// How many bytes at the end a fragment would skip, and where it would start.
     #[inline(always)]
-    fn place(&self, len: u32) -> (u32, u32) {
-        let to_end = self.extent.len - self.position;
+    fn place(&self, extent: Extent, len: u32) -> (u32, u32) {
+        let to_end = extent.len - self.position;
         if len <= to_end { (0, self.position) } else { (to_end, 0) }
     }
 
     #[inline(always)]
-    fn take(&mut self, len: u32) -> Option<u32> {
+    fn take(&mut self, extent: Extent, len: u32) -> Option<u32> {
         let len = len.next_multiple_of(LINE);
-        let (skipped, position) = self.place(len);
-        if skipped + len > self.room() {
+        let (skipped, position) = self.place(extent, len);
+        if skipped + len > self.room(extent) {
             return None;
         }
-        self.taken = self.taken.wrapping_add(skipped + len);
+        self.taken = self.taken.wrapping_add((skipped + len) as u16);
         self.position = position + len;
-        Some(self.extent.start + position)
+        Some(extent.start + position)
     }
 
     #[inline(always)]
-    fn room(&self) -> u32 {
-        self.extent.len - self.taken.wrapping_sub(self.freed)
+    fn room(&self, extent: Extent) -> u32 {
+        extent.len - u32::from(self.taken.wrapping_sub(self.freed))
     }
 }
 
 pub struct Producer {
-    sequence: u32,
+    ring: Geometry,
+    /// How many records have been written to this ring, and how many can be before its slots are known to run out.
+    position: u32,
+    limit: u32,
+    area: Area,
+    /// How many records went to earlier rings.
+    before: u32,
     /// The consumer's count when we last looked. Looking costs a cache miss, so it waits until room runs out.
     consumed: u32,
-    /// Small, then bulk.
-    areas: [Area; 2],
-    /// For each slot, both areas' `taken` as of its fragment: what is free once that is consumed.
-    taken_by: [[u32; 2]; MOST_SLOTS],
+    /// Whether that count includes a record of this ring.
+    has_followed: bool,
+    /// For each slot, the area's `taken` as of its fragment: what is free once that is consumed.
+    taken_by: [u16; MOST_SLOTS],
 }
 
 impl Producer {
-    pub fn new(geometry: &Geometry) -> Self {
-        let areas = [geometry.small, geometry.bulk].map(|extent| Area { extent, position: 0, taken: 0, freed: 0 });
-        Self { sequence: 0, consumed: 0, areas, taken_by: [[0; 2]; MOST_SLOTS] }
+    pub fn new(ring: Geometry) -> Self {
+        let (position, area, before, consumed, has_followed) = Default::default();
+        Self { ring, position, limit: ring.slots, area, before, consumed, has_followed, taken_by: [0; MOST_SLOTS] }
     }
 
-    /// The offset for a fragment's bytes, if there is room. `publish` must follow.
     #[inline(always)]
-    pub fn reserve(&mut self, control: &impl Control, len: u32) -> Option<u32> {
-        if let Some(offset) = self.reserve_known_room(control.geometry(), len) {
+    pub fn ring(&self) -> &Geometry {
+        &self.ring
+    }
+
+    /// How many records the queue has had. It wraps.
+    #[inline(always)]
+    pub fn sequence(&self) -> u32 {
+        self.before.wrapping_add(self.position)
+    }
+
+    /// How many records are not known to have been consumed.
+    #[inline(always)]
+    pub fn in_flight(&self) -> u32 {
+        self.sequence().wrapping_sub(self.consumed)
+    }
+
+    /// Whether the consumer is known to have got as far as this `sequence`, which must be a recent one.
+    #[inline(always)]
+    pub fn has_consumed(&self, sequence: u32) -> bool {
+        self.sequence().wrapping_sub(sequence) >= self.in_flight()
+    }
+
+    #[inline(always)]
+    pub fn free_slots(&self) -> u32 {
+        self.limit.wrapping_sub(self.position)
+    }
+
+    /// The offset for the bytes of a fragment that the ring holds, if there is room. `publish` must follow.
+    #[inline(always)]
+    pub fn reserve(&mut self, memory: &impl Memory, len: u32) -> Option<u32> {
+        if let Some(offset) = self.reserve_known_room(len) {
             return Some(offset);
         }
-        self.look_for_room(control);
-        self.reserve_known_room(control.geometry(), len)
+        self.look_for_room(memory);
+        self.reserve_known_room(len)
     }
 
     #[inline(always)]
-    pub fn reserve_known_room(&mut self, geometry: &Geometry, len: u32) -> Option<u32> {
-        let slot = self.free_slot(geometry, 0)?;
-        if len <= LARGEST_INLINE {
-            Some(slot + HEADER_BYTES)
-        } else {
-            self.areas[usize::from(geometry.is_bulk(len))].take(len)
-        }
+    pub fn reserve_known_room(&mut self, len: u32) -> Option<u32> {
+        let slot = self.free_slot(0)?;
+        if len <= LARGEST_INLINE { Some(slot + HEADER_BYTES) } else { self.area.take(self.ring.area, len) }
     }
 
     /// The offset of the slot so far after the next, if it is known to be free.
     #[inline(always)]
-    pub fn free_slot(&self, geometry: &Geometry, ahead: u32) -> Option<u32> {
-        let sequence = self.sequence.wrapping_add(ahead);
-        (sequence.wrapping_sub(self.consumed) < geometry.slots).then(|| geometry.slot_offset(sequence))
+    pub fn free_slot(&self, ahead: u32) -> Option<u32> {
+        (ahead < self.free_slots()).then(|| self.ring.slot_offset(self.position.wrapping_add(ahead)))
     }
 
     #[inline]
-    fn look_for_room(&mut self, control: &impl Control) {
+    pub fn look_for_room(&mut self, memory: &impl Memory) {
         // Acquire pairs with `Consumer::report`: the consumer has finished reading what we are about to overwrite.
-        let consumed = control.consumed(Acquire);
-        // A count outside what is in flight is ignored, so a faulty peer can only stall its own ring.
-        if (1..=self.sequence.wrapping_sub(self.consumed)).contains(&consumed.wrapping_sub(self.consumed)) {
-            self.consumed = consumed;
-            let [small, bulk] = self.taken_by[control.geometry().slot(consumed.wrapping_sub(1)) as usize];
-            (self.areas[0].freed, self.areas[1].freed) = (small, bulk);
+        let consumed = memory.count(self.ring.consumed, Acquire);
+        // A count outside what is in flight is ignored, so a faulty peer can only stall its own queue.
+        if !(1..=self.in_flight()).contains(&consumed.wrapping_sub(self.consumed)) {
+            return;
+        }
+        self.consumed = consumed;
+        self.has_followed |= self.in_flight() < self.position;
+        if self.has_followed {
+            let passed = consumed.wrapping_sub(self.before);
+            self.limit = passed.wrapping_add(self.ring.slots);
+            self.area.freed = self.taken_by[self.ring.slot(passed.wrapping_sub(1))];
         }
     }
 
+    /// A slot must be free.
     #[inline(always)]
-    pub fn publish(&mut self, control: &impl Control, record: Record) {
-        let (geometry, sequence) = (control.geometry(), self.sequence);
+    pub fn publish(&mut self, memory: &impl Memory, record: Record) {
+        let position = self.position;
         // Release pairs with `Consumer::peek`.
-        control.set_header(geometry.slot_offset(sequence), record.encode(geometry.lap(sequence)), Release);
-        self.taken_by[geometry.slot(sequence) as usize] = [self.areas[0].taken, self.areas[1].taken];
-        self.sequence = sequence.wrapping_add(1);
+        memory.set_header(self.ring.slot_offset(position), record.encode(self.ring.lap(position)), Release);
+        self.taken_by[self.ring.slot(position)] = self.area.taken;
+        self.position = position.wrapping_add(1);
     }
 
-    /// Up to `bytes` of the free room that further fragments of `len` would get, as far as the area's end.
-    pub fn room_ahead(&mut self, control: &impl Control, len: u32, bytes: u32) -> Extent {
-        let which = usize::from(control.geometry().is_bulk(len));
-        if self.areas[which].room() < bytes + len {
-            self.look_for_room(control);
+    /// Whether the consumer is known to have left the ring before this one, which may then be used again.
+    pub fn has_left_last_ring(&self) -> bool {
+        self.has_followed || self.consumed == self.before
+    }
+
+    /// Goes on in a ring that no consumer is reading. Returns `false` if it must wait for a slot, or for the consumer
+    /// to follow the last move.
+    pub fn move_to(&mut self, memory: &impl Memory, ring: Geometry) -> bool {
+        let may_move = self.free_slots() > 0 && self.has_left_last_ring();
+        if may_move {
+            (0..ring.slots).for_each(|slot| memory.set_header(ring.slot_offset(slot), 0, Relaxed));
+            self.publish(memory, Record { tag: MOVE, len: 0, offset: ring.first_slot });
+            *self = Self { before: self.sequence(), consumed: self.consumed, ..Self::new(ring) };
         }
-        let area = &self.areas[which];
-        let (skipped, position) = area.place(len);
-        let len = bytes.min(area.room().saturating_sub(skipped)).min(area.extent.len - position);
-        Extent { start: area.extent.start + position, len }
+        may_move
+    }
+
+    /// Up to `bytes` of the area's free room that further fragments of `len` would get, as far as the area's end.
+    pub fn room_ahead(&mut self, memory: &impl Memory, len: u32, bytes: u32) -> Extent {
+        let area = self.ring.area;
+        if self.area.room(area) < bytes + len {
+            self.look_for_room(memory);
+        }
+        let (skipped, position) = self.area.place(area, len);
+        let len = bytes.min(self.area.room(area).saturating_sub(skipped)).min(area.len - position);
+        Extent { start: area.start + position, len }
     }
 }
 
-#[derive(Default)]
 pub struct Consumer {
-    sequence: u32,
+    ring: Geometry,
+    /// How many records of this ring have been taken, and how many of them reported.
+    position: u32,
     reported: u32,
-    /// Bytes consumed and not reported.
+    /// How many records earlier rings had.
+    before: u32,
+    /// Bytes consumed and not reported, and what each fragment counts for at least.
     unreported: u32,
+    least_weight: u32,
 }
 
 impl Consumer {
-    /// The oldest fragment that has not been taken. Its fields are the peer's word and need checking.
+    pub fn new(ring: Geometry) -> Self {
+        Self { ring, position: 0, reported: 0, before: 0, unreported: 0, least_weight: REPORT_BYTES * 8 / ring.slots }
+    }
+
     #[inline(always)]
-    pub fn peek(&self, control: &impl Control) -> Option<Record> {
-        let geometry = control.geometry();
-        let header = control.header(geometry.slot_offset(self.sequence), Acquire);
-        (header & 1 == geometry.lap(self.sequence)).then(|| Record::decode(header))
+    pub fn ring(&self) -> &Geometry {
+        &self.ring
+    }
+
+    /// The oldest record that has not been taken. Its fields are the peer's word and need checking.
+    #[inline(always)]
+    pub fn peek(&self, memory: &impl Memory) -> Option<Record> {
+        let header = memory.header(self.ring.slot_offset(self.position), Acquire);
+        (header & 1 == self.ring.lap(self.position)).then(|| Record::decode(header))
     }
 
     /// Moves past the fragment that `peek` gave. Its bytes stay ours until `report`.
     #[inline(always)]
-    pub fn take(&mut self, geometry: &Geometry, len: u32) {
-        self.sequence = self.sequence.wrapping_add(1);
-        self.unreported += (len + LINE).max(geometry.least_weight());
+    pub fn take(&mut self, len: u32) {
+        self.position = self.position.wrapping_add(1);
+        // A buffer from outside the ring may be wanted for another receiver, so it goes back at once.
+        self.unreported += if len > self.ring.largest { REPORT_BYTES } else { (len + LINE).max(self.least_weight) };
+    }
+
+    /// Moves past the `MOVE` that `peek` gave, into the ring that it names. A report must follow.
+    pub fn follow(&mut self, ring: Geometry) {
+        *self = Self { before: self.before.wrapping_add(self.position).wrapping_add(1), ..Self::new(ring) };
     }
 
     /// Takes up to `most` fragments that lie in their slots and have this tag, giving `each` their records.
     #[inline(always)]
-    pub fn take_inline_run(&mut self, control: &impl Control, tag: u16, most: u32, mut each: impl FnMut(Record)) {
-        let (geometry, first) = (control.geometry(), self.sequence);
+    pub fn take_inline_run(&mut self, memory: &impl Memory, tag: u16, most: u32, mut each: impl FnMut(Record)) {
+        let (ring, first) = (self.ring, self.position);
         let mut count = 0;
         while count < most {
-            let sequence = first.wrapping_add(count);
-            let slot = geometry.slot_offset(sequence);
-            let header = control.header(slot, Acquire);
+            let position = first.wrapping_add(count);
+            let slot = ring.slot_offset(position);
+            let header = memory.header(slot, Acquire);
             let record = Record { tag, len: Record::decode(header).len & (LINE - 1), offset: slot + HEADER_BYTES };
-            if header != record.encode(geometry.lap(sequence)) || record.len > LARGEST_INLINE {
+            if header != record.encode(ring.lap(position)) || record.len > LARGEST_INLINE {
                 break;
             }
             each(record);
             count += 1;
         }
-        self.sequence = first.wrapping_add(count);
-        self.unreported += count * geometry.least_weight();
+        self.position = first.wrapping_add(count);
+        self.unreported += count * self.least_weight;
     }
 
     #[inline(always)]
@@ -270,19 +341,19 @@ impl Consumer {
 
     /// The offsets of the slots that lie so far after the next.
     #[inline(always)]
-    pub fn coming_slots(&self, geometry: &Geometry, ahead: std::ops::Range<u32>) -> impl Iterator<Item = u32> {
-        ahead.map(|at| geometry.slot_offset(self.sequence.wrapping_add(at)))
+    pub fn coming_slots(&self, ahead: std::ops::Range<u32>) -> impl Iterator<Item = u32> {
+        ahead.map(|at| self.ring.slot_offset(self.position.wrapping_add(at)))
     }
 
-    pub fn unreported_slots(&self, geometry: &Geometry) -> impl Iterator<Item = u32> {
-        (0..self.sequence.wrapping_sub(self.reported)).map(|at| geometry.slot_offset(self.reported.wrapping_add(at)))
+    pub fn unreported_slots(&self) -> impl Iterator<Item = u32> {
+        (0..self.position.wrapping_sub(self.reported)).map(|at| self.ring.slot_offset(self.reported.wrapping_add(at)))
     }
 
     /// Gives the producer back all that has been taken.
     #[inline(always)]
-    pub fn report(&mut self, control: &impl Control) {
-        (self.reported, self.unreported) = (self.sequence, 0);
-        control.set_consumed(self.sequence, Release);
+    pub fn report(&mut self, memory: &impl Memory) {
+        (self.reported, self.unreported) = (self.position, 0);
+        memory.set_count(self.ring.consumed, self.before.wrapping_add(self.position), Release);
     }
 }
 

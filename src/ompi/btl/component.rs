@@ -8,6 +8,7 @@ use crate::ompi::component::{decline, describe, join, leave};
 use crate::ompi::host::{Host, Series};
 use crate::ompi::layout::*;
 use crate::ompi::parameters::Family;
+use crate::ompi::waiting;
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
@@ -54,6 +55,7 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
         looks_abroad,
         modules: [Role::Local, Role::OneSided].map(|role| UnsafeCell::new(module(role, host.series, &settings))),
         modules_open: AtomicU8::new(2),
+        has_procs: false.into(),
         procs: procs::Procs::default(),
         errors: errors::Reporter::default(),
     }));
@@ -131,7 +133,7 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
 unsafe extern "C" fn progress() -> c_int {
     // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
     match unsafe { BTL.load(Ordering::Relaxed).as_ref() } {
-        Some(btl) => btl.run(|engine| Ok(engine.progress() as c_int)),
+        Some(btl) => btl.run(|engine| Ok(waiting::progress(engine))),
         None => 0,
     }
 }

@@ -19,7 +19,7 @@ use crate::engine::Engine;
 use crate::ffi::shared::Member;
 use crate::transport::Endpoint;
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicPtr, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, Ordering};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -36,6 +36,8 @@ struct Btl {
     looks_abroad: bool,
     modules: [UnsafeCell<Module>; 2],
     modules_open: AtomicU8,
+    /// Whether Open MPI has added its first processes.
+    has_procs: AtomicBool,
     procs: procs::Procs,
     errors: errors::Reporter,
 }

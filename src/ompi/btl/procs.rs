@@ -6,11 +6,14 @@ use crate::base::warning::warn_once_on_this_host;
 use crate::engine::Engine;
 use crate::link::address::Address;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
+use crate::ompi::modex::Topic;
 use crate::ompi::parameters::Family;
+use crate::ompi::waiting;
 use crate::transport::Endpoint;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// For each endpoint that Open MPI holds, its process, and in how many modules it holds it.
 #[derive(Default)]
@@ -54,7 +57,7 @@ impl Btl {
         let bytes = self
             .host
             .modex
-            .look_up(Family::Btl, name)
+            .look_up(Topic::Address(Family::Btl), name)
             .ok_or_else(|| Status::Unreachable.because("it does not use ferrule"));
         let address = match bytes.and_then(|bytes| Address::decode(&bytes)) {
             Ok(address) => address,
@@ -106,6 +109,9 @@ pub unsafe extern "C" fn add_procs(
         let btl = Btl::get();
         let role = if module == btl.module(Role::Local) { Role::Local } else { Role::OneSided };
         btl.run(|engine| {
+            if count > 0 && !btl.has_procs.swap(true, Relaxed) && btl.host.has_selected_ob1() {
+                waiting::start(btl.host, engine, std::slice::from_raw_parts(procs, count));
+            }
             for at in 0..count {
                 let proc = *procs.add(at);
                 let name = (*proc).name;
@@ -119,7 +125,7 @@ pub unsafe extern "C" fn add_procs(
                 if is_told_here && name != btl.host.own_name() && (btl.member.verbose >= 1 || other_version) {
                     btl.tell_path(engine, name, &reached);
                 }
-                let Ok(endpoint) = reached else { continue };
+                let Ok(endpoint) = reached.inspect_err(|_| waiting::note_other_transport()) else { continue };
                 btl.procs.hold(endpoint, proc);
                 *endpoints.add(at) = HostEndpoint::new(endpoint, role);
                 if !reachable.is_null() {

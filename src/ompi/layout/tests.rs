@@ -110,6 +110,10 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
             POINT_TO_POINT_OFFSETS[0] => "offsetof(mca_pml_base_module_t, pml_irecv)",
             POINT_TO_POINT_OFFSETS[0] + offset_of!(PointToPoint, send) => "offsetof(mca_pml_base_module_t, pml_send)",
             PML_LIMITS_OFFSET => "offsetof(mca_pml_base_module_t, pml_max_contextid)"),
+        std::iter::zip(["recv", "send", "probe", "mprobe", "mrecv"], BLOCKING_PML_OFFSETS[0])
+            .map(|(name, at)| (format!("offsetof(mca_pml_base_module_t, pml_{name})"), at as i64)).collect(),
+        std::iter::zip(["wait", "wait_any", "wait_all", "wait_some"], (FIRST_WAIT_OFFSET..).step_by(8))
+            .map(|(name, at)| (format!("offsetof(ompi_request_fns_t, req_{name})"), at as i64)).collect(),
         values!(MODE_SYNCHRONOUS => "MCA_PML_BASE_SEND_SYNCHRONOUS", MODE_BUFFERED => "MCA_PML_BASE_SEND_BUFFERED",
             MODE_READY => "MCA_PML_BASE_SEND_READY", ANY => "MPI_ANY_SOURCE", ANY => "MPI_ANY_TAG", 0 => "OMPI_REQUEST_PML",
             MPI_ERR_TRUNCATE => "MPI_ERR_TRUNCATE", MPI_ERR_OTHER => "MPI_ERR_OTHER", NO_FORTRAN_INDEX => "MPI_UNDEFINED",

@@ -7,6 +7,7 @@ use crate::link::address::Address;
 use crate::ompi::host::{Series, unsupported};
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Proc, ProcName, SUCCESS};
+use crate::ompi::modex::Topic;
 use crate::ompi::parameters::Family;
 use crate::tagged::Pattern;
 use crate::transport::{Endpoint, is_orderly_loss};
@@ -171,7 +172,7 @@ impl Mtl {
         let absent = || Status::Unreachable.because(format!("rank {} does not use ferrule's MTL", name.rank));
         let address = match name == host.own_name() {
             true => engine.address.clone(),
-            false => Address::decode(&host.modex.look_up(Family::Mtl, name).ok_or_else(absent)?)?,
+            false => Address::decode(&host.modex.look_up(Topic::Address(Family::Mtl), name).ok_or_else(absent)?)?,
         };
         let peer = engine.add_peer(&address).map_err(|error| error.status().because(format!("{error}. {advice}")))?;
         if self.communicators.peers.lock().insert(name, peer).is_some() {

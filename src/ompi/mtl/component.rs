@@ -10,6 +10,7 @@ use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{Family, text_of};
+use crate::ompi::waiting;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -77,8 +78,8 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
     // SAFETY: called through the module. Finalize withdraws all that is set up here.
     unsafe {
         let mtl = Mtl::get();
-        let procs = (0..count).map(|at| (*procs.add(at)).expose_provenance());
-        mtl.communicators.note_jobs(mtl.library.host.own_name(), procs);
+        let procs: Vec<_> = (0..count).map(|at| *procs.add(at)).collect();
+        mtl.communicators.note_jobs(mtl.library.host.own_name(), procs.iter().map(|proc| proc.expose_provenance()));
         if mtl.is_in_use.swap(true, Relaxed) {
             return SUCCESS;
         }
@@ -92,6 +93,7 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
             engine.enter().set_error_handler(mtl.member.user, Some(Arc::new(handler)));
             engine.enter().notifier = super::complete_all;
             direct::apply(mtl, engine);
+            waiting::start(mtl.library.host, engine, &procs);
             Ok((mtl.library.register_progress)(progress))
         })
     }
@@ -100,7 +102,7 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
 unsafe extern "C" fn progress() -> c_int {
     // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
     match unsafe { MTL.load(Relaxed).as_ref() } {
-        Some(mtl) => mtl.run(|engine| Ok(engine.progress() as c_int)),
+        Some(mtl) => mtl.run(|engine| Ok(waiting::progress(engine))),
         None => 0,
     }
 }

@@ -5,7 +5,7 @@
 
 use super::communicators::LARGEST_CONTEXT;
 use super::data::flat;
-use super::{Mtl, POLLS_PER_TURN, buffered, copy_status, pattern_of, status_of, tag_of};
+use super::{Mtl, buffered, copy_status, pattern_of, polls_per_turn, status_of, tag_of};
 use crate::base::error::tell_user;
 use crate::base::settings::Key;
 use crate::base::span::Span;
@@ -221,7 +221,7 @@ unsafe extern "C" fn recv(
         mtl.run(
             #[inline(always)]
             |engine| {
-                let report = match engine.receive_soon(&pattern, room, POLLS_PER_TURN) {
+                let report = match engine.receive_soon(&pattern, room, polls_per_turn()) {
                     Some(report) => report,
                     // There, all but one of the waiting threads sleep.
                     None if mtl.has_threads => return Ok(through_cm()),

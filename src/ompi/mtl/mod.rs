@@ -23,6 +23,12 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 /// A call that blocks gives the rest of Open MPI a turn after this many polls of its own.
 const POLLS_PER_TURN: usize = 256;
 
+/// A rank that shares its core gives a turn at once, as that is where it may sleep.
+#[inline(always)]
+fn polls_per_turn() -> usize {
+    if super::waiting::is_on() { 1 } else { POLLS_PER_TURN }
+}
+
 struct Mtl {
     member: Member,
     library: library::Library,
@@ -86,7 +92,7 @@ impl Mtl {
 
     fn wait_for(&self, engine: &Engine, id: Id) -> Result<Report> {
         for turn in 0usize.. {
-            for _ in 0..POLLS_PER_TURN {
+            for _ in 0..polls_per_turn() {
                 engine.progress();
                 if let Some(report) = engine.enter().tagged.take_report(id)? {
                     return Ok(report);

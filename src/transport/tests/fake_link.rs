@@ -132,6 +132,10 @@ impl Link for FakeLink {
         false
     }
 
+    fn needs_maintenance(&self) -> bool {
+        false
+    }
+
     fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
     fn expose(&mut self, _: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {}
     fn conceal(&mut self, _: u32) {}

@@ -1,41 +1,49 @@
-//! Hot and cold inboxes, with real channels and no sockets.
+//! Hot and cold inboxes, with a real segment and no sockets.
 
-use super::super::channel::Outbound;
+use super::super::sender::{Budget, Sender};
 use super::*;
+use crate::base::cpu::LineTaking;
 
 const LANE: Lane = Lane::Messages;
 
+/// One sender stands for all, with a queue for each.
 struct Rig {
     poller: Poller,
-    senders: Vec<Outbound>,
+    sender: Sender,
 }
 
 impl Rig {
     fn new(peers: usize) -> Self {
-        let mut poller = Poller::new(LANE, Mailbox::create().unwrap().0, LineTaking::All);
-        let connect = |peer| {
-            let (outbound, file) = Outbound::create().unwrap();
-            let [messages, _] = Inbox::attach(&file, peer).unwrap();
-            poller.add(messages);
-            outbound
-        };
-        let senders = (0..peers).map(connect).collect();
-        Self { poller, senders }
+        let (mut poller, (theirs, backing)) =
+            (Poller::new(LANE, Mailbox::create().unwrap().0), Mailbox::create().unwrap());
+        let mut sender = Sender::new(theirs.clone(), backing, Budget::DEFAULT, false);
+        for peer in 0..peers {
+            poller.add(Inbox::new(
+                theirs.segment().clone(),
+                sender.pair_for(peer).unwrap(),
+                peer,
+                LANE,
+                LineTaking::All,
+            ));
+        }
+        Self { poller, sender }
     }
 
     fn send_without_ringing(&mut self, peer: usize, tag: u16) -> bool {
-        self.senders[peer].send(LANE, tag, 0, |_| ()).unwrap()
+        self.sender.reserve(peer, LANE, 0).unwrap().map(|room| self.sender.publish(peer, LANE, tag, room)).is_some()
     }
 
     fn send(&mut self, peer: usize) -> bool {
         let sent = self.send_without_ringing(peer, 0);
-        self.senders[peer].bell(LANE).inspect(|&bit| self.poller.mailbox.ring(LANE, bit));
+        self.sender.bell(peer, LANE).inspect(|&bit| self.poller.mailbox.ring(LANE, bit));
         sent
     }
 
     fn next(&mut self) -> Option<PeerIndex> {
         let peer = self.poller.receive(LANE)?.peer;
-        self.poller.release();
+        if self.poller.release() {
+            self.poller.end_turn();
+        }
         Some(peer)
     }
 
@@ -62,7 +70,7 @@ fn a_fragment_that_missed_its_doorbell_is_found() {
     let mut rig = Rig::new(2);
     assert!(rig.poller.cool_all());
     rig.send_without_ringing(0, 0);
-    assert_eq!((0..=LOOKS_PER_AGEING).find_map(|_| rig.next()), Some(0), "by the next ageing");
+    assert_eq!((0..=TURNS_TO_SETTLE).find_map(|_| rig.next()), Some(0), "within a few polls");
     rig.idle();
     rig.send_without_ringing(1, 0);
     rig.poller.sweep();
@@ -81,9 +89,24 @@ fn a_flood_from_one_peer_does_not_starve_another() {
 
 #[test]
 fn a_damaged_header_costs_only_that_peer() {
-    let mut rig = Rig::new(2);
-    rig.send_without_ringing(0, TAGS as u16);
-    rig.send(1);
-    assert_eq!((0..3).filter_map(|_| rig.next()).collect::<Vec<_>>(), [1]);
-    assert_eq!(rig.poller.faults, [0]);
+    // The first names no ring to move to, and the second is both lent and returned.
+    for tag in [MOVE, 0xc00, 0x4000] {
+        let mut rig = Rig::new(2);
+        rig.send_without_ringing(0, tag);
+        rig.send(1);
+        assert_eq!((0..3).filter_map(|_| rig.next()).collect::<Vec<_>>(), [1]);
+        assert_eq!(rig.poller.faults, [0]);
+    }
+}
+
+#[test]
+fn an_engine_that_keeps_sleeping_needs_a_second_look_only_once() {
+    let mut rig = Rig::new(1);
+    assert!(rig.poller.cool_all() && rig.poller.may_miss_a_fragment());
+    for _ in 0..100 {
+        assert!(rig.send(0) && rig.next() == Some(0));
+        assert!(rig.poller.cool_all() && !rig.poller.may_miss_a_fragment());
+    }
+    (0..2 * TURNS_TO_SETTLE).for_each(|_| assert!(rig.send(0) && rig.next() == Some(0) && rig.next().is_none()));
+    assert_eq!(rig.sender.bell(0, LANE), None, "a busy engine spares its senders the doorbell");
 }

@@ -5,13 +5,15 @@ use proptest::prelude::*;
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 
-const LARGEST: u32 = 3000;
-const SHAPE: Geometry = Geometry {
-    first_slot: 0,
+const LARGEST: u32 = 512;
+const SHORT: Geometry =
+    Geometry { first_slot: 64, slots: 4, consumed: 0, largest: LARGEST_INLINE, area: Extent { start: 0, len: 0 } };
+const PRIVATE: Geometry = Geometry {
+    first_slot: 1024,
     slots: 16,
-    largest_small: 512,
-    small: Extent { start: 1024, len: 2 * (512 + LINE + REPORT_BYTES) },
-    bulk: Extent { start: 16384, len: (2 * (LARGEST + LINE + REPORT_BYTES)).next_multiple_of(LINE) },
+    largest: LARGEST,
+    area: Extent { start: 2048, len: 2 * (LARGEST + LINE + REPORT_BYTES) },
+    ..SHORT
 };
 
 #[derive(Default)]
@@ -20,11 +22,7 @@ struct Plain {
     consumed: Cell<u32>,
 }
 
-impl Control for Plain {
-    fn geometry(&self) -> &Geometry {
-        &SHAPE
-    }
-
+impl Memory for Plain {
     fn header(&self, offset: u32, _: Ordering) -> u64 {
         self.headers.borrow().get(&offset).copied().unwrap_or(0)
     }
@@ -33,11 +31,11 @@ impl Control for Plain {
         self.headers.borrow_mut().insert(offset, header);
     }
 
-    fn consumed(&self, _: Ordering) -> u32 {
+    fn count(&self, _: u32, _: Ordering) -> u32 {
         self.consumed.get()
     }
 
-    fn set_consumed(&self, count: u32, _: Ordering) {
+    fn set_count(&self, _: u32, count: u32, _: Ordering) {
         self.consumed.set(count);
     }
 }
@@ -51,14 +49,14 @@ fn the_header_format_is_pinned() {
 
 #[test]
 fn an_impossible_count_from_the_consumer_frees_nothing() {
-    let (memory, mut producer) = (Plain::default(), Producer::new(&SHAPE));
+    let (memory, mut producer) = (Plain::default(), Producer::new(PRIVATE));
     while let Some(offset) = producer.reserve(&memory, 1) {
         producer.publish(&memory, Record { tag: 0, len: 1, offset });
     }
-    memory.consumed.set(SHAPE.slots + 1);
+    memory.consumed.set(PRIVATE.slots + 1);
     assert_eq!(producer.reserve(&memory, 1), None);
     memory.consumed.set(1);
-    assert_eq!(producer.reserve(&memory, 1), Some(HEADER_BYTES));
+    assert_eq!(producer.reserve(&memory, 1), Some(PRIVATE.first_slot + HEADER_BYTES));
 }
 
 proptest! {
@@ -66,31 +64,43 @@ proptest! {
 
     /// The counters start just short of wrapping round.
     #[test]
-    fn fragments_come_in_order_and_never_share_bytes(
-        steps in prop::collection::vec((prop_oneof![0..=60u32, 0..=600u32, 0..=LARGEST], 0..2u16, 0..5u32), 1..400),
+    fn fragments_come_in_order_across_moves_and_never_share_bytes(
+        steps in prop::collection::vec((prop_oneof![0..=60u32, 0..=LARGEST], 0..2u16, 0..5u32, 0..30u8), 1..600),
     ) {
-        let start = 0u32.wrapping_sub(4 * SHAPE.slots);
+        let start = 0u32.wrapping_sub(2 * PRIVATE.slots);
         let memory = Plain { consumed: Cell::new(start), ..Plain::default() };
-        let mut producer = Producer { sequence: start, consumed: start, ..Producer::new(&SHAPE) };
-        producer.areas.iter_mut().for_each(|area| (area.taken, area.freed) = (start, start));
-        let mut consumer = Consumer { sequence: start, reported: start, unreported: 0 };
+        let (position, limit) = (start, start + PRIVATE.slots);
+        let mut producer = Producer { position, limit, consumed: start, has_followed: true, ..Producer::new(PRIVATE) };
+        (producer.area.taken, producer.area.freed, producer.taken_by) = (start as u16, start as u16, [start as u16; MOST_SLOTS]);
+        let mut consumer = Consumer { position, reported: start, ..Consumer::new(PRIVATE) };
         let mut queue: VecDeque<Record> = VecDeque::new();
-        for (len, tag, choice) in steps {
-            if choice < 3 {
+        for (len, tag, choice, rare) in steps {
+            let (ring, len) = (producer.ring, len.min(producer.ring.largest));
+            if rare == 0 {
+                let other = if ring == SHORT { PRIVATE } else { SHORT };
+                producer.look_for_room(&memory);
+                let has_moved = producer.move_to(&memory, other);
+                prop_assert!(has_moved || !queue.is_empty(), "an empty queue can always move");
+                queue.extend(has_moved.then_some(Record { tag: MOVE, len: 0, offset: other.first_slot }));
+            } else if choice < 3 {
                 let Some(offset) = producer.reserve(&memory, len) else {
                     prop_assert!(!queue.is_empty(), "an empty ring has room for anything");
                     continue;
                 };
-                let inside = |area: Extent| area.start <= offset && offset + len <= area.end();
-                prop_assert!(offset.is_multiple_of(8) && (len <= LARGEST_INLINE || inside(SHAPE.small) || inside(SHAPE.bulk)));
+                let is_in_area = ring.area.start <= offset && offset + len <= ring.area.end();
+                prop_assert!(offset.is_multiple_of(8) && (len <= LARGEST_INLINE || is_in_area));
                 prop_assert!(queue.iter().all(|other| offset + len <= other.offset || other.offset + other.len <= offset));
                 producer.publish(&memory, Record { tag, len, offset });
                 queue.push_back(Record { tag, len, offset });
-                continue;
-            }
-            prop_assert_eq!(consumer.peek(&memory), queue.front().copied());
-            if let Some(first) = queue.pop_front() {
-                consumer.take(&SHAPE, first.len);
+            } else {
+                prop_assert_eq!(consumer.peek(&memory), queue.front().copied());
+                let Some(first) = queue.pop_front() else { continue };
+                if first.tag == MOVE {
+                    consumer.follow(if first.offset == SHORT.first_slot { SHORT } else { PRIVATE });
+                    consumer.report(&memory);
+                    continue;
+                }
+                consumer.take(first.len);
                 let mut run = Vec::new();
                 consumer.take_inline_run(&memory, first.tag, choice, |record| run.push(record));
                 let alike = queue.iter().take_while(|next| next.tag == first.tag && next.len <= LARGEST_INLINE).count();
@@ -108,13 +118,19 @@ enum Flaw {
     None,
     WeakHeader,
     WeakCount,
+    /// The producer goes back to a ring without waiting for the consumer to have left it.
+    HastyMove,
 }
 
-/// Two slots and two lines of bulk. A cell stands for the payload of each line.
+/// Two rings of two slots each, the second with two lines of area.
+const FIRST: Geometry = Geometry { first_slot: 0, slots: 2, ..SHORT };
+const SECOND: Geometry = Geometry { first_slot: 128, largest: 128, area: Extent { start: 256, len: 128 }, ..FIRST };
+
+/// A cell stands for the payload of each line.
 struct Modelled {
-    headers: [loom::sync::atomic::AtomicU64; 2],
+    headers: [loom::sync::atomic::AtomicU64; 4],
     consumed: loom::sync::atomic::AtomicU32,
-    lines: [loom::cell::UnsafeCell<u32>; 4],
+    lines: [loom::cell::UnsafeCell<u32>; 6],
     flaw: Flaw,
 }
 
@@ -124,18 +140,7 @@ impl Modelled {
     }
 }
 
-impl Control for Modelled {
-    fn geometry(&self) -> &Geometry {
-        const NONE: Extent = Extent { start: 0, len: 0 };
-        &Geometry {
-            first_slot: 0,
-            slots: 2,
-            largest_small: LARGEST_INLINE,
-            small: NONE,
-            bulk: Extent { start: 128, len: 128 },
-        }
-    }
-
+impl Memory for Modelled {
     fn header(&self, offset: u32, order: Ordering) -> u64 {
         self.headers[(offset / LINE) as usize].load(order)
     }
@@ -144,11 +149,11 @@ impl Control for Modelled {
         self.headers[(offset / LINE) as usize].store(header, self.weaken(Flaw::WeakHeader, order));
     }
 
-    fn consumed(&self, order: Ordering) -> u32 {
+    fn count(&self, _: u32, order: Ordering) -> u32 {
         self.consumed.load(order)
     }
 
-    fn set_consumed(&self, count: u32, order: Ordering) {
+    fn set_count(&self, _: u32, count: u32, order: Ordering) {
         self.consumed.store(count, self.weaken(Flaw::WeakCount, order));
     }
 }
@@ -162,10 +167,9 @@ fn until<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
     }
 }
 
-/// Both slots and the bulk area are reused.
+/// Each step sends a fragment of that length, or with `None`, moves to the other ring.
 #[allow(unsafe_code)]
-fn stream(flaw: Flaw) {
-    const LENGTHS: [u32; 4] = [8, 128, 8, 64];
+fn model(flaw: Flaw, start: Geometry, steps: &'static [Option<u32>]) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
@@ -174,41 +178,68 @@ fn stream(flaw: Flaw) {
         let memory = loom::sync::Arc::new(memory);
         let theirs = memory.clone();
         let sender = loom::thread::spawn(move || {
-            let mut producer = Producer::new(theirs.geometry());
-            for (serial, len) in (1..).zip(LENGTHS) {
+            let mut producer = Producer::new(start);
+            for (serial, &step) in (1..).zip(steps) {
+                let Some(len) = step else {
+                    until(|| {
+                        producer.look_for_room(&*theirs);
+                        producer.has_followed |= flaw == Flaw::HastyMove;
+                        producer.move_to(&*theirs, if producer.ring == FIRST { SECOND } else { FIRST }).then_some(())
+                    });
+                    continue;
+                };
                 let offset = until(|| producer.reserve(&*theirs, len));
                 // SAFETY: loom fails the test if another access can overlap this one.
                 theirs.lines[(offset / LINE) as usize].with_mut(|line| unsafe { *line = serial });
                 producer.publish(&*theirs, Record { tag: 0, len, offset });
             }
         });
-        let mut consumer = Consumer::default();
-        for expected in (1..).zip(LENGTHS) {
+        let mut consumer = Consumer::new(start);
+        for (expected, &step) in (1..).zip(steps) {
             let record = until(|| consumer.peek(&*memory));
-            consumer.take(memory.geometry(), record.len);
-            // SAFETY: as above.
-            let serial = memory.lines[(record.offset / LINE) as usize].with(|line| unsafe { *line });
-            assert_eq!((serial, record.len), expected);
-            assert!(consumer.owes_report());
+            assert_eq!((record.tag != MOVE).then_some(record.len), step, "out of order");
+            if record.tag == MOVE {
+                consumer.follow(if record.offset == FIRST.first_slot { FIRST } else { SECOND });
+            } else {
+                consumer.take(record.len);
+                // SAFETY: as above.
+                let serial = memory.lines[(record.offset / LINE) as usize].with(|line| unsafe { *line });
+                assert!(serial == expected && consumer.owes_report(), "out of order");
+            }
             consumer.report(&*memory);
         }
         sender.join().unwrap();
     });
 }
 
+/// Both slots and the area are reused.
+const STREAM: &[Option<u32>] = &[Some(8), Some(128), Some(8), Some(64)];
+const THERE_AND_BACK: &[Option<u32>] = &[Some(8), None, Some(64), None, Some(16)];
+
 #[test]
 fn no_interleaving_tears_or_reorders_a_fragment() {
-    stream(Flaw::None);
+    model(Flaw::None, SECOND, STREAM);
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn loom_catches_a_header_published_too_weakly() {
-    stream(Flaw::WeakHeader);
+    model(Flaw::WeakHeader, SECOND, STREAM);
 }
 
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn loom_catches_room_returned_too_weakly() {
-    stream(Flaw::WeakCount);
+    model(Flaw::WeakCount, SECOND, STREAM);
+}
+
+#[test]
+fn no_interleaving_reorders_fragments_across_a_move_and_back() {
+    model(Flaw::None, FIRST, THERE_AND_BACK);
+}
+
+#[test]
+#[should_panic(expected = "Causality violation")]
+fn loom_catches_a_ring_that_is_reused_before_its_reader_has_left() {
+    model(Flaw::HastyMove, FIRST, THERE_AND_BACK);
 }
