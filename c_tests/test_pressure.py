@@ -24,7 +24,8 @@ def test_a_strided_message_is_not_copied_whole(mpi):
 
 @pytest.mark.parametrize("threads", [[], ["random_types_with_threads"]], ids=["single", "threads"])
 def test_no_way_of_sending_leaks_its_datatype(mtl, threads):
-    assert total(mtl.counted(2, mtl.program("datatypes"), "short_lived_types", *threads), "rendezvous_messages")
+    found = mtl.counted(2, mtl.program("datatypes"), "short_lived_types", "predefined_pairs", *threads)
+    assert total(found, "rendezvous_messages")
 
 
 @pytest.mark.parametrize(("case", "counter"), [("put_flood", "puts"), ("get_flood", "gets"), ("put_in_pieces", "puts")])
@@ -38,7 +39,8 @@ def test_floods_of_sends_take_no_memory(either, case, tmp_path):
     assert total(either.counted(2, either.program("floods"), case, cwd=tmp_path), "bytes_received") > 450 * MIB
 
 
-@pytest.mark.parametrize("case", ["send_ahead", "isend_ahead"])
+@pytest.mark.parametrize("case", ["send_ahead", "isend_ahead", "send_ahead_of_a_busy_rank"])
+@pytest.mark.quick("4.1-direct-send_ahead", "5.0-cm-isend_ahead", "5.0-direct-send_ahead_of_a_busy_rank")
 def test_a_waiting_receiver_lends_more_and_says_so_once(mtl, case):
     errors = mtl.run(2, mtl.program("floods"), case, btl_ferrule_verbose=2).stderr
     assert errors.count(OVERDRAFT) == 1 and total(counters(errors), "unexpected_bytes") == 0

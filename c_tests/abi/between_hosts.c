@@ -142,6 +142,19 @@ CASE(a_killed_peer_is_noticed_on_an_idle_connection, 2, "rdma") {
     finish();
 }
 
+CASE(a_killed_peer_ends_a_receive_that_is_seldom_tested, 2, "rdma") {
+    ferrule_request_t request;
+    int status;
+    start(NULL);
+    ping_pong(1);
+    barrier();
+    if (rank) die();
+    OK(ferrule_tagged_irecv(engine, peers[1], (ferrule_tag_t){0}, (ferrule_tag_t){0}, NULL, 0, &request));
+    while (!(status = ferrule_tagged_test(engine, request, NULL))) sleep(1);
+    EQUAL(status, FERRULE_ERR_PEER_LOST);
+    OK(ferrule_finalize(engine));
+}
+
 CASE(a_stopped_peer_is_not_dead, 2, "rdma") {
     start("ib_timeout=15");
     ping_pong(1);

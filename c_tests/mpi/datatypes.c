@@ -232,10 +232,24 @@ static void short_lived_types(void) {
     }
 }
 
+/* They are built like derived types, but are static, and Open MPI counts no references to them. */
+static void predefined_pairs(void) {
+    struct { double value; int index; } out[2], in[2];
+    for (int round = 0; round < 60; round++) {
+        MPI_Request request;
+        MPI_Datatype type = round % 2 ? MPI_DOUBLE_INT : MPI_2INT;
+        fill(out, sizeof out, round), memset(in, 0, sizeof in);
+        (round % 3 ? MPI_Isend : MPI_Issend)(out, 2, type, PEER, 0, WORLD, &request);
+        MPI_Recv(in, 2, type, PEER, 0, WORLD, IGNORE);
+        MPI_Wait(&request, IGNORE);
+        CHECK(holds(in, 12, round) && (round % 2 == 0 || in[1].index == out[1].index));
+    }
+}
+
 int main(int, char **names) {
     static const struct test_case cases[] = {
         NAMED(random_types),    NAMED(a_few_random_types), NAMED(random_types_with_threads),
-        NAMED(strided_message), NAMED(short_lived_types),
+        NAMED(strided_message), NAMED(short_lived_types),  NAMED(predefined_pairs),
     };
     return run_cases(names, cases, COUNT(cases));
 }

@@ -87,10 +87,13 @@ static void strided_isend_flood(void) {
 }
 
 /* Leans on buffering, as many old programs do: 95 MiB are sent before the message that is received first. */
-static void run_ahead(bool blocks) {
+static void run_ahead(bool blocks, bool is_busy) {
     enum { SENDS = 100000, WORDS = 125 };
     static MPI_Request requests[SENDS];
     long *words = counting(SENDS + WORDS, 0);
+    /* Messages to itself stand for traffic with other ranks, which must not hide the deadlock. */
+    for (int has_come = !is_busy; rank == 1 && !has_come; MPI_Iprobe(0, 1, WORLD, &has_come, IGNORE))
+        MPI_Sendrecv(NULL, 0, MPI_LONG, 1, 2, NULL, 0, MPI_LONG, 1, 2, WORLD, IGNORE);
     if (rank == 1) MPI_Recv(NULL, 0, MPI_LONG, 0, 1, WORLD, IGNORE);
     for (long at = 0; at < SENDS; at++) {
         if (rank == 1) MPI_Recv(words, WORDS, MPI_LONG, 0, 0, WORLD, IGNORE);
@@ -102,9 +105,11 @@ static void run_ahead(bool blocks) {
     if (rank == 0) MPI_Send(NULL, 0, MPI_LONG, 1, 1, WORLD);
 }
 
-static void send_ahead(void) { run_ahead(true); }
+static void send_ahead(void) { run_ahead(true, false); }
 
-static void isend_ahead(void) { run_ahead(false); }
+static void send_ahead_of_a_busy_rank(void) { run_ahead(true, true); }
+
+static void isend_ahead(void) { run_ahead(false, false); }
 
 /* The receiver waits four seconds for the later message, and then gives in. */
 static void send_ahead_for_a_while(void) {
@@ -124,6 +129,7 @@ int main(int, char **names) {
     static const struct test_case cases[] = {
         NAMED(put_flood),           NAMED(get_flood),  NAMED(put_in_pieces), NAMED(isend_flood),
         NAMED(strided_isend_flood), NAMED(send_ahead), NAMED(isend_ahead),   NAMED(send_ahead_for_a_while),
+        NAMED(send_ahead_of_a_busy_rank),
     };
     return run_cases(names, cases, COUNT(cases));
 }

@@ -39,6 +39,11 @@ impl Ticker {
         }
     }
 
+    #[cfg(test)]
+    pub fn is_armed(&self) -> bool {
+        self.is_armed.load(Ordering::Relaxed)
+    }
+
     /// Returns whether a tick has come. The caller then looks for work, and arms the ticker again if some is left.
     pub fn take_tick(&self) -> bool {
         let has_come = rustix::io::read(&self.timer, &mut [0; 8]).is_ok();

@@ -54,8 +54,8 @@ impl Engine {
 
     #[cold]
     fn hold_back(&self, level: &dyn Fn(&State) -> usize, limit: usize, allowance: &AtomicUsize, callbacks: Callbacks) {
-        // Inside a callback no other can run, so nothing that waits for one would end.
-        if callbacks == Callbacks::Run && self.enter().is_delivering() {
+        // A callback must not block, and nothing that waits for another callback would end.
+        if self.enter().is_delivering() {
             return;
         }
         let has_fallen = |state: &mut State| level(state) < limit + allowance.load(Relaxed);

@@ -12,7 +12,9 @@ use crate::base::thread;
 use crate::base::ticker::{TICK, Ticker};
 use crate::base::warning::warn_once_on_this_host;
 use crate::link::shm::{Dialler, Lifeline, Listener};
-use crate::link::{Lane, Link, Waiter};
+use crate::link::{Lane, Link, PeerIndex, Waiter};
+use crate::transport::Endpoint;
+use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -33,6 +35,7 @@ const PATIENCE_AT_THE_DOOR: Duration = Duration::from_secs(2);
 pub struct Service {
     engine: Arc<Engine>,
     dialler: Dialler,
+    ticker: Arc<Ticker>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
@@ -42,13 +45,22 @@ impl Service {
         let stop = Arc::new(AtomicBool::new(false));
         let alarm = engine.enter().link.alarm.clone();
         let dialler = engine.enter().link.shm.dialler().clone();
-        let (polls_seen, door_stuck_since, in_vain_since) = Default::default();
-        let mut worker =
-            Worker { engine: engine.clone(), listener, ticker, alarm, polls_seen, door_stuck_since, in_vain_since };
+        let (polls_seen, door_stuck_since, in_vain_since, sources) = Default::default();
+        let mut worker = Worker {
+            engine: engine.clone(),
+            listener,
+            ticker: ticker.clone(),
+            alarm,
+            polls_seen,
+            door_stuck_since,
+            in_vain_since,
+            sources,
+            next_survey: Instant::now(),
+        };
         let stopped = stop.clone();
         let thread = thread::spawn("ferrule", move || worker.run_guarded(&stopped))
             .map_err(|error| Status::System.because(format!("cannot start the service thread: {error}")))?;
-        Ok(Self { engine, dialler, stop, thread: Some(thread) })
+        Ok(Self { engine, dialler, ticker, stop, thread: Some(thread) })
     }
 }
 
@@ -58,6 +70,8 @@ impl Drop for Service {
         self.engine.mailbox.mark_closed();
         self.stop.store(true, Ordering::Release);
         self.dialler.ring_bell(self.engine.address.id);
+        // Ringing takes a new socket, which may be refused.
+        self.ticker.arm();
         // A panic there has been reported already.
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -72,6 +86,9 @@ struct Worker {
     door_stuck_since: Option<Instant>,
     /// What had been done when the host began to wait in vain, and when that was.
     in_vain_since: Option<(u64, Instant)>,
+    /// The peers on other hosts that receives were waiting for at the last survey, which is too slow for every tick.
+    sources: BTreeSet<PeerIndex>,
+    next_survey: Instant,
 }
 
 impl Worker {
@@ -155,8 +172,9 @@ impl Worker {
             drop(state);
             state = visit.enter();
         }
-        // Between hosts a connection needs attention as long as the host is using it.
-        let is_using_adapters = state.link.active().is_some() && (host_is_inside || state.polls != self.polls_seen);
+        // Between hosts a connection needs attention as long as the host is using it, or has a receive pending for a peer there.
+        let is_using_adapters = state.link.active().is_some()
+            && (host_is_inside || state.polls != self.polls_seen || !self.sources.is_empty());
         let has_news = !state.events.warnings.is_empty() || !state.events.changes.is_empty();
         let needs_tick = is_using_adapters || has_news || state.has_unfinished_work() || state.link.needs_maintenance();
         if needs_tick {
@@ -172,10 +190,16 @@ impl Worker {
     /// A host that has long been waiting with nothing done may be waiting for any peer, as in a receive from any source.
     fn name_awaited_peers(&mut self, state: &mut State, host_is_inside: bool) {
         let done = state.activity + state.counters.fragments_received;
-        self.in_vain_since.take_if(|(before, _)| *before != done || !host_is_inside);
+        self.in_vain_since.take_if(|(before, _)| *before != done);
         let in_vain_for = self.in_vain_since.get_or_insert((done, Instant::now())).1.elapsed();
         let patience = Duration::from_millis(self.engine.settings.get(Key::GraceMs)) / 8;
         state.link.await_everyone(host_is_inside && in_vain_for >= patience);
+        if state.link.active().is_some() && (Instant::now() >= self.next_survey || !state.tagged.has_receives()) {
+            self.sources =
+                state.tagged.awaited_sources().filter(|source| source.is_remote()).map(Endpoint::index).collect();
+            self.next_survey = Instant::now() + patience;
+        }
+        self.sources.iter().for_each(|&peer| state.link.await_peer(peer));
         state.transport.await_peers();
         state.tagged.await_peers(&mut state.transport.link);
     }

@@ -65,6 +65,7 @@ impl Engine {
         } else if !finished(&mut state) && state.may_sleep() {
             state.counters.sleeps += 1;
             let longest = if state.link.shm.may_miss_a_wake_up() { longest.min(FIRST_NAP) } else { longest };
+            let longest = if state.tagged.holds_senders_back() { longest.min(LONGEST_ATTENTIVE_NAP) } else { longest };
             drop(state);
             sleeper.sleep(longest);
         }

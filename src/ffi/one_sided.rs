@@ -181,6 +181,9 @@ fn named_op(op: c_uint) -> Result<AtomicOp> {
 /// `FERRULE_OK` the operation ends exactly once: the callback, which may be NULL, gets its status from a later
 /// progress, and `ferrule_flush` waits for it. After an error nothing was started.
 ///
+/// With 4,096 puts, gets and atomics outstanding, each of these calls first waits for room, unless it is made from a
+/// callback. It runs no callback meanwhile, and goes on after a second in which no peer has taken anything.
+///
 /// Ownership: the handles are copied. `local` must stay unchanged until the operation has ended.
 /// Threads: the usual rule. Errors: INVALID, OUT_OF_RANGE, ACCESS, PEER_LOST.
 #[unsafe(no_mangle)]

@@ -15,24 +15,39 @@ use std::time::Duration;
 /// The host is getting nowhere once it has polled so often, and for so long, with nothing sent or received.
 const POLLS_IN_A_STALL: u32 = 64;
 const STALL: Duration = Duration::from_millis(100);
+/// While other traffic goes on, it must have left the held-back messages alone for this long.
+const STALL_BESIDE_TRAFFIC: Duration = Duration::from_secs(1);
 /// A wait for a third rank looks the same as a deadlock, so a short one is not worth a line.
 const STALL_WORTH_A_LINE: Duration = Duration::from_secs(2);
 
-/// A stretch of polls in which nothing has happened.
-#[derive(Clone, Copy)]
+/// A stretch of polls in which a count has stood still.
+#[derive(Clone, Copy, Default)]
 struct Lull {
-    activity: u64,
+    count: u64,
     since: Duration,
     polls: u32,
 }
 
+impl Lull {
+    /// Gives its length, once it has had enough polls.
+    fn note_poll(&mut self, count: u64, now: Duration) -> Duration {
+        if self.polls == 0 || self.count != count {
+            *self = Self { count, since: now, polls: 0 };
+        }
+        self.polls = self.polls.saturating_add(1);
+        if self.polls >= POLLS_IN_A_STALL { now - self.since } else { Duration::ZERO }
+    }
+}
+
 pub struct Overdraft {
-    /// The unexpected messages whose senders are waiting only for lack of credit.
+    /// How many unexpected messages have senders that wait only for lack of credit, and how many have ceased to.
     pub starved: usize,
+    served: u64,
     limit: usize,
     /// A limit that the user has set is never passed.
     is_hard: bool,
-    lull: Option<Lull>,
+    in_traffic: Lull,
+    in_serving: Lull,
     next_attempt: Duration,
     has_warned: bool,
 }
@@ -40,18 +55,22 @@ pub struct Overdraft {
 impl Overdraft {
     pub fn new(settings: &Settings) -> Self {
         let (limit, is_hard) = (settings.size(Key::UnexpectedLimit), settings.is_chosen(Key::UnexpectedLimit));
-        Self { starved: 0, limit, is_hard, lull: None, next_attempt: Duration::ZERO, has_warned: false }
+        let (starved, served, in_traffic, in_serving, next_attempt, has_warned) = Default::default();
+        Self { starved, served, limit, is_hard, in_traffic, in_serving, next_attempt, has_warned }
+    }
+
+    pub fn note_served(&mut self) {
+        (self.starved, self.served) = (self.starved - 1, self.served + 1);
     }
 
     /// Gives the length of the stall, if it is time to do something about it.
-    fn note_poll(&mut self, activity: u64, now: Duration) -> Option<Duration> {
-        self.lull.take_if(|lull| lull.activity != activity);
-        let lull = self.lull.get_or_insert(Lull { activity, since: now, polls: 0 });
-        lull.polls = lull.polls.saturating_add(1);
-        let is_due = lull.polls >= POLLS_IN_A_STALL && now >= self.next_attempt.max(lull.since + STALL);
+    fn note_poll(&mut self, traffic: u64, now: Duration) -> Option<Duration> {
+        let (silent_for, unserved_for) =
+            (self.in_traffic.note_poll(traffic, now), self.in_serving.note_poll(self.served, now));
+        let is_due = now >= self.next_attempt && (silent_for >= STALL || unserved_for >= STALL_BESIDE_TRAFFIC);
         is_due.then(|| {
             self.next_attempt = now + STALL;
-            now - lull.since
+            unserved_for
         })
     }
 
@@ -72,6 +91,11 @@ impl Overdraft {
 }
 
 impl Tagged {
+    /// Whether a host that waits must go on polling now and then, so that a stall is noticed.
+    pub fn holds_senders_back(&self) -> bool {
+        self.overdraft.starved > 0
+    }
+
     /// For each poll by the host itself, not by the service thread. Returns how many messages it has asked for.
     #[inline(always)]
     pub fn note_host_poll(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
@@ -120,7 +144,7 @@ impl Tagged {
                 );
             }
             terms.is_starved = false;
-            self.overdraft.starved -= 1;
+            self.overdraft.note_served();
         }
         before - self.overdraft.starved
     }

@@ -49,6 +49,19 @@ impl Report {
 }
 
 impl Tagged {
+    pub fn has_receives(&self) -> bool {
+        !self.receives.is_empty()
+    }
+
+    /// The source of each unfinished receive that names one or has been matched.
+    pub fn awaited_sources(&self) -> impl Iterator<Item = Endpoint> {
+        self.receives.iter().take_while(|_| self.has_receives()).filter_map(|(_, receive)| match receive.stage {
+            Stage::Posted => receive.pattern.source(),
+            Stage::Filling { envelope, .. } => Some(envelope.peer),
+            Stage::Ended(_) => None,
+        })
+    }
+
     /// The buffer is the engine's until the receive has ended.
     #[inline(always)]
     pub fn receive(
@@ -141,7 +154,9 @@ impl Tagged {
         let receive = self.receives.insert(Receive { pattern, order, buffer, owner: silent, stage: Stage::Posted });
         let id = Id::new(Kind::Receive, receive, order as u32);
         transport.counters.unexpected_bytes -= cost as u64;
-        self.overdraft.starved -= usize::from(terms.is_starved);
+        if terms.is_starved {
+            self.overdraft.note_served();
+        }
         match self.known_flow(envelope.peer) {
             Some(flow) => {
                 flow.share.held -= cost;

@@ -51,6 +51,10 @@ impl<T> Table<T> {
         self.entries.get_mut(entry).filter(|(is_used, _)| *is_used).map(|(_, value)| value)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.vacant.len() == self.entries.len()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
         self.entries.iter().enumerate().filter(|(_, (is_used, _))| *is_used).map(|(entry, (_, value))| (entry, value))
     }

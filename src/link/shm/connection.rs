@@ -30,8 +30,8 @@ pub struct Connection {
     pub owes_notice: bool,
     /// Whether the peer has been given our segment.
     pub is_greeted: bool,
-    /// How many messages had gone to the peer when it was last nudged to take them.
-    pub nudged_at: Option<u32>,
+    /// The messages that were unread when the peer was last nudged to take them.
+    pub nudged_at: Option<[u32; 2]>,
 }
 
 impl Connection {

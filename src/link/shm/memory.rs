@@ -52,6 +52,8 @@ impl<const LEN: usize> Mapping<LEN> {
         let start = start.map_err(|errno| Error::system("map shared memory", errno))?;
         // SAFETY: the pages are ours. A core dump would otherwise fill every peer's sparse file.
         let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxDontDump) };
+        // SAFETY: as above. Where shared memory gets huge pages by default, each touched page would take 2 MiB.
+        let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxNoHugepage) };
         Ok(Self { start: start.cast(), _unmap: Arc::new(Unmap { address: start.addr(), len: LEN }) })
     }
 

@@ -60,6 +60,9 @@ pub struct ShmLink {
     watcher: life::Watcher,
     /// Whether peers have come or gone since the watcher was last given them.
     is_watch_stale: bool,
+    /// Each time this wraps, the life of the peers from `next_looked_at` is checked.
+    idle_polls: u16,
+    next_looked_at: PeerIndex,
     ticker: Arc<Ticker>,
     next_review: Duration,
     notices: VecDeque<Notice>,
@@ -91,6 +94,8 @@ impl ShmLink {
             dialler: Dialler::new()?,
             watcher: life::Watcher::new(ticker.clone()),
             is_watch_stale: false,
+            idle_polls: 0,
+            next_looked_at: 0,
             ticker,
             next_review: Duration::ZERO,
             notices: VecDeque::new(),
@@ -238,6 +243,10 @@ impl Link for ShmLink {
             self.end_turn(Lane::Messages);
         }
         self.sender.use_idle_moment();
+        self.idle_polls = self.idle_polls.wrapping_add(1);
+        if self.idle_polls == 0 {
+            self.look_at_next_peers();
+        }
     }
 
     #[inline(always)]
@@ -322,7 +331,7 @@ impl Link for ShmLink {
     /// The peer's host may be computing, with a receive posted that its service thread can serve.
     fn await_peer(&mut self, peer: PeerIndex) {
         if let Some(Some(connection)) = self.connections.get_mut(peer)
-            && let unread @ Some(_) = self.sender.unread_up_to(peer)
+            && let unread @ Some(_) = self.sender.unread(peer)
             && std::mem::replace(&mut connection.nudged_at, unread) != unread
         {
             self.dialler.ring_bell(connection.address.id);
@@ -336,6 +345,7 @@ impl Link for ShmLink {
     fn prepare_to_sleep(&mut self) -> bool {
         self.sender.age_borrowed();
         self.sender.trim();
+        self.look_for_missed_deaths(0..self.connections.len());
         self.pollers.iter_mut().all(Poller::cool_all)
     }
 

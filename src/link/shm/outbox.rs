@@ -77,9 +77,10 @@ impl Outbox {
         self.producer.free_slots()
     }
 
-    /// Whether the receiver is not known to have consumed everything.
-    pub fn is_ahead(&self) -> bool {
-        self.producer.in_flight() > 0
+    /// The sequences between which records are not known to have been consumed, if there are any.
+    pub fn unread(&self) -> Option<[u32; 2]> {
+        let count = self.producer.in_flight();
+        (count > 0).then(|| [self.sequence().wrapping_sub(count), self.sequence()])
     }
 
     /// Sends a fragment that fits a slot, if one of a private ring is known to be free.

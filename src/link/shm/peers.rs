@@ -12,6 +12,8 @@ use crate::link::address::Address;
 use crate::link::{LANES, Lane, Notice, PeerIndex};
 use std::os::fd::AsFd;
 
+const PEERS_PER_LOOK: usize = 16;
+
 impl ShmLink {
     pub(super) fn entry(&mut self, peer: PeerIndex, address: &Address) -> &mut Connection {
         self.connections.resize_with(self.connections.len().max(peer + 1), || None);
@@ -105,6 +107,23 @@ impl ShmLink {
                 }
             }
         }
+    }
+
+    /// The kernel wakes one watcher of a peer that has ended, and that one wakes the others, unless it is being killed
+    /// too. So a host that waits also looks at these peers' words itself.
+    pub(super) fn look_for_missed_deaths(&self, peers: std::ops::Range<PeerIndex>) {
+        let has_ended = |each: &Connection| each.presence == Presence::Alive && each.life() == Life::Ended;
+        if peers.filter_map(|peer| self.connection(peer)).any(has_ended) {
+            self.ticker.arm();
+        }
+    }
+
+    /// A few at a time, so that a poll stays short.
+    #[cold]
+    pub(super) fn look_at_next_peers(&mut self) {
+        let first = if self.next_looked_at < self.connections.len() { self.next_looked_at } else { 0 };
+        self.next_looked_at = first + PEERS_PER_LOOK;
+        self.look_for_missed_deaths(first..self.next_looked_at);
     }
 
     /// Gives the watcher the peers that live now.

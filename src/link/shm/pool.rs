@@ -134,9 +134,12 @@ impl Pool {
         }
     }
 
-    /// Drops the idle slabs beyond the budget.
+    /// Drops the idle slabs beyond the budget, but not the only idle one: the next send would starve again.
     pub fn shrink(&mut self) {
-        while self.is_overdrawn() && !self.was_starved && self.free.last() == Some(&u64::MAX) {
+        while self.is_overdrawn()
+            && !self.was_starved
+            && matches!(&self.free[..], [others @ .., u64::MAX] if others.contains(&u64::MAX))
+        {
             self.free.pop();
         }
     }

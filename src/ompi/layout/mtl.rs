@@ -16,7 +16,8 @@ pub const REQUEST_INACTIVE: c_int = 1;
 pub const REQUEST_ACTIVE: c_int = 2;
 pub const REQUEST_COMPLETED: usize = 1;
 pub const GROUP_DENSE: u32 = 4;
-pub const DATATYPE_PREDEFINED: u16 = 0x2;
+/// Open MPI counts no references to such a type. OPAL's flag of this name leaves out pairs such as MPI_DOUBLE_INT.
+pub const DATATYPE_PREDEFINED: u16 = 0x200;
 pub const DATATYPE_CONTIGUOUS: u16 = 0x10;
 pub const DATATYPE_NO_GAPS: u16 = 0x20;
 pub const CONVERTOR_SEND: u32 = 0x4_0000;

@@ -25,8 +25,10 @@ impl Sender {
                 return Ok(None);
             }
         }
-        let is_an_answer = lane == Lane::Messages && len > LARGEST_SMALL && *bytes_owed > 0;
-        if let Some(theirs) = mailbox.as_ref().filter(|_| lane == Lane::Messages)
+        // The receiver looks for loans only in bulk data.
+        let is_bulk = lane == Lane::Messages && len > LARGEST_SMALL;
+        let is_an_answer = is_bulk && *bytes_owed > 0;
+        if let Some(theirs) = mailbox.as_ref().filter(|_| is_bulk)
             && let Some(offset) = self.borrowed.take(peer, size)
             && let Some(bytes) = theirs.segment().bytes(Extent { start: offset, len })
         {

@@ -203,11 +203,11 @@ impl Sender {
         receiver(&mut self.receivers, peer)?.outboxes[lane as usize].bell(self.mailbox.segment(), lane)
     }
 
-    /// How many messages have gone to the peer, if it has not consumed them all.
-    pub fn unread_up_to(&mut self, peer: PeerIndex) -> Option<u32> {
+    /// The numbers of the messages that the peer has not consumed, if there are any.
+    pub fn unread(&mut self, peer: PeerIndex) -> Option<[u32; 2]> {
         let outbox = &mut receiver(&mut self.receivers, peer)?.outboxes[Lane::Messages as usize];
         outbox.reclaim(self.mailbox.segment(), &mut self.pool);
-        outbox.is_ahead().then(|| outbox.sequence())
+        outbox.unread()
     }
 
     /// Claims the lines of a fragment that is about to be sent. The receiver's hardware prefetcher will have taken

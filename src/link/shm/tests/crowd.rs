@@ -117,6 +117,12 @@ fn sleepers_cannot_keep_buffers_from_a_peer_that_is_awake_and_the_excess_goes_ba
         assert!(ticks < 10);
     }
     assert!(ticks > 0 && crowd.bytes_held(0) > 11 * SLAB_BYTES);
+    for _ in 0..5 {
+        assert_eq!(crowd.drain(awake), 1);
+        crowd.tick(0);
+        crowd.attend(0).prepare_to_sleep();
+        assert_eq!(flood(&mut crowd, awake), 1, "it starves only once");
+    }
     assert_eq!((1..=awake).map(|at| crowd.drain(at)).collect::<Vec<_>>(), [2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]);
     (0..2).for_each(|_| crowd.tick(0));
     assert!(crowd.bytes_held(0) < 5 * SLAB_BYTES && !crowd.ends[0].link.sender.needs_review());
@@ -183,4 +189,26 @@ fn the_kernel_tells_of_a_peers_end_and_all_that_it_held_comes_back() {
     (0..3).for_each(|_| crowd.tick(0));
     assert!(matches!(crowd.ends[0].link.notices.make_contiguous(), [Notice::Failed(1, _), Notice::Forgotten(1)]));
     assert!(crowd.send(0, 2, LANE, &[7; LARGEST_FRAGMENT]).is_some() && crowd.depth(0, 2) > 100);
+}
+
+#[test]
+fn a_death_whose_wake_up_was_lost_is_found_by_a_host_that_waits() {
+    let waits: [fn(&mut ShmLink); 2] =
+        [|link| _ = link.prepare_to_sleep(), |link| (0..2 << u16::BITS).for_each(|_| link.use_idle_moment())];
+    for wait in waits {
+        let mut crowd = Crowd::new(2, TINY);
+        crowd.send(1, 0, LANE, &[]);
+        crowd.drain(0);
+        let ticker = Arc::new(Ticker::new().unwrap());
+        crowd.ends[0].link.ticker = ticker.clone();
+        wait(&mut crowd.ends[0].link);
+        assert!(!ticker.is_armed());
+        crowd.ends[1]
+            .link
+            .mailbox
+            .life()
+            .store(rustix::thread::futex::OWNER_DIED, std::sync::atomic::Ordering::Relaxed);
+        wait(&mut crowd.ends[0].link);
+        assert!(ticker.is_armed());
+    }
 }
