@@ -62,7 +62,7 @@ impl Status {
 
     #[cold]
     pub fn because(self, cause: impl ToString) -> Error {
-        Error(Box::new(Cause { status: self, text: cause.to_string() }))
+        Error(Box::new(Cause { status: self, text: cause.to_string(), is_orderly: false }))
     }
 }
 
@@ -75,6 +75,7 @@ pub struct Error(Box<Cause>);
 struct Cause {
     status: Status,
     text: String,
+    is_orderly: bool,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -82,6 +83,15 @@ pub type Result<T> = std::result::Result<T, Error>;
 impl Error {
     pub fn status(&self) -> Status {
         self.0.status
+    }
+
+    pub fn peer_finalized() -> Self {
+        Self(Box::new(Cause { status: Status::PeerLost, text: "it has finalized".into(), is_orderly: true }))
+    }
+
+    /// Whether it goes back to `peer_finalized`.
+    pub fn is_orderly_loss(&self) -> bool {
+        self.0.is_orderly
     }
 
     /// A failed system call; `doing` completes "cannot ...".
@@ -97,7 +107,7 @@ impl Error {
 
     #[cold]
     pub fn within(&self, context: impl std::fmt::Display) -> Self {
-        self.status().because(format!("{context}: {self}"))
+        Self(Box::new(Cause { text: format!("{context}: {self}"), ..*self.0 }))
     }
 }
 
@@ -126,5 +136,11 @@ mod tests {
             assert_eq!(Status::from_code(status as i32), Some(status));
         }
         assert_eq!(Status::from_code(1), None);
+    }
+
+    #[test]
+    fn an_orderly_loss_is_known_by_its_origin_and_not_its_text() {
+        let orderly = Error::peer_finalized().within("lost a peer");
+        assert!(orderly.is_orderly_loss() && !Status::PeerLost.because(&orderly).is_orderly_loss());
     }
 }

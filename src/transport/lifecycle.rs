@@ -3,15 +3,9 @@
 use super::peers::{Endpoint, Fate};
 use super::{News, Transport};
 use crate::base::clock::Clock;
-use crate::base::error::{Error, Result, Status};
+use crate::base::error::{Error, Result};
 use crate::link::address::Address;
 use crate::link::{Link, Notice, PeerIndex};
-
-const FINALIZED: &str = "it has finalized";
-
-pub fn is_orderly_loss(error: &Error) -> bool {
-    error.status() == Status::PeerLost && error.to_string().ends_with(FINALIZED)
-}
 
 impl<L: Link, C: Clock> Transport<L, C> {
     /// Costs a table entry and no more: connections are made at first use. After `None`, maintain and ask again.
@@ -98,7 +92,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     self.link.answer(peer, known.fate.is_none().then_some(&known.address));
                     self.retire_if_unused(peer);
                 }
-                Notice::Closed(peer) => self.lose_peer(peer, &Status::PeerLost.because(FINALIZED), false),
+                Notice::Closed(peer) => self.lose_peer(peer, &Error::peer_finalized(), false),
                 Notice::Failed(peer, error) => self.lose_peer(peer, &error, !self.peers[peer].dismissed),
                 Notice::Forgotten(peer) => self.retire_if_unused(peer),
             }

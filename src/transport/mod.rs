@@ -16,7 +16,6 @@ pub mod tests;
 pub use counters::{COUNTER_NAMES, Counters};
 pub use events::{Batch, Completion, ErrorHandler, News, Outcome};
 pub use fence::Fence;
-pub use lifecycle::is_orderly_loss;
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use peers::Endpoint;
 pub use send::{Outgoing, Sent};

@@ -10,7 +10,7 @@ use crate::ompi::layout::{Proc, ProcName, SUCCESS};
 use crate::ompi::modex::Topic;
 use crate::ompi::parameters::Family;
 use crate::tagged::Pattern;
-use crate::transport::{Endpoint, is_orderly_loss};
+use crate::transport::Endpoint;
 use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use std::collections::{HashMap, HashSet};
@@ -98,7 +98,7 @@ impl Communicators {
     /// A peer that we have never sent to has no name here, so it counts only while all peers are of this job.
     pub fn cannot_lose(&self, peer: Endpoint, error: &Error) -> bool {
         self.needed.lock().iter().any(|&(_, each)| each == peer)
-            || !(self.knows_other_jobs.load(Relaxed) || is_orderly_loss(error))
+            || !(self.knows_other_jobs.load(Relaxed) || error.is_orderly_loss())
     }
 
     /// # Safety
