@@ -209,6 +209,11 @@ pub trait Device {
     /// How many bytes this process may pin, if that is limited.
     fn pin_limit(&self) -> Option<usize>;
 
+    /// Memory is pinned in whole pages of this size.
+    fn page_size(&self) -> usize {
+        rustix::param::page_size()
+    }
+
     /// Zeroed pages.
     fn allocate(&mut self, len: usize) -> Result<Span>;
 

@@ -11,7 +11,8 @@ use std::collections::HashMap;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-const PAGE: usize = 4096;
+/// A multiple of every page size.
+const PAGE: usize = 64 << 10;
 
 struct Told(Reader);
 

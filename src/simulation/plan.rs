@@ -56,6 +56,7 @@ fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
     traits.largest_inline = pick(random, &[0, 80, 128]);
     traits.pin_limit = pick(random, &[None, None, Some(4 << 20)]);
     traits.refuses_the_hosts_memory = random.u8(..6) == 0;
+    traits.page_size = pick(random, &[4 << 10, 4 << 10, 16 << 10, 64 << 10]);
     traits
 }
 

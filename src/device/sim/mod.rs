@@ -27,6 +27,7 @@ pub struct Traits {
     pub rails: u8,
     pub largest_inline: usize,
     pub pin_limit: Option<usize>,
+    pub page_size: usize,
     /// On each adapter, over its whole life.
     pub most_qps: u32,
     /// It registers only memory that it has allocated.
@@ -52,6 +53,7 @@ impl Traits {
             rails: 1,
             largest_inline: 128,
             pin_limit: None,
+            page_size: 4096,
             most_qps: u32::MAX,
             refuses_the_hosts_memory: false,
         }
@@ -122,7 +124,12 @@ impl Device for Sim {
         self.traits.pin_limit
     }
 
+    fn page_size(&self) -> usize {
+        self.traits.page_size
+    }
+
     fn allocate(&mut self, len: usize) -> Result<Span> {
+        assert!(len.is_multiple_of(self.page_size()), "the budget counts whole pages");
         let (words, memory) = Span::zeroed(len);
         self.allocations.insert(memory.start().addr(), words);
         Ok(memory)

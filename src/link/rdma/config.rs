@@ -7,9 +7,12 @@ use crate::device::Device;
 use std::time::Duration;
 
 const QUEUE_BYTES_OF_A_CONNECTION: usize = 128 << 10;
-/// What a connection pins for its urgent and control messages.
-pub const PINNED_BY_A_CONNECTION: usize = 12 << 10;
 const FEWEST_CONNECTIONS: usize = 4;
+
+/// What a connection pins for its urgent and control messages.
+pub fn pinned_by_a_connection(device: &impl Device) -> usize {
+    (12usize << 10).next_multiple_of(device.page_size())
+}
 
 #[derive(Clone)]
 pub struct Config {
@@ -67,7 +70,7 @@ impl Config {
         }
         // Most adapters count their queues as locked memory too.
         let room = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
-        let room = room.min(self.budget / 4 / PINNED_BY_A_CONNECTION);
+        let room = room.min(self.budget / 4 / pinned_by_a_connection(device));
         self.most_connections = self.most_connections.min(room.max(FEWEST_CONNECTIONS) as u64);
         layout::shrink_to(&mut self.queues, self.budget / 2)
     }

@@ -1,7 +1,7 @@
 //! The link's own registered memory: chunks within the budget, and pools of send buffers cut from them.
 
 use super::Site;
-use super::config::PINNED_BY_A_CONNECTION;
+use super::config::pinned_by_a_connection;
 use super::wire::HEADER_BYTES;
 use crate::base::cpu::CACHE_LINE;
 use crate::base::error::Result;
@@ -9,7 +9,6 @@ use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
 use crate::device::{Device, LOCAL_WRITE, Piece, REMOTE_WRITE, Registration, Remote};
 
-const PAGE: usize = 4096;
 /// The fragments that each class of send buffer holds.
 const CLASSES: [usize; 5] = [496, 2 << 10, 8 << 10, (16 << 10) + 64, LARGEST_FRAGMENT];
 const FIRST_GROWTH: usize = 16 << 10;
@@ -73,12 +72,12 @@ impl<D: Device> Site<D> {
     /// Apart from what is kept for the connections that may yet come.
     pub fn room_in_budget(&self) -> usize {
         let to_come = self.config.most_connections.saturating_sub(self.counters.connections) as usize;
-        self.config.budget.saturating_sub(self.pinned_bytes + to_come * PINNED_BY_A_CONNECTION)
+        self.config.budget.saturating_sub(self.pinned_bytes + to_come * pinned_by_a_connection(&self.device))
     }
 
     /// Whoever can do without asks `room_in_budget` first.
     pub fn pin(&mut self, adapter: usize, len: usize, access: u8) -> Result<Chunk> {
-        let memory = self.device.allocate(len.next_multiple_of(PAGE))?;
+        let memory = self.device.allocate(len.next_multiple_of(self.device.page_size()))?;
         let registration = self.making_room(|device| device.register(adapter, memory, access));
         let registration = registration.inspect_err(|_| self.device.free(memory))?;
         self.pinned_bytes += memory.len();
@@ -101,7 +100,8 @@ impl<D: Device> Site<D> {
     /// Adds up to `wanted` buffers to a pool that has `made` so far. Its first is made whatever the budget says, as
     /// work would otherwise wait for ever, and only failing to make that one is an error.
     pub fn grow(&mut self, adapter: usize, size: usize, made: usize, wanted: usize, access: u8) -> Result<Vec<Buffer>> {
-        let count = wanted.min(self.room_in_budget() / PAGE * PAGE / stride(size)).max(usize::from(made == 0));
+        let page = self.device.page_size();
+        let count = wanted.min(self.room_in_budget() / page * page / stride(size)).max(usize::from(made == 0));
         match (count > 0).then(|| self.pin(adapter, count * stride(size), access)) {
             Some(Ok(chunk)) => Ok(chunk.buffers(size, count).collect()),
             Some(Err(error)) if made == 0 => Err(error),

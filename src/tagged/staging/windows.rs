@@ -4,7 +4,6 @@ use crate::base::error::{Error, Result};
 use crate::base::span::Span;
 use crate::memory::{Accelerator, Copy, CopyId};
 
-const PAGE: usize = 4096;
 const BOUNCE_BYTES: usize = 16 << 10;
 /// With more in use, no message looks ahead. Each still gets one, so none waits for another.
 const BUDGET: usize = 32 << 20;
@@ -66,10 +65,11 @@ impl Pool {
     /// For what lies between these places in a message, or the front of that.
     pub fn take(&mut self, offset: usize, end: usize) -> Window {
         let len = self.window_bytes.min(end - offset);
-        let size = if len > BOUNCE_BYTES { self.window_bytes.next_multiple_of(PAGE) } else { BOUNCE_BYTES };
+        let page = rustix::param::page_size();
+        let size = if len > BOUNCE_BYTES { self.window_bytes.next_multiple_of(page) } else { BOUNCE_BYTES };
         let buffer = self.idle[usize::from(size > BOUNCE_BYTES)].pop().unwrap_or_else(|| {
-            let (_memory, bytes) = Span::zeroed(size + PAGE);
-            Buffer { _memory, pages: bytes.skip(bytes.start().align_offset(PAGE)).take(size) }
+            let (_memory, bytes) = Span::zeroed(size.next_multiple_of(page) + page);
+            Buffer { _memory, pages: bytes.skip(bytes.start().align_offset(page)).take(size) }
         });
         (self.in_use, self.bytes_in_use) = (self.in_use + 1, self.bytes_in_use + size);
         Window { buffer, offset, len, copy: None }
