@@ -26,8 +26,8 @@ trait Handover {
 
     #[inline(always)]
     fn try_enter_unlocked(&self) -> bool {
-        // Threaded hosts stop here, and so never write `inside`.
-        if self.visitors(Relaxed) != 0 {
+        // Threaded hosts stop here, and so never write `inside`. So does a host that is inside already.
+        if self.visitors(Relaxed) | u32::from(self.inside(Relaxed)) != 0 {
             return false;
         }
         self.set_inside(true, Relaxed);
@@ -68,6 +68,7 @@ struct Words {
 }
 
 impl Handover for Words {
+    #[inline(always)]
     fn inside(&self, order: Ordering) -> bool {
         self.inside.load(order)
     }
@@ -107,6 +108,8 @@ impl Handover for Words {
 pub struct Gate<T> {
     words: Words,
     mutex: RawMutex,
+    /// It is read and written under the mutex.
+    is_poisoned: AtomicBool,
     value: UnsafeCell<T>,
 }
 
@@ -115,9 +118,15 @@ unsafe impl<T: Send> Sync for Gate<T> {}
 
 impl<T> Gate<T> {
     /// # Safety
-    /// Until `allow_threads` has returned, guards from the `enter` functions must not overlap one another.
+    /// Until `allow_threads` has returned, calls of the `enter` functions and their guards must not overlap
+    /// those of another thread.
     pub unsafe fn new(value: T) -> Self {
-        let gate = Self { words: Words::default(), mutex: RawMutex::INIT, value: UnsafeCell::new(value) };
+        let gate = Self {
+            words: Words::default(),
+            mutex: RawMutex::INIT,
+            is_poisoned: false.into(),
+            value: UnsafeCell::new(value),
+        };
         if membarrier(MembarrierCommand::RegisterPrivateExpedited).is_err() {
             gate.words.visitors.store(1, Relaxed);
             gate.words.always_locked.store(true, Relaxed);
@@ -132,11 +141,12 @@ impl<T> Gate<T> {
         }
     }
 
+    /// A thread that is inside already panics, or waits for ever if it holds the mutex.
     #[inline(always)]
     pub fn enter(&self) -> Guard<'_, T> {
         let locked = !self.words.try_enter_unlocked();
         if locked {
-            self.lock();
+            self.lock_as_host();
         }
         Guard { gate: self, locked }
     }
@@ -150,12 +160,39 @@ impl<T> Gate<T> {
     #[inline(always)]
     pub fn try_enter(&self) -> Option<Guard<'_, T>> {
         let locked = !self.words.try_enter_unlocked();
-        (!locked || self.mutex.try_lock()).then(|| Guard { gate: self, locked })
+        (!locked || self.try_lock_as_host()).then(|| Guard { gate: self, locked })
     }
 
     #[inline(never)]
-    fn lock(&self) {
+    fn try_lock_as_host(&self) -> bool {
+        let is_locked = !self.words.inside(Relaxed) && self.mutex.try_lock();
+        if is_locked {
+            self.unwind_if_poisoned();
+        }
+        is_locked
+    }
+
+    #[inline(never)]
+    fn lock_as_host(&self) {
+        assert!(!self.words.inside(Relaxed), "the gate was entered twice");
         self.mutex.lock();
+        self.unwind_if_poisoned();
+    }
+
+    /// The caller holds the mutex, and loses it if this unwinds. The first panic has had its message, so this has none.
+    fn unwind_if_poisoned(&self) {
+        if self.is_poisoned.load(Relaxed) {
+            drop(Guard { gate: self, locked: true });
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+
+    /// Makes every later attempt to enter unwind, on any thread. The first call gives the last guard that there will be.
+    pub fn poison(&self) -> Option<Guard<'_, T>> {
+        self.allow_threads();
+        self.mutex.lock();
+        let guard = Guard { gate: self, locked: true };
+        (!self.is_poisoned.swap(true, Relaxed)).then_some(guard)
     }
 
     /// Takes the host's privilege away until the visit is dropped. Any thread may call it, outside a guard.
@@ -169,7 +206,8 @@ pub struct Visit<'a, T>(&'a Gate<T>);
 
 impl<T> Visit<'_, T> {
     pub fn enter(&self) -> Guard<'_, T> {
-        self.0.lock();
+        self.0.mutex.lock();
+        self.0.unwind_if_poisoned();
         Guard { gate: self.0, locked: true }
     }
 }
@@ -177,7 +215,8 @@ impl<T> Visit<'_, T> {
 impl<T> Drop for Visit<'_, T> {
     fn drop(&mut self) {
         // Under the mutex, so that the host's next unlocked entry follows everything done under it.
-        let _guard = self.enter();
+        self.0.mutex.lock();
+        let _guard = Guard { gate: self.0, locked: true };
         self.0.words.end_visit();
     }
 }

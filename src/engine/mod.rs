@@ -12,7 +12,7 @@ mod wait;
 
 pub use backpressure::Callbacks;
 pub use report::{ProcessReport, REPORT_MARK};
-pub use service::Service;
+pub use service::{Service, close_sockets_in_child};
 
 use crate::base::clock::SystemClock;
 use crate::base::error::Result;
@@ -27,7 +27,6 @@ use crate::link::{Lane, Link, Waiter};
 use crate::tagged::{Notify, Report, Tagged};
 use crate::transport::{COUNTER_NAMES, Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
@@ -119,8 +118,7 @@ pub struct Engine {
     wakes_answered: AtomicU64,
     pub address: Address,
     pub settings: Settings,
-    /// The sockets at which peers call this process.
-    pub sockets: [RawFd; 2],
+    ticker: Arc<Ticker>,
 }
 
 impl Engine {
@@ -151,7 +149,7 @@ impl Engine {
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }
-        let (wakes, wakes_answered, sockets) = (AtomicU64::new(0), AtomicU64::new(0), listener.sockets());
+        let (wakes, wakes_answered) = Default::default();
         let engine = Arc::new(Self {
             gate,
             mailbox,
@@ -161,13 +159,25 @@ impl Engine {
             wakes_answered,
             address,
             settings,
-            sockets,
+            ticker,
         });
-        Ok((engine.clone(), Service::start(engine, listener, ticker)?))
+        Ok((engine.clone(), Service::start(engine, listener)?))
     }
 
     pub fn allow_threads(&self) {
         self.gate.allow_threads();
+    }
+
+    /// After a panic the state cannot be trusted, and the host will take its buffers back. So from here on no thread,
+    /// peer or adapter starts to touch them, every call unwinds, and peers see the engine die.
+    pub fn abandon(&self) {
+        if let Some(mut state) = self.gate.poison() {
+            self.mailbox.revoke_access();
+            // If this panics too, nothing more can be done.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| state.link.halt_adapters()));
+        }
+        self.ticker.arm();
+        self.mailbox.wake_sleepers();
     }
 
     /// The guard must be gone before anything that can call the engine again.

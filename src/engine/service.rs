@@ -9,7 +9,7 @@ use crate::base::error::{Result, Status, tell_user};
 use crate::base::gate::Visit;
 use crate::base::settings::Key;
 use crate::base::thread;
-use crate::base::ticker::{TICK, Ticker};
+use crate::base::ticker::TICK;
 use crate::base::warning::warn_once_on_this_host;
 use crate::link::shm::{Dialler, Lifeline, Listener};
 use crate::link::{Lane, Link, PeerIndex, Waiter};
@@ -17,7 +17,7 @@ use crate::transport::Endpoint;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -32,16 +32,29 @@ const LONGEST_ROUND: Duration = Duration::from_millis(1);
 /// Running out of file descriptors is reported only if it lasts.
 const PATIENCE_AT_THE_DOOR: Duration = Duration::from_secs(2);
 
+/// The newest engine's sockets, where the fork handler can find them without a lock.
+static SOCKETS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
+
+/// It is async-signal-safe.
+///
+/// # Safety
+/// No engine of the parent's may be used or dropped in this process afterwards.
+pub unsafe fn close_sockets_in_child() {
+    for socket in SOCKETS.iter().map(|slot| slot.swap(-1, Ordering::Relaxed)).filter(|&socket| socket >= 0) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::close(socket) };
+    }
+}
+
 pub struct Service {
     engine: Arc<Engine>,
     dialler: Dialler,
-    ticker: Arc<Ticker>,
     stop: Arc<AtomicBool>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Service {
-    pub(super) fn start(engine: Arc<Engine>, listener: Listener, ticker: Arc<Ticker>) -> Result<Self> {
+    pub(super) fn start(engine: Arc<Engine>, listener: Listener) -> Result<Self> {
         let stop = Arc::new(AtomicBool::new(false));
         let alarm = engine.enter().link.alarm.clone();
         let dialler = engine.enter().link.shm.dialler().clone();
@@ -49,7 +62,6 @@ impl Service {
         let mut worker = Worker {
             engine: engine.clone(),
             listener,
-            ticker: ticker.clone(),
             alarm,
             polls_seen,
             door_stuck_since,
@@ -57,10 +69,11 @@ impl Service {
             sources,
             next_survey: Instant::now(),
         };
+        SOCKETS.iter().zip(worker.listener.sockets()).for_each(|(slot, socket)| slot.store(socket, Ordering::Relaxed));
         let stopped = stop.clone();
         let thread = thread::spawn("ferrule", move || worker.run_guarded(&stopped))
             .map_err(|error| Status::System.because(format!("cannot start the service thread: {error}")))?;
-        Ok(Self { engine, dialler, ticker, stop, thread: Some(thread) })
+        Ok(Self { engine, dialler, stop, thread: Some(thread) })
     }
 }
 
@@ -71,7 +84,7 @@ impl Drop for Service {
         self.stop.store(true, Ordering::Release);
         self.dialler.ring_bell(self.engine.address.id);
         // Ringing takes a new socket, which may be refused.
-        self.ticker.arm();
+        self.engine.ticker.arm();
         // A panic there has been reported already.
         let _ = self.thread.take().map(JoinHandle::join);
     }
@@ -80,7 +93,6 @@ impl Drop for Service {
 struct Worker {
     engine: Arc<Engine>,
     listener: Listener,
-    ticker: Arc<Ticker>,
     alarm: Option<Arc<OwnedFd>>,
     polls_seen: u64,
     door_stuck_since: Option<Instant>,
@@ -91,13 +103,19 @@ struct Worker {
     next_survey: Instant,
 }
 
+impl Drop for Worker {
+    fn drop(&mut self) {
+        for (slot, socket) in SOCKETS.iter().zip(self.listener.sockets()) {
+            let _ = slot.compare_exchange(socket, -1, Ordering::Relaxed, Ordering::Relaxed);
+        }
+    }
+}
+
 impl Worker {
     fn run_guarded(&mut self, stop: &AtomicBool) {
         let _lifeline = Lifeline::hold(self.engine.mailbox.clone());
         if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.run(stop))).is_err() {
-            let error = Status::Internal.because("ferrule's service thread has failed");
-            self.engine.gate.visit().enter().events.report(None, error);
-            self.engine.mailbox.wake_sleepers();
+            self.engine.abandon();
         }
     }
 
@@ -105,8 +123,8 @@ impl Worker {
         let engine = self.engine.clone();
         let mut longest_sleep = None;
         loop {
-            let files = self.alarm.iter().map(AsFd::as_fd).chain([self.ticker.as_fd()]);
-            let (was_nudged, is_tick) = (self.listener.wait(longest_sleep, files), self.ticker.take_tick());
+            let files = self.alarm.iter().map(AsFd::as_fd).chain([self.engine.ticker.as_fd()]);
+            let (was_nudged, is_tick) = (self.listener.wait(longest_sleep, files), self.engine.ticker.take_tick());
             let stopping = stop.load(Ordering::Acquire);
             let visit = engine.gate.visit();
             // Also when stopping: a peer that has our mailbox can tell that the end was orderly.
@@ -178,7 +196,7 @@ impl Worker {
         let has_news = !state.events.warnings.is_empty() || !state.events.changes.is_empty();
         let needs_tick = is_using_adapters || has_news || state.has_unfinished_work() || state.link.needs_maintenance();
         if needs_tick {
-            self.ticker.arm();
+            self.engine.ticker.arm();
         }
         state.link.set_resting(!needs_tick);
         if was_nudged && !host_is_away && state.link.has_fragment(Lane::Messages) {

@@ -3,13 +3,14 @@
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{KEYS, Key, Settings, misspelt_variables, variable};
 use crate::base::warning::warn_once_on_this_host;
-use crate::engine::{Engine, Service};
+use crate::engine::{Engine, Service, close_sockets_in_child};
 use crate::transport::User;
 use parking_lot::Mutex;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI32, AtomicU32};
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 struct Shared {
     engine: Arc<Engine>,
@@ -24,8 +25,6 @@ struct Shared {
 static SHARED: Mutex<Option<Shared>> = Mutex::new(None);
 /// A panic or a fork moves this on, which shuts out every earlier member.
 static EPOCH: AtomicU32 = AtomicU32::new(0);
-/// The engine's sockets, where the fork handler can find them without a lock.
-static SOCKETS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
 
 /// One user's share of the engine.
 pub struct Member {
@@ -38,7 +37,15 @@ pub struct Member {
 /// The engine may be in any state after a panic, so it is not used again.
 #[inline(always)]
 fn contain_panic<T>(action: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(action)).inspect_err(|_| _ = EPOCH.fetch_add(1, Relaxed)).ok()
+    #[cold]
+    fn abandon_engine() {
+        let epoch = EPOCH.fetch_add(1, Relaxed);
+        // The lock may be this thread's own, if the panic was in a callback during the last user's finalize.
+        let slot = SHARED.try_lock_for(Duration::from_secs(1));
+        let current = slot.as_deref().and_then(Option::as_ref).filter(|shared| shared.epoch == epoch);
+        current.into_iter().for_each(|shared| shared.engine.abandon());
+    }
+    catch_unwind(AssertUnwindSafe(action)).inspect_err(|_| abandon_engine()).ok()
 }
 
 /// Turns a panic into an error.
@@ -66,7 +73,6 @@ impl Member {
             None => {
                 // SAFETY: the caller's promise.
                 let (engine, service) = unsafe { Engine::open(settings) }?;
-                SOCKETS.iter().zip(engine.sockets).for_each(|(slot, socket)| slot.store(socket, Relaxed));
                 slot.insert(Shared { engine, _service: service, epoch, users: 0, admitted: 0, verbose })
             }
         };
@@ -118,9 +124,7 @@ impl Member {
             if engine.settings.is_on(Key::Report) {
                 engine.report_lines().into_iter().for_each(tell_user);
             }
-            let closed = engine.close();
-            SOCKETS.iter().for_each(|slot| slot.store(-1, Relaxed));
-            outcome.and(closed)
+            outcome.and(engine.close())
         })
     }
 }
@@ -145,10 +149,8 @@ fn adapt(engine: &Engine, wanted: &Settings) -> Result<()> {
 pub fn prepare_process() {
     extern "C" fn in_forked_child() {
         EPOCH.fetch_add(1, Relaxed);
-        for socket in SOCKETS.iter().map(|slot| slot.swap(-1, Relaxed)).filter(|&socket| socket >= 0) {
-            // SAFETY: the engine that owns the socket is never used or dropped in this process.
-            unsafe { libc::close(socket) };
-        }
+        // SAFETY: the new epoch shuts every member out, and the engine is forgotten, not dropped.
+        unsafe { close_sockets_in_child() };
     }
 
     static ONCE: Once = Once::new();
@@ -158,4 +160,49 @@ pub fn prepare_process() {
         // SAFETY: the handler makes only async-signal-safe calls, and the library is never unloaded.
         unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::base::span::Span;
+    use crate::tagged::{Message, Owner, Pattern, Started, Tag};
+    use std::time::Instant;
+
+    fn until(mut condition: impl FnMut() -> bool) {
+        let deadline = Instant::now() + Duration::from_secs(30);
+        while !condition() {
+            assert!(Instant::now() < deadline);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    #[test]
+    fn after_a_panic_nothing_writes_to_the_hosts_buffers_and_peers_see_a_death() {
+        let settings = || Settings::parse("rdma=off").unwrap();
+        // SAFETY: one thread makes all calls.
+        let (member, (sender, _service)) =
+            unsafe { (Member::join(settings()).unwrap(), Engine::open(settings()).unwrap()) };
+        let (to, owner) = (sender.add_peer(&member.engine.address).unwrap(), Owner::silent(member.user));
+        let buffers = [Span::leak(&[0; 8]), Span::leak(&[0; 8])];
+        for buffer in buffers {
+            let pattern = Pattern::new(Tag::default(), 0, 0, None);
+            member
+                .engine
+                .with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer.into(), owner))
+                .unwrap();
+        }
+        let send = || {
+            let data = Span::leak(&[7; 8]).into();
+            let message = Message { to, tag: Tag::default(), data, is_synchronous: true, is_blocking: false };
+            let Ok(Started::Pending(id)) = sender.send_tagged(message, owner) else { return Status::PeerLost };
+            sender.wait_for_report(id, Some(Duration::from_secs(30))).unwrap().unwrap().status
+        };
+        // The member makes no call, so it is its service thread that receives.
+        assert_eq!(send(), Status::Ok);
+        until(|| buffers[0].to_vec() == [7; 8]);
+        let failure = member.run::<()>(|_| panic!("on purpose")).unwrap_err();
+        assert_eq!((failure.status(), send()), (Status::Internal, Status::PeerLost));
+        assert_eq!(buffers[1].to_vec(), [0; 8]);
+    }
 }

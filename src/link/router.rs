@@ -79,6 +79,11 @@ impl Router {
         }
     }
 
+    /// Stops every queue pair, so that no adapter touches the host's memory any more.
+    pub fn halt_adapters(&mut self) {
+        self.active().into_iter().for_each(|rdma| rdma.halt_connections());
+    }
+
     pub fn port_names(&self) -> Vec<String> {
         let mut names: Vec<_> =
             self.rdma().into_iter().flat_map(|rdma| rdma.ports()).map(|port| port.name.to_string()).collect();

@@ -87,3 +87,30 @@ fn no_update_is_lost_to_visits_or_threads() {
     });
     assert_eq!(*gate.enter(), 2_100_500);
 }
+
+#[test]
+fn a_thread_that_is_inside_gets_no_second_guard() {
+    // SAFETY: one thread uses it.
+    let gate = unsafe { Gate::new(0u64) };
+    let _first = gate.enter();
+    assert!(gate.enter_if_free().is_none() && gate.try_enter().is_none());
+    // Without membarrier the first guard holds the mutex, and a second would wait for it.
+    if !gate.words.always_locked.load(Relaxed) {
+        assert!(unwinds(|| drop(gate.enter())));
+    }
+}
+
+#[test]
+fn nobody_enters_a_poisoned_gate() {
+    // SAFETY: one thread uses it.
+    let gate = unsafe { Gate::new(0u64) };
+    let visit = gate.visit();
+    assert!(gate.poison().is_some() && gate.poison().is_none());
+    assert!(unwinds(|| drop(visit.enter())));
+    drop(visit);
+    assert!(unwinds(|| drop(gate.enter())) && unwinds(|| drop(gate.try_enter())) && gate.enter_if_free().is_none());
+}
+
+fn unwinds(action: impl FnOnce()) -> bool {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(action)).is_err()
+}

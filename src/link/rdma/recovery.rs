@@ -4,8 +4,8 @@ use super::connection::{Connection, Stage};
 use super::session::Session;
 use super::{RdmaLink, Site};
 use crate::base::error::{Error, Status};
-use crate::device::Device;
 use crate::device::port::Route;
+use crate::device::{Device, NewQp};
 use crate::link::{Notice, PeerIndex};
 use std::time::Duration;
 
@@ -55,6 +55,10 @@ impl<D: Device> Site<D> {
 }
 
 impl Connection {
+    fn qps(&self) -> impl Iterator<Item = NewQp> {
+        self.lines.iter().map(|line| line.qp).chain(self.rails.qps())
+    }
+
     /// Changes when a fragment or a transfer gets through.
     fn progress(&self) -> u32 {
         self.acked.wrapping_add(self.received).wrapping_add(self.transfers.finished)
@@ -81,7 +85,7 @@ impl Connection {
 
     /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.
     fn stop(&mut self, site: &mut Site<impl Device>, stage: Stage) -> usize {
-        self.lines.iter().map(|line| line.qp).chain(self.rails.qps()).for_each(|qp| site.device.halt(qp.qp));
+        self.qps().for_each(|qp| site.device.halt(qp.qp));
         let was_open = self.is_open();
         self.enter(stage, site.now);
         self.control.credits = 0;
@@ -209,12 +213,7 @@ impl<D: Device> RdmaLink<D> {
 
     pub(super) fn destroy_qps(&mut self, peer: PeerIndex) {
         let (connection, site) = self.with(peer).expect("there is one");
-        connection
-            .lines
-            .iter()
-            .map(|line| line.qp)
-            .chain(connection.rails.qps())
-            .for_each(|qp| site.device.destroy_qp(qp.qp));
+        connection.qps().for_each(|qp| site.device.destroy_qp(qp.qp));
         // Completions can outlive their queue pair, and must not outlive their connection.
         self.poll_queues();
         self.site.faults.retain(|fault| fault.peer != peer);
@@ -240,6 +239,12 @@ impl<D: Device> RdmaLink<D> {
             peer,
             Some(if is_news { Notice::Failed(peer, Status::PeerLost.because(cause)) } else { Notice::Closed(peer) }),
         );
+    }
+
+    pub fn halt_connections(&mut self) {
+        for connection in self.connections.iter().flatten() {
+            connection.qps().for_each(|qp| self.site.device.halt(qp.qp));
+        }
     }
 
     /// Ends all traffic with a peer, and gives the notice unless that has happened before.

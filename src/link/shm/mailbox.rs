@@ -152,6 +152,12 @@ impl Mailbox {
         }
     }
 
+    /// No peer may copy to or from the owner's memory any more.
+    pub fn revoke_access(&self) {
+        self.end_loans();
+        (0..).map_while(|index| self.seal(index)).for_each(|seal| seal.store(0, SeqCst));
+    }
+
     /// Whether the owner has this very region registered now.
     pub fn vouches_for(&self, region: &RegionHandle) -> bool {
         self.seal(region.key.index).is_some_and(|seal| seal.load(Acquire) == region.seal())
