@@ -134,6 +134,7 @@ fn the_mtls_table_matches_the_headers() {
         "ompi/mca/pml/base/pml_base_request",
         "ompi/mca/bml/bml",
         "ompi/message/message",
+        "ompi/datatype/ompi_datatype",
         "opal/datatype/opal_convertor",
     ];
     let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat();
