@@ -41,17 +41,17 @@ pub fn run(device: &mut impl Device) {
     let memory = device.allocate(2 * HALF).unwrap();
     assert_eq!(memory.to_vec(), [0; 2 * HALF]);
     let registration = device.register(0, memory, LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC).unwrap();
-    let piece = |at: usize, len: usize| Piece::new(memory.skip(at).take(len), registration.local_key);
+    let sge = |at: usize, len: usize| Sge::new(memory.skip(at).take(len), registration.local_key);
     let far =
         |at: usize| Remote { address: registration.remote_start + (HALF + at) as u64, key: registration.remote_key };
     let (cq, srq) = (device.create_cq(0, 64).unwrap(), device.create_srq(0, 4).unwrap());
-    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, pieces: 2, receives, is_bulk: false };
+    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, sges: 2, receives, is_bulk: false };
     let [caller, called] =
         [Receives::Own { depth: 2 }, Receives::Shared(srq)].map(|each| device.create_qp(spec(each)).unwrap());
     device
-        .post_receives(Receiver::Shared(srq), [(100, piece(HALF, 100)), (101, piece(HALF + 100, 100))].into_iter())
+        .post_receives(Receiver::Shared(srq), [(100, sge(HALF, 100)), (101, sge(HALF + 100, 100))].into_iter())
         .unwrap();
-    device.post_receives(Receiver::Own(caller.qp), [(102, piece(0, 8))].into_iter()).unwrap();
+    device.post_receives(Receiver::Own(caller.qp), [(102, sge(0, 8))].into_iter()).unwrap();
     let partner = |other: NewQp, is_caller| Partner {
         route,
         number: other.number,
@@ -60,22 +60,22 @@ pub fn run(device: &mut impl Device) {
         secret: 5,
         is_caller,
     };
-    device.join(called.qp, &partner(caller, false)).unwrap();
-    if !device.join(caller.qp, &partner(called, true)).unwrap() {
+    device.connect_qp(called.qp, &partner(caller, false)).unwrap();
+    if !device.connect_qp(caller.qp, &partner(called, true)).unwrap() {
         until(device, |device| {
-            matches!(device.next_event()?, Event::Joined { number, .. } if number == caller.number).then_some(())
+            matches!(device.next_event()?, Event::Connected { number, .. } if number == caller.number).then_some(())
         });
     }
 
-    let mut post = |id, verb, pieces: &[Piece], inline, signalled| {
-        device.post(caller.qp, Work { id, verb, pieces, inline, signalled }).unwrap()
+    let mut post = |id, verb, sges: &[Sge], inline, signalled| {
+        device.post(caller.qp, Work { id, verb, sges, inline, signalled }).unwrap()
     };
     memory.append_bytes(b"inline").append_bytes(b"gathered");
-    post(1, Verb::Send, &[piece(0, 6)], true, false);
+    post(1, Verb::Send, &[sge(0, 6)], true, false);
     memory.append_bytes(b"reused");
-    post(2, Verb::UrgentSend, &[piece(6, 8), piece(0, 6)], false, true);
-    post(3, Verb::Write(far(1000)), &[piece(0, 5000)], false, false);
-    post(4, Verb::Read(far(1006)), &[piece(6000, 8)], false, true);
+    post(2, Verb::UrgentSend, &[sge(6, 8), sge(0, 6)], false, true);
+    post(3, Verb::Write(far(1000)), &[sge(0, 5000)], false, false);
+    post(4, Verb::Read(far(1006)), &[sge(6000, 8)], false, true);
     assert_eq!(completions(device, cq, 4), [(2, None, 0), (4, None, 0), (100, None, 6), (101, None, 14)]);
     let text = |at: usize, len: usize| memory.skip(at).take(len).to_vec();
     assert_eq!([text(HALF, 6), text(HALF + 100, 14), text(6000, 8)].concat(), b"inlinegatheredreusedgathered");
@@ -84,9 +84,7 @@ pub fn run(device: &mut impl Device) {
         for (id, verb) in
             [(5, Verb::FetchAdd(far(7000), 40)), (6, Verb::CompareSwap { at: far(7000), compare: 40, swap: 9 })]
         {
-            device
-                .post(caller.qp, Work { id, verb, pieces: &[piece(7000, 8)], inline: false, signalled: true })
-                .unwrap();
+            device.post(caller.qp, Work { id, verb, sges: &[sge(7000, 8)], inline: false, signalled: true }).unwrap();
         }
         assert_eq!(completions(device, cq, 2), [(5, None, 0), (6, None, 0)]);
         assert_eq!([7000, HALF + 7000].map(|at| memory.skip(at).load_word()), [40, 9]);

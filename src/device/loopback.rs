@@ -3,9 +3,7 @@
 //! Work takes effect as it is posted. As with a real adapter, misuse fails a queue pair and nothing else.
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
-use super::{
-    Adapter, Completion, Completions, Cq, Device, Event, Failure, MOST_PIECES, NewQp, Partner, Piece, Qp, QpSpec,
-};
+use super::{Adapter, Completion, Completions, Cq, Device, Event, Failure, MOST_SGES, NewQp, Partner, Qp, QpSpec, Sge};
 use super::{
     LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, Receiver, Receives, Registration, Remote, Srq, Verb, Work,
 };
@@ -42,7 +40,7 @@ pub struct Fabric {
     regions: Table<(Span, u8)>,
     /// With whether it is armed only for the urgent, if it is armed.
     cqs: Table<(VecDeque<Completion>, Option<bool>)>,
-    receive_queues: Table<VecDeque<(u64, Piece)>>,
+    receive_queues: Table<VecDeque<(u64, Sge)>>,
     qps: Table<Pair>,
 }
 
@@ -116,7 +114,7 @@ impl Fabric {
             Verb::CompareSwap { at, compare, swap } => change_word(at, &|old| if old == compare { swap } else { old })?,
             Verb::Send | Verb::UrgentSend => {
                 let posted = self.receive_queues.get_mut(&far.receives).and_then(|(_, queue)| queue.pop_front());
-                let (id, Piece { address, key, .. }) =
+                let (id, Sge { address, key, .. }) =
                     posted.filter(|(_, room)| len <= room.len as usize).ok_or(Failure::Refused)?;
                 gather(self.resolve(user, Remote { address, key }, len, LOCAL_WRITE).ok_or(Failure::Refused)?);
                 let completion = Completion { id, failure: None, len: len as u32, qp_number: far_number };
@@ -149,8 +147,8 @@ impl Loopback {
             queue_depth: DEPTH,
             shared_depth: DEPTH,
             cq_depth: DEPTH,
-            write_pieces: MOST_PIECES,
-            read_pieces: MOST_PIECES,
+            write_sges: MOST_SGES,
+            read_sges: MOST_SGES,
             largest_message: 1 << 30,
             reads: 16,
             has_atomics: true,
@@ -261,7 +259,7 @@ impl Device for Loopback {
         Ok(NewQp { qp: Qp(number), number, largest_inline: LARGEST_INLINE })
     }
 
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
         self.fabric.lock().qps.get_mut(&qp.0).ok_or(Status::Invalid)?.1.partner = Some(partner.number);
         Ok(true)
     }
@@ -270,8 +268,8 @@ impl Device for Loopback {
         let fabric = &mut *self.fabric.lock();
         let cq = fabric.qps.get(&qp.0).ok_or(Status::Invalid)?.1.cq;
         let own =
-            |&Piece { address, len, key }: &Piece| fabric.resolve(self.user, Remote { address, key }, len as usize, 0);
-        let local: Option<ArrayVec<_, MOST_PIECES>> = work.pieces.iter().map(own).collect();
+            |&Sge { address, len, key }: &Sge| fabric.resolve(self.user, Remote { address, key }, len as usize, 0);
+        let local: Option<ArrayVec<_, MOST_SGES>> = work.sges.iter().map(own).collect();
         let failure = local.ok_or(Failure::Flushed).and_then(|local| fabric.execute(qp.0, work.verb, &local)).err();
         if work.signalled || failure.is_some() {
             fabric.complete(cq, Completion { id: work.id, failure, len: 0, qp_number: qp.0 }, false);
@@ -280,7 +278,7 @@ impl Device for Loopback {
         Ok(())
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let fabric = &mut *self.fabric.lock();
         let queue = match to {
             Receiver::Own(qp) => fabric.qps.get(&qp.0).ok_or(Status::Invalid)?.1.receives,

@@ -22,7 +22,7 @@ use std::os::fd::OwnedFd;
 
 /// A registration handle has room for this many keys.
 pub const MOST_ADAPTERS: usize = 8;
-pub const MOST_PIECES: usize = 8;
+pub const MOST_SGES: usize = 8;
 /// On iWARP. Elsewhere a datagram may be as long as the MTU.
 pub const LARGEST_DATAGRAM: usize = 512;
 
@@ -40,8 +40,10 @@ pub struct Adapter {
     /// 0 if there are no shared receive queues.
     pub shared_depth: usize,
     pub cq_depth: usize,
-    pub write_pieces: usize,
-    pub read_pieces: usize,
+    #[serde(rename = "write_pieces")]
+    pub write_sges: usize,
+    #[serde(rename = "read_pieces")]
+    pub read_sges: usize,
     pub largest_message: usize,
     /// The most reads and atomics in flight on a queue pair, in either direction.
     pub reads: u8,
@@ -87,7 +89,8 @@ pub struct QpSpec {
     pub port: u8,
     pub cq: Cq,
     pub send_depth: usize,
-    pub pieces: usize,
+    #[serde(rename = "pieces")]
+    pub sges: usize,
     pub receives: Receives,
     /// It only sends, and a proxy may do that for it.
     pub is_bulk: bool,
@@ -109,20 +112,20 @@ pub struct Partner {
     pub mtu: u8,
     pub reads: u8,
     pub secret: u64,
-    /// Whether this end calls. The other must have joined before.
+    /// Whether this end calls. The other must have connected before.
     pub is_caller: bool,
 }
 
 /// Registered bytes, laid out as `ibv_sge`.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub struct Piece {
+pub struct Sge {
     pub address: u64,
     pub len: u32,
     pub key: u32,
 }
 
-impl Piece {
+impl Sge {
     #[inline(always)]
     pub fn new(memory: Span, key: u32) -> Self {
         Self { address: memory.start().expose_provenance() as u64, len: memory.len() as u32, key }
@@ -155,7 +158,7 @@ pub enum Verb {
 pub struct Work<'a> {
     pub id: u64,
     pub verb: Verb,
-    pub pieces: &'a [Piece],
+    pub sges: &'a [Sge],
     /// The bytes are copied during the call.
     pub inline: bool,
     /// Other work has a completion only if it fails, and holds its slot until later work's completion is polled.
@@ -195,7 +198,7 @@ pub type Completions = arrayvec::ArrayVec<Completion, COMPLETIONS_PER_POLL>;
 pub enum Event {
     Datagram { port: u8, bytes: Vec<u8> },
     PortChanged { port: u8, is_up: bool },
-    Joined { adapter: usize, number: u32 },
+    Connected { adapter: usize, number: u32 },
     QpFailed { adapter: usize, number: u32, cause: Error },
     AdapterFailed { adapter: usize, cause: Error },
 }
@@ -252,14 +255,16 @@ pub trait Device {
         self.ports()[usize::from(port)].service
     }
 
-    /// `false` means that `Event::Joined` or `Event::QpFailed` will tell. The end that is called may send once it
+    /// Moves a queue pair to RTR and RTS.
+    ///
+    /// `false` means that `Event::Connected` or `Event::QpFailed` will tell. The end that is called may send once it
     /// has received.
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool>;
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool>;
 
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()>;
 
     /// Takes each buffer with the id of its completion.
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()>;
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()>;
 
     /// Stops the queue pair's access to memory. What was posted completes as flushed.
     fn halt(&mut self, qp: Qp);

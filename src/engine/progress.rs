@@ -2,7 +2,7 @@
 
 use super::{Engine, State};
 use crate::base::gate::Guard;
-use crate::link::rdma::{Lone, Polled};
+use crate::link::rdma::{Polled, Single};
 use crate::link::{Fragment, Lane, Link};
 use crate::tagged::is_tagged;
 use crate::transport::Batch;
@@ -12,9 +12,9 @@ const MESSAGES_PER_POLL: usize = 64;
 
 impl State {
     #[inline(always)]
-    fn release_lone(&mut self, lone: Lone) {
-        self.counters.count_received(1, lone.fragment.data.len());
-        self.link.active().expect("it came from there").release_lone(lone);
+    fn release_single(&mut self, single: Single) {
+        self.counters.count_received(1, single.fragment.data.len());
+        self.link.active().expect("it came from there").release_single(single);
     }
 }
 
@@ -28,11 +28,11 @@ impl Engine {
         if state.is_delivering() || state.has_chores_on_this_host() {
             (state, done) = self.do_chores(state);
         } else if let Some(rdma) = state.link.awake() {
-            match rdma.poll_for_lone() {
+            match rdma.poll_for_single() {
                 Polled::NoChores => {}
                 Polled::Chores => (state, done) = self.do_chores(state),
-                Polled::Lone(lone) => {
-                    (state, done) = (self.deliver_lone(state, lone), 1);
+                Polled::Single(single) => {
+                    (state, done) = (self.deliver_single(state, single), 1);
                     if !state.link.shm.has_fragment(Lane::Messages) {
                         return self.end_poll(state, done);
                     }
@@ -62,16 +62,16 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn deliver_lone<'a>(&'a self, mut state: Guard<'a, State>, lone: Lone) -> Guard<'a, State> {
-        let (from, Fragment { tag, data, .. }) = (state.endpoint_of(lone.fragment.peer), lone.fragment);
+    fn deliver_single<'a>(&'a self, mut state: Guard<'a, State>, single: Single) -> Guard<'a, State> {
+        let (from, Fragment { tag, data, .. }) = (state.endpoint_of(single.fragment.peer), single.fragment);
         if is_tagged(tag) {
             state.arrive_apart(from, tag, data);
-            state.release_lone(lone);
+            state.release_single(single);
             return self.notify(state);
         }
-        let batch = Batch::of(from, lone.fragment);
+        let batch = Batch::of(from, single.fragment);
         state = self.call_receiver(state, &batch);
-        state.release_lone(lone);
+        state.release_single(single);
         state
     }
 
@@ -79,7 +79,7 @@ impl Engine {
     fn deliver_unbatched<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
         let len = batch.messages[0].len();
         state = self.call_receiver(state, batch);
-        // A lone message is often answered in kind, about as soon as this hint can take effect.
+        // A single message is often answered in kind, about as soon as this hint can take effect.
         state.link.expect_to_send(batch.endpoint.index(), Lane::Messages, len);
         state.release_messages(1, len);
         state

@@ -12,7 +12,7 @@ const MOST_IDLE: usize = 2048;
 
 /// Keeps a registration alive until it is given back.
 #[must_use]
-pub struct Lease {
+pub struct CachedRegistration {
     entry: usize,
     pub registration: Registration,
 }
@@ -22,7 +22,7 @@ struct Entry {
     adapter: usize,
     access: u8,
     registration: Registration,
-    leases: u32,
+    references: u32,
     last_used: u64,
 }
 
@@ -38,11 +38,11 @@ pub struct Cache {
     source: Option<WatcherSource>,
     watcher: Option<Box<dyn Watcher>>,
     entries: Slab<Entry>,
-    /// The entries that can be used again, by first address. The others end with their last lease.
+    /// The entries that can be used again, by first address. The others end with their last registration.
     current: BTreeSet<(usize, usize)>,
     /// No current entry is longer.
     longest: usize,
-    /// Those without a lease, by last use.
+    /// Those without a registration, by last use.
     idle: BTreeMap<u64, usize>,
     uses: u64,
     /// Idle entries go when all together hold more.
@@ -62,7 +62,13 @@ impl Cache {
     }
 
     /// `None` if the memory cannot be pinned, even after making room.
-    pub fn lease(&mut self, device: &mut impl Device, adapter: usize, memory: Span, access: u8) -> Option<Lease> {
+    pub fn acquire(
+        &mut self,
+        device: &mut impl Device,
+        adapter: usize,
+        memory: Span,
+        access: u8,
+    ) -> Option<CachedRegistration> {
         if let Some(find) = self.source.take() {
             self.watcher = find();
         }
@@ -73,10 +79,10 @@ impl Cache {
         let found = is_settled.then(|| self.reaching(addresses.start, addresses.start + 1).find(serves)).flatten();
         self.hits += u64::from(found.is_some());
         let entry = found.or_else(|| self.register(device, adapter, memory, addresses, access))?;
-        let Entry { leases, last_used, registration, .. } = &mut self.entries[entry];
+        let Entry { references, last_used, registration, .. } = &mut self.entries[entry];
         self.idle.remove(last_used);
-        *leases += 1;
-        Some(Lease { entry, registration: *registration })
+        *references += 1;
+        Some(CachedRegistration { entry, registration: *registration })
     }
 
     /// The current entries that start before `before` and end after `after`.
@@ -111,7 +117,8 @@ impl Cache {
         let registration = registration.or_else(retry)?;
         (self.bytes, self.misses) = (self.bytes + memory.len(), self.misses + 1);
         let start = addresses.start;
-        let entry = self.entries.insert(Entry { addresses, adapter, access, registration, leases: 0, last_used: 0 });
+        let entry =
+            self.entries.insert(Entry { addresses, adapter, access, registration, references: 0, last_used: 0 });
         if is_watched {
             self.longest = if self.current.is_empty() { memory.len() } else { self.longest.max(memory.len()) };
             self.current.insert((start, entry));
@@ -120,15 +127,15 @@ impl Cache {
     }
 
     /// Holds a registration that is never used again.
-    pub fn adopt(&mut self, registration: Registration) -> Lease {
-        let entry = Entry { addresses: 0..0, adapter: 0, access: 0, registration, leases: 1, last_used: 0 };
-        Lease { entry: self.entries.insert(entry), registration }
+    pub fn adopt(&mut self, registration: Registration) -> CachedRegistration {
+        let entry = Entry { addresses: 0..0, adapter: 0, access: 0, registration, references: 1, last_used: 0 };
+        CachedRegistration { entry: self.entries.insert(entry), registration }
     }
 
-    pub fn give_back(&mut self, device: &mut impl Device, Lease { entry, .. }: Lease) {
-        let Entry { leases, last_used, addresses, .. } = &mut self.entries[entry];
-        *leases -= 1;
-        if *leases > 0 {
+    pub fn give_back(&mut self, device: &mut impl Device, CachedRegistration { entry, .. }: CachedRegistration) {
+        let Entry { references, last_used, addresses, .. } = &mut self.entries[entry];
+        *references -= 1;
+        if *references > 0 {
             return;
         } else if !self.current.contains(&(addresses.start, entry)) {
             return self.remove(device, entry);
@@ -145,7 +152,7 @@ impl Cache {
         watcher.drain(&mut |released| {
             for entry in self.reaching(released.start, released.end).collect::<Vec<_>>() {
                 match &self.entries[entry] {
-                    Entry { leases: 0, .. } => self.remove(device, entry),
+                    Entry { references: 0, .. } => self.remove(device, entry),
                     in_use => _ = self.current.remove(&(in_use.addresses.start, entry)),
                 }
             }
@@ -171,7 +178,7 @@ impl Cache {
     }
 
     #[cfg(test)]
-    pub fn leases(&self) -> u32 {
-        self.entries.iter().map(|(_, entry)| entry.leases).sum()
+    pub fn references(&self) -> u32 {
+        self.entries.iter().map(|(_, entry)| entry.references).sum()
     }
 }

@@ -12,7 +12,7 @@ mod tests;
 mod userfault;
 
 pub use accelerator::{Accelerator, Copy, CopyId};
-pub use cache::{Cache, Lease};
+pub use cache::{Cache, CachedRegistration};
 pub use hooks::{offer_hooks, report_release, withdraw_hooks};
 pub use userfault::kernel_reports_releases;
 

@@ -43,8 +43,8 @@ fn told(budget: usize) -> (Cache, &'static Releases) {
 /// Returns whether it was a hit.
 fn touch(cache: &mut Cache, device: &mut Sim, memory: Span) -> bool {
     let hits = cache.hits;
-    let lease = cache.lease(device, 0, memory, REMOTE_READ).unwrap();
-    cache.give_back(device, lease);
+    let cached = cache.acquire(device, 0, memory, REMOTE_READ).unwrap();
+    cache.give_back(device, cached);
     cache.hits > hits
 }
 
@@ -66,16 +66,16 @@ proptest! {
                 }
                 1 if !held.is_empty() => cache.give_back(&mut device, held.swap_remove(start % held.len())),
                 _ => {
-                    let lease = cache.lease(&mut device, 0, memory.skip(start).take(len), access).unwrap();
-                    let (made_at, extent, rights) = made.entry(lease.registration.id).or_insert((time, start..start + len, access));
+                    let cached = cache.acquire(&mut device, 0, memory.skip(start).take(len), access).unwrap();
+                    let (made_at, extent, rights) = made.entry(cached.registration.id).or_insert((time, start..start + len, access));
                     prop_assert!(extent.start <= start && start + len <= extent.end && (access == 0 || access == *rights));
                     prop_assert!(released_at[extent.clone()].iter().all(|at| at < made_at));
-                    held.push(lease);
+                    held.push(cached);
                 }
             }
         }
-        held.into_iter().for_each(|lease| cache.give_back(&mut device, lease));
-        prop_assert!(cache.bytes <= budget && cache.leases() == 0);
+        held.into_iter().for_each(|cached| cache.give_back(&mut device, cached));
+        prop_assert!(cache.bytes <= budget && cache.references() == 0);
         cache.evict_all(&mut device);
         prop_assert_eq!((device.registrations(), cache.bytes), (0, 0));
     }
@@ -88,7 +88,7 @@ fn the_least_recently_used_goes_first_and_a_refusal_evicts() {
     assert_eq!(hits, [false, false, true, false, true, false]);
     let (mut cache, mut device) = (told(1000).0, self::device(Some(25)));
     assert!([0, 20, 40].iter().all(|&at| !touch(&mut cache, &mut device, memory.skip(at).take(20))));
-    assert!(cache.lease(&mut device, 0, memory, 0).is_none());
+    assert!(cache.acquire(&mut device, 0, memory, 0).is_none());
 }
 
 #[test]

@@ -8,7 +8,7 @@ use crate::base::span::Span;
 use crate::device::sim::{Fabric, Sim, Traits};
 use crate::link::Link;
 use crate::link::address::Address;
-use crate::link::rdma::{Lone, Polled, RdmaLink, tests::open};
+use crate::link::rdma::{Polled, RdmaLink, Single, tests::open};
 use crate::link::region::RegionHandle;
 use crate::transport::tests::fake_link::FakeClock;
 use crate::transport::*;
@@ -287,10 +287,10 @@ impl Node {
         let (mut batch, mut count) = (Batch::default(), 0);
         if most == 0 {
             self.transport.link.poll();
-        } else if let Polled::Lone(lone @ Lone { fragment, .. }) = self.transport.link.poll_for_lone() {
+        } else if let Polled::Single(single @ Single { fragment, .. }) = self.transport.link.poll_for_single() {
             self.check_message(&Batch::of(self.transport.endpoint_of(fragment.peer), fragment));
             self.transport.counters.count_received(1, fragment.data.len());
-            self.transport.link.release_lone(lone);
+            self.transport.link.release_single(single);
             count += 1;
         }
         while count < most && self.transport.next_message(&mut batch) {

@@ -48,8 +48,8 @@ fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
     adapter.queue_depth = pick(random, &[16, 40, 4096]);
     adapter.shared_depth = pick(random, &[0, 4, 4096, 4096]);
     adapter.cq_depth = pick(random, &[256, 32767]);
-    adapter.write_pieces = pick(random, &[1, 4]);
-    adapter.read_pieces = adapter.read_pieces.min(adapter.write_pieces);
+    adapter.write_sges = pick(random, &[1, 4]);
+    adapter.read_sges = adapter.read_sges.min(adapter.write_sges);
     adapter.largest_message = pick(random, &[4096, 1 << 30]);
     adapter.reads = pick(random, &[1, 2, 16, 16, u8::from(!is_iwarp)]);
     adapter.has_atomics &= random.u8(..4) > 0;

@@ -3,14 +3,14 @@
 use super::arena::Gaps;
 use super::control::{Reply, Request, Welcome};
 use super::line::Line;
-use super::records::{Arming, OWN_RECEIVES, Post, RECEIVES_PER_RECORD, SHARED_RECEIVES, add, add_piece, add_route};
+use super::records::{Arming, OWN_RECEIVES, Post, RECEIVES_PER_RECORD, SHARED_RECEIVES, add, add_route, add_sge};
 use super::ring::{Record, publish};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings, Value};
 use crate::base::span::Span;
 use crate::device::options::DEVICE_KEYS;
 use crate::device::port::{Port, Route};
-use crate::device::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Piece, Qp, QpSpec};
+use crate::device::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Qp, QpSpec, Sge};
 use crate::device::{Receiver, Registration, Srq, Work};
 use rustix::event::epoll;
 use std::os::fd::OwnedFd;
@@ -64,8 +64,8 @@ impl Proxy {
     }
 
     #[inline(always)]
-    fn relative(&self, piece: Piece) -> Piece {
-        Piece { address: piece.address.wrapping_sub(self.line.arena.buffers().start().addr() as u64), ..piece }
+    fn relative(&self, sge: Sge) -> Sge {
+        Sge { address: sge.address.wrapping_sub(self.line.arena.buffers().start().addr() as u64), ..sge }
     }
 
     /// For what cannot fail. If the daemon has gone, so has the thing, and an event tells.
@@ -150,30 +150,29 @@ impl Device for Proxy {
         Ok(new)
     }
 
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
-        let Reply::Whether(is_joined) = self.line.ask(&Request::Join(qp.0, *partner))? else { return out_of_turn() };
-        Ok(is_joined)
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+        let Reply::Whether(is_connected) = self.line.ask(&Request::Join(qp.0, *partner))? else { return out_of_turn() };
+        Ok(is_connected)
     }
 
     #[inline(never)]
-    fn post(&mut self, qp: Qp, Work { id, verb, pieces, inline, signalled }: Work<'_>) -> Result<()> {
+    fn post(&mut self, qp: Qp, Work { id, verb, sges, inline, signalled }: Work<'_>) -> Result<()> {
         let mut record = Record::new();
         Post { qp: qp.0, id, verb, inline, signalled }.write(&mut record);
-        for &piece in pieces {
+        for &sge in sges {
             if inline {
-                let bytes =
-                    self.line.arena.buffers().part_at(piece.address, piece.len as usize).ok_or(Status::Internal)?;
+                let bytes = self.line.arena.buffers().part_at(sge.address, sge.len as usize).ok_or(Status::Internal)?;
                 let start = record.len();
                 record.extend(std::iter::repeat_n(0, bytes.len()));
                 bytes.copy_to(&mut record[start..]);
             } else {
-                add_piece(&mut record, self.relative(piece));
+                add_sge(&mut record, self.relative(sge));
             }
         }
         self.line.submit(&record)
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let (kind, queue) = match to {
             Receiver::Own(qp) => (OWN_RECEIVES, qp.0),
             Receiver::Shared(srq) => (SHARED_RECEIVES, srq.0),
@@ -183,9 +182,9 @@ impl Device for Proxy {
             let mut record = Record::new();
             record.push(kind);
             add(&mut record, &queue.to_le_bytes());
-            for (id, piece) in buffers.by_ref().take(RECEIVES_PER_RECORD) {
+            for (id, sge) in buffers.by_ref().take(RECEIVES_PER_RECORD) {
                 add(&mut record, &id.to_le_bytes());
-                add_piece(&mut record, self.relative(piece));
+                add_sge(&mut record, self.relative(sge));
             }
             self.line.submit(&record)?;
         }

@@ -96,7 +96,7 @@ impl From<News> for Event {
     fn from(news: News) -> Self {
         match news {
             News::PortChanged(port, is_up) => Self::PortChanged { port, is_up },
-            News::Joined(adapter, number) => Self::Joined { adapter, number },
+            News::Joined(adapter, number) => Self::Connected { adapter, number },
             News::QpFailed(adapter, number, cause) => {
                 Self::QpFailed { adapter, number, cause: Status::PeerLost.because(cause) }
             }

@@ -3,7 +3,7 @@
 use super::ring::Record;
 use crate::base::wire::{Reader, join};
 use crate::device::port::{Contact, Route};
-use crate::device::{Completion, Failure, Piece, Remote, Verb};
+use crate::device::{Completion, Failure, Remote, Sge, Verb};
 
 /// A record's first byte. Requests: a work request, receives for a queue pair or a shared queue, a datagram.
 pub const POST: u8 = 1;
@@ -23,16 +23,16 @@ pub fn add(record: &mut Record, bytes: &[u8]) {
 }
 
 #[inline(always)]
-pub fn add_piece(record: &mut Record, Piece { address, len, key }: Piece) {
+pub fn add_sge(record: &mut Record, Sge { address, len, key }: Sge) {
     add(record, &join::<16>(&[&address.to_le_bytes(), &len.to_le_bytes(), &key.to_le_bytes()]));
 }
 
 #[inline(always)]
-pub fn read_piece(reader: &mut Reader<'_>) -> Option<Piece> {
-    Some(Piece { address: reader.u64()?, len: reader.u32()?, key: reader.u32()? })
+pub fn read_sge(reader: &mut Reader<'_>) -> Option<Sge> {
+    Some(Sge { address: reader.u64()?, len: reader.u32()?, key: reader.u32()? })
 }
 
-/// A work request up to its pieces, or if it is inline, up to its bytes.
+/// A work request up to its SGEs, or if it is inline, up to its bytes.
 pub struct Post {
     pub qp: u32,
     pub id: u64,
@@ -141,7 +141,7 @@ mod tests {
     fn the_formats_are_pinned() {
         let (mut record, verb) = (Record::new(), Verb::Write(Remote { address: 3, key: 4 }));
         Post { qp: 1, id: 2, verb, inline: false, signalled: true }.write(&mut record);
-        add_piece(&mut record, Piece { address: 5, len: 6, key: 7 });
+        add_sge(&mut record, Sge { address: 5, len: 6, key: 7 });
         let words = |bytes: &[u8]| bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect::<Vec<_>>();
         assert_eq!(words(&record), [0x0100_0201, 1, 2, 0, 3, 0, 4, 5, 0, 6, 7]);
         let completion = Completion { id: 1, failure: Some(Failure::Other(2)), len: 3, qp_number: 4 };

@@ -33,7 +33,7 @@ pub struct Pair {
     pub new: NewQp,
     pub adapter: usize,
     pub spec: QpSpec,
-    pub is_joined: bool,
+    pub is_connected: bool,
 }
 
 /// The device comes first, as it must be dropped before the memory that it has registered.
@@ -160,7 +160,7 @@ impl<D: Device> Session<D> {
         let foreign = || malformed("a queue that is not its own, or is on another adapter");
         let (cq, _) = *self.cqs.get(spec.cq.0 as usize).filter(|(_, on)| *on == adapter).ok_or_else(foreign)?;
         self.check_depth(adapter, spec.send_depth, |limits| limits.queue_depth)?;
-        self.check_depth(adapter, spec.pieces, |limits| limits.write_pieces.max(limits.read_pieces))?;
+        self.check_depth(adapter, spec.sges, |limits| limits.write_sges.max(limits.read_sges))?;
         let receives = match spec.receives {
             Receives::Own { depth } => {
                 self.check_depth(adapter, depth.max(1), |limits| limits.queue_depth).map(|()| spec.receives)?
@@ -171,19 +171,23 @@ impl<D: Device> Session<D> {
         };
         let new = self.make(cost_of_qp(&spec), |device| device.create_qp(QpSpec { cq, receives, ..spec }))?;
         let new = NewQp { largest_inline: new.largest_inline.min(LARGEST_INLINE), ..new };
-        let qp = crate::device::Qp(self.qps.insert(Pair { new, adapter, spec, is_joined: false }) as u32);
+        let qp = crate::device::Qp(self.qps.insert(Pair { new, adapter, spec, is_connected: false }) as u32);
         Ok(Reply::Created(NewQp { qp, ..new }))
     }
 
-    fn join(&mut self, qp: u32, partner: &Partner) -> Result<Reply> {
+    fn connect_qp(&mut self, qp: u32, partner: &Partner) -> Result<Reply> {
         let adapter = self.check_route(&partner.route)?;
-        let (Pair { new, spec, is_joined, .. }, port) = (self.pair(qp)?, partner.route.source(self.device.ports()).0);
-        require(!is_joined && spec.port == partner.route.port, "a queue pair that is joined, or is on another port")?;
+        let (Pair { new, spec, is_connected, .. }, port) =
+            (self.pair(qp)?, partner.route.source(self.device.ports()).0);
+        require(
+            !is_connected && spec.port == partner.route.port,
+            "a queue pair that is joined, or is on another port",
+        )?;
         let is_sound = (1..=port.mtu).contains(&partner.mtu) && partner.reads <= self.device.adapters()[adapter].reads;
         require(is_sound, "an MTU or a number of reads that the adapter does not have")?;
-        let is_joined = self.device.join(new.qp, partner)?;
-        self.qps[qp as usize].is_joined = true;
-        Ok(Reply::Whether(is_joined))
+        let is_connected = self.device.connect_qp(new.qp, partner)?;
+        self.qps[qp as usize].is_connected = true;
+        Ok(Reply::Whether(is_connected))
     }
 
     pub fn serve(&mut self, request: Request) -> Result<Reply> {
@@ -213,7 +217,7 @@ impl<D: Device> Session<D> {
                 return Ok(Reply::Number(self.srqs.len() as u32 - 1));
             }
             Request::CreateQp(spec) => return self.create_qp(spec),
-            Request::Join(qp, partner) => return self.join(qp, &partner),
+            Request::Join(qp, partner) => return self.connect_qp(qp, &partner),
             Request::Halt(qp) => self.device.halt(self.pair(qp)?.new.qp),
             Request::DestroyQp(qp) => {
                 self.device.destroy_qp(self.pair(qp)?.new.qp);

@@ -6,7 +6,7 @@ use super::Proxy;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Port, Route};
-use crate::device::{Adapter, Completions, Cq, Device, DmaBuf, Event, MOST_PIECES, NewQp, Partner, Piece, Qp, QpSpec};
+use crate::device::{Adapter, Completions, Cq, Device, DmaBuf, Event, MOST_SGES, NewQp, Partner, Qp, QpSpec, Sge};
 use crate::device::{Receiver, Registration, Srq, Work};
 use arrayvec::ArrayVec;
 use hashbrown::HashMap;
@@ -53,8 +53,8 @@ impl<D: Device> Split<D> {
         self.proxy.ports().iter().position(is_same).map(|at| at as u8)
     }
 
-    fn twin_piece(&mut self, adapter: usize, piece: Piece) -> Result<Piece> {
-        let shared = self.shared.get_mut(&(adapter, piece.key)).ok_or(Status::Internal)?;
+    fn twin_sge(&mut self, adapter: usize, sge: Sge) -> Result<Sge> {
+        let shared = self.shared.get_mut(&(adapter, sge.key)).ok_or(Status::Internal)?;
         let twin = match shared.twin {
             Some(twin) => twin,
             None => {
@@ -63,7 +63,7 @@ impl<D: Device> Split<D> {
                 *shared.twin.insert(self.proxy.register(theirs, shared.memory, 0)?)
             }
         };
-        Ok(Piece { key: twin.local_key, ..piece })
+        Ok(Sge { key: twin.local_key, ..sge })
     }
 }
 
@@ -142,25 +142,22 @@ impl<D: Device> Device for Split<D> {
         self.twin_port(port).map_or_else(|| self.own.bulk_service(port), |twin| self.proxy.bulk_service(twin))
     }
 
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
-        let Some((qp, _)) = proxied(qp) else { return self.own.join(qp, partner) };
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+        let Some((qp, _)) = proxied(qp) else { return self.own.connect_qp(qp, partner) };
         let moved = || Status::System.because("the port's addresses have changed since the proxy listed them");
         let route = Route { port: self.twin_port(partner.route.port).ok_or_else(moved)?, ..partner.route };
-        self.proxy.join(qp, &Partner { route, ..*partner })
+        self.proxy.connect_qp(qp, &Partner { route, ..*partner })
     }
 
     #[inline(never)]
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
         let Some((qp, adapter)) = proxied(qp) else { return self.own.post(qp, work) };
-        let pieces = work
-            .pieces
-            .iter()
-            .map(|&piece| self.twin_piece(adapter, piece))
-            .collect::<Result<ArrayVec<_, MOST_PIECES>>>()?;
-        self.proxy.post(qp, Work { pieces: &pieces, ..work })
+        let sges =
+            work.sges.iter().map(|&sge| self.twin_sge(adapter, sge)).collect::<Result<ArrayVec<_, MOST_SGES>>>()?;
+        self.proxy.post(qp, Work { sges: &sges, ..work })
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         self.own.post_receives(to, buffers)
     }
 
@@ -187,7 +184,7 @@ impl<D: Device> Device for Split<D> {
     fn next_event(&mut self) -> Option<Event> {
         while let Some(mut event) = self.proxy.next_event() {
             // The rank hears of its ports and gets its datagrams by itself.
-            let (Event::Joined { adapter, .. }
+            let (Event::Connected { adapter, .. }
             | Event::QpFailed { adapter, .. }
             | Event::AdapterFailed { adapter, .. }) = &mut event
             else {

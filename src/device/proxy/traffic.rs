@@ -2,13 +2,13 @@
 
 use super::control::News;
 use super::records::{
-    self, Arming, COMPLETION_BYTES, Post, RECEIVES_PER_RECORD, read_piece, read_route, write_completion,
+    self, Arming, COMPLETION_BYTES, Post, RECEIVES_PER_RECORD, read_route, read_sge, write_completion,
 };
 use super::ring::{LONGEST_RECORD, publish};
 use super::session::{Pair, Session, malformed, require};
 use crate::base::error::{Result, Status};
 use crate::base::wire::Reader;
-use crate::device::{Completions, Device, Event, LARGEST_DATAGRAM, MOST_PIECES, Piece, Receiver, Receives, Verb, Work};
+use crate::device::{Completions, Device, Event, LARGEST_DATAGRAM, MOST_SGES, Receiver, Receives, Sge, Verb, Work};
 use arrayvec::ArrayVec;
 use rustix::net::SendFlags;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -25,36 +25,36 @@ fn cut_short() -> crate::base::error::Error {
 impl<D: Device> Session<D> {
     /// From the client's terms to the device's.
     #[inline(always)]
-    fn translate(&self, adapter: usize, reader: &mut Reader<'_>) -> Result<Piece> {
-        let Piece { address, len, key } = read_piece(reader).ok_or_else(cut_short)?;
+    fn translate(&self, adapter: usize, reader: &mut Reader<'_>) -> Result<Sge> {
+        let Sge { address, len, key } = read_sge(reader).ok_or_else(cut_short)?;
         let address = address.wrapping_add(self.arena.buffers().start().addr() as u64);
         let region = self.regions.get(key as usize).filter(|region| region.adapter == adapter);
-        let piece = region.and_then(|region| {
-            Some(Piece::new(region.memory.part_at(address, len as usize)?, region.registration.local_key))
+        let sge = region.and_then(|region| {
+            Some(Sge::new(region.memory.part_at(address, len as usize)?, region.registration.local_key))
         });
-        piece.ok_or_else(|| malformed("memory outside its regions"))
+        sge.ok_or_else(|| malformed("memory outside its regions"))
     }
 
     #[inline(always)]
     fn post(&mut self, mut reader: Reader<'_>) -> Result<()> {
         let Post { qp, id, verb, inline, signalled } = Post::read(&mut reader).ok_or_else(cut_short)?;
-        let (&Pair { new, adapter, spec, is_joined }, mut pieces) = (self.pair(qp)?, ArrayVec::<_, MOST_PIECES>::new());
-        require(is_joined, "a queue pair that is not joined")?;
+        let (&Pair { new, adapter, spec, is_connected }, mut sges) = (self.pair(qp)?, ArrayVec::<_, MOST_SGES>::new());
+        require(is_connected, "a queue pair that is not joined")?;
         if inline {
             let may_be_inline = matches!(verb, Verb::Send | Verb::UrgentSend | Verb::Write(_));
             require(may_be_inline && reader.0.len() <= new.largest_inline, "bytes that cannot be inline")?;
             let (memory, key) = self.inline[adapter];
             memory.append_bytes(reader.0);
-            pieces.push(Piece::new(memory.take(reader.0.len()), key));
+            sges.push(Sge::new(memory.take(reader.0.len()), key));
         }
         while !inline && !reader.0.is_empty() {
-            require(pieces.len() < spec.pieces, "too many pieces")?;
-            pieces.push(self.translate(adapter, &mut reader)?);
+            require(sges.len() < spec.sges, "too many pieces")?;
+            sges.push(self.translate(adapter, &mut reader)?);
         }
         if matches!(verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }) {
-            require(matches!(&pieces[..], [only] if only.len == 8), "an atomic that is not of one word")?;
+            require(matches!(&sges[..], [only] if only.len == 8), "an atomic that is not of one word")?;
         }
-        if let Err(error) = self.device.post(new.qp, Work { id, verb, pieces: &pieces, inline, signalled }) {
+        if let Err(error) = self.device.post(new.qp, Work { id, verb, sges: &sges, inline, signalled }) {
             self.report(News::QpFailed(adapter, new.number, error.to_string()));
         }
         Ok(())
@@ -181,7 +181,7 @@ impl<D: Device> Session<D> {
                     _ = self.answers.push(&[&[records::DATAGRAM, port][..], &bytes].concat())
                 }
                 Event::PortChanged { port, is_up } => self.report(News::PortChanged(port, is_up)),
-                Event::Joined { adapter, number } => self.report(News::Joined(adapter, number)),
+                Event::Connected { adapter, number } => self.report(News::Joined(adapter, number)),
                 Event::QpFailed { adapter, number, cause } => {
                     self.report(News::QpFailed(adapter, number, cause.to_string()))
                 }

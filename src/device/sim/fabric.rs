@@ -4,7 +4,7 @@ use super::parts::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Reque
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completion, Event, Failure, Partner, Piece, Receives, Remote, Verb, Work};
+use crate::device::{Completion, Event, Failure, Partner, Receives, Remote, Sge, Verb, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use fastrand::Rng;
 use std::collections::{BTreeMap, VecDeque};
@@ -82,7 +82,7 @@ impl Fabric {
         }
     }
 
-    pub fn join(&mut self, qp: usize, partner: Partner) {
+    pub fn connect_qp(&mut self, qp: usize, partner: Partner) {
         let name = (locate(&partner.route.to), partner.number);
         let other =
             self.qps.iter().position(|each| ((each.host, each.spec.port), each.number) == name).expect("it exists");
@@ -94,7 +94,7 @@ impl Fabric {
                 (qp, partner.mtu, partner.reads, partner.secret)
             );
             if self.is_iwarp(qp) && !self.qps[other].is_halted {
-                self.tell_both(qp, other, |adapter, number| Event::Joined { adapter, number });
+                self.tell_both(qp, other, |adapter, number| Event::Connected { adapter, number });
             }
         }
     }
@@ -111,12 +111,12 @@ impl Fabric {
     }
 
     pub fn post(&mut self, qp: usize, mut request: Request, inline: bool) {
-        request.data = inline.then(|| self.gather(qp, &request.pieces));
+        request.data = inline.then(|| self.gather(qp, &request.sges));
         let pair = &mut self.qps[qp];
         let (_, partner) = pair.partner.expect("the queue pair is joined");
         let reads = pair.requests.range(pair.completed..).filter(|each| each.is_answered()).count();
         assert!(
-            pair.slots_in_use < pair.spec.send_depth && request.pieces.len() <= pair.spec.pieces,
+            pair.slots_in_use < pair.spec.send_depth && request.sges.len() <= pair.spec.sges,
             "a send queue overflows"
         );
         assert!(!request.is_answered() || reads < partner.reads.into(), "too many reads are in flight");
@@ -141,15 +141,15 @@ impl Fabric {
         if len == 0 { Span::EMPTY } else { self.resolve(qp, at.key ^ 1, at.address, len, access) }
     }
 
-    fn gather(&self, qp: usize, pieces: &[Piece]) -> Vec<u8> {
-        let part = |piece: &Piece| self.resolve(qp, piece.key, piece.address, piece.len as usize, 0).to_vec();
-        pieces.iter().map(part).collect::<Vec<_>>().concat()
+    fn gather(&self, qp: usize, sges: &[Sge]) -> Vec<u8> {
+        let part = |sge: &Sge| self.resolve(qp, sge.key, sge.address, sge.len as usize, 0).to_vec();
+        sges.iter().map(part).collect::<Vec<_>>().concat()
     }
 
-    fn scatter(&self, qp: usize, pieces: &[Piece], mut bytes: &[u8], access: u8) {
-        for piece in pieces.iter().filter(|piece| piece.len > 0) {
-            let part = bytes.split_off(..bytes.len().min(piece.len as usize)).unwrap();
-            self.resolve(qp, piece.key, piece.address, piece.len as usize, access).append_bytes(part);
+    fn scatter(&self, qp: usize, sges: &[Sge], mut bytes: &[u8], access: u8) {
+        for sge in sges.iter().filter(|sge| sge.len > 0) {
+            let part = bytes.split_off(..bytes.len().min(sge.len as usize)).unwrap();
+            self.resolve(qp, sge.key, sge.address, sge.len as usize, access).append_bytes(part);
         }
         assert!(bytes.is_empty(), "a buffer is too short");
     }
@@ -230,7 +230,7 @@ impl Fabric {
     fn read_data(&mut self, qp: usize, at: usize) {
         let request = &self.qps[qp].requests[at];
         if request.data.is_none() && !request.is_answered() {
-            self.qps[qp].requests[at].data = Some(self.gather(qp, &request.pieces));
+            self.qps[qp].requests[at].data = Some(self.gather(qp, &request.sges));
         }
     }
 
@@ -305,9 +305,9 @@ impl Fabric {
                 return unlanded.is_empty();
             }
             Verb::Read(from) => {
-                let len = request.pieces.iter().map(|piece| piece.len as usize).sum();
+                let len = request.sges.iter().map(|sge| sge.len as usize).sum();
                 let sink = if self.is_iwarp(qp) { REMOTE_WRITE } else { LOCAL_WRITE };
-                self.scatter(qp, &request.pieces, &self.remote(other, from, len, REMOTE_READ).to_vec(), sink);
+                self.scatter(qp, &request.sges, &self.remote(other, from, len, REMOTE_READ).to_vec(), sink);
             }
             Verb::FetchAdd(at, _) | Verb::CompareSwap { at, .. } => {
                 // It reads at one step and writes at a later one. Only the adapter's other atomics wait in between.
@@ -322,7 +322,7 @@ impl Fabric {
                     _ => old,
                 };
                 word.append_bytes(&new.to_ne_bytes());
-                self.scatter(qp, &request.pieces, &old.to_ne_bytes(), LOCAL_WRITE);
+                self.scatter(qp, &request.sges, &old.to_ne_bytes(), LOCAL_WRITE);
                 self.hosts[host].atomic_under_way = None;
             }
         }
@@ -330,4 +330,4 @@ impl Fabric {
     }
 }
 
-const PLACEHOLDER: Work<'static> = Work { id: 0, verb: Verb::Send, pieces: &[], inline: false, signalled: false };
+const PLACEHOLDER: Work<'static> = Work { id: 0, verb: Verb::Send, sges: &[], inline: false, signalled: false };

@@ -9,7 +9,7 @@ pub use fabric::Fabric;
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
 use super::{
-    Adapter, Completions, Cq, Device, DmaBuf, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Piece, Qp, QpSpec,
+    Adapter, Completions, Cq, Device, DmaBuf, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Qp, QpSpec, Sge,
 };
 use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Result, Status};
@@ -41,8 +41,8 @@ impl Traits {
             queue_depth: 4096,
             shared_depth: 4096,
             cq_depth: 32767,
-            write_pieces: 4,
-            read_pieces: if is_iwarp { 1 } else { 4 },
+            write_sges: 4,
+            read_sges: if is_iwarp { 1 } else { 4 },
             largest_message: 1 << 30,
             reads: 16,
             has_atomics: !is_iwarp,
@@ -202,7 +202,7 @@ impl Device for Sim {
 
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         let (mut fabric, limits) = (self.fabric(), &self.traits.adapter);
-        assert!(spec.send_depth <= limits.queue_depth && spec.pieces <= limits.write_pieces.max(limits.read_pieces));
+        assert!(spec.send_depth <= limits.queue_depth && spec.sges <= limits.write_sges.max(limits.read_sges));
         assert!(!spec.is_bulk || matches!(spec.receives, Receives::Own { depth: 0 }), "a bulk queue pair receives");
         if fabric.hosts[self.host].qps_made[usize::from(spec.port)] == self.traits.most_qps {
             return Err(Status::NoMemory.because("there are no more queue pairs"));
@@ -222,16 +222,16 @@ impl Device for Sim {
         Ok(NewQp { qp: Qp(fabric.qps.len() as u32 - 1), number, largest_inline: self.traits.largest_inline })
     }
 
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
         assert!(partner.reads <= self.traits.adapter.reads && partner.mtu <= partner.route.source(&self.ports).0.mtu);
-        self.fabric().join(qp.0 as usize, *partner);
+        self.fabric().connect_qp(qp.0 as usize, *partner);
         Ok(!self.traits.adapter.is_iwarp)
     }
 
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
-        let (limits, len) = (&self.traits.adapter, work.pieces.iter().map(|piece| piece.len as usize).sum::<usize>());
-        let most_pieces = if let Verb::Read(_) = work.verb { limits.read_pieces } else { limits.write_pieces };
-        assert!(work.pieces.len() <= most_pieces && (!work.inline || len <= self.traits.largest_inline));
+        let (limits, len) = (&self.traits.adapter, work.sges.iter().map(|sge| sge.len as usize).sum::<usize>());
+        let most_sges = if let Verb::Read(_) = work.verb { limits.read_sges } else { limits.write_sges };
+        assert!(work.sges.len() <= most_sges && (!work.inline || len <= self.traits.largest_inline));
         assert!(len <= limits.largest_message || matches!(work.verb, Verb::Send));
         assert!(limits.has_atomics || !matches!(work.verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }));
         let is_bulk = self.fabric().qps[qp.0 as usize].spec.is_bulk;
@@ -240,7 +240,7 @@ impl Device for Sim {
         Ok(())
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let fabric = &mut *self.fabric();
         let queue = match to {
             Receiver::Own(qp) => &mut fabric.receive_queues[fabric.qps[qp.0 as usize].receives],

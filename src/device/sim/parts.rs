@@ -1,7 +1,7 @@
 //! What the simulated adapters hold.
 
 use crate::base::span::Span;
-use crate::device::{Adapter, Completion, Event, Partner, Piece, QpSpec, Verb, Work};
+use crate::device::{Adapter, Completion, Event, Partner, QpSpec, Sge, Verb, Work};
 use std::collections::VecDeque;
 use std::ops::Range;
 
@@ -43,13 +43,13 @@ pub struct CompletionQueue {
 #[derive(Default)]
 pub struct ReceiveQueue {
     pub depth: usize,
-    pub posted: VecDeque<(u64, Piece)>,
+    pub posted: VecDeque<(u64, Sge)>,
 }
 
 pub struct Request {
     pub id: u64,
     pub verb: Verb,
-    pub pieces: Vec<Piece>,
+    pub sges: Vec<Sge>,
     pub signalled: bool,
     /// Read as late as is allowed.
     pub data: Option<Vec<u8>>,
@@ -59,8 +59,8 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new(Work { id, verb, pieces, signalled, .. }: Work<'_>) -> Self {
-        Self { id, verb, pieces: pieces.into(), signalled, data: None, unlanded: None, old_word: None }
+    pub fn new(Work { id, verb, sges, signalled, .. }: Work<'_>) -> Self {
+        Self { id, verb, sges: sges.into(), signalled, data: None, unlanded: None, old_word: None }
     }
 
     pub fn is_answered(&self) -> bool {

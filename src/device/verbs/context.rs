@@ -7,7 +7,7 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::options::Options;
 use crate::device::port::{Gid, MOST_GIDS, Port, Protocol};
-use crate::device::{Adapter, DmaBuf, LOCAL_WRITE, MOST_PIECES, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::device::{Adapter, DmaBuf, LOCAL_WRITE, MOST_SGES, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use libc::c_int;
 use std::ffi::CStr;
 use std::net::Ipv6Addr;
@@ -123,12 +123,8 @@ impl Context {
                 queue_depth: count(limits.max_qp_wr),
                 shared_depth: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
                 cq_depth: count(limits.max_cqe),
-                write_pieces: count(limits.max_sge).clamp(1, MOST_PIECES),
-                read_pieces: if is_iwarp {
-                    1
-                } else {
-                    count(limits.max_sge_rd.min(limits.max_sge)).clamp(1, MOST_PIECES)
-                },
+                write_sges: count(limits.max_sge).clamp(1, MOST_SGES),
+                read_sges: if is_iwarp { 1 } else { count(limits.max_sge_rd.min(limits.max_sge)).clamp(1, MOST_SGES) },
                 largest_message: usize::MAX,
                 reads: limits.max_qp_rd_atom.min(limits.max_qp_init_rd_atom).clamp(0, 255) as u8,
                 has_atomics: limits.atomic_cap != IBV_ATOMIC_NONE && !is_iwarp,

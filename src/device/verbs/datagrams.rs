@@ -9,7 +9,7 @@ use crate::base::span::Span;
 use crate::base::thread;
 use crate::device::options::Options;
 use crate::device::port::{Gid, Protocol, Route};
-use crate::device::{Completions, LOCAL_WRITE, Piece, Verb, Work};
+use crate::device::{Completions, LOCAL_WRITE, Sge, Verb, Work};
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -126,13 +126,13 @@ impl Datagrams {
         self.memory.0.skip(slot * size).take(size)
     }
 
-    fn piece(&self, memory: Span) -> Piece {
+    fn sge(&self, memory: Span) -> Sge {
         // SAFETY: the region is alive.
-        Piece::new(memory, unsafe { (*self.region.raw()).lkey })
+        Sge::new(memory, unsafe { (*self.region.raw()).lkey })
     }
 
     fn post_receives(&self, slots: impl Iterator<Item = usize>) -> Result<()> {
-        self.qp.post_receives(slots.map(|slot| (slot as u64, self.piece(self.slot(slot)))))
+        self.qp.post_receives(slots.map(|slot| (slot as u64, self.sge(self.slot(slot)))))
     }
 
     /// `waker` is written to once a look-up has ended.
@@ -189,11 +189,11 @@ impl Datagrams {
         if has_room {
             let slot = self.slot(RECEIVE_SLOTS + self.sends_posted % SEND_SLOTS).take(bytes.len());
             slot.append_bytes(bytes);
-            let pieces = [self.piece(slot)];
+            let sges = [self.sge(slot)];
             let mut request = translate(Work {
                 id: 0,
                 verb: if is_urgent { Verb::UrgentSend } else { Verb::Send },
-                pieces: &pieces,
+                sges: &sges,
                 inline: false,
                 signalled: true,
             });

@@ -113,7 +113,7 @@ impl Manager {
         Ok(Some((socket, service)))
     }
 
-    pub fn join(&mut self, qp: QpName, from: Ipv6Addr, partner: &Partner, mut traffic_class: u8) -> Result<()> {
+    pub fn connect_qp(&mut self, qp: QpName, from: Ipv6Addr, partner: &Partner, mut traffic_class: u8) -> Result<()> {
         let called = if partner.is_caller { partner.number } else { qp.1 };
         let password = join(&[&called.to_le_bytes(), &partner.secret.to_le_bytes()]);
         let id = partner.is_caller.then(|| self.create_id()).transpose()?;
@@ -165,7 +165,7 @@ impl Manager {
             let Some(qp @ (adapter, number)) = qp else { continue };
             match self.step(qp, kind, id) {
                 Err(cause) => report(Event::QpFailed { adapter, number, cause }),
-                Ok(()) if kind == RDMA_CM_EVENT_ESTABLISHED => report(Event::Joined { adapter, number }),
+                Ok(()) if kind == RDMA_CM_EVENT_ESTABLISHED => report(Event::Connected { adapter, number }),
                 Ok(()) => {}
             }
         }

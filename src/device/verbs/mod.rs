@@ -17,7 +17,7 @@ pub use discover::LEAST_PINNED;
 
 use super::options::Options;
 use super::port::{Contact, Gid, Port, Protocol, Route};
-use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Piece, Qp, QpSpec};
+use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Qp, QpSpec, Sge};
 use super::{Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Error, Result};
 use crate::base::span::Span;
@@ -215,14 +215,14 @@ impl Device for Verbs {
         Ok(Srq(self.srqs.len() as u32 - 1))
     }
 
-    fn create_qp(&mut self, QpSpec { port, cq, send_depth, pieces, receives, .. }: QpSpec) -> Result<NewQp> {
+    fn create_qp(&mut self, QpSpec { port, cq, send_depth, sges, receives, .. }: QpSpec) -> Result<NewQp> {
         let adapter = usize::from(self.ports[usize::from(port)].adapter);
         let (context, cq) = (&self.contexts[adapter], self.cqs[cq.0 as usize].raw());
         let (srq, max_recv_wr) = match receives {
             Receives::Own { depth } => (std::ptr::null_mut(), depth.max(1) as u32),
             Receives::Shared(srq) => (self.srqs[srq.0 as usize].raw(), 0),
         };
-        let (max_send_wr, max_send_sge, max_recv_sge) = (send_depth as u32, pieces as u32, srq.is_null().into());
+        let (max_send_wr, max_send_sge, max_recv_sge) = (send_depth as u32, sges as u32, srq.is_null().into());
         let cap = ibv_qp_cap {
             max_send_wr,
             max_recv_wr,
@@ -241,12 +241,12 @@ impl Device for Verbs {
         Ok(NewQp { number: qp.number(), qp: Qp(self.qps.insert((qp, port)) as u32), largest_inline })
     }
 
-    fn join(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
+    fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
         let ((qp, adapter, wiring), (_, from)) = (self.locate(qp), partner.route.source(&self.ports));
         if self.adapters[adapter].is_iwarp {
             let (name, from) = ((adapter, qp.number()), from.bytes);
             let manager = self.manager.as_mut().expect("an iWARP port has a manager");
-            return manager.join(name, from, partner, self.options.traffic_class).map(|()| false);
+            return manager.connect_qp(name, from, partner, self.options.traffic_class).map(|()| false);
         }
         let first_packet = partner.secret as u32 & 0xff_ffff;
         let attributes = ibv_qp_attr {
@@ -278,7 +278,7 @@ impl Device for Verbs {
         self.qps[qp.0 as usize].0.post(&mut queues::translate(work))
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         match to {
             Receiver::Own(qp) => self.qps[qp.0 as usize].0.post_receives(buffers),
             Receiver::Shared(srq) => self.srqs[srq.0 as usize].post_receives(buffers),

@@ -4,15 +4,15 @@ use super::bindings::*;
 use super::context::Owned;
 use super::library::succeeded;
 use crate::base::error::Result;
-use crate::device::{COMPLETIONS_PER_POLL, Completion, Completions, Failure, Piece, Remote, Verb, Work};
+use crate::device::{COMPLETIONS_PER_POLL, Completion, Completions, Failure, Remote, Sge, Verb, Work};
 use arrayvec::ArrayVec;
 use libc::c_int;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 const RECEIVES_PER_CALL: usize = 32;
-/// Intel's provider reads the first piece even of a request that has none.
-static NO_PIECE: Piece = Piece { address: 0, len: 0, key: 0 };
+/// Intel's provider reads the first SGE even of a request that has none.
+static NO_SGE: Sge = Sge { address: 0, len: 0, key: 0 };
 
 impl Owned<ibv_cq> {
     /// Returns `false` if the provider has failed, which may have lost completions.
@@ -56,8 +56,8 @@ pub fn translate(work: Work<'_>) -> ibv_send_wr {
     let flag = |wanted: bool, flag: u32| if wanted { flag } else { 0 };
     let mut request = ibv_send_wr {
         wr_id: work.id,
-        sg_list: if work.pieces.is_empty() { &raw const NO_PIECE } else { work.pieces.as_ptr() }.cast_mut().cast(),
-        num_sge: work.pieces.len() as c_int,
+        sg_list: if work.sges.is_empty() { &raw const NO_SGE } else { work.sges.as_ptr() }.cast_mut().cast(),
+        num_sge: work.sges.len() as c_int,
         send_flags: flag(work.inline, IBV_SEND_INLINE)
             | flag(work.signalled, IBV_SEND_SIGNALED)
             | flag(matches!(work.verb, Verb::UrgentSend), IBV_SEND_SOLICITED),
@@ -91,17 +91,17 @@ impl Owned<ibv_qp> {
         unsafe { (*self.raw()).qp_num }
     }
 
-    /// The request must be from `translate`, of work whose pieces are still there.
+    /// The request must be from `translate`, of work whose SGEs are still there.
     #[inline(always)]
     pub fn post(&self, request: &mut ibv_send_wr) -> Result<()> {
-        // SAFETY: every provider has this call. The adapter checks each piece against its registration, and inline
-        // pieces are from spans.
+        // SAFETY: every provider has this call. The adapter checks each SGE against its registration, and inline
+        // SGEs are from spans.
         let result =
             unsafe { (*(*self.raw()).context).ops.post_send.unwrap_unchecked()(self.raw(), request, &mut null_mut()) };
         succeeded(result, "post a send")
     }
 
-    pub fn post_receives(&self, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    pub fn post_receives(&self, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         // SAFETY: every provider has this call, and the chain lasts through it.
         in_chains(buffers, |first| unsafe {
             (*(*self.raw()).context).ops.post_recv.unwrap_unchecked()(self.raw(), first, &mut null_mut())
@@ -110,7 +110,7 @@ impl Owned<ibv_qp> {
 }
 
 impl Owned<ibv_srq> {
-    pub fn post_receives(&self, buffers: impl Iterator<Item = (u64, Piece)>) -> Result<()> {
+    pub fn post_receives(&self, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         // SAFETY: a provider that made the queue has this call, and the chain lasts through it.
         in_chains(buffers, |first| unsafe {
             (*(*self.raw()).context).ops.post_srq_recv.unwrap_unchecked()(self.raw(), first, &mut null_mut())
@@ -119,17 +119,17 @@ impl Owned<ibv_srq> {
 }
 
 /// Links the buffers into lists, as each call may cost a doorbell or a system call.
-fn in_chains(mut buffers: impl Iterator<Item = (u64, Piece)>, post: impl Fn(*mut ibv_recv_wr) -> c_int) -> Result<()> {
+fn in_chains(mut buffers: impl Iterator<Item = (u64, Sge)>, post: impl Fn(*mut ibv_recv_wr) -> c_int) -> Result<()> {
     loop {
-        let batch: ArrayVec<(u64, Piece), RECEIVES_PER_CALL> = buffers.by_ref().take(RECEIVES_PER_CALL).collect();
+        let batch: ArrayVec<(u64, Sge), RECEIVES_PER_CALL> = buffers.by_ref().take(RECEIVES_PER_CALL).collect();
         if batch.is_empty() {
             return Ok(());
         }
         let mut requests = MaybeUninit::<[ibv_recv_wr; RECEIVES_PER_CALL]>::uninit();
         let first = requests.as_mut_ptr().cast::<ibv_recv_wr>();
-        for (at, (id, piece)) in batch.iter().enumerate() {
+        for (at, (id, sge)) in batch.iter().enumerate() {
             let next = if at + 1 < batch.len() { first.wrapping_add(at + 1) } else { null_mut() };
-            let sg_list = std::ptr::from_ref(piece).cast_mut().cast();
+            let sg_list = std::ptr::from_ref(sge).cast_mut().cast();
             // SAFETY: the batch is no longer than the array.
             unsafe { first.add(at).write(ibv_recv_wr { wr_id: *id, next, sg_list, num_sge: 1 }) };
         }

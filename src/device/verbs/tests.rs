@@ -41,9 +41,9 @@ fn the_bindings_match_the_installed_headers() {
     };
     let sizes = sizes!(ibv_device_attr, ibv_wc, ibv_send_wr, ibv_recv_wr, ibv_qp_init_attr, ibv_srq_init_attr, ibv_qp_attr,
         ibv_ah_attr, ibv_async_event, rdma_conn_param);
-    let piece = [("sizeof(struct ibv_sge)", size_of::<Piece>()), ("offsetof(struct ibv_sge, length)", offset_of!(Piece, len)),
-        ("offsetof(struct ibv_sge, lkey)", offset_of!(Piece, key)), ("RDMA_OPTION_ID | RDMA_OPTION_ID_TOS", 0)];
-    let mut claims = [&fields[..], &sizes, &piece.map(|(theirs, ours)| (theirs.to_owned(), ours as i64))].concat();
+    let sge = [("sizeof(struct ibv_sge)", size_of::<Sge>()), ("offsetof(struct ibv_sge, length)", offset_of!(Sge, len)),
+        ("offsetof(struct ibv_sge, lkey)", offset_of!(Sge, key)), ("RDMA_OPTION_ID | RDMA_OPTION_ID_TOS", 0)];
+    let mut claims = [&fields[..], &sizes, &sge.map(|(theirs, ours)| (theirs.to_owned(), ours as i64))].concat();
     let constants = include_str!("bindings.rs").lines().filter_map(|line| {
         let (name, rest) = line.strip_prefix("pub const ")?.split_once(':')?;
         Some((name.to_owned(), rest.split_once("= ")?.1.strip_suffix(';')?.parse().ok()?))
@@ -66,8 +66,8 @@ fn an_adapter_conforms_and_its_absence_is_no_fault() {
 }
 
 #[test]
-fn a_request_without_pieces_still_points_at_one() {
-    let work = Work { id: 0, verb: Verb::Write(Default::default()), pieces: &[], inline: false, signalled: true };
+fn a_request_without_sges_still_points_at_one() {
+    let work = Work { id: 0, verb: Verb::Write(Default::default()), sges: &[], inline: false, signalled: true };
     let request = queues::translate(work);
     // SAFETY: that it can be read is what is tested.
     assert_eq!((request.num_sge, unsafe { (*request.sg_list).length }), (0, 0));

@@ -1,11 +1,11 @@
 //! All that the link holds for one peer, and making and destroying its queues.
 
-use super::Site;
+use super::Domain;
 use super::control::{CONTROL_CREDITS, ControlState};
 use super::datagram::Terms;
-use super::inflow::{Buffers, Inflow};
+use super::inflow::{Buffers, ReceiveQueue};
 use super::layout::{self, QueueSpec};
-use super::line::{Line, Origin, WorkId};
+use super::line::{Origin, QueuePair, WorkId};
 use super::pinned::{Buffer, Chunk, stride};
 use super::rails::Rails;
 use super::receive::Arrival;
@@ -13,7 +13,7 @@ use super::ring;
 use super::session::Session;
 use super::transfer::Transfers;
 use super::watchdog::{KeepAlive, Watchdog};
-use super::wire::{Control, MOST_LINES};
+use super::wire::{Control, MOST_QPS};
 use crate::base::error::{Result, Status};
 use crate::base::wire::digest;
 use crate::device::port::Route;
@@ -24,30 +24,31 @@ use arrayvec::ArrayVec;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-/// Line 0's queue, apart from the buffers for control messages.
+/// Queue pair 0's queue, apart from the buffers for control messages.
 const URGENT: QueueSpec = QueueSpec { is_shared: false, size: 496, count: 8, batch: 2, window: 4, initial: 1 };
 /// At 384 bytes an entry these fill 32 and 16 KiB, as mlx5 rounds a send queue up to a power of two.
-const FIRST_LINE_DEPTH: usize = 85;
-pub const LINE_DEPTH: usize = 42;
+const FIRST_QP_DEPTH: usize = 85;
+pub const QP_DEPTH: usize = 42;
 const SHALLOWEST: usize = 16;
 pub const MOST_READS: u8 = 16;
-/// Each further completion queue is four times the last, so that polling stays short. Providers add an entry and round up.
+/// Each further completion queue is four times the last, so that polling stays short. Providers add an entry and round
+/// up.
 const FIRST_CQ_DEPTH: usize = 4095;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// It has no queues, and waits to hear on which route it is to make them.
-    Seeking,
+    Resolving,
     /// Our request has not been accepted.
-    Calling,
-    /// So many queue pairs are not yet joined.
-    Joining(usize),
+    Connecting,
+    /// So many queue pairs are not yet connected.
+    Establishing(usize),
     /// Waiting for the caller's first control message.
-    Called,
+    Accepted,
     Open,
     /// One end has finalized, and all that it sent has arrived.
-    Parted,
-    /// Its queue pairs are stopped. Once they have flushed it seeks again.
+    Closed,
+    /// Its queue pairs are stopped. Once they have flushed it resolves again.
     Broken,
     /// They are stopped for good. It is destroyed once they have flushed and the host has had its fragments.
     Halted,
@@ -57,12 +58,12 @@ pub struct Connection {
     pub peer: PeerIndex,
     pub adapter: usize,
     pub stage: Stage,
-    pub lines: ArrayVec<Line, MOST_LINES>,
+    pub qps: ArrayVec<QueuePair, MOST_QPS>,
 
-    /// The last ordinary line, which also carries puts and gets. Bulk lines follow it.
-    pub transfer_line: usize,
-    /// Ours, for each line and the ring. All are 0 unless the connection is open.
-    pub credits: [u16; MOST_LINES + 1],
+    /// The last ordinary queue pair, which also carries puts and gets. Bulk queue pairs follow it.
+    pub transfer_qp: usize,
+    /// Ours, for each queue pair and the ring. All are 0 unless the connection is open.
+    pub credits: [u16; MOST_QPS + 1],
     /// Counts of fragments, which wrap.
     pub sent: u32,
     pub acked: u32,
@@ -74,13 +75,13 @@ pub struct Connection {
     /// The peer polls its ring, and nothing waiting would be overtaken.
     pub may_write: bool,
 
-    /// The lines whose due credits are worth a place in the next header.
-    pub ripe: u8,
+    /// The queue pairs whose due credits are worth a place in the next header.
+    pub credits_due: u8,
     pub reader: Option<ring::Reader>,
     pub ring_due: u16,
     /// Small messages that came by a queue since the ring was last open.
     pub small_arrivals: u32,
-    /// Fragments that overtook others on another line, by their number.
+    /// Fragments that overtook others on another queue pair, by their number.
     pub early: BTreeMap<u32, Arrival>,
     pub session: Session,
     pub control: ControlState,
@@ -106,17 +107,17 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(site: &Site<impl Device>, peer: PeerIndex, route: Route, session: Session) -> Self {
-        let (port, _) = route.source(site.device.ports());
+    pub fn new(domain: &Domain<impl Device>, peer: PeerIndex, route: Route, session: Session) -> Self {
+        let (port, _) = route.source(domain.device.ports());
         let adapter = usize::from(port.adapter);
-        let reads = site.device.adapters()[adapter].reads.min(MOST_READS);
+        let reads = domain.device.adapters()[adapter].reads.min(MOST_READS);
         Self {
             peer,
             adapter,
-            stage: Stage::Seeking,
-            lines: ArrayVec::new(),
-            transfer_line: 0,
-            credits: [0; MOST_LINES + 1],
+            stage: Stage::Resolving,
+            qps: ArrayVec::new(),
+            transfer_qp: 0,
+            credits: [0; MOST_QPS + 1],
             sent: 0,
             acked: 0,
             received: 0,
@@ -124,7 +125,7 @@ impl Connection {
             unacked: VecDeque::new(),
             writer: None,
             may_write: false,
-            ripe: 0,
+            credits_due: 0,
             reader: None,
             ring_due: 0,
             small_arrivals: 0,
@@ -134,12 +135,12 @@ impl Connection {
             transfers: Transfers::default(),
             rails: Rails::default(),
             route,
-            since: site.now,
-            last_said: site.now,
+            since: domain.now,
+            last_said: domain.now,
             opened_at: 0,
             terms: Terms { adapter: port.adapter, mtu: port.mtu, reads, ..Terms::default() },
             their_adapter: 0,
-            heard: (site.now, 0),
+            heard: (domain.now, 0),
             awaited_until: Duration::ZERO,
             keep_alive: None,
             watchdog: Watchdog::default(),
@@ -162,8 +163,8 @@ impl Connection {
     }
 
     /// Known to both ends, and different for each attempt and each further rail.
-    pub fn secret(&self, site: &Site<impl Device>, serial: u32) -> u64 {
-        let tokens = site
+    pub fn secret(&self, domain: &Domain<impl Device>, serial: u32) -> u64 {
+        let tokens = domain
             .own
             .token
             .iter()
@@ -173,14 +174,14 @@ impl Connection {
     }
 
     /// Queues of our own for this peer take at most half of the budget that is left.
-    fn plan_queues(&self, site: &mut Site<impl Device>) -> Vec<QueueSpec> {
-        let adapter = &site.device.adapters()[self.adapter];
-        let mut queues: Vec<_> = site.config.queues.iter().map(|queue| queue.on(adapter)).collect();
+    fn plan_queues(&self, domain: &mut Domain<impl Device>) -> Vec<QueueSpec> {
+        let adapter = &domain.device.adapters()[self.adapter];
+        let mut queues: Vec<_> = domain.config.queues.iter().map(|queue| queue.on(adapter)).collect();
         let own_bytes = |queues: &[QueueSpec]| {
             queues.iter().filter(|queue| !queue.is_shared).map(|queue| queue.size * queue.count).sum::<usize>()
         };
         let planned = queues.clone();
-        while own_bytes(&queues) > site.room_in_budget() / 2
+        while own_bytes(&queues) > domain.room_in_budget() / 2
             && let Some(queue) = queues
                 .iter_mut()
                 .filter(|queue| !queue.is_shared && queue.count > 1)
@@ -190,90 +191,90 @@ impl Connection {
         }
         if queues != planned {
             log::info!("the budget leaves a peer {}", layout::spell(&queues));
-            site.warn_of_cut(&queues);
+            domain.warn_of_cut(&queues);
         }
         queues.insert(0, URGENT);
         queues
     }
 
-    /// An end in bulk mode gets a line of its own to send on, if there is room. This says of each whether it is ours.
-    fn bulk_lines(&self, site: &Site<impl Device>) -> Vec<bool> {
-        let mut ends = [(&site.own, true), (&self.session.address, false)];
+    /// An end in bulk mode gets a queue pair of its own to send on, if there is room. This says of each whether it is
+    /// ours.
+    fn bulk_qps(&self, domain: &Domain<impl Device>) -> Vec<bool> {
+        let mut ends = [(&domain.own, true), (&self.session.address, false)];
         ends.sort_by_key(|(address, _)| address.id);
-        let lines: Vec<_> =
+        let qps: Vec<_> =
             ends.into_iter().filter(|(address, _)| address.mode == Mode::Bulk).map(|(_, is_ours)| is_ours).collect();
-        if self.transfer_line + lines.len() < MOST_LINES { lines } else { Vec::new() }
+        if self.transfer_qp + qps.len() < MOST_QPS { qps } else { Vec::new() }
     }
 
     /// Whether our largest fragments go through a proxy.
-    pub fn sends_in_bulk(&self, site: &Site<impl Device>) -> bool {
-        self.terms.bulk_lines > 0 && site.own.mode == Mode::Bulk
+    pub fn sends_in_bulk(&self, domain: &Domain<impl Device>) -> bool {
+        self.terms.bulk_qps > 0 && domain.own.mode == Mode::Bulk
     }
 
     /// After an error, what was made is freed by `destroy`.
-    pub fn create_lines(&mut self, site: &mut Site<impl Device>, their_lines: usize) -> Result<()> {
-        let (queues, adapter) = (self.plan_queues(site), site.device.adapters()[self.adapter].clone());
-        self.transfer_line = queues.len().max(their_lines) - 1;
-        let (bulk, first_bulk) = (self.bulk_lines(site), self.transfer_line + 1);
+    pub fn create_qps(&mut self, domain: &mut Domain<impl Device>, their_qps: usize) -> Result<()> {
+        let (queues, adapter) = (self.plan_queues(domain), domain.device.adapters()[self.adapter].clone());
+        self.transfer_qp = queues.len().max(their_qps) - 1;
+        let (bulk, first_bulk) = (self.bulk_qps(domain), self.transfer_qp + 1);
         let (count, largest) = (first_bulk + bulk.len(), queues.len() - 1);
-        let mut queues: Vec<_> = (0..count).map(|line| queues.get(line).copied()).collect();
-        // Our largest buffers move to the line that the peer sends on through its proxy.
+        let mut queues: Vec<_> = (0..count).map(|qp| queues.get(qp).copied()).collect();
+        // Our largest buffers move to the queue pair that the peer sends on through its proxy.
         bulk.iter().position(|&is_ours| !is_ours).into_iter().for_each(|at| queues.swap(largest, first_bulk + at));
-        self.terms.bulk_lines = bulk.len() as u8;
+        self.terms.bulk_qps = bulk.len() as u8;
         self.terms.bulk_service =
-            (adapter.is_iwarp && self.sends_in_bulk(site)).then(|| site.device.bulk_service(self.route.port));
+            (adapter.is_iwarp && self.sends_in_bulk(domain)).then(|| domain.device.bulk_service(self.route.port));
         let deepest = adapter.queue_depth.min(adapter.cq_depth / 16);
         if deepest < SHALLOWEST {
             return Err(Status::System.because(format!("the queues of {} are too short", adapter.name)));
         }
-        let send_depth = |line| deepest.min(if line == 0 { FIRST_LINE_DEPTH } else { LINE_DEPTH });
-        let extra = |line| if line == 0 { usize::from(CONTROL_CREDITS) } else { 0 };
-        let receive_depth = |line: usize| queues[line].as_ref().map_or(0, QueueSpec::most_for_a_peer) + extra(line);
-        self.terms.proof = site.proof_on(self.adapter)?;
-        let entries = (0..count).map(|line| send_depth(line) + receive_depth(line)).sum();
-        let cq = self.cq.insert((site.reserve_completions(self.adapter, entries)?, entries)).0;
+        let send_depth = |qp| deepest.min(if qp == 0 { FIRST_QP_DEPTH } else { QP_DEPTH });
+        let extra = |qp| if qp == 0 { usize::from(CONTROL_CREDITS) } else { 0 };
+        let receive_depth = |qp: usize| queues[qp].as_ref().map_or(0, QueueSpec::most_for_a_peer) + extra(qp);
+        self.terms.proof = domain.proof_on(self.adapter)?;
+        let entries = (0..count).map(|qp| send_depth(qp) + receive_depth(qp)).sum();
+        let cq = self.cq.insert((domain.reserve_completions(self.adapter, entries)?, entries)).0;
 
-        let own_bytes = |line: usize| {
-            queues[line].filter(|queue| !queue.is_shared).map_or(0, |queue| stride(queue.size) * receive_depth(line))
+        let own_bytes = |qp: usize| {
+            queues[qp].filter(|queue| !queue.is_shared).map_or(0, |queue| stride(queue.size) * receive_depth(qp))
         };
         let control_bytes = usize::from(CONTROL_CREDITS) * stride(Control::BYTES);
-        let chunk = site.pin(self.adapter, control_bytes + (0..count).map(own_bytes).sum::<usize>(), LOCAL_WRITE)?;
+        let chunk = domain.pin(self.adapter, control_bytes + (0..count).map(own_bytes).sum::<usize>(), LOCAL_WRITE)?;
         let chunk = self.memory.insert(chunk);
         self.control.slots = chunk.buffers(Control::BYTES, CONTROL_CREDITS.into()).collect();
         let mut rest = Chunk { memory: chunk.memory.skip(control_bytes), ..*chunk };
-        for (line, queue) in queues.iter().enumerate() {
+        for (qp, queue) in queues.iter().enumerate() {
             let receives = match *queue {
-                Some(spec) if spec.is_shared => Receives::Shared(site.open_shared_queue(self.adapter, line, spec)?),
-                _ => Receives::Own { depth: receive_depth(line) },
+                Some(spec) if spec.is_shared => Receives::Shared(domain.open_shared_queue(self.adapter, qp, spec)?),
+                _ => Receives::Own { depth: receive_depth(qp) },
             };
-            let is_bulk = line >= first_bulk && bulk[line - first_bulk];
-            let pieces = if line == self.transfer_line { adapter.write_pieces.max(adapter.read_pieces) } else { 1 };
-            let spec = QpSpec { port: self.route.port, cq, send_depth: send_depth(line), pieces, receives, is_bulk };
-            let qp = site.making_room(|device| device.create_qp(spec))?;
-            let mut inflow = Inflow::default();
+            let is_bulk = qp >= first_bulk && bulk[qp - first_bulk];
+            let sges = if qp == self.transfer_qp { adapter.write_sges.max(adapter.read_sges) } else { 1 };
+            let spec = QpSpec { port: self.route.port, cq, send_depth: send_depth(qp), sges, receives, is_bulk };
+            let handle = domain.making_room(|device| device.create_qp(spec))?;
+            let mut rq = ReceiveQueue::default();
             if let Some(queue) = queue {
-                (inflow.size, inflow.most, inflow.batch) =
-                    (queue.size, queue.most_for_a_peer() as u16, queue.batch as u16);
+                (rq.size, rq.most, rq.batch) = (queue.size, queue.most_for_a_peer() as u16, queue.batch as u16);
                 if !queue.is_shared {
-                    let own = inflow
+                    let own = rq
                         .own
-                        .insert(Buffers::new(Receiver::Own(qp.qp), WorkId::base(self.peer, Origin::OwnBuffer, line)));
-                    own.extend(rest.buffers(queue.size, receive_depth(line)));
-                    rest.memory = rest.memory.skip(own_bytes(line));
-                    (inflow.share, inflow.due, inflow.window) = (inflow.most, inflow.most, queue.window as u16);
+                        .insert(Buffers::new(Receiver::Own(handle.qp), WorkId::base(self.peer, Origin::OwnBuffer, qp)));
+                    own.extend(rest.buffers(queue.size, receive_depth(qp)));
+                    rest.memory = rest.memory.skip(own_bytes(qp));
+                    (rq.share, rq.due, rq.window) = (rq.most, rq.most, queue.window as u16);
                 }
             }
-            site.owners.insert((self.adapter, qp.number), self.peer);
-            self.terms.lines.push((qp.number, inflow.size as u32));
-            self.lines.push(Line::new(qp, WorkId::base(self.peer, Origin::Send, line), send_depth(line), inflow));
+            domain.owners.insert((self.adapter, handle.number), self.peer);
+            self.terms.qps.push((handle.number, rq.size as u32));
+            self.qps.push(QueuePair::new(handle, WorkId::base(self.peer, Origin::Send, qp), send_depth(qp), rq));
         }
         Ok(())
     }
 
-    /// Returns how many queue pairs the device has yet to join.
-    pub fn join(&mut self, site: &mut Site<impl Device>, theirs: &Terms, is_caller: bool) -> Result<usize> {
-        let sizes = theirs.lines.iter().map(|&(_, size)| size as usize);
-        if theirs.lines.len() != self.lines.len()
+    /// Returns how many queue pairs the device has yet to connect.
+    pub fn connect(&mut self, domain: &mut Domain<impl Device>, theirs: &Terms, is_caller: bool) -> Result<usize> {
+        let sizes = theirs.qps.iter().map(|&(_, size)| size as usize);
+        if theirs.qps.len() != self.qps.len()
             || sizes.clone().next() < Some(URGENT.size)
             || sizes.clone().skip(1).max() < Some(layout::SMALLEST_BUFFER)
         {
@@ -281,37 +282,37 @@ impl Connection {
         }
         (self.terms.mtu, self.terms.reads) = (self.terms.mtu.min(theirs.mtu), self.terms.reads.min(theirs.reads));
         (self.their_adapter, self.transfers.reads_left) = (theirs.adapter.into(), self.terms.reads);
-        let (Terms { mtu, reads, .. }, secret) = (&self.terms, self.secret(site, 0));
+        let (Terms { mtu, reads, .. }, secret) = (&self.terms, self.secret(domain, 0));
         let (mtu, reads) = (*mtu, *reads);
         self.transfers.their_proof = theirs.proof;
         self.resume_from(theirs.received)?;
-        let their_bulk_line =
-            self.bulk_lines(site).iter().position(|&is_ours| !is_ours).map(|at| self.transfer_line + 1 + at);
+        let their_bulk_qp =
+            self.bulk_qps(domain).iter().position(|&is_ours| !is_ours).map(|at| self.transfer_qp + 1 + at);
         let mut pending = 0;
-        for (at, (line, &(number, size))) in self.lines.iter_mut().zip(&theirs.lines).enumerate() {
+        for (at, (qp, &(number, size))) in self.qps.iter_mut().zip(&theirs.qps).enumerate() {
             let mut route = self.route;
-            route.to.service = theirs.bulk_service.filter(|_| their_bulk_line == Some(at)).unwrap_or(route.to.service);
-            line.their_size = (size as usize).min(crate::base::settings::LARGEST_FRAGMENT);
-            line.inflow.own.iter_mut().try_for_each(|own| own.post(&mut site.device))?;
+            route.to.service = theirs.bulk_service.filter(|_| their_bulk_qp == Some(at)).unwrap_or(route.to.service);
+            qp.their_size = (size as usize).min(crate::base::settings::LARGEST_FRAGMENT);
+            qp.rq.own.iter_mut().try_for_each(|own| own.post(&mut domain.device))?;
             let partner = Partner { route, number, mtu, reads, secret, is_caller };
-            pending += usize::from(!site.device.join(line.qp.qp, &partner)?);
+            pending += usize::from(!domain.device.connect_qp(qp.handle.qp, &partner)?);
         }
         Ok(pending)
     }
 
     /// Its queue pairs must have been destroyed, and their completions handled.
-    pub fn destroy(mut self, site: &mut Site<impl Device>) -> Session {
-        self.rails.free(site);
-        for line in 0..self.lines.len() {
-            site.owners.remove(&(self.adapter, self.lines[line].qp.number));
-            if self.lines[line].inflow.is_shared() {
-                site.shared_queue(self.adapter, line).waiters.retain(|&waiter| waiter != self.peer);
-                self.narrow(site, line, self.lines[line].inflow.share);
+    pub fn destroy(mut self, domain: &mut Domain<impl Device>) -> Session {
+        self.rails.free(domain);
+        for qp in 0..self.qps.len() {
+            domain.owners.remove(&(self.adapter, self.qps[qp].handle.number));
+            if self.qps[qp].rq.is_shared() {
+                domain.shared_queue(self.adapter, qp).waiters.retain(|&waiter| waiter != self.peer);
+                self.narrow(domain, qp, self.qps[qp].rq.share);
             }
         }
-        self.cq.into_iter().for_each(|reservation| site.unreserve_completions(reservation));
+        self.cq.into_iter().for_each(|reservation| domain.unreserve_completions(reservation));
         let rings = [self.writer.map(|writer| writer.mirror.chunk), self.reader.map(|reader| reader.memory.chunk)];
-        rings.into_iter().chain([self.memory]).flatten().for_each(|chunk| site.unpin(chunk));
+        rings.into_iter().chain([self.memory]).flatten().for_each(|chunk| domain.unpin(chunk));
         self.session
     }
 }
@@ -323,7 +324,7 @@ pub struct CompletionQueue {
     unreserved: usize,
 }
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     pub fn unreserve_completions(&mut self, (cq, entries): (Cq, usize)) {
         self.cqs.iter_mut().filter(|each| each.cq == cq).for_each(|each| each.unreserved += entries);
     }

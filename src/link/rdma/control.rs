@@ -3,12 +3,12 @@
 //! They have buffers and tokens that data cannot use. Each says all that there is to say, so at most one is ever
 //! waiting. The last control credit is spent only on a message that returns some, so the two ends cannot both run out.
 
-use super::Site;
+use super::Domain;
 use super::connection::{Connection, Stage};
 use super::pinned::Buffer;
 use super::ring;
 use super::wire::{
-    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, MOST_LINES, RING, RING_OPEN, WANT_ACK,
+    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, MOST_QPS, RING, RING_OPEN, WANT_ACK,
 };
 use crate::base::error::Status;
 use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 
 pub const CONTROL_CREDITS: u8 = 8;
 
-/// Masks have a bit for each line.
+/// Masks have a bit for each queue pair.
 #[derive(Default)]
 pub struct ControlState {
     pub is_needed: bool,
@@ -31,7 +31,7 @@ pub struct ControlState {
     pub messages_received: u32,
     /// To be sent once.
     flags: u8,
-    returned: [u16; MOST_LINES],
+    returned: [u16; MOST_QPS],
     recall: u8,
 
     /// Where a send has lacked a credit, and none has gone since.
@@ -62,9 +62,9 @@ impl ControlState {
         (self.flags, self.is_needed, self.is_urgent) = (self.flags | flags, true, true);
     }
 
-    pub fn recall(&mut self, line: usize) {
-        if self.recalled & 1 << line == 0 {
-            (self.recall, self.recalled) = (self.recall | 1 << line, self.recalled | 1 << line);
+    pub fn recall(&mut self, qp: usize) {
+        if self.recalled & 1 << qp == 0 {
+            (self.recall, self.recalled) = (self.recall | 1 << qp, self.recalled | 1 << qp);
             self.raise(0);
         }
     }
@@ -77,17 +77,17 @@ pub fn has_reached(count: u32, mark: u32) -> bool {
 }
 
 impl Connection {
-    pub fn open(&mut self, site: &mut Site<impl Device>) {
+    pub fn open(&mut self, domain: &mut Domain<impl Device>) {
         (self.stage, self.control.credits) = (Stage::Open, CONTROL_CREDITS);
         // Until it has heard of the peer's queues, there is no point in asking for more.
         self.control.their_full = u8::MAX;
-        for line in 0..self.lines.len() {
-            if self.lines[line].inflow.is_shared() {
-                self.give_first_share(site, line);
+        for qp in 0..self.qps.len() {
+            if self.qps[qp].rq.is_shared() {
+                self.give_first_share(domain, qp);
             }
         }
         self.control.raise(0);
-        self.note_opening(site);
+        self.note_opening(domain);
     }
 
     /// Changes with everything that comes from the peer.
@@ -96,26 +96,26 @@ impl Connection {
     }
 
     fn wanted(&self) -> u8 {
-        let lacking = (0..self.lines.len()).fold(0, |mask, line| mask | u8::from(self.credits[line] == 0) << line);
+        let lacking = (0..self.qps.len()).fold(0, |mask, qp| mask | u8::from(self.credits[qp] == 0) << qp);
         lacking & self.control.awaited & !self.control.asked & !self.control.their_full
     }
 
-    /// A send has found no credit on this line.
+    /// A send has found no credit on this queue pair.
     #[cold]
-    pub fn await_credit(&mut self, site: &mut Site<impl Device>, line: usize) {
-        site.counters.credit_stalls += u64::from(self.control.awaited & 1 << line == 0);
-        self.control.awaited |= 1 << line;
+    pub fn await_credit(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
+        domain.counters.credit_stalls += u64::from(self.control.awaited & 1 << qp == 0);
+        self.control.awaited |= 1 << qp;
         self.control.is_needed |= self.wanted() != 0;
-        self.send_control(site);
+        self.send_control(domain);
     }
 
-    pub fn ask_for_ack(&mut self, site: &mut Site<impl Device>) {
+    pub fn ask_for_ack(&mut self, domain: &mut Domain<impl Device>) {
         if self.unacked.back().is_some_and(|&(last, _)| {
             !has_reached(self.control.ack_asked_at, last) || !has_reached(self.sent, self.control.ack_asked_at)
         }) {
             self.control.ack_asked_at = self.sent;
             self.control.raise(WANT_ACK);
-            self.send_control(site);
+            self.send_control(domain);
         }
     }
 
@@ -127,41 +127,41 @@ impl Connection {
     }
 
     /// One is enough until the peer has shown a sign of life.
-    pub fn nudge(&mut self, site: &mut Site<impl Device>) {
+    pub fn nudge(&mut self, domain: &mut Domain<impl Device>) {
         if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {
             self.control.raise(0);
-            self.send_control(site);
+            self.send_control(domain);
         }
     }
 
-    pub fn say_goodbye(&mut self, site: &mut Site<impl Device>) {
+    pub fn say_goodbye(&mut self, domain: &mut Domain<impl Device>) {
         if self.is_open()
             && self.session.waiting.iter().all(VecDeque::is_empty)
             && !std::mem::replace(&mut self.control.has_said_goodbye, true)
         {
             self.control.raise(GOODBYE);
-            self.send_control(site);
+            self.send_control(domain);
         }
     }
 
     /// Sends one if it is needed and can go. Whatever frees a control credit or a token calls this again.
     #[inline(always)]
-    pub fn send_control(&mut self, site: &mut Site<impl Device>) {
+    pub fn send_control(&mut self, domain: &mut Domain<impl Device>) {
         if self.control.is_needed {
-            self.try_control(site);
+            self.try_control(domain);
         }
     }
 
     #[inline(never)]
-    fn try_control(&mut self, site: &mut Site<impl Device>) {
+    fn try_control(&mut self, domain: &mut Domain<impl Device>) {
         let state = &self.control;
-        if state.credits <= u8::from(state.due == 0) || !self.lines[0].has_token(0) {
+        if state.credits <= u8::from(state.due == 0) || !self.qps[0].has_token(0) {
             return;
         }
         let mut message = Control { want: self.wanted(), sent: self.sent, ..Control::default() };
-        for line in 0..self.lines.len() {
-            message.credits[line] = self.take_due(site, line);
-            message.full |= u8::from(self.lines[line].inflow.share == self.lines[line].inflow.most) << line;
+        for qp in 0..self.qps.len() {
+            message.credits[qp] = self.take_due(domain, qp);
+            message.full |= u8::from(self.qps[qp].rq.share == self.qps[qp].rq.most) << qp;
         }
         message.credits[RING] = std::mem::take(&mut self.ring_due);
         message.ring = self.reader.as_ref().map(|reader| reader.memory.chunk.place()).unwrap_or_default();
@@ -178,13 +178,13 @@ impl Connection {
         self.ack_sent = self.received;
         slot.memory.write_words(Header::new(CONTROL, Control::BYTES, 0, self.received, Grant::new(0, 0)).0);
         message.write(slot.memory.skip(HEADER_BYTES));
-        site.counters.control_messages += 1;
+        domain.counters.control_messages += 1;
         // An engine that is leaving must know that its last words have gone.
         let must_signal = state.has_said_goodbye || self.stage != Stage::Open;
-        self.lines[0].post(site, verb, &[slot.piece(HEADER_BYTES + Control::BYTES)], must_signal);
+        self.qps[0].post(domain, verb, &[slot.sge(HEADER_BYTES + Control::BYTES)], must_signal);
     }
 
-    pub fn take_control(&mut self, site: &mut Site<impl Device>, message: &Control) {
+    pub fn take_control(&mut self, domain: &mut Domain<impl Device>, message: &Control) {
         let state = &mut self.control;
         state.messages_received = state.messages_received.wrapping_add(1);
         state.credits = state.credits.saturating_add(message.control_credits).min(CONTROL_CREDITS);
@@ -194,13 +194,13 @@ impl Connection {
             return;
         }
         self.control.their_full = message.full;
-        for line in (0..self.lines.len()).chain([RING]) {
-            self.take_grant(line, message.credits[line]);
+        for qp in (0..self.qps.len()).chain([RING]) {
+            self.take_grant(qp, message.credits[qp]);
         }
-        for line in 0..self.lines.len() {
-            self.trade_shares(site, message, line);
+        for qp in 0..self.qps.len() {
+            self.trade_shares(domain, message, qp);
         }
-        self.follow_ring(site, message);
+        self.follow_ring(domain, message);
         if message.flags & WANT_ACK != 0 {
             (self.control.ack_wanted_at, self.control.has_duties) = (Some(message.sent), true);
         }
@@ -208,52 +208,52 @@ impl Connection {
             (self.control.their_last, self.control.has_duties) = (Some(message.sent), true);
         }
         if message.flags & FAREWELL != 0 && self.control.has_said_goodbye {
-            self.part(site);
+            self.part(domain);
         }
         self.control.is_needed |= self.wanted() != 0;
-        self.do_duties(site);
+        self.do_duties(domain);
     }
 
     #[inline(always)]
-    pub fn take_grant(&mut self, line: usize, count: u16) {
+    pub fn take_grant(&mut self, qp: usize, count: u16) {
         if count > 0 {
-            self.credits[line] = self.credits[line].wrapping_add(count);
-            self.control.asked &= !(1 << line);
+            self.credits[qp] = self.credits[qp].wrapping_add(count);
+            self.control.asked &= !(1 << qp);
         }
     }
 
-    fn trade_shares(&mut self, site: &mut Site<impl Device>, message: &Control, line: usize) {
-        if message.recall & 1 << line != 0 {
+    fn trade_shares(&mut self, domain: &mut Domain<impl Device>, message: &Control, qp: usize) {
+        if message.recall & 1 << qp != 0 {
             // A credit that a send is waiting for is kept, or two peers could pass it back and forth unused.
-            let kept = self.credits[line].min(u16::from(self.control.awaited >> line & 1));
-            let idle = std::mem::replace(&mut self.credits[line], kept) - kept;
-            self.control.returned[line] = self.control.returned[line].saturating_add(idle);
+            let kept = self.credits[qp].min(u16::from(self.control.awaited >> qp & 1));
+            let idle = std::mem::replace(&mut self.credits[qp], kept) - kept;
+            self.control.returned[qp] = self.control.returned[qp].saturating_add(idle);
             self.control.is_needed |= idle > 0;
             self.control.is_urgent |= idle > 0;
         }
-        let (inflow, returned) = (&mut self.lines[line].inflow, message.returned[line]);
-        if !inflow.is_shared() {
+        let (rq, returned) = (&mut self.qps[qp].rq, message.returned[qp]);
+        if !rq.is_shared() {
             return;
-        } else if returned > inflow.granted {
-            return site.fail(self.peer, Status::Protocol.because("it returned credits that it did not have"));
+        } else if returned > rq.granted {
+            return domain.fail(self.peer, Status::Protocol.because("it returned credits that it did not have"));
         } else if returned > 0 {
-            inflow.granted -= returned;
-            self.control.recalled &= !(1 << line);
-            self.narrow(site, line, returned);
+            rq.granted -= returned;
+            self.control.recalled &= !(1 << qp);
+            self.narrow(domain, qp, returned);
         }
-        if message.want & 1 << line != 0 {
-            self.control.they_want |= 1 << line;
-            self.widen(site, line);
+        if message.want & 1 << qp != 0 {
+            self.control.they_want |= 1 << qp;
+            self.widen(domain, qp);
         }
     }
 
-    fn follow_ring(&mut self, site: &mut Site<impl Device>, message: &Control) {
+    fn follow_ring(&mut self, domain: &mut Domain<impl Device>, message: &Control) {
         let is_open = message.flags & RING_OPEN != 0;
         let was_open = std::mem::replace(&mut self.control.their_ring_is_open, is_open);
-        // The answer follows our last write on the same line, and so wakes the peer if that write has not.
+        // The answer follows our last write on the same queue pair, and so wakes the peer if that write has not.
         self.control.is_needed |= was_open && !is_open;
-        if is_open && !was_open && self.writer.is_none() && site.room_in_budget() >= ring::BYTES {
-            self.writer = site
+        if is_open && !was_open && self.writer.is_none() && domain.room_in_budget() >= ring::BYTES {
+            self.writer = domain
                 .pin(self.adapter, ring::BYTES, LOCAL_WRITE)
                 .ok()
                 .map(|mirror| ring::Writer::new(mirror, message.ring));
@@ -267,30 +267,33 @@ impl Connection {
 
     /// For a peer that sends often.
     #[cold]
-    pub fn open_ring(&mut self, site: &mut Site<impl Device>) {
-        if self.reader.is_none() && site.rings.len() < site.config.most_rings && site.room_in_budget() >= ring::BYTES {
-            self.reader = site.pin(self.adapter, ring::BYTES, LOCAL_WRITE | REMOTE_WRITE).ok().map(ring::Reader::new);
+    pub fn open_ring(&mut self, domain: &mut Domain<impl Device>) {
+        if self.reader.is_none()
+            && domain.rings.len() < domain.config.most_rings
+            && domain.room_in_budget() >= ring::BYTES
+        {
+            self.reader = domain.pin(self.adapter, ring::BYTES, LOCAL_WRITE | REMOTE_WRITE).ok().map(ring::Reader::new);
             if self.reader.is_some() {
                 self.ring_due = ring::CREDITS;
-                site.rings.push(self.peer);
+                domain.rings.push(self.peer);
             }
         }
         self.small_arrivals = 0;
-        self.set_ring_open(site, self.reader.is_some());
+        self.set_ring_open(domain, self.reader.is_some());
     }
 
-    pub fn set_ring_open(&mut self, site: &mut Site<impl Device>, is_open: bool) {
+    pub fn set_ring_open(&mut self, domain: &mut Domain<impl Device>, is_open: bool) {
         if std::mem::replace(&mut self.control.our_ring_is_open, is_open) != is_open {
             // A writer that goes on to compute must still answer that it has stopped.
             self.control.is_urgent |= !is_open;
             self.control.is_needed = true;
-            self.send_control(site);
+            self.send_control(domain);
         }
     }
 
     /// Answers what had to wait for fragments that were still on their way.
     #[cold]
-    pub fn do_duties(&mut self, site: &mut Site<impl Device>) {
+    pub fn do_duties(&mut self, domain: &mut Domain<impl Device>) {
         let state = &mut self.control;
         state.is_needed |= state.ack_wanted_at.take_if(|count| has_reached(self.received, *count)).is_some();
         state.has_duties = state.ack_wanted_at.is_some() || state.their_last.is_some();
@@ -298,15 +301,15 @@ impl Connection {
             if !state.has_said_goodbye {
                 state.raise(FAREWELL);
             }
-            self.part(site);
+            self.part(domain);
         }
-        self.send_control(site);
+        self.send_control(domain);
     }
 
-    fn part(&mut self, site: &Site<impl Device>) {
-        self.enter(Stage::Parted, site.now);
+    fn part(&mut self, domain: &Domain<impl Device>) {
+        self.enter(Stage::Closed, domain.now);
         self.credits = Default::default();
     }
 }
 
-const _: () = assert!(MOST_LINES < 8, "masks are bytes, and a grant has three bits for its line");
+const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits for its line");

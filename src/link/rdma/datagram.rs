@@ -1,7 +1,7 @@
 //! What engines tell each other before they are connected: their ports, and datagrams.
 
 use super::stream::Part;
-use super::wire::MOST_LINES;
+use super::wire::MOST_QPS;
 use crate::base::wire::Reader;
 use crate::device::port::{Contact, Gid, MOST_GIDS, MOST_PORTS, Port, Protocol, Route};
 use crate::device::{MOST_ADAPTERS, Remote};
@@ -12,7 +12,7 @@ use std::net::Ipv6Addr;
 /// The part of an address that says how to reach it by RDMA.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Listing {
-    pub lines: usize,
+    pub qps: usize,
     pub ports: Vec<Port>,
 }
 
@@ -43,7 +43,7 @@ impl Listing {
     }
 
     pub fn encode(&self) -> Box<[u8]> {
-        let mut bytes = vec![self.lines as u8];
+        let mut bytes = vec![self.qps as u8];
         for Port { name, adapter, lid, mtu, distance, gigabits, service, gids } in &self.ports {
             let name = &name.as_bytes()[..name.len().min(24)];
             bytes.extend([*adapter, *mtu, *distance, gids.len() as u8, name.len() as u8].iter().chain(name));
@@ -57,7 +57,7 @@ impl Listing {
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes);
-        let (lines, mut ports) = (reader.u8()?.into(), Vec::new());
+        let (qps, mut ports) = (reader.u8()?.into(), Vec::new());
         while !reader.0.is_empty() && ports.len() < MOST_PORTS {
             let [adapter, mtu, distance, gids, name] = reader.array()?;
             let name = crate::link::address::printable(reader.bytes(name.into())?);
@@ -74,7 +74,7 @@ impl Listing {
             let gids = (0..gids.min(MOST_GIDS as u8)).map(gid).collect::<Option<_>>()?;
             ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, gids });
         }
-        (2..=MOST_LINES).contains(&lines).then_some(Self { lines, ports })
+        (2..=MOST_QPS).contains(&qps).then_some(Self { qps, ports })
     }
 }
 
@@ -106,14 +106,15 @@ pub struct Terms {
     pub resumes: bool,
     /// On iWARP, a byte that may be read to prove that earlier writes have landed.
     pub proof: Option<Remote>,
-    /// How many of the last lines are bulk lines. On iWARP, also where the sender's is called if it has one.
-    pub bulk_lines: u8,
+    /// How many of the last queue pairs are bulk queue pairs. On iWARP, also where the sender's is called if it has
+    /// one.
+    pub bulk_qps: u8,
     pub bulk_service: Option<u32>,
     pub adapter: u8,
     pub mtu: u8,
     pub reads: u8,
-    /// Each line's queue pair, and the size of the sender's buffers on it, or 0 if it has none.
-    pub lines: Vec<(u32, u32)>,
+    /// Each queue pair's queue pair, and the size of the sender's buffers on it, or 0 if it has none.
+    pub qps: Vec<(u32, u32)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -186,17 +187,17 @@ impl Datagram {
             Self::Segment(segment) => (SEGMENT, segment.encode()),
             Self::Hello(Hello {
                 step,
-                terms: Terms { epoch, received, resumes, proof, bulk_lines, bulk_service, adapter, mtu, reads, lines },
+                terms: Terms { epoch, received, resumes, proof, bulk_qps, bulk_service, adapter, mtu, reads, qps },
                 from,
             }) => {
                 let flags = u8::from(*resumes) | u8::from(proof.is_some()) << 1 | u8::from(bulk_service.is_some()) << 2;
                 let mut body = [
                     &epoch.to_le_bytes()[..],
                     &received.to_le_bytes(),
-                    &[flags | bulk_lines << 3, *adapter, *mtu, *reads, lines.len() as u8],
+                    &[flags | bulk_qps << 3, *adapter, *mtu, *reads, qps.len() as u8],
                 ]
                 .concat();
-                for &(number, size) in lines {
+                for &(number, size) in qps {
                     body.extend(&(u64::from(number) | u64::from(size) << 24).to_le_bytes()[..6]);
                 }
                 body.extend(
@@ -233,17 +234,17 @@ fn read_hello(kind: u8, mut reader: Reader<'_>) -> Option<Hello> {
     let steps =
         [Step::Invite, Step::Request, Step::Accept, Step::Refuse, Step::Gone, Step::Offer, Step::Agree, Step::Post];
     let step = steps.into_iter().find(|&step| step as u8 == kind)?;
-    let (epoch, received, [flags, adapter, mtu, reads, lines]) = (reader.u32()?, reader.u32()?, reader.array()?);
-    let line = |_| {
+    let (epoch, received, [flags, adapter, mtu, reads, qps]) = (reader.u32()?, reader.u32()?, reader.array()?);
+    let qp = |_| {
         reader.array().map(|[a, b, c, d, e, f]| (u32::from_le_bytes([a, b, c, 0]), u32::from_le_bytes([d, e, f, 0])))
     };
-    let lines: Vec<_> = (0..lines).map(line).collect::<Option<_>>()?;
+    let qps: Vec<_> = (0..qps).map(qp).collect::<Option<_>>()?;
     let proof = if flags & 2 == 0 { None } else { Some(Remote { address: reader.u64()?, key: reader.u32()? }) };
-    let (bulk_lines, bulk_service) = (flags >> 3, if flags & 4 == 0 { None } else { Some(reader.u32()?) });
+    let (bulk_qps, bulk_service) = (flags >> 3, if flags & 4 == 0 { None } else { Some(reader.u32()?) });
     let is_sound =
-        usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_LINES).contains(&lines.len());
+        usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_QPS).contains(&qps.len());
     let (terms, from) = (
-        Terms { epoch, received, resumes: flags & 1 != 0, proof, bulk_lines, bulk_service, adapter, mtu, reads, lines },
+        Terms { epoch, received, resumes: flags & 1 != 0, proof, bulk_qps, bulk_service, adapter, mtu, reads, qps },
         Address::decode(reader.0).ok()?,
     );
     (is_sound || matches!(step, Step::Refuse | Step::Gone)).then_some(Hello { step, terms, from })
@@ -263,25 +264,25 @@ pub mod tests {
     const ROUTE: Route =
         Route { port: 0, gid: 0, to: Contact { gid: Ipv6Addr::from_bits(u128::MAX / 255), lid: 5, service: 9 } };
 
-    fn hello(lines: usize, from: Address) -> Datagram {
+    fn hello(qps: usize, from: Address) -> Datagram {
         let terms = Terms {
             epoch: 6,
             received: 5,
             resumes: true,
             proof: None,
-            bulk_lines: 1,
+            bulk_qps: 1,
             bulk_service: None,
             adapter: 1,
             mtu: 2,
             reads: 3,
-            lines: vec![(0x07_0809, 0x01_0080); lines],
+            qps: vec![(0x07_0809, 0x01_0080); qps],
         };
         Datagram::Hello(Hello { step: Step::Request, terms, from })
     }
 
     #[test]
     fn the_formats_are_pinned() {
-        let listing = Listing { lines: 2, ports: vec![port()] };
+        let listing = Listing { qps: 2, ports: vec![port()] };
         let golden = [&[2, 4, 3, 7, 1, 3][..], b"a:1", &[5, 0, 8, 0, 9, 0, 0, 0, 1, 2, 3], &[1; 16]].concat();
         assert_eq!((listing.encode().to_vec(), Listing::decode(&golden)), (golden, Some(listing)));
 
@@ -310,7 +311,7 @@ pub mod tests {
     #[test]
     fn the_longest_fits_the_smallest_mtu() {
         let from = Address { host_name: "n".repeat(64).into(), ..example(1) };
-        assert!(hello(MOST_LINES, from).encode(&[0; 16], &ROUTE, &[port()]).len() <= 256);
+        assert!(hello(MOST_QPS, from).encode(&[0; 16], &ROUTE, &[port()]).len() <= 256);
     }
 
     proptest! {
@@ -324,12 +325,12 @@ pub mod tests {
                 bytes.truncate(if is_cut { cut.index(len) } else { len });
                 bytes
             };
-            if let Some(listing) = Listing::decode(&damage(Listing { lines: 2, ports: vec![port(); 2] }.encode().into())) {
-                prop_assert!(listing.lines <= MOST_LINES && listing.ports.iter().all(|port| port.gids.len() <= MOST_GIDS));
+            if let Some(listing) = Listing::decode(&damage(Listing { qps: 2, ports: vec![port(); 2] }.encode().into())) {
+                prop_assert!(listing.qps <= MOST_QPS && listing.ports.iter().all(|port| port.gids.len() <= MOST_GIDS));
             }
             let bytes = damage(hello(3, example(1)).encode(&[0; 16], &ROUTE, &[port()]));
             if let Some((Datagram::Hello(hello), _)) = Datagram::decode(&bytes, &[0; 16], 0, &[port()]) {
-                prop_assert_eq!((hello.from, hello.terms.lines.len()), (example(1), 3));
+                prop_assert_eq!((hello.from, hello.terms.qps.len()), (example(1), 3));
             }
         }
     }

@@ -1,23 +1,23 @@
 //! The host's registrations as adapters see them, and the owner's own way to words that an adapter guards.
 //!
 //! An adapter's atomics are not coherent with the CPU's. So where a region's domain is an adapter, an atomic that
-//! comes by message goes through that adapter too, on a queue pair that is joined to itself.
+//! comes by message goes through that adapter too, on a queue pair that is connected to itself.
 
-use super::Site;
+use super::Domain;
 use super::pinned::Chunk;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completions, Cq, Device, DmaBuf, Failure, Partner, Piece, Qp, QpSpec, Receives, Remote, Work};
+use crate::device::{Completions, Cq, Device, DmaBuf, Failure, Partner, Qp, QpSpec, Receives, Remote, Sge, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
-use crate::memory::Lease;
+use crate::memory::CachedRegistration;
 
-pub struct Exposure {
+pub struct MemoryRegion {
     memory: Span,
     /// For each adapter that could pin it, with the rights given there.
-    leases: Vec<(usize, u8, Lease)>,
+    references: Vec<(usize, u8, CachedRegistration)>,
     is_device_memory: bool,
 }
 
@@ -32,62 +32,63 @@ pub struct Loopback {
 /// An adapter that has died completes nothing. So many pauses take several seconds.
 const MOST_POLLS: u32 = 50_000_000;
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     /// Pins the memory on the adapters in the mask, as far as it can, and puts the keys in the handle.
     pub fn expose(&mut self, handle: &mut RegionHandle, memory: Span, adapters: u8) {
-        let mut leases = Vec::new();
+        let mut references = Vec::new();
         for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {
             let is_domain = handle.access & REMOTE_ATOMIC != 0
                 && self.atomic_adapter == Some(adapter)
                 && self.has_loopback(adapter);
             let access = handle.access & if is_domain { u8::MAX } else { !REMOTE_ATOMIC };
             let access = access | if access & (REMOTE_WRITE | REMOTE_ATOMIC) != 0 { LOCAL_WRITE } else { 0 };
-            let Some(lease) = self.cache.lease(&mut self.device, adapter, memory, access) else { continue };
+            let Some(cached) = self.cache.acquire(&mut self.device, adapter, memory, access) else { continue };
             if access & !LOCAL_WRITE != 0 {
-                handle.set_key(adapter, lease.registration.remote_key);
+                handle.set_key(adapter, cached.registration.remote_key);
             }
             handle.atomic_adapter = handle.atomic_adapter.or(is_domain.then_some(adapter as u8));
-            leases.push((adapter, access, lease));
+            references.push((adapter, access, cached));
         }
-        self.exposures.insert(handle.key.index, Exposure { memory, leases, is_device_memory: false });
+        self.regions.insert(handle.key.index, MemoryRegion { memory, references, is_device_memory: false });
     }
 
     /// See `Link::expose_dmabuf`. The handle's access is `REMOTE_READ` for a source, and `LOCAL_WRITE` for a sink.
     pub fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, adapters: u8) -> bool {
-        let mut leases = Vec::new();
+        let mut references = Vec::new();
         for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {
             let is_iwarp_sink = handle.access == LOCAL_WRITE && self.device.adapters()[adapter].is_iwarp;
             let access = handle.access | if is_iwarp_sink { REMOTE_WRITE } else { 0 };
             match self.device.register_dmabuf(adapter, memory, dmabuf, access) {
                 Ok(registration) => {
                     handle.set_key(adapter, registration.remote_key);
-                    leases.push((adapter, access, self.cache.adopt(registration)));
+                    references.push((adapter, access, self.cache.adopt(registration)));
                 }
                 Err(error) => log::debug!("device memory is staged: {error}"),
             }
         }
-        let exposure = (!leases.is_empty()).then_some(Exposure { memory, leases, is_device_memory: true });
-        exposure.map(|exposure| self.exposures.insert(handle.key.index, exposure)).is_some()
+        let region = (!references.is_empty()).then_some(MemoryRegion { memory, references, is_device_memory: true });
+        region.map(|region| self.regions.insert(handle.key.index, region)).is_some()
     }
 
     /// Host memory can always be pinned or copied, but device memory needs its registration on this very adapter.
     pub fn can_use(&self, local_region: Option<u32>, adapter: usize) -> bool {
-        let on_device = local_region.and_then(|index| self.exposures.get(&index)).filter(|each| each.is_device_memory);
-        on_device.is_none_or(|exposure| exposure.leases.iter().any(|(on, ..)| *on == adapter))
+        let on_device = local_region.and_then(|index| self.regions.get(&index)).filter(|each| each.is_device_memory);
+        on_device.is_none_or(|region| region.references.iter().any(|(on, ..)| *on == adapter))
     }
 
     pub fn conceal(&mut self, index: u32) {
-        for (_, _, lease) in self.exposures.remove(&index).into_iter().flat_map(|exposure| exposure.leases) {
-            self.cache.give_back(&mut self.device, lease);
+        for (_, _, cached) in self.regions.remove(&index).into_iter().flat_map(|region| region.references) {
+            self.cache.give_back(&mut self.device, cached);
         }
     }
 
     /// The key of a registration of the host's, if it holds this memory with these rights.
     pub fn local_key(&self, index: u32, adapter: usize, memory: Span, access: u8) -> Option<u32> {
-        let exposure = self.exposures.get(&index)?;
-        exposure.memory.part_at(memory.start().addr() as u64, memory.len())?;
-        let (_, _, lease) = exposure.leases.iter().find(|(on, given, _)| *on == adapter && given & access == access)?;
-        Some(lease.registration.local_key)
+        let region = self.regions.get(&index)?;
+        region.memory.part_at(memory.start().addr() as u64, memory.len())?;
+        let (_, _, cached) =
+            region.references.iter().find(|(on, given, _)| *on == adapter && given & access == access)?;
+        Some(cached.registration.local_key)
     }
 
     fn has_loopback(&mut self, adapter: usize) -> bool {
@@ -102,14 +103,14 @@ impl<D: Device> Site<D> {
     fn open_loopback(&mut self, adapter: usize) -> Result<Loopback> {
         let cq = self.device.create_cq(adapter, 4)?;
         Ok(Loopback {
-            qp: self.join_to_itself(adapter, cq)?,
+            qp: self.connect_to_itself(adapter, cq)?,
             cq,
             result: self.pin(adapter, 8, LOCAL_WRITE)?,
             is_stale: false,
         })
     }
 
-    fn join_to_itself(&mut self, adapter: usize, cq: Cq) -> Result<Qp> {
+    fn connect_to_itself(&mut self, adapter: usize, cq: Cq) -> Result<Qp> {
         let ports = self.device.ports();
         let port = ports.iter().position(|port| usize::from(port.adapter) == adapter).ok_or(Status::Internal)?;
         let (to, mtu) = (Contact { gid: ports[port].gids[0].bytes, lid: ports[port].lid, service: 0 }, ports[port].mtu);
@@ -118,13 +119,13 @@ impl<D: Device> Site<D> {
             port,
             cq,
             send_depth: 2,
-            pieces: 1,
+            sges: 1,
             receives: Receives::Own { depth: 0 },
             is_bulk: false,
         })?;
         let route = Route { port, gid: 0, to };
         let partner = Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true };
-        self.device.join(new.qp, &partner).map(|_| new.qp).inspect_err(|_| self.device.destroy_qp(new.qp))
+        self.device.connect_qp(new.qp, &partner).map(|_| new.qp).inspect_err(|_| self.device.destroy_qp(new.qp))
     }
 
     /// Waits for the adapter, which takes a few microseconds, or fails when its retries run out.
@@ -133,16 +134,16 @@ impl<D: Device> Site<D> {
         if let Some((adapter, &Loopback { qp, cq, is_stale: true, .. })) =
             self.atomic_adapter.zip(self.loopback.as_ref())
         {
-            let new = self.join_to_itself(adapter, cq)?;
+            let new = self.connect_to_itself(adapter, cq)?;
             self.device.destroy_qp(qp);
             self.device.poll(cq, &mut Completions::new());
             self.loopback.iter_mut().for_each(|loopback| loopback.qp = new);
         }
         let (key, Loopback { qp, cq, result, is_stale }) = key.zip(self.loopback.as_mut()).ok_or(Status::Internal)?;
         *is_stale = true;
-        let (verb, pieces) =
-            (op.verb(Remote { address, key }), [Piece::new(result.memory.take(8), result.registration.local_key)]);
-        self.device.post(*qp, Work { id: 0, verb, pieces: &pieces, inline: false, signalled: true })?;
+        let (verb, sges) =
+            (op.verb(Remote { address, key }), [Sge::new(result.memory.take(8), result.registration.local_key)]);
+        self.device.post(*qp, Work { id: 0, verb, sges: &sges, inline: false, signalled: true })?;
         self.counters.adapter_atomics += 1;
         let mut completions = Completions::new();
         for polls in 0..MOST_POLLS {

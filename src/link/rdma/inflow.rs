@@ -9,7 +9,7 @@ use super::connection::Connection;
 use super::layout::QueueSpec;
 use super::line::{Origin, WorkId};
 use super::pinned::Buffer;
-use super::{RdmaLink, Site};
+use super::{Domain, RdmaLink};
 use crate::base::error::Result;
 use crate::device::{Device, LOCAL_WRITE, Receiver, Srq};
 use crate::link::PeerIndex;
@@ -39,7 +39,7 @@ impl Buffers {
     }
 
     pub fn post(&mut self, device: &mut impl Device) -> Result<()> {
-        let entry = |index: u16| (self.id.with(index.into()), self.all[usize::from(index)].piece(usize::MAX));
+        let entry = |index: u16| (self.id.with(index.into()), self.all[usize::from(index)].sge(usize::MAX));
         device.post_receives(self.target, self.unposted.drain(..).map(entry))
     }
 }
@@ -55,8 +55,8 @@ pub struct SharedQueue {
 }
 
 #[derive(Default)]
-pub struct Inflow {
-    /// `None` on a shared queue, and on a line where only the peer has a queue.
+pub struct ReceiveQueue {
+    /// `None` on a shared queue, and on a queue pair where only the peer has a queue.
     pub own: Option<Buffers>,
     pub size: usize,
     pub share: u16,
@@ -71,7 +71,7 @@ pub struct Inflow {
     pub window: u16,
 }
 
-impl Inflow {
+impl ReceiveQueue {
     fn window(&self) -> u16 {
         if self.window > 0 { self.window } else { (self.share / 2).max(1) }
     }
@@ -81,33 +81,33 @@ impl Inflow {
     }
 }
 
-impl<D: Device> Site<D> {
-    pub fn shared_queue(&mut self, adapter: usize, line: usize) -> &mut SharedQueue {
-        self.stations[adapter].shared[line].as_mut().expect("a line's shared queue is made before it")
+impl<D: Device> Domain<D> {
+    pub fn shared_queue(&mut self, adapter: usize, qp: usize) -> &mut SharedQueue {
+        self.nics[adapter].shared[qp].as_mut().expect("a line's shared queue is made before it")
     }
 
-    pub fn open_shared_queue(&mut self, adapter: usize, line: usize, spec: QueueSpec) -> Result<Srq> {
-        if self.stations[adapter].shared[line].is_none() {
+    pub fn open_shared_queue(&mut self, adapter: usize, qp: usize, spec: QueueSpec) -> Result<Srq> {
+        if self.nics[adapter].shared[qp].is_none() {
             let srq = self.making_room(|device| device.create_srq(adapter, spec.count))?;
-            let buffers = Buffers::new(Receiver::Shared(srq), WorkId::base(adapter, Origin::SharedBuffer, line));
+            let buffers = Buffers::new(Receiver::Shared(srq), WorkId::base(adapter, Origin::SharedBuffer, qp));
             let waiters = VecDeque::new();
-            self.stations[adapter].shared[line] = Some(SharedQueue { srq, spec, buffers, spare: 0, waiters });
+            self.nics[adapter].shared[qp] = Some(SharedQueue { srq, spec, buffers, spare: 0, waiters });
         }
-        Ok(self.shared_queue(adapter, line).srq)
+        Ok(self.shared_queue(adapter, qp).srq)
     }
 
     /// Takes up to `wanted` spare buffers for a share, doubling the queue if it has too few and may.
-    fn take_spare(&mut self, adapter: usize, line: usize, wanted: usize) -> Result<u16> {
-        let &mut SharedQueue { spec, spare, ref buffers, .. } = self.shared_queue(adapter, line);
+    fn take_spare(&mut self, adapter: usize, qp: usize, wanted: usize) -> Result<u16> {
+        let &mut SharedQueue { spec, spare, ref buffers, .. } = self.shared_queue(adapter, qp);
         let made = buffers.all.len();
         if spare < wanted && made < spec.count {
             let more = made.max(spec.initial).max(wanted - spare).min(spec.count - made);
             let new = self.grow(adapter, spec.size, made, more, LOCAL_WRITE)?;
-            let queue = self.shared_queue(adapter, line);
+            let queue = self.shared_queue(adapter, qp);
             queue.spare += new.len();
             queue.buffers.extend(new);
         }
-        let queue = self.shared_queue(adapter, line);
+        let queue = self.shared_queue(adapter, qp);
         let taken = wanted.min(queue.spare);
         queue.spare -= taken;
         Ok(taken as u16)
@@ -115,128 +115,127 @@ impl<D: Device> Site<D> {
 }
 
 impl Connection {
-    pub fn buffers<'a>(&'a mut self, site: &'a mut Site<impl Device>, line: usize) -> &'a mut Buffers {
-        match &mut self.lines[line].inflow.own {
+    pub fn buffers<'a>(&'a mut self, domain: &'a mut Domain<impl Device>, qp: usize) -> &'a mut Buffers {
+        match &mut self.qps[qp].rq.own {
             Some(own) => own,
-            None => &mut site.shared_queue(self.adapter, line).buffers,
+            None => &mut domain.shared_queue(self.adapter, qp).buffers,
         }
     }
 
-    /// Posts a line's freed buffers, and gives the credits that must now be sent.
+    /// Posts a queue pair's freed buffers, and gives the credits that must now be sent.
     #[must_use]
-    pub fn take_due(&mut self, site: &mut Site<impl Device>, line: usize) -> u16 {
-        let inflow = &mut self.lines[line].inflow;
-        let due = std::mem::take(&mut inflow.due);
-        let buffers = match &mut inflow.own {
+    pub fn take_due(&mut self, domain: &mut Domain<impl Device>, qp: usize) -> u16 {
+        let rq = &mut self.qps[qp].rq;
+        let due = std::mem::take(&mut rq.due);
+        let buffers = match &mut rq.own {
             None if due == 0 => return 0,
-            None => site.stations[self.adapter].shared[line].as_mut().map(|queue| &mut queue.buffers),
+            None => domain.nics[self.adapter].shared[qp].as_mut().map(|queue| &mut queue.buffers),
             own => own.as_mut(),
         };
-        if let Some(Err(error)) = buffers.map(|buffers| buffers.post(&mut site.device)) {
-            site.fail(self.peer, error);
+        if let Some(Err(error)) = buffers.map(|buffers| buffers.post(&mut domain.device)) {
+            domain.fail(self.peer, error);
             return 0;
         }
-        inflow.granted += due;
-        self.ripe &= !(1 << line);
-        self.control.they_want &= !(u8::from(due > 0) << line);
+        rq.granted += due;
+        self.credits_due &= !(1 << qp);
+        self.control.they_want &= !(u8::from(due > 0) << qp);
         due
     }
 
     /// After any change to a share or to what is due.
-    fn review(&mut self, site: &mut Site<impl Device>, line: usize) {
-        let inflow = &self.lines[line].inflow;
-        let is_ripe = inflow.due >= inflow.batch.min(inflow.window() / 2).max(1);
-        self.ripe = self.ripe & !(1 << line) | u8::from(is_ripe) << line;
-        let was_told_full = self.control.told_full & 1 << line != 0;
-        self.control.is_needed |= inflow.due >= inflow.window() || (was_told_full && inflow.share < inflow.most);
-        if inflow.share == 0 && self.control.they_want & 1 << line != 0 && self.is_open() {
-            let waiters = &mut site.shared_queue(self.adapter, line).waiters;
+    fn review(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
+        let rq = &self.qps[qp].rq;
+        let is_due = rq.due >= rq.batch.min(rq.window() / 2).max(1);
+        self.credits_due = self.credits_due & !(1 << qp) | u8::from(is_due) << qp;
+        let was_told_full = self.control.told_full & 1 << qp != 0;
+        self.control.is_needed |= rq.due >= rq.window() || (was_told_full && rq.share < rq.most);
+        if rq.share == 0 && self.control.they_want & 1 << qp != 0 && self.is_open() {
+            let waiters = &mut domain.shared_queue(self.adapter, qp).waiters;
             if !waiters.contains(&self.peer) {
                 waiters.push_back(self.peer);
             }
-            site.crowded.insert((self.adapter, line));
+            domain.crowded.insert((self.adapter, qp));
         }
     }
 
-    pub fn free_buffer(&mut self, site: &mut Site<impl Device>, line: usize, index: u16) {
-        self.buffers(site, line).unposted.push(index);
-        if self.lines[line].inflow.is_shared()
-            && !(self.is_open() && site.shared_queue(self.adapter, line).waiters.is_empty())
+    pub fn free_buffer(&mut self, domain: &mut Domain<impl Device>, qp: usize, index: u16) {
+        self.buffers(domain, qp).unposted.push(index);
+        if self.qps[qp].rq.is_shared() && !(self.is_open() && domain.shared_queue(self.adapter, qp).waiters.is_empty())
         {
-            self.narrow(site, line, 1);
+            self.narrow(domain, qp, 1);
         } else {
-            self.lines[line].inflow.due += 1;
-            self.review(site, line);
+            self.qps[qp].rq.due += 1;
+            self.review(domain, qp);
         }
     }
 
     /// Takes buffers that are neither granted nor due out of the share.
-    pub fn narrow(&mut self, site: &mut Site<impl Device>, line: usize, count: u16) {
-        self.lines[line].inflow.share -= count;
-        let queue = site.shared_queue(self.adapter, line);
+    pub fn narrow(&mut self, domain: &mut Domain<impl Device>, qp: usize, count: u16) {
+        self.qps[qp].rq.share -= count;
+        let queue = domain.shared_queue(self.adapter, qp);
         queue.spare += usize::from(count);
         if !queue.waiters.is_empty() {
-            site.crowded.insert((self.adapter, line));
+            domain.crowded.insert((self.adapter, qp));
         }
-        self.review(site, line);
+        self.review(domain, qp);
     }
 
     /// Doubles a share, as far as there are buffers that nobody waits for.
-    pub fn widen(&mut self, site: &mut Site<impl Device>, line: usize) {
-        let share = self.lines[line].inflow.share.into();
-        self.add_to_share(site, line, usize::max(share, 2));
+    pub fn widen(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
+        let share = self.qps[qp].rq.share.into();
+        self.add_to_share(domain, qp, usize::max(share, 2));
     }
 
-    pub fn give_first_share(&mut self, site: &mut Site<impl Device>, line: usize) {
-        let size = self.lines[line].inflow.size;
-        self.add_to_share(site, line, (FIRST_SHARE_BYTES / size).min(LARGEST_FIRST_SHARE));
+    pub fn give_first_share(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
+        let size = self.qps[qp].rq.size;
+        self.add_to_share(domain, qp, (FIRST_SHARE_BYTES / size).min(LARGEST_FIRST_SHARE));
     }
 
-    fn add_to_share(&mut self, site: &mut Site<impl Device>, line: usize, wanted: usize) {
-        let Inflow { share, most, .. } = self.lines[line].inflow;
-        let is_contended = !site.shared_queue(self.adapter, line).waiters.is_empty();
+    fn add_to_share(&mut self, domain: &mut Domain<impl Device>, qp: usize, wanted: usize) {
+        let ReceiveQueue { share, most, .. } = self.qps[qp].rq;
+        let is_contended = !domain.shared_queue(self.adapter, qp).waiters.is_empty();
         let wanted = if is_contended { 0 } else { wanted.min(usize::from(most - share)) };
-        match site.take_spare(self.adapter, line, wanted) {
-            Ok(count) => self.receive_share(site, line, count),
-            Err(error) => site.fail(self.peer, error),
+        match domain.take_spare(self.adapter, qp, wanted) {
+            Ok(count) => self.receive_share(domain, qp, count),
+            Err(error) => domain.fail(self.peer, error),
         }
     }
 
-    fn receive_share(&mut self, site: &mut Site<impl Device>, line: usize, count: u16) {
-        let inflow = &mut self.lines[line].inflow;
-        (inflow.share, inflow.due) = (inflow.share + count, inflow.due + count);
+    fn receive_share(&mut self, domain: &mut Domain<impl Device>, qp: usize, count: u16) {
+        let rq = &mut self.qps[qp].rq;
+        (rq.share, rq.due) = (rq.share + count, rq.due + count);
         self.control.is_needed |= count > 0;
-        self.review(site, line);
+        self.review(domain, qp);
     }
 }
 
 impl<D: Device> RdmaLink<D> {
     /// Gives each waiter of a shared queue one buffer, and calls in idle credits if there are too few.
-    pub(super) fn share_out(&mut self, adapter: usize, line: usize) {
-        let site = &mut self.site;
-        let queue = site.shared_queue(adapter, line);
+    pub(super) fn share_out(&mut self, adapter: usize, qp: usize) {
+        let domain = &mut self.domain;
+        let queue = domain.shared_queue(adapter, qp);
         if queue.spare < queue.waiters.len() {
             let holders =
                 self.connections.iter_mut().flatten().filter(|each| each.adapter == adapter && each.is_open());
-            // Only some have a bulk line.
-            for holder in holders.filter(|each| line < each.lines.len()) {
-                let due = std::mem::take(&mut holder.lines[line].inflow.due);
+            // Only some have a bulk queue pair.
+            for holder in holders.filter(|each| qp < each.qps.len()) {
+                let due = std::mem::take(&mut holder.qps[qp].rq.due);
                 if due > 0 {
-                    holder.narrow(site, line, due);
+                    holder.narrow(domain, qp, due);
                 }
-                if holder.lines[line].inflow.granted > 0 {
-                    holder.control.recall(line);
+                if holder.qps[qp].rq.granted > 0 {
+                    holder.control.recall(qp);
                 }
-                holder.send_control(site);
+                holder.send_control(domain);
             }
         }
-        while let queue @ SharedQueue { spare: 1.., .. } = site.shared_queue(adapter, line)
+        while let queue @ SharedQueue { spare: 1.., .. } = domain.shared_queue(adapter, qp)
             && let Some(peer) = queue.waiters.pop_front()
         {
             if let Some(waiter) = self.connections[peer].as_mut().filter(|waiter| waiter.is_open()) {
                 queue.spare -= 1;
-                waiter.receive_share(site, line, 1);
-                waiter.send_control(site);
+                waiter.receive_share(domain, qp, 1);
+                waiter.send_control(domain);
             }
         }
     }

@@ -1,9 +1,9 @@
 //! One queue pair of a connection, with its send-queue tokens, and the ids that completions come back with.
 
-use super::Site;
+use super::Domain;
 use super::control::has_reached;
-use super::inflow::Inflow;
-use crate::device::{Device, NewQp, Piece, Verb, Work};
+use super::inflow::ReceiveQueue;
+use crate::device::{Device, NewQp, Sge, Verb, Work};
 
 const MOST_UNSIGNALLED: u32 = 32;
 /// Tokens that only control messages may take.
@@ -14,18 +14,18 @@ pub enum Origin {
     Send,
     OwnBuffer,
     SharedBuffer,
-    /// A send on a further rail, whose place stands for the line.
+    /// A send on a further rail, whose place stands for the queue pair.
     Rail,
 }
 
-/// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the line (3) and a number (32),
-/// which is a buffer's index, or the count of requests posted on the line.
+/// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the queue pair (3) and a number
+/// (32), which is a buffer's index, or the count of requests posted on the queue pair.
 #[derive(Clone, Copy)]
 pub struct WorkId(pub u64);
 
 impl WorkId {
-    pub fn base(owner: usize, origin: Origin, line: usize) -> Self {
-        Self((owner as u64) << 37 | (origin as u64) << 35 | (line as u64) << 32)
+    pub fn base(owner: usize, origin: Origin, qp: usize) -> Self {
+        Self((owner as u64) << 37 | (origin as u64) << 35 | (qp as u64) << 32)
     }
 
     #[inline(always)]
@@ -41,7 +41,7 @@ impl WorkId {
         [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Rail][(self.0 >> 35) as usize & 3]
     }
 
-    pub fn line(self) -> usize {
+    pub fn qp(self) -> usize {
         (self.0 >> 32) as usize & 7
     }
 
@@ -50,8 +50,8 @@ impl WorkId {
     }
 }
 
-pub struct Line {
-    pub qp: NewQp,
+pub struct QueuePair {
+    pub handle: NewQp,
     id: WorkId,
     pub depth: u32,
     pub posted: u32,
@@ -59,17 +59,17 @@ pub struct Line {
     /// When `posted` reaches this, the request is signalled.
     next_signal: u32,
     signal_every: u32,
-    /// The largest fragment that the peer's buffers take, or 0 if it has none on this line.
+    /// The largest fragment that the peer's buffers take, or 0 if it has none on this queue pair.
     pub their_size: usize,
-    pub inflow: Inflow,
+    pub rq: ReceiveQueue,
 }
 
-impl Line {
-    pub fn new(qp: NewQp, id: WorkId, depth: usize, inflow: Inflow) -> Self {
+impl QueuePair {
+    pub fn new(handle: NewQp, id: WorkId, depth: usize, rq: ReceiveQueue) -> Self {
         // So a queue that is half full always has a completion coming.
         let signal_every = (depth as u32 / 2 - 1).clamp(1, MOST_UNSIGNALLED);
         let depth = depth as u32;
-        Self { qp, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, inflow }
+        Self { handle, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, rq }
     }
 
     /// Whether more than `kept` are free.
@@ -88,18 +88,18 @@ impl Line {
 
     /// Takes a token. A failure ends the connection at the next poll.
     #[inline(always)]
-    pub fn post(&mut self, site: &mut Site<impl Device>, verb: Verb, pieces: &[Piece], must_signal: bool) {
+    pub fn post(&mut self, domain: &mut Domain<impl Device>, verb: Verb, sges: &[Sge], must_signal: bool) {
         self.posted = self.posted.wrapping_add(1);
         let signalled = must_signal || self.posted == self.next_signal;
         if signalled {
             self.next_signal = self.posted.wrapping_add(self.signal_every);
         }
-        let inline = matches!((verb, pieces), (Verb::Send | Verb::UrgentSend | Verb::Write(_), [only]) if only.len as usize <= self.qp.largest_inline);
-        site.counters.work_requests += 1;
+        let inline = matches!((verb, sges), (Verb::Send | Verb::UrgentSend | Verb::Write(_), [only]) if only.len as usize <= self.handle.largest_inline);
+        domain.counters.work_requests += 1;
         if let Err(error) =
-            site.device.post(self.qp.qp, Work { id: self.id.with(self.posted), verb, pieces, inline, signalled })
+            domain.device.post(self.handle.qp, Work { id: self.id.with(self.posted), verb, sges, inline, signalled })
         {
-            site.fail(self.id.owner(), error);
+            domain.fail(self.id.owner(), error);
         }
     }
 }

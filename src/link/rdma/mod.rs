@@ -29,7 +29,7 @@ mod wire;
 mod wireup;
 
 pub use config::Config;
-pub use poll::{Lone, Polled};
+pub use poll::{Polled, Single};
 
 use super::address::Address;
 use super::region::RegionHandle;
@@ -43,7 +43,7 @@ use crate::memory::WatcherSource;
 use connection::Connection;
 use datagram::{Hello, Listing};
 use hashbrown::HashMap;
-use site::Site;
+use site::Domain;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -52,11 +52,11 @@ const TICK: Duration = Duration::from_millis(200);
 const AWAIT_TIME: Duration = Duration::from_millis(600);
 
 pub struct RdmaLink<D> {
-    site: Site<D>,
+    domain: Domain<D>,
     connections: Vec<Option<Box<Connection>>>,
     /// A peer has a connection or one of these, never both.
-    exchanges: Vec<Option<Box<exchange::Exchange>>>,
-    exchanges_by_id: HashMap<u64, PeerIndex>,
+    ud_endpoints: Vec<Option<Box<exchange::UdEndpoint>>>,
+    ud_peers_by_id: HashMap<u64, PeerIndex>,
     timed_polls: u32,
     /// One for each `Notice::Caller` that has not been answered.
     hellos: VecDeque<(Hello, Route)>,
@@ -70,15 +70,15 @@ pub struct RdmaLink<D> {
 impl<D: Device> RdmaLink<D> {
     /// Adds the listing to the address.
     pub fn open(device: D, config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
-        let site = Site::new(device, config, watcher, address);
-        address.listing = site.listing.clone();
-        let (connections, exchanges, exchanges_by_id, timed_polls, hellos, paths, has_peers, next_tick, left_at) =
+        let domain = Domain::new(device, config, watcher, address);
+        address.listing = domain.listing.clone();
+        let (connections, ud_endpoints, ud_peers_by_id, timed_polls, hellos, paths, has_peers, next_tick, left_at) =
             Default::default();
         Self {
-            site,
+            domain,
             connections,
-            exchanges,
-            exchanges_by_id,
+            ud_endpoints,
+            ud_peers_by_id,
             timed_polls,
             hellos,
             paths,
@@ -90,26 +90,26 @@ impl<D: Device> RdmaLink<D> {
 
     /// For the first call after a time without `maintain`.
     pub fn note_time(&mut self, now: Duration) {
-        self.site.now = now;
+        self.domain.now = now;
     }
 
     pub fn next_message_tag(&self) -> Option<u16> {
-        self.site.lanes[Lane::Messages as usize].front().map(|arrival| arrival.fragment.tag)
+        self.domain.lanes[Lane::Messages as usize].front().map(|arrival| arrival.fragment.tag)
     }
 
     pub fn ports(&self) -> &[crate::device::port::Port] {
-        self.site.device.ports()
+        self.domain.device.ports()
     }
 
     pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
-        self.site.routes_used.iter().cloned().collect()
+        self.domain.routes_used.iter().cloned().collect()
     }
 
     /// Those that a transfer of this length to a peer may use, as a mask.
     fn adapters_for(&self, peer: PeerIndex, len: usize) -> u8 {
-        let ports = self.site.device.ports();
+        let ports = self.domain.device.ports();
         match self.connection(peer) {
-            None if self.exchange(peer).is_some() => 0,
+            None if self.ud(peer).is_some() => 0,
             Some(connection) if connection.is_open() && len < rails::SMALLEST_STRIPED => 1 << connection.adapter,
             Some(connection) if connection.is_open() => {
                 let mut nearest: Vec<_> = ports
@@ -118,7 +118,10 @@ impl<D: Device> RdmaLink<D> {
                     .collect();
                 nearest.sort();
                 nearest.dedup();
-                nearest.into_iter().take(self.site.config.most_rails).fold(0, |mask, (.., adapter)| mask | 1 << adapter)
+                nearest
+                    .into_iter()
+                    .take(self.domain.config.most_rails)
+                    .fold(0, |mask, (.., adapter)| mask | 1 << adapter)
             }
             _ => u8::MAX,
         }
@@ -130,26 +133,26 @@ impl<D: Device> RdmaLink<D> {
     }
 
     #[inline(always)]
-    fn with(&mut self, peer: PeerIndex) -> Option<(&mut Connection, &mut Site<D>)> {
-        Some((self.connections.get_mut(peer)?.as_deref_mut()?, &mut self.site))
+    fn with(&mut self, peer: PeerIndex) -> Option<(&mut Connection, &mut Domain<D>)> {
+        Some((self.connections.get_mut(peer)?.as_deref_mut()?, &mut self.domain))
     }
 }
 
 impl<D: Device> Link for RdmaLink<D> {
     fn reaches(&mut self, peer: &Address) -> Result<bool> {
-        self.site.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
+        self.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
         let listing =
-            self.site.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
-        let Site { device, own, now, config, .. } = &mut self.site;
+            self.domain.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
+        let Domain { device, own, now, config, .. } = &mut self.domain;
         let question = paths::Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
         self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
     }
 
     fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        let packed = Listing::pack(listing, &self.site.listing);
+        let packed = Listing::pack(listing, &self.domain.listing);
         // One that called first has been known without it.
         self.with(peer).into_iter().for_each(|(connection, _)| connection.session.address.listing = packed.clone());
-        self.with_exchange(peer).into_iter().for_each(|(exchange, _)| exchange.address.listing = packed.clone());
+        self.with_ud(peer).into_iter().for_each(|(endpoint, _)| endpoint.address.listing = packed.clone());
         packed
     }
 
@@ -159,33 +162,31 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn knows(&self, peer: PeerIndex) -> bool {
         let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
-        self.connection(peer).is_some() || self.exchange(peer).is_some() || self.site.notices.iter().any(is_last_word)
+        self.connection(peer).is_some() || self.ud(peer).is_some() || self.domain.notices.iter().any(is_last_word)
     }
 
     fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let ports = self.site.device.ports();
-        let planned = || self.paths.best(&paths::candidates(ports, &self.site.listing_of(address)?.ports));
-        let in_use = self
-            .connection(peer)
-            .map(|connection| connection.route)
-            .or(self.exchange(peer).map(|exchange| exchange.route));
-        let route =
-            in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports)) + self.site.through();
+        let ports = self.domain.device.ports();
+        let planned = || self.paths.best(&paths::candidates(ports, &self.domain.listing_of(address)?.ports));
+        let in_use =
+            self.connection(peer).map(|connection| connection.route).or(self.ud(peer).map(|endpoint| endpoint.route));
+        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports))
+            + self.domain.through();
         match self.connection(peer) {
             Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
                 "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
                 128 << terms.mtu
             ),
-            None => self.exchange(peer).map_or(route.clone(), |exchange| format!("{route}, {}", exchange.describe())),
+            None => self.ud(peer).map_or(route.clone(), |endpoint| format!("{route}, {}", endpoint.describe())),
         }
     }
 
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         match self.with(to.peer) {
-            Some((connection, site)) => connection.send(site, to.lane, tag, len, fill),
-            None => match self.with_exchange(to.peer) {
-                Some((exchange, site)) => Ok(exchange.send(site, to.lane, tag, len, fill)),
+            Some((connection, domain)) => connection.send(domain, to.lane, tag, len, fill),
+            None => match self.with_ud(to.peer) {
+                Some((endpoint, domain)) => Ok(endpoint.send(domain, to.lane, tag, len, fill)),
                 None => self.call(to.peer, to.address).map(|()| false),
             },
         }
@@ -194,13 +195,13 @@ impl<D: Device> Link for RdmaLink<D> {
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
-        let Some((connection, site)) =
+        let Some((connection, domain)) =
             self.with(peer).filter(|(each, _)| lane == Lane::Messages && each.fits_ring(len))
         else {
             return false;
         };
         connection.write_to_ring(
-            site,
+            domain,
             tag,
             len,
             #[inline(always)]
@@ -215,32 +216,32 @@ impl<D: Device> Link for RdmaLink<D> {
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
         self.with(peer)
-            .filter(|(connection, site)| connection.is_open() && site.config.coalesces)
-            .map_or(Ok(0), |(connection, site)| connection.send_together(site, messages))
+            .filter(|(connection, domain)| connection.is_open() && domain.config.coalesces)
+            .map_or(Ok(0), |(connection, domain)| connection.send_together(domain, messages))
     }
 
     fn one_sided_room(&mut self, peer: PeerIndex, wanted: usize) -> usize {
         let open = self.with(peer).filter(|(connection, _)| connection.is_open());
-        open.map_or(wanted, |(connection, site)| connection.one_sided_room(site, wanted))
+        open.map_or(wanted, |(connection, domain)| connection.one_sided_room(domain, wanted))
     }
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
         self.poll_completions();
         self.poll_rest();
-        !self.site.notices.is_empty()
+        !self.domain.notices.is_empty()
     }
 
     #[inline(always)]
     fn has_fragment(&mut self, lane: Lane) -> bool {
-        !self.site.lanes[lane as usize].is_empty()
+        !self.domain.lanes[lane as usize].is_empty()
     }
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        let fragment = self.site.lanes[lane as usize].front().map(|arrival| arrival.fragment);
+        let fragment = self.domain.lanes[lane as usize].front().map(|arrival| arrival.fragment);
         if lane == Lane::Messages {
-            self.site.message_in_hand = fragment.map(|fragment| fragment.peer);
+            self.domain.message_in_hand = fragment.map(|fragment| fragment.peer);
         }
         fragment
     }
@@ -249,26 +250,26 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn is_drained(&self, lane: Lane) -> bool {
-        self.site.lanes[lane as usize].len() <= 1
+        self.domain.lanes[lane as usize].len() <= 1
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        self.site.message_in_hand.take_if(|_| lane == Lane::Messages);
-        let Some(arrival) = self.site.lanes[lane as usize].pop_front() else { return };
-        match (self.with(arrival.fragment.peer), arrival.home) {
-            (Some((connection, site)), _) => connection.release(site, arrival),
-            (None, receive::Home::Heap(entry)) => self.site.discard(entry),
+        self.domain.message_in_hand.take_if(|_| lane == Lane::Messages);
+        let Some(arrival) = self.domain.lanes[lane as usize].pop_front() else { return };
+        match (self.with(arrival.fragment.peer), arrival.location) {
+            (Some((connection, domain)), _) => connection.release(domain, arrival),
+            (None, receive::Location::Heap(entry)) => self.domain.discard(entry),
             (None, _) => unreachable!("a connection outlasts its fragments"),
         }
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
-        self.site.holds(peer, Lane::Messages)
+        self.domain.holds(peer, Lane::Messages)
     }
 
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
-        if self.exchange(to.peer).is_some() {
+        if self.ud(to.peer).is_some() {
             return Ok(Start::Declined);
         }
         let is_large = transfer.local.len() >= rails::SMALLEST_STRIPED;
@@ -276,63 +277,64 @@ impl<D: Device> Link for RdmaLink<D> {
             self.want_rails(to.peer);
         }
         match self.with(to.peer) {
-            Some((connection, site)) if !connection.is_open() || (is_large && connection.awaits_rail(site.now)) => {
+            Some((connection, domain)) if !connection.is_open() || (is_large && connection.awaits_rail(domain.now)) => {
                 Ok(Start::Blocked)
             }
-            Some((connection, site)) => Ok(connection.start_transfer(site, transfer)),
+            Some((connection, domain)) => Ok(connection.start_transfer(domain, transfer)),
             None => self.call(to.peer, to.address).map(|()| Start::Blocked),
         }
     }
 
     fn post_transfers(&mut self, peer: PeerIndex) {
-        if let Some((connection, site)) = self.with(peer).filter(|(connection, _)| connection.is_open()) {
-            connection.post_transfers(site);
+        if let Some((connection, domain)) = self.with(peer).filter(|(connection, _)| connection.is_open()) {
+            connection.post_transfers(domain);
         }
     }
 
     fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
-        self.site.apply_in_adapter(region, address, op)
+        self.domain.apply_in_adapter(region, address, op)
     }
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         // What is there only to be fetched is being sent, which in bulk mode is the proxy's job.
-        let is_for_the_proxy = self.site.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
+        let is_for_the_proxy =
+            self.domain.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
         if self.has_peers && memory.len() > 0 && !is_for_the_proxy {
             let adapters = only_for.map_or(u8::MAX, |to| self.adapters_for(to.peer, memory.len()));
-            self.site.expose(handle, memory, adapters);
+            self.domain.expose(handle, memory, adapters);
         }
     }
 
     fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
-        self.site.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
+        self.domain.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
     }
 
     fn conceal(&mut self, index: u32) {
-        self.site.conceal(index);
+        self.domain.conceal(index);
     }
 
     fn nudge(&mut self, peer: PeerIndex) {
-        self.with(peer).into_iter().for_each(|(connection, site)| connection.nudge(site));
-        self.with_exchange(peer).into_iter().for_each(|(exchange, site)| exchange.nudge(site));
+        self.with(peer).into_iter().for_each(|(connection, domain)| connection.nudge(domain));
+        self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.nudge(domain));
     }
 
     fn watch(&mut self, only_urgent: bool) {
-        self.site.cqs.iter().for_each(|each| self.site.device.arm(each.cq, only_urgent));
-        if !self.exchanges.is_empty() {
-            self.site.device.arm_for_datagrams(only_urgent);
+        self.domain.cqs.iter().for_each(|each| self.domain.device.arm(each.cq, only_urgent));
+        if !self.ud_endpoints.is_empty() {
+            self.domain.device.arm_for_datagrams(only_urgent);
         }
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        for at in 0..self.site.rings.len() {
-            self.with(self.site.rings[at])
+        for at in 0..self.domain.rings.len() {
+            self.with(self.domain.rings[at])
                 .into_iter()
-                .for_each(|(connection, site)| connection.set_ring_open(site, false));
+                .for_each(|(connection, domain)| connection.set_ring_open(domain, false));
         }
         self.watch(false);
-        let completions = |site: &Site<D>| site.counters.send_completions + site.counters.receive_completions;
-        let before = completions(&self.site);
-        !self.poll() && completions(&self.site) == before && self.site.lanes.iter().all(VecDeque::is_empty)
+        let completions = |domain: &Domain<D>| domain.counters.send_completions + domain.counters.receive_completions;
+        let before = completions(&self.domain);
+        !self.poll() && completions(&self.domain) == before && self.domain.lanes.iter().all(VecDeque::is_empty)
     }
 
     fn give_up(&mut self, peer: PeerIndex, _: &Address) {
@@ -340,13 +342,13 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn await_peer(&mut self, peer: PeerIndex) {
-        let until = self.site.now + AWAIT_TIME;
+        let until = self.domain.now + AWAIT_TIME;
         self.with(peer).into_iter().for_each(|(connection, _)| connection.awaited_until = until);
-        self.with_exchange(peer).into_iter().for_each(|(exchange, site)| exchange.await_until(site, until));
+        self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.await_until(domain, until));
     }
 
     fn await_everyone(&mut self, is_waiting: bool) {
-        self.site.all_awaited_since = self.site.all_awaited_since.or(Some(self.site.now)).filter(|_| is_waiting);
+        self.domain.all_awaited_since = self.domain.all_awaited_since.or(Some(self.domain.now)).filter(|_| is_waiting);
     }
 
     fn needs_maintenance(&self) -> bool {
@@ -354,8 +356,8 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn maintain(&mut self, now: Duration) {
-        self.site.now = now;
-        while let Some(event) = self.site.device.next_event() {
+        self.domain.now = now;
+        while let Some(event) = self.domain.device.next_event() {
             self.take_event(event);
         }
         self.poll_queues();
@@ -363,26 +365,25 @@ impl<D: Device> Link for RdmaLink<D> {
         self.widen_all();
         let is_tick = now >= self.next_tick;
         if is_tick || self.left_at.is_some() {
-            (0..self.connections.len()).for_each(|peer| self.tend(peer, is_tick));
-            self.sweep_exchanges(is_tick);
+            (0..self.connections.len()).for_each(|peer| self.maintain_connection(peer, is_tick));
+            self.sweep_ud(is_tick);
         }
-        for peer in std::mem::take(&mut self.site.timed) {
-            self.tend_exchange(peer, false);
+        for peer in std::mem::take(&mut self.domain.timed) {
+            self.maintain_ud(peer, false);
         }
         if is_tick {
             self.next_tick = now + TICK;
-            self.site.cache.forget_released(&mut self.site.device);
-            for (adapter, station) in self.site.stations.iter().enumerate() {
-                let waited_for =
-                    |line: &usize| station.shared[*line].as_ref().is_some_and(|queue| !queue.waiters.is_empty());
-                (0..wire::MOST_LINES).filter(waited_for).for_each(|line| self.site.crowded.insert((adapter, line)));
+            self.domain.cache.forget_released(&mut self.domain.device);
+            for (adapter, nic) in self.domain.nics.iter().enumerate() {
+                let waited_for = |qp: &usize| nic.shared[*qp].as_ref().is_some_and(|queue| !queue.waiters.is_empty());
+                (0..wire::MOST_QPS).filter(waited_for).for_each(|qp| self.domain.crowded.insert((adapter, qp)));
             }
         }
         self.catch_up();
     }
 
     fn next_notice(&mut self) -> Option<Notice> {
-        self.site.notices.pop_front()
+        self.domain.notices.pop_front()
     }
 
     fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
@@ -394,7 +395,7 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn counters(&self) -> LinkCounters {
-        let Site { counters, cache, pinned_bytes, .. } = &self.site;
+        let Domain { counters, cache, pinned_bytes, .. } = &self.domain;
         let (pinned_bytes, pins, pins_reused) = ((pinned_bytes + cache.bytes) as u64, cache.misses, cache.hits);
         LinkCounters { pinned_bytes, pins, pins_reused, ..*counters }
     }

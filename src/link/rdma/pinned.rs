@@ -1,13 +1,13 @@
 //! The link's own registered memory: chunks within the budget, and pools of send buffers cut from them.
 
-use super::Site;
+use super::Domain;
 use super::config::pinned_by_a_connection;
 use super::wire::HEADER_BYTES;
 use crate::base::cpu::CACHE_LINE;
 use crate::base::error::Result;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Device, LOCAL_WRITE, Piece, REMOTE_WRITE, Registration, Remote};
+use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Registration, Remote, Sge};
 
 /// The fragments that each class of send buffer holds.
 const CLASSES: [usize; 5] = [496, 2 << 10, 8 << 10, (16 << 10) + 64, LARGEST_FRAGMENT];
@@ -46,8 +46,8 @@ pub struct Buffer {
 
 impl Buffer {
     #[inline(always)]
-    pub fn piece(self, len: usize) -> Piece {
-        Piece::new(self.memory.take(len), self.key)
+    pub fn sge(self, len: usize) -> Sge {
+        Sge::new(self.memory.take(len), self.key)
     }
 }
 
@@ -68,7 +68,7 @@ impl SendBuffers {
     }
 }
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     /// Apart from what is kept for the connections that may yet come.
     pub fn room_in_budget(&self) -> usize {
         let to_come = self.config.most_connections.saturating_sub(self.counters.connections) as usize;
@@ -118,22 +118,22 @@ impl<D: Device> Site<D> {
     #[inline]
     pub fn take_buffer(&mut self, adapter: usize, len: usize) -> Result<Option<Buffer>> {
         let class = CLASSES.partition_point(|&size| size < len);
-        if self.stations[adapter].send_buffers.idle[class].is_empty() {
+        if self.nics[adapter].send_buffers.idle[class].is_empty() {
             self.add_send_buffers(adapter, class)?;
         }
-        let buffer = self.stations[adapter].send_buffers.idle[class].pop();
+        let buffer = self.nics[adapter].send_buffers.idle[class].pop();
         self.is_short_of_buffers |= buffer.is_none();
         Ok(buffer)
     }
 
     #[cold]
     fn add_send_buffers(&mut self, adapter: usize, class: usize) -> Result<()> {
-        let (size, made) = (CLASSES[class], self.stations[adapter].send_buffers.made[class]);
+        let (size, made) = (CLASSES[class], self.nics[adapter].send_buffers.made[class]);
         let wanted = (made * size).clamp(FIRST_GROWTH, LARGEST_GROWTH).div_ceil(size);
         // They also take small gets.
         let access = LOCAL_WRITE | if self.device.adapters()[adapter].is_iwarp { REMOTE_WRITE } else { 0 };
         let new = self.grow(adapter, size, made, wanted, access)?;
-        let pool = &mut self.stations[adapter].send_buffers;
+        let pool = &mut self.nics[adapter].send_buffers;
         pool.made[class] += new.len();
         pool.idle[class].extend(new);
         Ok(())

@@ -1,13 +1,13 @@
 //! Looking at the completion queues and the rings.
 
-use super::receive::{Arrival, Home};
-use super::{RdmaLink, Site, ring};
+use super::receive::{Arrival, Location};
+use super::{Domain, RdmaLink, ring};
 use crate::device::{Completions, Cq, Device};
 use crate::link::{Fragment, Lane, PeerIndex};
 
-/// A message that has skipped its lane. It is in hand until `release_lone`.
+/// A message that has skipped its lane. It is in hand until `release_single`.
 #[derive(Clone, Copy)]
-pub struct Lone {
+pub struct Single {
     pub fragment: Fragment,
     at: ring::Position,
 }
@@ -17,7 +17,7 @@ pub enum Polled {
     NoChores,
     /// Notices or one-sided fragments wait.
     Chores,
-    Lone(Lone),
+    Single(Single),
 }
 
 impl<D: Device> RdmaLink<D> {
@@ -25,64 +25,64 @@ impl<D: Device> RdmaLink<D> {
     ///
     /// No message may be in hand.
     #[inline(always)]
-    pub fn poll_for_lone(&mut self) -> Polled {
+    pub fn poll_for_single(&mut self) -> Polled {
         if !self.poll_completions()
             && self.is_at_rest()
-            && (self.site.rings.len() < 2 || self.only_last_ring_may_stir())
+            && (self.domain.rings.len() < 2 || self.only_last_ring_may_have_a_record())
         {
-            let Some(&peer) = self.site.rings.last() else { return Polled::NoChores };
-            let Some((connection, site)) = self.with(peer) else { return Polled::NoChores };
+            let Some(&peer) = self.domain.rings.last() else { return Polled::NoChores };
+            let Some((connection, domain)) = self.with(peer) else { return Polled::NoChores };
             let Some(reader) = &mut connection.reader else { return Polled::NoChores };
             let Some((header, data, at)) = reader.take() else { return Polled::NoChores };
-            if !reader.stirs() && connection.absorb_if_plain(site, header) {
-                site.message_in_hand = Some(peer);
-                return Polled::Lone(Lone { fragment: Fragment { peer, tag: header.tag(), data }, at });
+            if !reader.has_record() && connection.absorb_if_plain(domain, header) {
+                domain.message_in_hand = Some(peer);
+                return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
             }
-            connection.absorb_apart(site, header.0[0], header.0[1], data, at);
+            connection.absorb_apart(domain, header.0[0], header.0[1], data, at);
         }
         if self.poll_rest_for_chores() { Polled::Chores } else { Polled::NoChores }
     }
 
     #[inline(always)]
-    pub fn release_lone(&mut self, Lone { fragment, at }: Lone) {
-        self.site.message_in_hand = None;
-        if let Some((connection, site)) = self.with(fragment.peer) {
-            connection.release(site, Arrival { fragment, home: Home::Ring(at) });
+    pub fn release_single(&mut self, Single { fragment, at }: Single) {
+        self.domain.message_in_hand = None;
+        if let Some((connection, domain)) = self.with(fragment.peer) {
+            connection.release(domain, Arrival { fragment, location: Location::Ring(at) });
         }
     }
 
     #[inline(always)]
     fn is_at_rest(&self) -> bool {
-        let Site { lanes, notices, .. } = &self.site;
+        let Domain { lanes, notices, .. } = &self.domain;
         let queued = lanes[Lane::Messages as usize].len() | lanes[Lane::OneSided as usize].len() | notices.len();
-        queued | self.exchanges.len() | self.site.arrears() == 0
+        queued | self.ud_endpoints.len() | self.domain.pending_work() == 0
     }
 
     /// If another does, it becomes the last: whoever has just spoken is the likeliest to speak next.
     #[inline(never)]
-    fn only_last_ring_may_stir(&mut self) -> bool {
-        let stirs = |&peer: &PeerIndex| {
-            self.connection(peer).and_then(|each| each.reader.as_ref()).is_some_and(ring::Reader::stirs)
+    fn only_last_ring_may_have_a_record(&mut self) -> bool {
+        let has_record = |&peer: &PeerIndex| {
+            self.connection(peer).and_then(|each| each.reader.as_ref()).is_some_and(ring::Reader::has_record)
         };
-        let last = self.site.rings.len() - 1;
-        let other = self.site.rings[..last].iter().position(stirs);
-        other.inspect(|&at| self.site.rings.swap(at, last)).is_none()
+        let last = self.domain.rings.len() - 1;
+        let other = self.domain.rings[..last].iter().position(has_record);
+        other.inspect(|&at| self.domain.rings.swap(at, last)).is_none()
     }
 
     #[inline(never)]
     fn poll_rest_for_chores(&mut self) -> bool {
         self.poll_rest();
-        !self.site.notices.is_empty() || !self.site.lanes[Lane::OneSided as usize].is_empty()
+        !self.domain.notices.is_empty() || !self.domain.lanes[Lane::OneSided as usize].is_empty()
     }
 
     /// Must follow `poll_completions`: one that follows a write to a ring must not be seen without it.
     #[inline(always)]
     pub(super) fn poll_rest(&mut self) {
         self.poll_rings();
-        if !self.exchanges.is_empty() {
-            self.poll_exchanges();
+        if !self.ud_endpoints.is_empty() {
+            self.poll_ud();
         }
-        if self.site.arrears() != 0 {
+        if self.domain.pending_work() != 0 {
             self.catch_up();
         }
     }
@@ -95,9 +95,9 @@ impl<D: Device> RdmaLink<D> {
     #[inline(always)]
     fn poll_rings(&mut self) {
         let mut at = 0;
-        while let Some(&peer) = self.site.rings.get(at) {
-            if let Some((connection, site)) = self.with(peer) {
-                connection.poll_ring(site);
+        while let Some(&peer) = self.domain.rings.get(at) {
+            if let Some((connection, domain)) = self.with(peer) {
+                connection.poll_ring(domain);
             }
             at += 1;
         }
@@ -106,7 +106,7 @@ impl<D: Device> RdmaLink<D> {
     /// Returns whether there were any.
     #[inline(always)]
     pub(super) fn poll_completions(&mut self) -> bool {
-        let (Site { cqs, device, .. }, mut completions) = (&mut self.site, Completions::new());
+        let (Domain { cqs, device, .. }, mut completions) = (&mut self.domain, Completions::new());
         for each in cqs.iter() {
             device.poll(each.cq, &mut completions);
             if !completions.is_empty() {
@@ -122,9 +122,9 @@ impl<D: Device> RdmaLink<D> {
     #[inline(never)]
     fn take_completions_from(&mut self, first: Cq, completions: &mut Completions) {
         self.take_completions(first, completions);
-        let mut at = self.site.cqs.iter().position(|each| each.cq == first).expect("queues are never removed") + 1;
-        while let Some(cq) = self.site.cqs.get(at).map(|each| each.cq) {
-            self.site.device.poll(cq, completions);
+        let mut at = self.domain.cqs.iter().position(|each| each.cq == first).expect("queues are never removed") + 1;
+        while let Some(cq) = self.domain.cqs.get(at).map(|each| each.cq) {
+            self.domain.device.poll(cq, completions);
             self.take_completions(cq, completions);
             at += 1;
         }

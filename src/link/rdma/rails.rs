@@ -3,14 +3,14 @@
 //! Each end adds rails for its own transfers when it first has a large one, and the peer only makes the far end of each
 //! queue pair. So the two never have to agree. A rail that fails breaks the whole connection, which fences them all.
 
-use super::connection::{Connection, LINE_DEPTH, MOST_READS};
+use super::connection::{Connection, MOST_READS, QP_DEPTH};
 use super::datagram::{Datagram, Hello, Listing, Step, Terms};
-use super::line::{Line, Origin, WorkId};
+use super::line::{Origin, QueuePair, WorkId};
 use super::paths::{Paths, candidates};
 use super::transfer::Transfers;
 use super::watchdog::Watchdog;
 use super::wireup::REPEAT;
-use super::{RdmaLink, Site};
+use super::{Domain, RdmaLink};
 use crate::base::error::Result;
 use crate::device::port::{Port, Route};
 use crate::device::{Cq, Device, NewQp, Partner, QpSpec, Receives};
@@ -32,14 +32,14 @@ const HOLD_TIME: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Offered,
-    Joining,
+    Establishing,
     Open,
 }
 
 pub struct Rail {
     pub route: Route,
     pub adapter: usize,
-    pub line: Line,
+    pub qp: QueuePair,
     pub transfers: Transfers,
     pub watchdog: Watchdog,
     stage: Stage,
@@ -93,8 +93,8 @@ impl Rails {
         false
     }
 
-    pub fn qps(&self) -> impl Iterator<Item = NewQp> {
-        self.own.iter().map(|rail| rail.line.qp).chain(self.theirs.iter().map(|end| end.qp))
+    pub fn handles(&self) -> impl Iterator<Item = NewQp> {
+        self.own.iter().map(|rail| rail.qp.handle).chain(self.theirs.iter().map(|end| end.qp))
     }
 
     pub fn open_routes(&self) -> impl Iterator<Item = Route> {
@@ -106,35 +106,35 @@ impl Rails {
     }
 
     /// Their queue pairs must have been destroyed.
-    pub fn free(&mut self, site: &mut Site<impl Device>) {
-        self.own.drain(..).for_each(|rail| rail.free(site));
+    pub fn free(&mut self, domain: &mut Domain<impl Device>) {
+        self.own.drain(..).for_each(|rail| rail.free(domain));
     }
 }
 
 impl Rail {
-    fn free(self, site: &mut Site<impl Device>) {
-        site.owners.remove(&(self.adapter, self.line.qp.number));
-        site.unreserve_completions(self.cq);
+    fn free(self, domain: &mut Domain<impl Device>) {
+        domain.owners.remove(&(self.adapter, self.qp.handle.number));
+        domain.unreserve_completions(self.cq);
     }
 }
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     /// A queue pair that receives nothing, and what to tell the peer of it.
     fn create_rail_qp(&mut self, route: Route, depth: usize, cq: Cq) -> Result<(NewQp, Terms)> {
         let &Port { adapter, mtu, .. } = route.source(self.device.ports()).0;
         let limits = &self.device.adapters()[usize::from(adapter)];
-        let (pieces, reads) = (limits.write_pieces.max(limits.read_pieces), limits.reads.min(MOST_READS));
+        let (sges, reads) = (limits.write_sges.max(limits.read_sges), limits.reads.min(MOST_READS));
         let spec = QpSpec {
             port: route.port,
             cq,
             send_depth: depth,
-            pieces,
+            sges,
             receives: Receives::Own { depth: 0 },
             is_bulk: false,
         };
         let proof = self.proof_on(adapter.into())?;
         let qp = self.making_room(|device| device.create_qp(spec))?;
-        Ok((qp, Terms { adapter, mtu, reads, proof, lines: vec![(qp.number, 0)], ..Terms::default() }))
+        Ok((qp, Terms { adapter, mtu, reads, proof, qps: vec![(qp.number, 0)], ..Terms::default() }))
     }
 }
 
@@ -145,9 +145,9 @@ impl Connection {
     }
 
     /// The routes between ports that no rail uses yet, with their speeds.
-    fn spare_routes(&mut self, site: &Site<impl Device>) -> Vec<(Route, usize)> {
-        let Some(Listing { ports: theirs, .. }) = site.listing_of(&self.session.address) else { return Vec::new() };
-        let ours = site.device.ports();
+    fn spare_routes(&mut self, domain: &Domain<impl Device>) -> Vec<(Route, usize)> {
+        let Some(Listing { ports: theirs, .. }) = domain.listing_of(&self.session.address) else { return Vec::new() };
+        let ours = domain.device.ports();
         let ends = |route: Route| {
             let far = theirs
                 .iter()
@@ -165,55 +165,56 @@ impl Connection {
     }
 
     /// Takes the next step towards more rails. Returns whether there may be others.
-    fn widen_rails(&mut self, site: &mut Site<impl Device>, paths: &Paths) -> bool {
+    fn widen_rails(&mut self, domain: &mut Domain<impl Device>, paths: &Paths) -> bool {
         if let Some(rail) = self.rails.own.last_mut().filter(|rail| rail.stage != Stage::Open) {
-            if site.now >= rail.offered.0 + OFFER_TIME {
-                self.withdraw_offer(site);
-            } else if rail.stage == Stage::Offered && site.now >= rail.offered.1 + REPEAT {
-                rail.offered.1 = site.now;
-                site.say(Step::Offer, rail.terms.clone(), &self.session.address, &rail.route);
+            if domain.now >= rail.offered.0 + OFFER_TIME {
+                self.withdraw_offer(domain);
+            } else if rail.stage == Stage::Offered && domain.now >= rail.offered.1 + REPEAT {
+                rail.offered.1 = domain.now;
+                domain.say(Step::Offer, rail.terms.clone(), &self.session.address, &rail.route);
             }
             return true;
-        } else if self.rails.own.len() + 1 >= site.config.most_rails {
+        } else if self.rails.own.len() + 1 >= domain.config.most_rails {
             return false;
         } else if std::mem::replace(&mut self.rails.answers_seen, paths.answers) == paths.answers
-            && site.now < self.rails.next_probe
+            && domain.now < self.rails.next_probe
         {
             return true;
         }
-        let spare = self.spare_routes(site);
+        let spare = self.spare_routes(domain);
         if let Some(&(route, gigabits)) =
             spare.iter().find(|(route, _)| paths.has_answered_since(*route, self.session.doubts_since))
         {
             return self
-                .offer(site, route, gigabits)
+                .offer(domain, route, gigabits)
                 .inspect_err(|error| log::warn!("no further rail: {error}"))
                 .is_ok();
-        } else if site.now >= self.rails.next_probe {
-            self.rails.next_probe = site.now + PROBE_EVERY;
-            let (probe, token) = (Datagram::Probe(site.own.token), self.session.address.token);
-            spare.iter().for_each(|(route, _)| _ = site.send(&probe, &token, route));
+        } else if domain.now >= self.rails.next_probe {
+            self.rails.next_probe = domain.now + PROBE_EVERY;
+            let (probe, token) = (Datagram::Probe(domain.own.token), self.session.address.token);
+            spare.iter().for_each(|(route, _)| _ = domain.send(&probe, &token, route));
         }
         !spare.is_empty()
     }
 
-    fn offer(&mut self, site: &mut Site<impl Device>, route: Route, gigabits: usize) -> Result<()> {
-        let adapter = usize::from(route.source(site.device.ports()).0.adapter);
-        let limits = &site.device.adapters()[adapter];
-        let depth = LINE_DEPTH.min(limits.queue_depth).min(limits.cq_depth / 16);
-        let cq = (site.reserve_completions(adapter, depth)?, depth);
-        let (qp, terms) = site.create_rail_qp(route, depth, cq.0).inspect_err(|_| site.unreserve_completions(cq))?;
+    fn offer(&mut self, domain: &mut Domain<impl Device>, route: Route, gigabits: usize) -> Result<()> {
+        let adapter = usize::from(route.source(domain.device.ports()).0.adapter);
+        let limits = &domain.device.adapters()[adapter];
+        let depth = QP_DEPTH.min(limits.queue_depth).min(limits.cq_depth / 16);
+        let cq = (domain.reserve_completions(adapter, depth)?, depth);
+        let (qp, terms) =
+            domain.create_rail_qp(route, depth, cq.0).inspect_err(|_| domain.unreserve_completions(cq))?;
         self.rails.offers += 1;
         let terms = Terms { epoch: self.session.epoch, received: self.rails.offers, ..terms };
-        site.owners.insert((adapter, qp.number), self.peer);
-        site.say(Step::Offer, terms.clone(), &self.session.address, &route);
-        let line =
-            Line::new(qp, WorkId::base(self.peer, Origin::Rail, self.rails.own.len()), depth, Default::default());
-        let (transfers, stage, offered) = (Transfers::default(), Stage::Offered, (site.now, site.now));
+        domain.owners.insert((adapter, qp.number), self.peer);
+        domain.say(Step::Offer, terms.clone(), &self.session.address, &route);
+        let qp =
+            QueuePair::new(qp, WorkId::base(self.peer, Origin::Rail, self.rails.own.len()), depth, Default::default());
+        let (transfers, stage, offered) = (Transfers::default(), Stage::Offered, (domain.now, domain.now));
         self.rails.own.push(Rail {
             route,
             adapter,
-            line,
+            qp,
             transfers,
             watchdog: Watchdog::default(),
             stage,
@@ -226,73 +227,74 @@ impl Connection {
         Ok(())
     }
 
-    fn withdraw_offer(&mut self, site: &mut Site<impl Device>) {
+    fn withdraw_offer(&mut self, domain: &mut Domain<impl Device>) {
         let rail = self.rails.own.pop().expect("there is an offer");
-        site.device.destroy_qp(rail.line.qp.qp);
-        rail.free(site);
-        self.session.doubts_since = site.now + PROBE_EVERY;
+        domain.device.destroy_qp(rail.qp.handle.qp);
+        rail.free(domain);
+        self.session.doubts_since = domain.now + PROBE_EVERY;
     }
 
     /// Makes the far end of the peer's rail, in place of any earlier one on that port.
     pub fn take_offer(
         &mut self,
-        site: &mut Site<impl Device>,
+        domain: &mut Domain<impl Device>,
         Hello { terms: theirs, from, .. }: &Hello,
         route: Route,
     ) -> Result<()> {
         let ends = &mut self.rails.theirs;
         let stale = ends.extract_if(.., |end| end.port == route.port && end.terms.received < theirs.received);
-        stale.for_each(|end| site.device.destroy_qp(end.qp.qp));
+        stale.for_each(|end| domain.device.destroy_qp(end.qp.qp));
         if !ends.iter().any(|end| end.port == route.port) {
-            let cq = site.reserve_completions(route.source(site.device.ports()).0.adapter.into(), 0)?;
-            let (qp, ours) = site.create_rail_qp(route, 1, cq)?;
+            let cq = domain.reserve_completions(route.source(domain.device.ports()).0.adapter.into(), 0)?;
+            let (qp, ours) = domain.create_rail_qp(route, 1, cq)?;
             let (mtu, reads) = (ours.mtu.min(theirs.mtu), ours.reads.min(theirs.reads));
-            let secret = self.secret(site, theirs.received);
-            let partner = Partner { route, number: theirs.lines[0].0, mtu, reads, secret, is_caller: false };
-            site.device.join(qp.qp, &partner).inspect_err(|_| site.device.destroy_qp(qp.qp))?;
+            let secret = self.secret(domain, theirs.received);
+            let partner = Partner { route, number: theirs.qps[0].0, mtu, reads, secret, is_caller: false };
+            domain.device.connect_qp(qp.qp, &partner).inspect_err(|_| domain.device.destroy_qp(qp.qp))?;
             let terms = Terms { epoch: theirs.epoch, received: theirs.received, mtu, reads, ..ours };
             self.rails.theirs.push(FarEnd { port: route.port, qp, terms });
         }
         let end = self.rails.theirs.iter().filter(|end| end.port == route.port);
-        end.for_each(|end| site.say(Step::Agree, end.terms.clone(), from, &route));
+        end.for_each(|end| domain.say(Step::Agree, end.terms.clone(), from, &route));
         Ok(())
     }
 
-    pub fn take_agreement(&mut self, site: &mut Site<impl Device>, theirs: &Terms) {
-        let secret = self.secret(site, theirs.received);
+    pub fn take_agreement(&mut self, domain: &mut Domain<impl Device>, theirs: &Terms) {
+        let secret = self.secret(domain, theirs.received);
         let is_awaited = |rail: &&mut Rail| rail.stage == Stage::Offered && rail.terms.received == theirs.received;
         let Some(rail) = self.rails.own.last_mut().filter(is_awaited) else { return };
         let (mtu, reads) = (rail.terms.mtu.min(theirs.mtu), rail.terms.reads.min(theirs.reads));
-        (rail.stage, rail.their_adapter, rail.transfers.reads_left) = (Stage::Joining, theirs.adapter.into(), reads);
+        (rail.stage, rail.their_adapter, rail.transfers.reads_left) =
+            (Stage::Establishing, theirs.adapter.into(), reads);
         let (qp, partner) = (
-            rail.line.qp,
-            Partner { route: rail.route, number: theirs.lines[0].0, mtu, reads, secret, is_caller: true },
+            rail.qp.handle,
+            Partner { route: rail.route, number: theirs.qps[0].0, mtu, reads, secret, is_caller: true },
         );
         let adapter = rail.adapter;
         rail.transfers.their_proof = theirs.proof;
-        match (reads > 0).then(|| site.device.join(qp.qp, &partner)) {
+        match (reads > 0).then(|| domain.device.connect_qp(qp.qp, &partner)) {
             Some(Ok(false)) => {}
-            outcome => _ = self.end_offer(site, (adapter, qp.number), matches!(outcome, Some(Ok(true)))),
+            outcome => _ = self.end_offer(domain, (adapter, qp.number), matches!(outcome, Some(Ok(true)))),
         }
     }
 
     /// Takes the device's word on a queue pair. Returns whether that is the one on offer.
-    pub fn end_offer(&mut self, site: &mut Site<impl Device>, qp: (usize, u32), is_joined: bool) -> bool {
-        let is_meant = |rail: &&mut Rail| rail.stage != Stage::Open && (rail.adapter, rail.line.qp.number) == qp;
+    pub fn end_offer(&mut self, domain: &mut Domain<impl Device>, qp: (usize, u32), is_connected: bool) -> bool {
+        let is_meant = |rail: &&mut Rail| rail.stage != Stage::Open && (rail.adapter, rail.qp.handle.number) == qp;
         let Some(rail) = self.rails.own.last_mut().filter(is_meant) else { return false };
-        if is_joined {
+        if is_connected {
             (rail.stage, self.rails.next_probe) = (Stage::Open, Duration::ZERO);
-            site.note_rail_up(rail.route, false);
-            site.record_route(&self.session.address, rail.route, "");
+            domain.note_rail_up(rail.route, false);
+            domain.record_route(&self.session.address, rail.route, "");
         } else {
-            self.withdraw_offer(site);
+            self.withdraw_offer(domain);
         }
         true
     }
 
-    pub fn take_sent_on_rail(&mut self, site: &mut Site<impl Device>, rail: usize, count: u32) {
-        self.rails.own[rail].line.complete(count);
-        self.finish_transfers(site, Some(rail), count);
+    pub fn take_sent_on_rail(&mut self, domain: &mut Domain<impl Device>, rail: usize, count: u32) {
+        self.rails.own[rail].qp.complete(count);
+        self.finish_transfers(domain, Some(rail), count);
     }
 }
 
@@ -300,18 +302,18 @@ impl<D: Device> RdmaLink<D> {
     /// At a connection's first large transfer.
     #[cold]
     pub(super) fn want_rails(&mut self, peer: PeerIndex) {
-        let (Some(connection), site) = (&mut self.connections[peer], &mut self.site) else { return };
-        (connection.session.wants_rails, connection.rails.hold_until) = (true, site.now + HOLD_TIME);
-        if connection.widen_rails(site, &self.paths) {
-            site.widening.insert(peer);
+        let (Some(connection), domain) = (&mut self.connections[peer], &mut self.domain) else { return };
+        (connection.session.wants_rails, connection.rails.hold_until) = (true, domain.now + HOLD_TIME);
+        if connection.widen_rails(domain, &self.paths) {
+            domain.widening.insert(peer);
         }
     }
 
     pub(super) fn widen_all(&mut self) {
-        for peer in std::mem::take(&mut self.site.widening) {
+        for peer in std::mem::take(&mut self.domain.widening) {
             let open = self.connections[peer].as_mut().filter(|connection| connection.is_open());
-            if open.is_some_and(|connection| connection.widen_rails(&mut self.site, &self.paths)) {
-                self.site.widening.insert(peer);
+            if open.is_some_and(|connection| connection.widen_rails(&mut self.domain, &self.paths)) {
+                self.domain.widening.insert(peer);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use super::connection::{Connection, Stage};
 use super::session::Session;
-use super::{RdmaLink, Site};
+use super::{Domain, RdmaLink};
 use crate::base::error::{Error, Status};
 use crate::device::port::Route;
 use crate::device::{Device, NewQp};
@@ -21,7 +21,7 @@ pub struct Fault {
     pub is_final: bool,
 }
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     /// The connection is stopped at the end of the next poll, when what had arrived has been taken in.
     #[cold]
     pub fn fail(&mut self, peer: PeerIndex, error: Error) {
@@ -55,8 +55,8 @@ impl<D: Device> Site<D> {
 }
 
 impl Connection {
-    fn qps(&self) -> impl Iterator<Item = NewQp> {
-        self.lines.iter().map(|line| line.qp).chain(self.rails.qps())
+    fn handles(&self) -> impl Iterator<Item = NewQp> {
+        self.qps.iter().map(|qp| qp.handle).chain(self.rails.handles())
     }
 
     /// Changes when a fragment or a transfer gets through.
@@ -64,61 +64,62 @@ impl Connection {
         self.acked.wrapping_add(self.received).wrapping_add(self.transfers.finished)
     }
 
-    pub fn note_opening(&mut self, site: &mut Site<impl Device>) {
+    pub fn note_opening(&mut self, domain: &mut Domain<impl Device>) {
         let is_again = std::mem::replace(&mut self.session.has_opened, true);
         self.session.deadline.take_if(|_| !is_again);
         self.session.shunned.clear();
-        (self.since, self.opened_at) = (site.now, self.progress());
-        site.calls.remove(&self.peer);
-        site.widening.extend(self.session.wants_rails.then_some(self.peer));
-        site.note_rail_up(self.route, is_again);
-        site.record_route(&self.session.address, self.route, "");
+        (self.since, self.opened_at) = (domain.now, self.progress());
+        domain.calls.remove(&self.peer);
+        domain.widening.extend(self.session.wants_rails.then_some(self.peer));
+        domain.note_rail_up(self.route, is_again);
+        domain.record_route(&self.session.address, self.route, "");
         if is_again {
-            site.counters.failovers += 1;
-            site.stalled.insert(self.peer);
+            domain.counters.failovers += 1;
+            domain.stalled.insert(self.peer);
         }
     }
 
-    pub fn may_be_renewed(&self, site: &Site<impl Device>) -> bool {
-        site.now >= self.since + FLUSH_TIME && site.message_in_hand != Some(self.peer)
+    pub fn may_be_renewed(&self, domain: &Domain<impl Device>) -> bool {
+        domain.now >= self.since + FLUSH_TIME && domain.message_in_hand != Some(self.peer)
     }
 
     /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.
-    fn stop(&mut self, site: &mut Site<impl Device>, stage: Stage) -> usize {
-        self.qps().for_each(|qp| site.device.halt(qp.qp));
+    fn stop(&mut self, domain: &mut Domain<impl Device>, stage: Stage) -> usize {
+        self.handles().for_each(|qp| domain.device.halt(qp.qp));
         let was_open = self.is_open();
-        self.enter(stage, site.now);
+        self.enter(stage, domain.now);
         self.control.credits = 0;
-        self.poll_ring(site);
+        self.poll_ring(domain);
         if was_open && stage == Stage::Broken {
             self.keep_unacknowledged(self.credits[super::wire::RING]);
         }
         (self.credits, self.may_write) = (Default::default(), false);
-        site.rings.retain(|&owner| owner != self.peer);
-        site.faults.retain(|fault| fault.peer != self.peer);
+        domain.rings.retain(|&owner| owner != self.peer);
+        domain.faults.retain(|fault| fault.peer != self.peer);
         for arrival in std::mem::take(&mut self.early).into_values() {
-            self.release(site, arrival);
+            self.release(domain, arrival);
         }
-        self.unacked.drain(..).for_each(|(_, buffer)| site.stations[self.adapter].send_buffers.give_back(buffer));
-        let on_rails = self.rails.own.iter_mut().map(|rail| rail.transfers.drop_all(site, rail.adapter)).sum::<usize>();
-        on_rails + self.transfers.drop_all(site, self.adapter)
+        self.unacked.drain(..).for_each(|(_, buffer)| domain.nics[self.adapter].send_buffers.give_back(buffer));
+        let on_rails =
+            self.rails.own.iter_mut().map(|rail| rail.transfers.drop_all(domain, rail.adapter)).sum::<usize>();
+        on_rails + self.transfers.drop_all(domain, self.adapter)
     }
 }
 
 impl<D: Device> RdmaLink<D> {
     pub(super) fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
         let is_leaving = self.left_at.is_some();
-        let Some((connection, site)) =
-            self.with(peer).filter(|(each, _)| !each.is_halted() && each.stage != Stage::Seeking)
+        let Some((connection, domain)) =
+            self.with(peer).filter(|(each, _)| !each.is_halted() && each.stage != Stage::Resolving)
         else {
             return;
         };
         let route = rail.and_then(|rail| connection.rails.own.get(rail)).map_or(connection.route, |rail| rail.route);
-        let located = error.status().because(format!("{error} ({})", route.describe(site.device.ports())));
-        if is_final && connection.stage != Stage::Parted {
+        let located = error.status().because(format!("{error} ({})", route.describe(domain.device.ports())));
+        if is_final && connection.stage != Stage::Closed {
             return self.halt(peer, Some(Notice::Failed(peer, located)));
         } else if connection.is_open() && !is_leaving {
-            site.note_rail_down(route, &error);
+            domain.note_rail_down(route, &error);
         }
         self.interrupt(peer, located);
     }
@@ -126,8 +127,8 @@ impl<D: Device> RdmaLink<D> {
     /// Stops a connection that has queues, and starts the search for another route if that can help.
     pub(super) fn interrupt(&mut self, peer: PeerIndex, cause: Error) {
         let is_leaving = self.left_at.is_some();
-        let Some((connection, site)) = self.with(peer) else { return };
-        if connection.stage == Stage::Parted || (is_leaving && connection.owes_nothing()) {
+        let Some((connection, domain)) = self.with(peer) else { return };
+        if connection.stage == Stage::Closed || (is_leaving && connection.owes_nothing()) {
             return self.halt(peer, Some(Notice::Closed(peer)));
         } else if connection.transfers.has_atomic_in_flight() {
             let cause = format!(
@@ -136,66 +137,67 @@ impl<D: Device> RdmaLink<D> {
             return self.halt(peer, Some(Notice::Failed(peer, Status::PeerLost.because(cause))));
         }
         let (was_open, has_moved) = (connection.is_open(), connection.progress() != connection.opened_at);
-        let (dropped, port) = (connection.stop(site, Stage::Broken), connection.route.port);
+        let (dropped, port) = (connection.stop(domain, Stage::Broken), connection.route.port);
         let session = &mut connection.session;
         if was_open {
             // One that breaks again and again before anything gets through must not be renewed for ever.
-            session.deadline = session.deadline.filter(|_| !has_moved).or(Some(site.now + site.config.grace_time));
-            site.counters.fragments_interrupted += session.kept.len() as u64;
-            site.counters.transfers_interrupted += dropped as u64;
-            site.notices.push_back(Notice::Returned(peer));
+            session.deadline = session.deadline.filter(|_| !has_moved).or(Some(domain.now + domain.config.grace_time));
+            domain.counters.fragments_interrupted += session.kept.len() as u64;
+            domain.counters.transfers_interrupted += dropped as u64;
+            domain.notices.push_back(Notice::Returned(peer));
             session.cause = None;
         } else {
             session.shunned.push(port);
         }
         session.cause.get_or_insert(cause);
-        session.doubts_since = site.now + FLUSH_TIME;
-        site.calls.insert(peer);
+        session.doubts_since = domain.now + FLUSH_TIME;
+        domain.calls.insert(peer);
         self.invite(peer);
     }
 
     /// With one port there is nothing better to do than to let the adapter's retries outlast the outage.
     pub(super) fn take_port_change(&mut self, port: u8, is_up: bool) {
-        let site = &mut self.site;
-        if std::mem::replace(&mut site.ports_down[usize::from(port)], !is_up) != is_up {
+        let domain = &mut self.domain;
+        if std::mem::replace(&mut domain.ports_down[usize::from(port)], !is_up) != is_up {
             return;
         }
-        let (ports, state) = (site.device.ports(), if is_up { "up" } else { "down" });
+        let (ports, state) = (domain.device.ports(), if is_up { "up" } else { "down" });
         let text = format!("port {} is {state}", ports[usize::from(port)].name);
-        site.notices.push_back(Notice::Change(text.clone()));
-        site.loopback.iter_mut().for_each(|loopback| loopback.is_stale = true);
-        if site.has_several_ports() && !is_up {
+        domain.notices.push_back(Notice::Change(text.clone()));
+        domain.loopback.iter_mut().for_each(|loopback| loopback.is_stale = true);
+        if domain.has_several_ports() && !is_up {
             self.fail_users_of(port, &Status::PeerLost.because(text), Connection::is_open);
         }
     }
 
     pub(super) fn take_adapter_failure(&mut self, adapter: usize, cause: &Error) {
-        self.site.stations[adapter].failure = Some(cause.clone());
-        if self.site.total_failure().is_some() {
+        self.domain.nics[adapter].failure = Some(cause.clone());
+        if self.domain.total_failure().is_some() {
             let lost = |peer| Some(Notice::Failed(peer, Status::PeerLost.because(cause)));
-            return (0..self.connections.len().max(self.exchanges.len())).for_each(|peer| self.halt(peer, lost(peer)));
+            return (0..self.connections.len().max(self.ud_endpoints.len()))
+                .for_each(|peer| self.halt(peer, lost(peer)));
         }
         for port in
-            (0..self.site.device.ports().len() as u8).filter(|&port| self.site.is_dead(port)).collect::<Vec<_>>()
+            (0..self.domain.device.ports().len() as u8).filter(|&port| self.domain.is_dead(port)).collect::<Vec<_>>()
         {
             self.fail_users_of(port, cause, |_| true);
         }
     }
 
     fn fail_users_of(&mut self, port: u8, cause: &Error, is_meant: fn(&Connection) -> bool) {
-        let site = &mut self.site;
+        let domain = &mut self.domain;
         for connection in self.connections.iter().flatten().filter(|each| is_meant(each)) {
             if connection.route.port == port || connection.rails.uses_port(port) {
                 let rail = connection.rails.own.iter().position(|rail| rail.route.port == port);
-                site.note_fault(Fault { peer: connection.peer, error: cause.clone(), rail, is_final: false });
+                domain.note_fault(Fault { peer: connection.peer, error: cause.clone(), rail, is_final: false });
             }
         }
     }
 
-    pub(super) fn seek_again(&mut self, peer: PeerIndex) {
+    pub(super) fn resolve_again(&mut self, peer: PeerIndex) {
         self.destroy_qps(peer);
-        let (connection, site) = self.with(peer).expect("it is broken");
-        connection.evacuate(site);
+        let (connection, domain) = self.with(peer).expect("it is broken");
+        connection.evacuate(domain);
         let route = connection.route;
         self.renew(peer, route);
         self.invite(peer);
@@ -205,24 +207,24 @@ impl<D: Device> RdmaLink<D> {
     pub(super) fn renew(&mut self, peer: PeerIndex, route: Route) {
         let old = self.connections[peer].take().expect("there is one");
         let (sent, acked, received) = (old.sent, old.acked, old.received);
-        let session = old.destroy(&mut self.site);
-        let new = Connection::new(&self.site, peer, route, session);
+        let session = old.destroy(&mut self.domain);
+        let new = Connection::new(&self.domain, peer, route, session);
         let new = self.connections[peer].insert(Box::new(new));
         (new.sent, new.acked, new.received, new.ack_sent) = (sent, acked, received, received);
     }
 
     pub(super) fn destroy_qps(&mut self, peer: PeerIndex) {
-        let (connection, site) = self.with(peer).expect("there is one");
-        connection.qps().for_each(|qp| site.device.destroy_qp(qp.qp));
+        let (connection, domain) = self.with(peer).expect("there is one");
+        connection.handles().for_each(|qp| domain.device.destroy_qp(qp.qp));
         // Completions can outlive their queue pair, and must not outlive their connection.
         self.poll_queues();
-        self.site.faults.retain(|fault| fault.peer != peer);
+        self.domain.faults.retain(|fault| fault.peer != peer);
     }
 
     pub(super) fn give_up_calling(&mut self, peer: PeerIndex) {
-        let (connection, site) = self.with(peer).expect("there is one");
+        let (connection, domain) = self.with(peer).expect("there is one");
         let Session { has_opened, is_wanted, cause, .. } = &connection.session;
-        let (route, config) = (connection.route.describe(site.device.ports()), &site.config);
+        let (route, config) = (connection.route.describe(domain.device.ports()), &domain.config);
         let cause = match cause {
             Some(cause) if *has_opened => {
                 format!("{cause}, and no route led there within {} ms (see grace_ms)", config.grace_time.as_millis())
@@ -243,21 +245,21 @@ impl<D: Device> RdmaLink<D> {
 
     pub fn halt_connections(&mut self) {
         for connection in self.connections.iter().flatten() {
-            connection.qps().for_each(|qp| self.site.device.halt(qp.qp));
+            connection.handles().for_each(|qp| self.domain.device.halt(qp.qp));
         }
     }
 
     /// Ends all traffic with a peer, and gives the notice unless that has happened before.
     pub(super) fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
-        let Some((connection, site)) = self.with(peer) else { return self.halt_exchange(peer, notice) };
+        let Some((connection, domain)) = self.with(peer) else { return self.halt_ud(peer, notice) };
         match connection.stage {
             Stage::Halted => return,
             Stage::Broken => connection.stage = Stage::Halted,
-            _ => _ = connection.stop(site, Stage::Halted),
+            _ => _ = connection.stop(domain, Stage::Halted),
         }
         connection.acked = connection.sent;
         (connection.session.kept, connection.session.waiting) = Default::default();
-        site.calls.remove(&peer);
-        site.notices.extend(notice);
+        domain.calls.remove(&peer);
+        domain.notices.extend(notice);
     }
 }

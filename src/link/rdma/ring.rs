@@ -10,7 +10,7 @@ use super::pinned::Chunk;
 use super::wire::{HEADER_BYTES, Header};
 use crate::base::cpu::{BLOCK, sum_of_bytes};
 use crate::base::span::{FixedSpan, Span};
-use crate::device::{Piece, Remote};
+use crate::device::{Remote, Sge};
 use std::sync::atomic::{Ordering::Acquire, fence};
 
 /// Room, and so credit, is counted in cache lines.
@@ -31,7 +31,8 @@ pub fn units(len: usize) -> u16 {
     ((HEADER_BYTES + len + UNIT - 1) / UNIT) as u16
 }
 
-/// Gives `action` the bytes of a record's blocks. A record of one unit counts as filling it, as a constant needs no loops.
+/// Gives `action` the bytes of a record's blocks. A record of one unit counts as filling it, as a constant needs no
+/// loops.
 #[inline(always)]
 fn with_extent<T>(len: usize, action: impl FnOnce(usize) -> T) -> T {
     const SHORT: usize = UNIT - HEADER_BYTES;
@@ -118,7 +119,7 @@ impl Writer {
 
     /// Builds the next record, of up to `LARGEST` bytes, and says what to write where.
     #[inline(always)]
-    pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Piece, Remote) {
+    pub fn build(&mut self, header: Header, len: usize, fill: impl FnOnce(Span)) -> (Sge, Remote) {
         let at = self.next;
         let (head, written) = with_extent(
             len,
@@ -133,11 +134,9 @@ impl Writer {
                 (head, if HEADER_BYTES + extent > SMALLEST_MTU { len.min(without_last_zeros(blocks)) } else { len })
             },
         );
-        let piece = Piece {
-            len: (HEADER_BYTES + written) as u32,
-            ..Piece::new(head, self.mirror.chunk.registration.local_key)
-        };
-        (piece, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
+        let sge =
+            Sge { len: (HEADER_BYTES + written) as u32, ..Sge::new(head, self.mirror.chunk.registration.local_key) };
+        (sge, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
     }
 }
 
@@ -153,7 +152,7 @@ impl Reader {
 
     /// Whether the first word of the next record has begun to land.
     #[inline(always)]
-    pub fn stirs(&self) -> bool {
+    pub fn has_record(&self) -> bool {
         self.memory.record(self.next, 0).0.load_word() != 0
     }
 
@@ -218,8 +217,8 @@ mod tests {
             let (mut writer, mut reader) = (Writer::new(chunk(0xee), Remote::default()), Reader::new(chunk(0)));
             (writer.next, reader.next) = (Position(start), Position(start));
             let header = Header::new(1, data.len(), 2, 3, Grant::new(0, 0));
-            let (piece, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
-            let record = writer.mirror.chunk.memory.part_at(piece.address, piece.len as usize).unwrap().to_vec();
+            let (sge, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
+            let record = writer.mirror.chunk.memory.part_at(sge.address, sge.len as usize).unwrap().to_vec();
             for at in order.into_iter().filter(|&at| record[at] != 0) {
                 prop_assert!(reader.take().is_none());
                 reader.memory.chunk.memory.skip(to.address as usize + at).append_bytes(&[record[at]]);
@@ -238,8 +237,8 @@ mod tests {
         {
             let data = [vec![1; ones], vec![0; len - ones]].concat();
             let header = Header::new(1, len, 2, 3, Grant::new(0, 0));
-            let (piece, _) = writer.build(header, len, |room| _ = room.append_bytes(&data));
-            assert_eq!(piece.len as usize, HEADER_BYTES + written);
+            let (sge, _) = writer.build(header, len, |room| _ = room.append_bytes(&data));
+            assert_eq!(sge.len as usize, HEADER_BYTES + written);
         }
     }
 

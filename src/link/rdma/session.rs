@@ -3,9 +3,9 @@
 //! Fragments are counted across connections. A new one begins with each end's count of what it has received, taken
 //! after it stopped the old queue pairs, and the rest is sent again.
 
-use super::Site;
+use super::Domain;
 use super::connection::Connection;
-use super::receive::{Arrival, Home};
+use super::receive::{Arrival, Location};
 use super::send::Waiting;
 use super::wire::{Header, lane_of};
 use crate::base::error::{Error, Result, Status};
@@ -102,15 +102,15 @@ impl Connection {
     }
 
     /// Moves the fragments that wait for the host out of the connection's memory. None may be in the host's hands.
-    pub fn evacuate(&mut self, site: &mut Site<impl Device>) {
-        for lane in 0..site.lanes.len() {
-            for at in 0..site.lanes[lane].len() {
-                let arrival = site.lanes[lane][at];
-                if arrival.fragment.peer == self.peer && !matches!(arrival.home, Home::Heap(_)) {
-                    let (entry, data) = site.store(&arrival.fragment.data.to_vec());
-                    site.lanes[lane][at] =
-                        Arrival { fragment: Fragment { data, ..arrival.fragment }, home: Home::Heap(entry) };
-                    self.release(site, arrival);
+    pub fn evacuate(&mut self, domain: &mut Domain<impl Device>) {
+        for lane in 0..domain.lanes.len() {
+            for at in 0..domain.lanes[lane].len() {
+                let arrival = domain.lanes[lane][at];
+                if arrival.fragment.peer == self.peer && !matches!(arrival.location, Location::Heap(_)) {
+                    let (entry, data) = domain.store(&arrival.fragment.data.to_vec());
+                    domain.lanes[lane][at] =
+                        Arrival { fragment: Fragment { data, ..arrival.fragment }, location: Location::Heap(entry) };
+                    self.release(domain, arrival);
                 }
             }
         }

@@ -25,7 +25,7 @@ impl<T: PartialEq> Agenda<T> {
         }
     }
 
-    /// The first in line goes to the back for the next time.
+    /// The first in queue pair goes to the back for the next time.
     pub fn take(&mut self) -> Vec<T> {
         let mut items = std::mem::take(&mut self.0);
         let shift = items.len().min(1);
@@ -36,15 +36,15 @@ impl<T: PartialEq> Agenda<T> {
 
 /// What the connections on one adapter share.
 #[derive(Default)]
-pub struct Station {
+pub struct Nic {
     pub failure: Option<Error>,
     pub send_buffers: pinned::SendBuffers,
-    /// See `Site::proof_on`.
+    /// See `Domain::proof_on`.
     pub proof: Option<pinned::Chunk>,
-    pub shared: [Option<inflow::SharedQueue>; wire::MOST_LINES],
+    pub shared: [Option<inflow::SharedQueue>; wire::MOST_QPS],
 }
 
-pub struct Site<D> {
+pub struct Domain<D> {
     pub device: D,
     pub config: Config,
     /// Without its listing.
@@ -54,14 +54,14 @@ pub struct Site<D> {
     pub now: Duration,
     /// Since when the host has been waiting in vain, for no peer in particular.
     pub all_awaited_since: Option<Duration>,
-    pub stations: Vec<Station>,
+    pub nics: Vec<Nic>,
     pub cqs: Vec<connection::CompletionQueue>,
     /// By adapter and queue pair number.
     pub owners: HashMap<(usize, u32), PeerIndex>,
     /// The peers whose rings are polled.
     pub rings: Vec<PeerIndex>,
     pub lanes: [VecDeque<receive::Arrival>; 2],
-    /// The sender of the message that the host may be reading: the first of its lane, or a lone one.
+    /// The sender of the message that the host may be reading: the first of its lane, or a single one.
     pub message_in_hand: Option<PeerIndex>,
     /// Fragments that wait for the host outside any connection's memory.
     heap: Slab<Vec<u64>>,
@@ -70,7 +70,7 @@ pub struct Site<D> {
     pub faults: Vec<recovery::Fault>,
     /// Peers with work in the link that nothing of their own will resume.
     pub stalled: Agenda<PeerIndex>,
-    /// The shared queues, by adapter and line, that peers are waiting for.
+    /// The shared queues, by adapter and queue pair, that peers are waiting for.
     pub crowded: Agenda<(usize, usize)>,
     pub is_short_of_buffers: bool,
     /// The connections that are not open yet or again, and those that are looking for more rails.
@@ -79,17 +79,17 @@ pub struct Site<D> {
     /// What the user was last told of each route, and of each port.
     pub rails_up: HashMap<Route, bool>,
     pub ports_down: [bool; MOST_PORTS],
-    /// The exchanges that have a timer running, that found their port busy, and whose data found no room here.
+    /// The UD endpoints that have a timer running, that found their port busy, and whose data found no room here.
     pub timed: BTreeSet<PeerIndex>,
     pub congested: BTreeSet<PeerIndex>,
     pub refused: BTreeSet<PeerIndex>,
     pub last_swept: PeerIndex,
-    /// What all exchanges have yet to get acknowledged.
+    /// What all UD endpoints have yet to get acknowledged.
     pub datagram_bytes: usize,
     pub pinned_bytes: usize,
     pub cache: Cache,
     /// By the index of the host's registration.
-    pub exposures: HashMap<u32, exposure::Exposure>,
+    pub regions: HashMap<u32, exposure::MemoryRegion>,
     pub atomic_adapter: Option<usize>,
     pub loopback: Option<exposure::Loopback>,
     pub counters: LinkCounters,
@@ -97,18 +97,18 @@ pub struct Site<D> {
     pub routes_used: BTreeSet<(Box<str>, String)>,
 }
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     pub fn new(device: D, mut config: Config, watcher: WatcherSource, address: &Address) -> Self {
         let was_cut = config.fit(&device);
         let for_the_host = device.pin_limit().map_or(usize::MAX, |limit| limit / 2);
         let pins = config.pins_the_hosts_memory && address.mode != Mode::Whole;
         let for_the_host = if pins { for_the_host } else { 0 };
-        let mut site = Self {
+        let mut domain = Self {
             own: Address { listing: Box::default(), ..address.clone() },
-            listing: Listing { lines: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
+            listing: Listing { qps: config.queues.len() + 1, ports: device.ports().to_vec() }.encode(),
             now: Duration::ZERO,
             all_awaited_since: None,
-            stations: device.adapters().iter().map(|_| Station::default()).collect(),
+            nics: device.adapters().iter().map(|_| Nic::default()).collect(),
             cqs: Vec::new(),
             owners: HashMap::new(),
             rings: Vec::new(),
@@ -132,7 +132,7 @@ impl<D: Device> Site<D> {
             datagram_bytes: 0,
             pinned_bytes: 0,
             cache: Cache::new(watcher, config.registration_budget, for_the_host),
-            exposures: HashMap::new(),
+            regions: HashMap::new(),
             atomic_adapter: config.atomic_adapter(&device).filter(|_| pins),
             loopback: None,
             routes_used: BTreeSet::new(),
@@ -141,9 +141,9 @@ impl<D: Device> Site<D> {
             device,
         };
         if was_cut {
-            site.warn_of_cut(&site.config.queues.clone());
+            domain.warn_of_cut(&domain.config.queues.clone());
         }
-        site
+        domain
     }
 
     pub fn listing_of(&self, address: &Address) -> Option<Listing> {
@@ -168,12 +168,12 @@ impl<D: Device> Site<D> {
 
     /// Whether its adapter has failed. Nothing is sent or heard there any more, so no route leads through it.
     pub fn is_dead(&self, port: u8) -> bool {
-        self.stations[usize::from(self.device.ports()[usize::from(port)].adapter)].failure.is_some()
+        self.nics[usize::from(self.device.ports()[usize::from(port)].adapter)].failure.is_some()
     }
 
     /// Why nothing can be reached any more, if every adapter has failed.
     pub fn total_failure(&self) -> Option<Error> {
-        self.stations.iter().map(|station| station.failure.clone()).collect::<Option<Vec<_>>>()?.pop()
+        self.nics.iter().map(|nic| nic.failure.clone()).collect::<Option<Vec<_>>>()?.pop()
     }
 
     pub fn least_mtu(&self) -> u8 {
@@ -187,7 +187,7 @@ impl<D: Device> Site<D> {
 
     /// Not zero if `catch_up` has work.
     #[inline(always)]
-    pub fn arrears(&self) -> usize {
+    pub fn pending_work(&self) -> usize {
         self.faults.len() | self.stalled.0.len() | self.crowded.0.len() | usize::from(self.is_short_of_buffers)
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 /// The most segments in flight.
 const WINDOW: usize = 16;
-/// So that the window never closes for want of one, and every exchange of any length crosses the wrap.
+/// So that the window never closes for want of one, and every UD endpoint of any length crosses the wrap.
 const ACK_EVERY: u8 = WINDOW as u8 / 4;
 const FIRST_NUMBER: u32 = u32::MAX - 20;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
@@ -20,7 +20,7 @@ pub struct Part {
     pub bytes: Vec<u8>,
 }
 
-pub struct Outgoing {
+pub struct SendChannel {
     /// From the oldest that is not acknowledged, which has the number `first`.
     pub parts: VecDeque<Part>,
     first: u32,
@@ -32,13 +32,13 @@ pub struct Outgoing {
     timer: Option<Duration>,
 }
 
-impl Default for Outgoing {
+impl Default for SendChannel {
     fn default() -> Self {
         Self { parts: VecDeque::new(), first: FIRST_NUMBER, sent: 0, ever_sent: 0, timeouts: 0, timer: None }
     }
 }
 
-impl Outgoing {
+impl SendChannel {
     pub fn is_full(&self) -> bool {
         self.parts.len() >= 2 * WINDOW
     }
@@ -70,7 +70,8 @@ impl Outgoing {
         self.parts.drain(..usize::from(count)).map(|part| part.bytes.len()).sum()
     }
 
-    /// Goes back if the oldest has waited too long, and returns whether it had. The timer starts here, where `now` is fresh.
+    /// Goes back if the oldest has waited too long, and returns whether it had. The timer starts here, where `now` is
+    /// fresh.
     pub fn check_timer(&mut self, now: Duration) -> bool {
         let timeout = (FIRST_TIMEOUT * (1 << self.timeouts.min(8))).min(LONGEST_TIMEOUT);
         let is_late = self.ever_sent > 0 && now >= *self.timer.get_or_insert(now) + timeout;
@@ -81,7 +82,7 @@ impl Outgoing {
     }
 }
 
-pub struct Incoming {
+pub struct ReceiveChannel {
     pub expected: u32,
     pub partial: Vec<u8>,
     unacknowledged: u8,
@@ -90,13 +91,13 @@ pub struct Incoming {
     pub complains: bool,
 }
 
-impl Default for Incoming {
+impl Default for ReceiveChannel {
     fn default() -> Self {
         Self { expected: FIRST_NUMBER, partial: Vec::new(), unacknowledged: 0, has_complained: false, complains: false }
     }
 }
 
-impl Incoming {
+impl ReceiveChannel {
     /// Whether this is the next. If not, an answer is due unless the gap has been reported.
     pub fn is_next(&mut self, number: u32) -> bool {
         let ahead = number.wrapping_sub(self.expected) as i32;

@@ -60,12 +60,12 @@ impl RdmaLink<Sim> {
 
     /// Whether every connection is open, or has ended.
     pub fn is_settled(&self) -> bool {
-        self.site.calls.is_empty() && self.site.datagram_bytes == 0
+        self.domain.calls.is_empty() && self.domain.datagram_bytes == 0
     }
 
-    /// With nothing in flight, every credit, token, buffer and lease is where it belongs.
+    /// With nothing in flight, every credit, token, buffer and registration is where it belongs.
     pub fn audit<'a>(&self, other_end: impl Fn(PeerIndex) -> (&'a Self, PeerIndex)) {
-        let mut shares = vec![[0; wire::MOST_LINES]; self.site.stations.len()];
+        let mut shares = vec![[0; wire::MOST_QPS]; self.domain.nics.len()];
         for ours in self.connections.iter().flatten().filter(|each| each.stage == Stage::Open) {
             let (link, index) = other_end(ours.peer);
             let theirs = link.connection(index).unwrap();
@@ -75,29 +75,29 @@ impl RdmaLink<Sim> {
             assert!(ours.transfers.is_idle() && ours.transfers.reads_left == ours.terms.reads);
             assert!(ours.rails.extra_parts.is_empty() && ours.rails.own.iter().all(|rail| rail.transfers.is_idle()));
             assert!(ours.early.is_empty() && ours.session.partial.iter().all(Vec::is_empty) && ours.owes_nothing());
-            for (at, line) in ours.lines.iter().enumerate() {
-                assert_eq!(theirs.credits[at], line.inflow.granted, "credits are conserved");
-                assert_eq!(line.inflow.granted + line.inflow.due, line.inflow.share, "credits are conserved");
-                assert!(line.has_token(line.depth / 2), "tokens come back");
+            for (at, qp) in ours.qps.iter().enumerate() {
+                assert_eq!(theirs.credits[at], qp.rq.granted, "credits are conserved");
+                assert_eq!(qp.rq.granted + qp.rq.due, qp.rq.share, "credits are conserved");
+                assert!(qp.has_token(qp.depth / 2), "tokens come back");
             }
         }
         // One that has just been found broken still has its share.
         for ours in self.connections.iter().flatten() {
-            for (at, line) in ours.lines.iter().enumerate().filter(|(_, line)| line.inflow.is_shared()) {
-                shares[ours.adapter][at] += usize::from(line.inflow.share);
+            for (at, qp) in ours.qps.iter().enumerate().filter(|(_, qp)| qp.rq.is_shared()) {
+                shares[ours.adapter][at] += usize::from(qp.rq.share);
             }
         }
-        for (station, shares) in self.site.stations.iter().zip(shares) {
-            assert_eq!(station.send_buffers.in_use(), 0);
+        for (nic, shares) in self.domain.nics.iter().zip(shares) {
+            assert_eq!(nic.send_buffers.in_use(), 0);
             for (queue, shares) in
-                station.shared.iter().zip(shares).filter_map(|(queue, shares)| Some((queue.as_ref()?, shares)))
+                nic.shared.iter().zip(shares).filter_map(|(queue, shares)| Some((queue.as_ref()?, shares)))
             {
                 assert_eq!(queue.spare + shares, queue.buffers.all.len(), "shared buffers are conserved");
             }
         }
-        assert_eq!([self.site.heap_bytes, self.site.datagram_bytes], [0, 0]);
-        assert!(self.site.rings.len() <= self.site.config.most_rings);
-        assert!(!self.site.exposures.is_empty() || self.site.cache.leases() == 0);
+        assert_eq!([self.domain.heap_bytes, self.domain.datagram_bytes], [0, 0]);
+        assert!(self.domain.rings.len() <= self.domain.config.most_rings);
+        assert!(!self.domain.regions.is_empty() || self.domain.cache.references() == 0);
     }
 }
 

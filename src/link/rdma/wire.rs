@@ -6,11 +6,11 @@ use crate::base::wire::Reader;
 use crate::device::Remote;
 use crate::link::{Lane, TAGS};
 
-/// A line is a queue pair with the receive queue at each end. Line 0 has small buffers, and carries control messages,
-/// writes to the ring, and one-sided messages while the host leaves the other lines' buffers full.
-pub const MOST_LINES: usize = MOST_QUEUES + 1;
-/// Credits are counted for each line, and then for the ring.
-pub const RING: usize = MOST_LINES;
+/// A queue pair is a queue pair with the receive queue at each end. Queue pair 0 has small buffers, and carries control
+/// messages, writes to the ring, and one-sided messages while the host leaves the other queue pairs' buffers full.
+pub const MOST_QPS: usize = MOST_QUEUES + 1;
+/// Credits are counted for each queue pair, and then for the ring.
+pub const RING: usize = MOST_QPS;
 pub const HEADER_BYTES: usize = 16;
 
 /// The bits of a header's tag above the host's.
@@ -38,19 +38,19 @@ pub fn split_tag(tag: u16) -> Option<(usize, u16)> {
     (tag < PART).then_some((usize::from(tag / ONE_SIDED), tag % ONE_SIDED))
 }
 
-/// Credits for one line or the ring, riding in a header.
+/// Credits for one queue pair or the ring, riding in a header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grant(u16);
 
 impl Grant {
     /// `count` is below 8192.
     #[inline(always)]
-    pub fn new(line: usize, count: u16) -> Self {
-        Self(count << 3 | line as u16)
+    pub fn new(qp: usize, count: u16) -> Self {
+        Self(count << 3 | qp as u16)
     }
 
     #[inline(always)]
-    pub fn line(self) -> usize {
+    pub fn qp(self) -> usize {
         usize::from(self.0 & 7)
     }
 
@@ -133,7 +133,7 @@ pub const WANT_ACK: u8 = 4;
 /// It polls its ring. Without this it may be asleep, and only a send can wake it.
 pub const RING_OPEN: u8 = 8;
 
-/// All that one end has to tell the other at some moment. Masks have a bit for each line.
+/// All that one end has to tell the other at some moment. Masks have a bit for each queue pair.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Control {
     pub flags: u8,
@@ -146,9 +146,9 @@ pub struct Control {
     pub control_credits: u8,
     pub sent: u32,
     pub ring: Remote,
-    pub credits: [u16; MOST_LINES + 1],
+    pub credits: [u16; MOST_QPS + 1],
     /// In answer to a recall.
-    pub returned: [u16; MOST_LINES],
+    pub returned: [u16; MOST_QPS],
 }
 
 impl Control {

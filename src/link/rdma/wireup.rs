@@ -8,7 +8,7 @@ use super::datagram::{Datagram, Hello, Step, Terms};
 use super::paths::candidates;
 use super::session::Session;
 use super::transfer::NOWHERE;
-use super::{RdmaLink, Site};
+use super::{Domain, RdmaLink};
 use crate::base::error::{Result, Status};
 use crate::device::port::Route;
 use crate::device::{Device, Event, Verb};
@@ -23,7 +23,7 @@ const PREFERENCE: Duration = Duration::from_secs(1);
 const ATTEMPT_TIME: Duration = Duration::from_secs(2);
 const MOST_ROUTES: usize = 8;
 
-impl<D: Device> Site<D> {
+impl<D: Device> Domain<D> {
     /// Returns `false` if the port has no room for it now.
     pub fn send(&mut self, datagram: &Datagram, token: &[u8; 16], route: &Route) -> bool {
         let bytes = datagram.encode(token, route, self.device.ports());
@@ -39,9 +39,9 @@ impl<D: Device> RdmaLink<D> {
     /// Those worth trying when the one in use has failed.
     pub(super) fn routes_to(&self, address: &Address) -> Vec<Route> {
         let all = self
-            .site
+            .domain
             .listing_of(address)
-            .map_or(Vec::new(), |listing| candidates(self.site.device.ports(), &listing.ports));
+            .map_or(Vec::new(), |listing| candidates(self.domain.device.ports(), &listing.ports));
         let is_likely =
             |&&(class, route): &&(u8, Route)| class == all[0].0 || self.paths.has_answered_since(route, Duration::ZERO);
         all.iter().filter(is_likely).map(|&(_, route)| route).take(MOST_ROUTES).collect()
@@ -49,18 +49,18 @@ impl<D: Device> RdmaLink<D> {
 
     #[cold]
     pub(super) fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
-        self.site.total_failure().map_or(Ok(()), Err)?;
+        self.domain.total_failure().map_or(Ok(()), Err)?;
         let listing =
-            self.site.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
+            self.domain.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
         let route =
-            self.paths.best(&candidates(self.site.device.ports(), &listing.ports)).ok_or(Status::Unreachable)?;
+            self.paths.best(&candidates(self.domain.device.ports(), &listing.ports)).ok_or(Status::Unreachable)?;
         if self.is_full(route) {
-            self.open_exchange(peer, address, route, None);
+            self.open_ud(peer, address, route, None);
             return Ok(());
         }
         self.create(peer, address, route).session.is_wanted = true;
-        if self.site.own.id < address.id {
-            return self.attempt(peer, route, listing.lines, None);
+        if self.domain.own.id < address.id {
+            return self.attempt(peer, route, listing.qps, None);
         }
         self.invite(peer);
         Ok(())
@@ -68,73 +68,73 @@ impl<D: Device> RdmaLink<D> {
 
     /// Whether a new peer on this route must do with datagrams.
     fn is_full(&self, route: Route) -> bool {
-        self.site.counters.connections >= self.site.config.most_connections && self.has_datagrams(route)
+        self.domain.counters.connections >= self.domain.config.most_connections && self.has_datagrams(route)
     }
 
     fn has_datagrams(&self, route: Route) -> bool {
-        let device = &self.site.device;
+        let device = &self.domain.device;
         !device.adapters()[usize::from(route.source(device.ports()).0.adapter)].is_iwarp
     }
 
     fn create(&mut self, peer: PeerIndex, address: &Address, route: Route) -> &mut Connection {
-        let session = Session::new(address.clone(), self.site.now + self.site.config.connect_time);
+        let session = Session::new(address.clone(), self.domain.now + self.domain.config.connect_time);
         self.connections.resize_with(self.connections.len().max(peer + 1), || None);
-        self.site.counters.connections += 1;
-        self.site.calls.insert(peer);
-        self.connections[peer].insert(Box::new(Connection::new(&self.site, peer, route, session)))
+        self.domain.counters.connections += 1;
+        self.domain.calls.insert(peer);
+        self.connections[peer].insert(Box::new(Connection::new(&self.domain, peer, route, session)))
     }
 
     pub(super) fn invite(&mut self, peer: PeerIndex) {
         let Some(connection) = self.connection(peer) else { return };
         let Session { address, epoch, has_opened, heard_on, .. } = &connection.session;
         let mut routes = vec![connection.route];
-        if *epoch > 0 || self.site.now >= connection.since + PREFERENCE {
+        if *epoch > 0 || self.domain.now >= connection.since + PREFERENCE {
             routes = self.routes_to(address);
             let learnt: Vec<_> =
                 heard_on.iter().chain([&connection.route]).filter(|route| !routes.contains(route)).collect();
             routes.extend(learnt);
         }
-        let lines = vec![(0, 0); self.site.config.queues.len() + 1];
-        let terms = Terms { epoch: *epoch, resumes: *has_opened, mtu: 1, lines, ..Terms::default() };
-        let (connection, site) = self.with(peer).expect("it was there");
-        routes.iter().for_each(|route| site.say(Step::Invite, terms.clone(), &connection.session.address, route));
-        connection.last_said = site.now;
+        let qps = vec![(0, 0); self.domain.config.queues.len() + 1];
+        let terms = Terms { epoch: *epoch, resumes: *has_opened, mtu: 1, qps, ..Terms::default() };
+        let (connection, domain) = self.with(peer).expect("it was there");
+        routes.iter().for_each(|route| domain.say(Step::Invite, terms.clone(), &connection.session.address, route));
+        connection.last_said = domain.now;
     }
 
-    /// Makes the queues of a connection that is seeking, and sends our request, or accepts theirs.
-    fn attempt(&mut self, peer: PeerIndex, route: Route, lines: usize, request: Option<&Terms>) -> Result<()> {
+    /// Makes the queues of a connection that is resolving, and sends our request, or accepts theirs.
+    fn attempt(&mut self, peer: PeerIndex, route: Route, qps: usize, request: Option<&Terms>) -> Result<()> {
         self.renew(peer, route);
         let has_datagrams = self.has_datagrams(route);
-        let (connection, site) = self.with(peer).expect("it was renewed");
+        let (connection, domain) = self.with(peer).expect("it was renewed");
         // After an earlier attempt, the peer may believe in the connection.
         let may_do_without = has_datagrams && connection.session.epoch == 0;
         connection.session.epoch = request.map_or(connection.session.epoch + 1, |theirs| theirs.epoch);
         let Session { epoch, has_opened, .. } = connection.session;
         (connection.terms.epoch, connection.terms.resumes, connection.terms.received) =
             (epoch, has_opened, connection.received);
-        connection.enter(if request.is_some() { Stage::Called } else { Stage::Calling }, site.now);
-        site.counters.connections_made += 1;
-        match connection.create_lines(site, lines) {
+        connection.enter(if request.is_some() { Stage::Accepted } else { Stage::Connecting }, domain.now);
+        domain.counters.connections_made += 1;
+        match connection.create_qps(domain, qps) {
             Err(error) if error.status() == Status::NoMemory && may_do_without => {
                 log::info!("further peers are reached by datagrams: {error}");
                 let address = self.abandon_call(peer);
-                self.site.config.most_connections = self.site.counters.connections;
-                self.open_exchange(peer, &address, route, None);
+                self.domain.config.most_connections = self.domain.counters.connections;
+                self.open_ud(peer, &address, route, None);
                 return Ok(());
             }
             outcome => outcome?,
         }
-        match request.map(|theirs| connection.join(site, theirs, false)) {
-            Some(Err(error)) => site.fail(peer, error),
-            outcome => connection.state_terms(site, if outcome.is_some() { Step::Accept } else { Step::Request }),
+        match request.map(|theirs| connection.connect(domain, theirs, false)) {
+            Some(Err(error)) => domain.fail(peer, error),
+            outcome => connection.state_terms(domain, if outcome.is_some() { Step::Accept } else { Step::Request }),
         }
         Ok(())
     }
 
     /// For a connection that has never opened, when datagrams take its place.
     pub(super) fn abandon_call(&mut self, peer: PeerIndex) -> Address {
-        let (connection, site) = self.with(peer).expect("there is one");
-        site.calls.remove(&peer);
+        let (connection, domain) = self.with(peer).expect("there is one");
+        domain.calls.remove(&peer);
         connection.stage = Stage::Halted;
         self.discard_connection(peer).address
     }
@@ -145,20 +145,20 @@ impl<D: Device> RdmaLink<D> {
         // A hello has no listing, and without one no other route can be found when this one fails.
         hello.from.listing = welcome.map(|known| known.listing.clone()).unwrap_or_default();
         let stage = self.connection(peer).map(|connection| connection.stage);
-        let is_over = matches!(stage, Some(Stage::Parted | Stage::Halted));
-        let is_stranger = stage.is_none() && self.exchange(peer).is_none();
+        let is_over = matches!(stage, Some(Stage::Closed | Stage::Halted));
+        let is_stranger = stage.is_none() && self.ud(peer).is_none();
         let outcome = match hello.step {
             Step::Refuse | Step::Gone => return self.take_refusal(peer, hello.step),
             Step::Invite | Step::Request | Step::Post
                 if is_over || welcome.is_none() || (is_stranger && (self.left_at.is_some() || hello.terms.resumes)) =>
             {
                 let step = if self.left_at.is_some() { Step::Gone } else { Step::Refuse };
-                return self.site.say(step, Terms::default(), &hello.from, &route);
+                return self.domain.say(step, Terms::default(), &hello.from, &route);
             }
             Step::Post => return self.take_post(peer, &hello, route),
-            Step::Invite | Step::Request if self.exchange(peer).is_some() => return self.post_again(peer, route),
+            Step::Invite | Step::Request if self.ud(peer).is_some() => return self.post_again(peer, route),
             Step::Invite | Step::Request if is_stranger && self.is_full(route) => {
-                return self.open_exchange(peer, &hello.from, route, None);
+                return self.open_ud(peer, &hello.from, route, None);
             }
             Step::Invite | Step::Request if is_stranger => {
                 self.create(peer, &hello.from, route);
@@ -168,14 +168,14 @@ impl<D: Device> RdmaLink<D> {
             _ => self.take_call(peer, &hello, route),
         };
         if let Err(error) = outcome {
-            self.site.say(Step::Refuse, Terms::default(), &hello.from, &route);
+            self.domain.say(Step::Refuse, Terms::default(), &hello.from, &route);
             self.halt(peer, Some(Notice::Failed(peer, error)));
         }
     }
 
     fn take_refusal(&mut self, peer: PeerIndex, step: Step) {
         let is_open =
-            self.connection(peer).is_some_and(|connection| matches!(connection.stage, Stage::Open | Stage::Parted));
+            self.connection(peer).is_some_and(|connection| matches!(connection.stage, Stage::Open | Stage::Closed));
         let refusal = Status::PeerLost
             .because("it refused to connect, or has given up on this process; its own messages say why");
         if !is_open {
@@ -185,40 +185,40 @@ impl<D: Device> RdmaLink<D> {
     }
 
     fn take_call(&mut self, peer: PeerIndex, hello @ Hello { step, terms, from }: &Hello, route: Route) -> Result<()> {
-        let Some((connection, site)) = self.with(peer) else { return Ok(()) };
-        let (is_lower, session) = (site.own.id < from.id, &mut connection.session);
+        let Some((connection, domain)) = self.with(peer) else { return Ok(()) };
+        let (is_lower, session) = (domain.own.id < from.id, &mut connection.session);
         if *step == Step::Invite && !session.heard_on.contains(&route) && session.heard_on.len() < MOST_ROUTES {
             session.heard_on.push(route);
         }
         let (is_current, is_newer) = (terms.epoch == session.epoch, terms.epoch > session.epoch);
-        let is_shunned = session.shunned.contains(&route.port) && site.now < connection.since + PREFERENCE;
+        let is_shunned = session.shunned.contains(&route.port) && domain.now < connection.since + PREFERENCE;
         match (step, connection.stage) {
-            (_, Stage::Broken | Stage::Halted | Stage::Parted) => {}
-            (Step::Invite, Stage::Seeking) if is_lower && !is_shunned => {
-                self.attempt(peer, route, terms.lines.len(), None)?
+            (_, Stage::Broken | Stage::Halted | Stage::Closed) => {}
+            (Step::Invite, Stage::Resolving) if is_lower && !is_shunned => {
+                self.attempt(peer, route, terms.qps.len(), None)?
             }
-            (Step::Invite, Stage::Seeking) => {}
-            (Step::Request, Stage::Seeking) if !is_lower && is_newer => {
-                self.attempt(peer, route, terms.lines.len().saturating_sub(terms.bulk_lines.into()), Some(terms))?
+            (Step::Invite, Stage::Resolving) => {}
+            (Step::Request, Stage::Resolving) if !is_lower && is_newer => {
+                self.attempt(peer, route, terms.qps.len().saturating_sub(terms.bulk_qps.into()), Some(terms))?
             }
-            (Step::Request, Stage::Called) if is_current => connection.state_terms(site, Step::Accept),
+            (Step::Request, Stage::Accepted) if is_current => connection.state_terms(domain, Step::Accept),
             (Step::Invite | Step::Request, _) if is_newer || (is_current && *step == Step::Invite) => {
                 self.interrupt(peer, Status::PeerLost.because("the peer found the connection broken"));
             }
-            (Step::Accept, Stage::Calling) if is_current => match connection.join(site, terms, true) {
-                Ok(pending) => connection.await_joins(site, pending),
+            (Step::Accept, Stage::Connecting) if is_current => match connection.connect(domain, terms, true) {
+                Ok(pending) => connection.await_connects(domain, pending),
                 Err(error) => {
-                    connection.stage = Stage::Joining(usize::MAX);
-                    site.fail(peer, error);
+                    connection.stage = Stage::Establishing(usize::MAX);
+                    domain.fail(peer, error);
                 }
             },
             (Step::Offer, Stage::Open) if is_current => {
                 connection
-                    .take_offer(site, hello, route)
+                    .take_offer(domain, hello, route)
                     .unwrap_or_else(|error| log::warn!("no further rail: {error}"));
             }
             (Step::Agree, Stage::Open) if is_current => {
-                connection.take_agreement(site, terms);
+                connection.take_agreement(domain, terms);
                 self.widen_all();
             }
             _ => {}
@@ -227,13 +227,13 @@ impl<D: Device> RdmaLink<D> {
     }
 
     pub(super) fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
-        let site = &mut self.site;
-        match Datagram::decode(bytes, &site.own.token, port, site.device.ports()) {
-            _ if site.is_dead(port) => {}
-            Some((Datagram::Probe(token), route)) => _ = site.send(&Datagram::Answer, &token, &route),
-            Some((Datagram::Answer, route)) => self.paths.note_working(route, site.now),
+        let domain = &mut self.domain;
+        match Datagram::decode(bytes, &domain.own.token, port, domain.device.ports()) {
+            _ if domain.is_dead(port) => {}
+            Some((Datagram::Probe(token), route)) => _ = domain.send(&Datagram::Answer, &token, &route),
+            Some((Datagram::Answer, route)) => self.paths.note_working(route, domain.now),
             Some((Datagram::Hello(hello), route)) => {
-                site.notices.push_back(Notice::Caller(Box::new(hello.from.clone())));
+                domain.notices.push_back(Notice::Caller(Box::new(hello.from.clone())));
                 self.hellos.push_back((hello, route));
             }
             Some((Datagram::Segment(segment), route)) => self.take_segment(segment, route),
@@ -242,38 +242,38 @@ impl<D: Device> RdmaLink<D> {
     }
 
     pub(super) fn take_event(&mut self, event: Event) {
-        let site = &mut self.site;
+        let domain = &mut self.domain;
         let (qp, outcome) = match event {
             Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
             Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
             Event::AdapterFailed { adapter, cause } => return self.take_adapter_failure(adapter, &cause),
-            Event::Joined { adapter, number } => ((adapter, number), Ok(())),
+            Event::Connected { adapter, number } => ((adapter, number), Ok(())),
             Event::QpFailed { adapter, number, cause } => ((adapter, number), Err(cause)),
         };
-        let owner = site.owners.get(&qp).and_then(|&peer| self.connections[peer].as_mut());
+        let owner = domain.owners.get(&qp).and_then(|&peer| self.connections[peer].as_mut());
         let Some(connection) = owner.filter(|connection| !connection.is_halted()) else { return };
-        match (connection.end_offer(site, qp, outcome.is_ok()), outcome, connection.stage) {
-            (false, Ok(()), Stage::Joining(pending)) => connection.await_joins(site, pending - 1),
-            (false, Err(cause), _) => site.fail(connection.peer, cause),
+        match (connection.end_offer(domain, qp, outcome.is_ok()), outcome, connection.stage) {
+            (false, Ok(()), Stage::Establishing(pending)) => connection.await_connects(domain, pending - 1),
+            (false, Err(cause), _) => domain.fail(connection.peer, cause),
             _ => {}
         }
     }
 
     /// Moves on each connection that is not open.
     pub(super) fn repeat_calls(&mut self) {
-        for peer in self.site.calls.clone() {
-            let (connection, site) = self.with(peer).expect("a call has its connection");
-            let (now, stage) = (site.now, connection.stage);
+        for peer in self.domain.calls.clone() {
+            let (connection, domain) = self.with(peer).expect("a call has its connection");
+            let (now, stage) = (domain.now, connection.stage);
             let attempt_ends = connection.since + ATTEMPT_TIME * (1 + connection.session.shunned.len().min(4) as u32);
             match stage {
                 _ if connection.session.deadline.is_some_and(|deadline| now >= deadline) => self.give_up_calling(peer),
-                Stage::Broken if connection.may_be_renewed(site) => self.seek_again(peer),
-                Stage::Calling | Stage::Joining(_) | Stage::Called if now >= attempt_ends => {
+                Stage::Broken if connection.may_be_renewed(domain) => self.resolve_again(peer),
+                Stage::Connecting | Stage::Establishing(_) | Stage::Accepted if now >= attempt_ends => {
                     self.interrupt(peer, Status::PeerLost.because("an attempt to connect got no answer"));
                 }
                 _ if now < connection.last_said + REPEAT => {}
-                Stage::Seeking | Stage::Broken => self.invite(peer),
-                Stage::Calling => connection.state_terms(site, Step::Request),
+                Stage::Resolving | Stage::Broken => self.invite(peer),
+                Stage::Connecting => connection.state_terms(domain, Step::Request),
                 _ => {}
             }
         }
@@ -281,20 +281,20 @@ impl<D: Device> RdmaLink<D> {
 }
 
 impl Connection {
-    fn state_terms(&mut self, site: &mut Site<impl Device>, step: Step) {
-        site.say(step, self.terms.clone(), &self.session.address, &self.route);
-        self.last_said = site.now;
+    fn state_terms(&mut self, domain: &mut Domain<impl Device>, step: Step) {
+        domain.say(step, self.terms.clone(), &self.session.address, &self.route);
+        self.last_said = domain.now;
     }
 
-    fn await_joins(&mut self, site: &mut Site<impl Device>, pending: usize) {
-        self.stage = Stage::Joining(pending);
+    fn await_connects(&mut self, domain: &mut Domain<impl Device>, pending: usize) {
+        self.stage = Stage::Establishing(pending);
         if pending == 0 {
             // On iWARP the caller must be the first to send on each queue pair.
-            if site.device.adapters()[self.adapter].is_iwarp {
-                self.lines[1..].iter_mut().for_each(|line| line.post(site, Verb::Write(NOWHERE), &[], false));
+            if domain.device.adapters()[self.adapter].is_iwarp {
+                self.qps[1..].iter_mut().for_each(|qp| qp.post(domain, Verb::Write(NOWHERE), &[], false));
             }
-            self.open(site);
-            self.send_control(site);
+            self.open(domain);
+            self.send_control(domain);
         }
     }
 }

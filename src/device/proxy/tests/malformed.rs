@@ -1,7 +1,7 @@
 //! Clients that send what no client would, beside one that behaves.
 
 use super::super::control::Request;
-use super::super::records::{Post, add, add_piece, add_route};
+use super::super::records::{Post, add, add_route, add_sge};
 use super::super::ring::Record;
 use super::*;
 use fastrand::Rng;
@@ -37,7 +37,7 @@ fn request(random: &mut Rng, proxy: &Proxy) -> Request {
             port: first as u8,
             cq: Cq(second as u32),
             send_depth: third,
-            pieces: 1,
+            sges: 1,
             receives,
             is_bulk: false,
         }),
@@ -68,9 +68,9 @@ fn record(random: &mut Rng, proxy: &Proxy) -> Record {
         }
     }
     for _ in 0..[0, 1, 1, 1, 2, 200][random.usize(..6)] {
-        add_piece(
+        add_sge(
             &mut record,
-            Piece { address: number(random) as u64, len: number(random) as u32, key: number(random) as u32 },
+            Sge { address: number(random) as u64, len: number(random) as u32, key: number(random) as u32 },
         );
     }
     if random.u8(..6) == 0 {

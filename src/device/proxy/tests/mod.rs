@@ -75,7 +75,7 @@ impl Drop for Running {
     }
 }
 
-/// Two queue pairs of one device that are joined, and memory for them.
+/// Two queue pairs of one device that are connected, and memory for them.
 struct Loop {
     cq: Cq,
     ends: [NewQp; 2],
@@ -92,7 +92,7 @@ impl Loop {
             port: 0,
             cq,
             send_depth: 64,
-            pieces: 1,
+            sges: 1,
             receives: Receives::Own { depth },
             is_bulk,
         };
@@ -107,23 +107,24 @@ impl Loop {
             secret: 9,
             is_caller: at == 0,
         };
-        device.join(ends[1].qp, &partner(1)).unwrap();
-        if !device.join(ends[0].qp, &partner(0)).unwrap() {
+        device.connect_qp(ends[1].qp, &partner(1)).unwrap();
+        if !device.connect_qp(ends[0].qp, &partner(0)).unwrap() {
             until(device, |device| {
-                matches!(device.next_event()?, Event::Joined { number, .. } if number == ends[0].number).then_some(())
+                matches!(device.next_event()?, Event::Connected { number, .. } if number == ends[0].number)
+                    .then_some(())
             });
         }
         Self { cq, ends, memory, registration }
     }
 
-    fn piece(&self, at: usize, len: usize) -> Piece {
-        Piece::new(self.memory.skip(at).take(len), self.registration.local_key)
+    fn sge(&self, at: usize, len: usize) -> Sge {
+        Sge::new(self.memory.skip(at).take(len), self.registration.local_key)
     }
 
     /// Sends the first bytes of the memory to the place after them.
     fn send(&self, device: &mut impl Device, len: usize) {
-        device.post_receives(Receiver::Own(self.ends[1].qp), [(7, self.piece(len, len))].into_iter()).unwrap();
-        let work = Work { id: 1, verb: Verb::Send, pieces: &[self.piece(0, len)], inline: false, signalled: true };
+        device.post_receives(Receiver::Own(self.ends[1].qp), [(7, self.sge(len, len))].into_iter()).unwrap();
+        let work = Work { id: 1, verb: Verb::Send, sges: &[self.sge(0, len)], inline: false, signalled: true };
         device.post(self.ends[0].qp, work).unwrap();
     }
 

@@ -48,14 +48,14 @@ fn cache_line_transfer(rounds: usize) -> f64 {
 /// From posting 8 bytes behind the link's header to reading them. Through a proxy, that is one way out and one way in.
 fn small_message(device: &mut impl Device, rounds: usize) -> f64 {
     let (pair, mut serial) = (Loop::new(device, 8192, false), 0u64);
-    let receive = |serial: u64| (0, pair.piece(4096 + serial as usize % 64 * 64, 64));
+    let receive = |serial: u64| (0, pair.sge(4096 + serial as usize % 64 * 64, 64));
     device.post_receives(Receiver::Own(pair.ends[1].qp), (0..32).map(receive)).unwrap();
     time(rounds, 200, || {
         if serial % 32 == 0 {
             device.post_receives(Receiver::Own(pair.ends[1].qp), (serial + 32..serial + 64).map(receive)).unwrap();
         }
         pair.memory.skip(16).append_bytes(&serial.to_ne_bytes());
-        let work = Work { id: 0, verb: Verb::Send, pieces: &[pair.piece(0, 24)], inline: true, signalled: false };
+        let work = Work { id: 0, verb: Verb::Send, sges: &[pair.sge(0, 24)], inline: true, signalled: false };
         device.post(pair.ends[0].qp, work).unwrap();
         let mut batch = Completions::new();
         wait(|| (device.poll(pair.cq, &mut batch), !batch.is_empty()).1);
@@ -80,7 +80,7 @@ fn large_write(proxy: &mut Proxy, source: Span, rounds: usize) -> f64 {
                 let work = Work {
                     id: 0,
                     verb: Verb::Write(to),
-                    pieces: &[pair.piece(slot, SEGMENT)],
+                    sges: &[pair.sge(slot, SEGMENT)],
                     inline: false,
                     signalled: true,
                 };
