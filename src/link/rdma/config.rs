@@ -1,11 +1,15 @@
 //! The link's settings, and what the memory budget leaves of them.
 
-use super::layout::{self, QueueSpec};
+use super::queue_spec;
+use super::queue_spec::QueueSpec;
 use crate::base::error::Result;
 use crate::base::settings::{Key, Settings};
 use crate::device::Device;
 use std::time::Duration;
 
+pub const REPEAT: Duration = Duration::from_millis(200);
+/// How long to wait for a goodbye or a farewell to get through, when no data depends on it.
+pub const COURTESY: Duration = Duration::from_secs(2);
 const QUEUE_BYTES_OF_A_CONNECTION: usize = 128 << 10;
 const FEWEST_CONNECTIONS: usize = 4;
 
@@ -39,7 +43,7 @@ pub struct Config {
 
 impl Config {
     pub fn read(settings: &Settings) -> Result<Self> {
-        let queues = layout::parse(settings.text(Key::ReceiveQueues));
+        let queues = queue_spec::parse(settings.text(Key::ReceiveQueues));
         let budget = settings.size(Key::MemoryBudget);
         Ok(Self {
             queues: queues.map_err(|rule| settings.refuse(Key::ReceiveQueues, &rule))?,
@@ -72,13 +76,13 @@ impl Config {
         let room = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
         let room = room.min(self.budget / 4 / pinned_by_a_connection(device));
         self.most_connections = self.most_connections.min(room.max(FEWEST_CONNECTIONS) as u64);
-        layout::shrink_to(&mut self.queues, self.budget / 2)
+        queue_spec::shrink_to(&mut self.queues, self.budget / 2)
     }
 
     /// Gives the warning at most once.
     pub fn warning_of_cut(&mut self, queues: &[QueueSpec]) -> Option<String> {
         std::mem::take(&mut self.warns_of_cuts)
-            .then(|| format!("receive_queues does not fit {}; using {}", self.limited_by, layout::spell(queues)))
+            .then(|| format!("receive_queues does not fit {}; using {}", self.limited_by, queue_spec::spell(queues)))
     }
 
     /// The adapter through which atomics on newly registered memory go, unless it is the CPU.

@@ -1,34 +1,23 @@
 //! The RDMA link, between hosts. It makes no system call and reads no global, so all of it runs under the simulator.
 
+mod cm;
 mod config;
-mod connection;
-mod control;
-mod datagram;
-mod exchange;
-mod exposure;
-mod inflow;
-mod layout;
-mod line;
+mod inbox;
+mod maintenance;
+mod nic;
 mod paths;
-mod pinned;
+mod peers;
 mod poll;
-mod rails;
-mod receive;
-mod recovery;
-mod ring;
-mod send;
+mod queue_spec;
+mod rc;
 mod session;
-mod site;
-mod stream;
 #[cfg(test)]
 pub mod tests;
-mod transfer;
-mod upkeep;
-mod watchdog;
+mod ud;
 mod wire;
-mod wireup;
 
 pub use config::Config;
+pub use peers::RdmaLink;
 pub use poll::{Polled, Single};
 
 use super::address::Address;
@@ -36,65 +25,29 @@ use super::region::RegionHandle;
 use super::{Destination, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, WordOp};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::device::port::Route;
 use crate::device::proxy::Mode;
 use crate::device::{Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
-use crate::memory::WatcherSource;
-use connection::Connection;
-use datagram::{Hello, Listing};
-use hashbrown::HashMap;
-use site::Domain;
-use std::collections::VecDeque;
+use inbox::Location;
+use maintenance::TICK;
+use nic::domain::Domain;
+use paths::{Question, candidates};
+use rc::connection::Connection;
+use rc::rail::SMALLEST_STRIPED;
 use std::time::Duration;
+use wire::datagram::Listing;
+use wire::header::MOST_QPS;
 
-const TICK: Duration = Duration::from_millis(200);
 /// `await_peer` holds for this long, which reaches past the next call.
 const AWAIT_TIME: Duration = Duration::from_millis(600);
 
-pub struct RdmaLink<D> {
-    domain: Domain<D>,
-    connections: Vec<Option<Box<Connection>>>,
-    /// A peer has a connection or one of these, never both.
-    ud_endpoints: Vec<Option<Box<exchange::UdEndpoint>>>,
-    ud_peers_by_id: HashMap<u64, PeerIndex>,
-    timed_polls: u32,
-    /// One for each `Notice::Caller` that has not been answered.
-    hellos: VecDeque<(Hello, Route)>,
-    paths: paths::Paths,
-    /// Until a peer has been reached or has called, nothing of the host's is pinned.
-    has_peers: bool,
-    next_tick: Duration,
-    left_at: Option<Duration>,
-}
-
 impl<D: Device> RdmaLink<D> {
-    /// Adds the listing to the address.
-    pub fn open(device: D, config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
-        let domain = Domain::new(device, config, watcher, address);
-        address.listing = domain.listing.clone();
-        let (connections, ud_endpoints, ud_peers_by_id, timed_polls, hellos, paths, has_peers, next_tick, left_at) =
-            Default::default();
-        Self {
-            domain,
-            connections,
-            ud_endpoints,
-            ud_peers_by_id,
-            timed_polls,
-            hellos,
-            paths,
-            has_peers,
-            next_tick,
-            left_at,
-        }
-    }
-
     /// For the first call after a time without `maintain`.
     pub fn note_time(&mut self, now: Duration) {
         self.domain.now = now;
     }
 
     pub fn next_message_tag(&self) -> Option<u16> {
-        self.domain.lanes[Lane::Messages as usize].front().map(|arrival| arrival.fragment.tag)
+        self.domain.inbox.peek(Lane::Messages).map(|fragment| fragment.tag)
     }
 
     pub fn ports(&self) -> &[crate::device::port::Port] {
@@ -110,7 +63,7 @@ impl<D: Device> RdmaLink<D> {
         let ports = self.domain.device.ports();
         match self.connection(peer) {
             None if self.ud(peer).is_some() => 0,
-            Some(connection) if connection.is_open() && len < rails::SMALLEST_STRIPED => 1 << connection.adapter,
+            Some(connection) if connection.is_open() && len < SMALLEST_STRIPED => 1 << connection.adapter,
             Some(connection) if connection.is_open() => {
                 let mut nearest: Vec<_> = ports
                     .iter()
@@ -126,16 +79,6 @@ impl<D: Device> RdmaLink<D> {
             _ => u8::MAX,
         }
     }
-
-    #[inline(always)]
-    fn connection(&self, peer: PeerIndex) -> Option<&Connection> {
-        self.connections.get(peer)?.as_deref()
-    }
-
-    #[inline(always)]
-    fn with(&mut self, peer: PeerIndex) -> Option<(&mut Connection, &mut Domain<D>)> {
-        Some((self.connections.get_mut(peer)?.as_deref_mut()?, &mut self.domain))
-    }
 }
 
 impl<D: Device> Link for RdmaLink<D> {
@@ -144,7 +87,7 @@ impl<D: Device> Link for RdmaLink<D> {
         let listing =
             self.domain.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
         let Domain { device, own, now, config, .. } = &mut self.domain;
-        let question = paths::Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
+        let question = Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
         self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
     }
 
@@ -167,7 +110,7 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn describe(&self, peer: PeerIndex, address: &Address) -> String {
         let ports = self.domain.device.ports();
-        let planned = || self.paths.best(&paths::candidates(ports, &self.domain.listing_of(address)?.ports));
+        let planned = || self.paths.best(&candidates(ports, &self.domain.listing_of(address)?.ports));
         let in_use =
             self.connection(peer).map(|connection| connection.route).or(self.ud(peer).map(|endpoint| endpoint.route));
         let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports))
@@ -234,45 +177,40 @@ impl<D: Device> Link for RdmaLink<D> {
 
     #[inline(always)]
     fn has_fragment(&mut self, lane: Lane) -> bool {
-        !self.domain.lanes[lane as usize].is_empty()
+        self.domain.inbox.len(lane) > 0
     }
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        let fragment = self.domain.lanes[lane as usize].front().map(|arrival| arrival.fragment);
-        if lane == Lane::Messages {
-            self.domain.message_in_hand = fragment.map(|fragment| fragment.peer);
-        }
-        fragment
+        self.domain.inbox.hand_out(lane)
     }
 
     fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
 
     #[inline(always)]
     fn is_drained(&self, lane: Lane) -> bool {
-        self.domain.lanes[lane as usize].len() <= 1
+        self.domain.inbox.len(lane) <= 1
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        self.domain.message_in_hand.take_if(|_| lane == Lane::Messages);
-        let Some(arrival) = self.domain.lanes[lane as usize].pop_front() else { return };
+        let Some(arrival) = self.domain.inbox.pop(lane) else { return };
         match (self.with(arrival.fragment.peer), arrival.location) {
             (Some((connection, domain)), _) => connection.release(domain, arrival),
-            (None, receive::Location::Heap(entry)) => self.domain.discard(entry),
+            (None, Location::Heap(entry)) => self.domain.inbox.discard(entry),
             (None, _) => unreachable!("a connection outlasts its fragments"),
         }
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
-        self.domain.holds(peer, Lane::Messages)
+        self.domain.inbox.holds(peer, Lane::Messages)
     }
 
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
         if self.ud(to.peer).is_some() {
             return Ok(Start::Declined);
         }
-        let is_large = transfer.local.len() >= rails::SMALLEST_STRIPED;
+        let is_large = transfer.local.len() >= SMALLEST_STRIPED;
         if is_large && self.connection(to.peer).is_some_and(|each| each.is_open() && !each.session.wants_rails) {
             self.want_rails(to.peer);
         }
@@ -319,7 +257,7 @@ impl<D: Device> Link for RdmaLink<D> {
     }
 
     fn watch(&mut self, only_urgent: bool) {
-        self.domain.cqs.iter().for_each(|each| self.domain.device.arm(each.cq, only_urgent));
+        self.domain.cqs.iter().for_each(|cq| self.domain.device.arm(cq, only_urgent));
         if !self.ud_endpoints.is_empty() {
             self.domain.device.arm_for_datagrams(only_urgent);
         }
@@ -334,7 +272,9 @@ impl<D: Device> Link for RdmaLink<D> {
         self.watch(false);
         let completions = |domain: &Domain<D>| domain.counters.send_completions + domain.counters.receive_completions;
         let before = completions(&self.domain);
-        !self.poll() && completions(&self.domain) == before && self.domain.lanes.iter().all(VecDeque::is_empty)
+        !self.poll()
+            && completions(&self.domain) == before
+            && self.domain.inbox.len(Lane::Messages) | self.domain.inbox.len(Lane::OneSided) == 0
     }
 
     fn give_up(&mut self, peer: PeerIndex, _: &Address) {
@@ -376,7 +316,7 @@ impl<D: Device> Link for RdmaLink<D> {
             self.domain.cache.forget_released(&mut self.domain.device);
             for (adapter, nic) in self.domain.nics.iter().enumerate() {
                 let waited_for = |qp: &usize| nic.shared[*qp].as_ref().is_some_and(|queue| !queue.waiters.is_empty());
-                (0..wire::MOST_QPS).filter(waited_for).for_each(|qp| self.domain.crowded.insert((adapter, qp)));
+                (0..MOST_QPS).filter(waited_for).for_each(|qp| self.domain.crowded.insert((adapter, qp)));
             }
         }
         self.catch_up();

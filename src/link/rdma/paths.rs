@@ -4,7 +4,7 @@
 //! answered. That takes both directions, so both ends come to the same verdict. It holds for every process behind
 //! the two ports.
 
-use super::datagram::Datagram;
+use super::wire::datagram::Datagram;
 use crate::base::error::{Result, Status};
 use crate::device::Device;
 use crate::device::port::{Contact, Gid, Port, Protocol, Route};

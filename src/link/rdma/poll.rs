@@ -1,15 +1,20 @@
 //! Looking at the completion queues and the rings.
 
-use super::receive::{Arrival, Location};
-use super::{Domain, RdmaLink, ring};
-use crate::device::{Completions, Cq, Device};
+use super::inbox::{Arrival, Location};
+use super::nic::domain::{Domain, Fault};
+use super::nic::work_id::{Origin, WorkId};
+use super::peers::RdmaLink;
+use super::rc::eager_ring;
+use super::wire::header::RingPosition;
+use crate::base::error::Status;
+use crate::device::{Completion, Completions, Cq, Device, Failure};
 use crate::link::{Fragment, Lane, PeerIndex};
 
 /// A message that has skipped its lane. It is in hand until `release_single`.
 #[derive(Clone, Copy)]
 pub struct Single {
     pub fragment: Fragment,
-    at: ring::Position,
+    at: RingPosition,
 }
 
 pub enum Polled {
@@ -35,7 +40,7 @@ impl<D: Device> RdmaLink<D> {
             let Some(reader) = &mut connection.reader else { return Polled::NoChores };
             let Some((header, data, at)) = reader.take() else { return Polled::NoChores };
             if !reader.has_record() && connection.absorb_if_plain(domain, header) {
-                domain.message_in_hand = Some(peer);
+                domain.inbox.set_in_hand(Some(peer));
                 return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
             }
             connection.absorb_apart(domain, header.0[0], header.0[1], data, at);
@@ -45,7 +50,7 @@ impl<D: Device> RdmaLink<D> {
 
     #[inline(always)]
     pub fn release_single(&mut self, Single { fragment, at }: Single) {
-        self.domain.message_in_hand = None;
+        self.domain.inbox.set_in_hand(None);
         if let Some((connection, domain)) = self.with(fragment.peer) {
             connection.release(domain, Arrival { fragment, location: Location::Ring(at) });
         }
@@ -53,8 +58,8 @@ impl<D: Device> RdmaLink<D> {
 
     #[inline(always)]
     fn is_at_rest(&self) -> bool {
-        let Domain { lanes, notices, .. } = &self.domain;
-        let queued = lanes[Lane::Messages as usize].len() | lanes[Lane::OneSided as usize].len() | notices.len();
+        let Domain { inbox, notices, .. } = &self.domain;
+        let queued = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) | notices.len();
         queued | self.ud_endpoints.len() | self.domain.pending_work() == 0
     }
 
@@ -62,7 +67,7 @@ impl<D: Device> RdmaLink<D> {
     #[inline(never)]
     fn only_last_ring_may_have_a_record(&mut self) -> bool {
         let has_record = |&peer: &PeerIndex| {
-            self.connection(peer).and_then(|each| each.reader.as_ref()).is_some_and(ring::Reader::has_record)
+            self.connection(peer).and_then(|each| each.reader.as_ref()).is_some_and(eager_ring::Reader::has_record)
         };
         let last = self.domain.rings.len() - 1;
         let other = self.domain.rings[..last].iter().position(has_record);
@@ -72,7 +77,7 @@ impl<D: Device> RdmaLink<D> {
     #[inline(never)]
     fn poll_rest_for_chores(&mut self) -> bool {
         self.poll_rest();
-        !self.domain.notices.is_empty() || !self.domain.lanes[Lane::OneSided as usize].is_empty()
+        !self.domain.notices.is_empty() || self.domain.inbox.len(Lane::OneSided) > 0
     }
 
     /// Must follow `poll_completions`: one that follows a write to a ring must not be seen without it.
@@ -107,26 +112,69 @@ impl<D: Device> RdmaLink<D> {
     #[inline(always)]
     pub(super) fn poll_completions(&mut self) -> bool {
         let (Domain { cqs, device, .. }, mut completions) = (&mut self.domain, Completions::new());
-        for each in cqs.iter() {
-            device.poll(each.cq, &mut completions);
-            if !completions.is_empty() {
-                let cq = each.cq;
-                self.take_completions_from(cq, &mut completions);
-                return true;
-            }
-        }
-        false
+        let busy = cqs.iter().find(
+            #[inline(always)]
+            |&cq| {
+                device.poll(cq, &mut completions);
+                !completions.is_empty()
+            },
+        );
+        let Some(cq) = busy else { return false };
+        self.take_completions_from(cq, &mut completions);
+        true
     }
 
     /// Takes those just polled from `first`, and then polls the queues after it.
     #[inline(never)]
     fn take_completions_from(&mut self, first: Cq, completions: &mut Completions) {
         self.take_completions(first, completions);
-        let mut at = self.domain.cqs.iter().position(|each| each.cq == first).expect("queues are never removed") + 1;
-        while let Some(cq) = self.domain.cqs.get(at).map(|each| each.cq) {
+        let mut last = first;
+        while let Some(cq) = self.domain.cqs.after(last) {
             self.domain.device.poll(cq, completions);
             self.take_completions(cq, completions);
-            at += 1;
+            last = cq;
+        }
+    }
+
+    /// Goes on until the queue is empty, so that it can be armed without missing anything.
+    #[inline(never)]
+    fn take_completions(&mut self, cq: Cq, completions: &mut Completions) {
+        while !completions.is_empty() {
+            completions.iter().for_each(|completion| self.take_completion(completion));
+            let was_full = completions.is_full();
+            completions.clear();
+            if was_full {
+                self.domain.device.poll(cq, completions);
+            }
+        }
+    }
+
+    fn take_completion(&mut self, completion: &Completion) {
+        let (domain, id) = (&mut self.domain, WorkId(completion.id));
+        let peer = match id.origin() {
+            Origin::SharedBuffer => domain.owners.get(&(id.owner(), completion.qp_number)).copied(),
+            _ => Some(id.owner()),
+        };
+        let Some(connection) = peer.and_then(|peer| self.connections.get_mut(peer)?.as_mut()) else {
+            if id.origin() == Origin::SharedBuffer {
+                domain.shared_queue(id.owner(), id.qp()).buffers.unposted.push(id.number() as u16);
+            }
+            return;
+        };
+        let rail = (id.origin() == Origin::Rail).then(|| id.qp());
+        if let Some(failure) = completion.failure.filter(|_| !connection.is_halted()) {
+            let (error, is_final) = (Status::PeerLost.because(failure), failure == Failure::Refused);
+            domain.note_fault(Fault { peer: connection.peer, error, rail, is_final });
+        }
+        if matches!(id.origin(), Origin::OwnBuffer | Origin::SharedBuffer) {
+            domain.counters.receive_completions += 1;
+            connection.take_received(domain, id.qp(), id.number() as u16, completion);
+        } else if completion.failure.is_none() && !connection.is_halted() {
+            domain.counters.send_completions += 1;
+            match rail {
+                None => connection.take_sent(domain, id.qp(), id.number()),
+                Some(rail) => connection.take_sent_on_rail(domain, rail, id.number()),
+            }
         }
     }
 }

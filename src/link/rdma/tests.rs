@@ -1,8 +1,9 @@
 //! The link on the simulated fabric: its books, for the simulation to check, and the links' conformance suite.
 
-use super::connection::Stage;
-use super::control::CONTROL_CREDITS;
-use super::wire::RING;
+use super::rc::connection::Stage;
+use super::rc::control_state::CONTROL_CREDITS;
+use super::rc::eager_ring;
+use super::wire::header::{MOST_QPS, RING};
 use super::*;
 use crate::base::settings::Settings;
 use crate::device::sim::{Fabric, Sim, Traits};
@@ -65,13 +66,16 @@ impl RdmaLink<Sim> {
 
     /// With nothing in flight, every credit, token, buffer and registration is where it belongs.
     pub fn audit<'a>(&self, other_end: impl Fn(PeerIndex) -> (&'a Self, PeerIndex)) {
-        let mut shares = vec![[0; wire::MOST_QPS]; self.domain.nics.len()];
+        let mut shares = vec![[0; MOST_QPS]; self.domain.nics.len()];
         for ours in self.connections.iter().flatten().filter(|each| each.stage == Stage::Open) {
             let (link, index) = other_end(ours.peer);
             let theirs = link.connection(index).unwrap();
             assert_eq!((ours.sent, ours.acked), (theirs.received, theirs.received));
             assert_eq!(ours.control.credits + theirs.control.due, CONTROL_CREDITS, "control credits are conserved");
-            assert_eq!(ours.credits[RING] + theirs.ring_due, if theirs.reader.is_some() { ring::CREDITS } else { 0 });
+            assert_eq!(
+                ours.credits[RING] + theirs.ring_due,
+                if theirs.reader.is_some() { eager_ring::CREDITS } else { 0 }
+            );
             assert!(ours.transfers.is_idle() && ours.transfers.reads_left == ours.terms.reads);
             assert!(ours.rails.extra_parts.is_empty() && ours.rails.own.iter().all(|rail| rail.transfers.is_idle()));
             assert!(ours.early.is_empty() && ours.session.partial.iter().all(Vec::is_empty) && ours.owes_nothing());
@@ -95,7 +99,7 @@ impl RdmaLink<Sim> {
                 assert_eq!(queue.spare + shares, queue.buffers.all.len(), "shared buffers are conserved");
             }
         }
-        assert_eq!([self.domain.heap_bytes, self.domain.datagram_bytes], [0, 0]);
+        assert_eq!([self.domain.inbox.heap_bytes(), self.domain.datagram_bytes], [0, 0]);
         assert!(self.domain.rings.len() <= self.domain.config.most_rings);
         assert!(!self.domain.regions.is_empty() || self.domain.cache.references() == 0);
     }

@@ -1,54 +1,14 @@
-//! One queue pair of a connection, with its send-queue tokens, and the ids that completions come back with.
+//! One queue pair of a connection, with its send-queue tokens and the credits of its receive queue.
 
-use super::Domain;
-use super::control::has_reached;
-use super::inflow::ReceiveQueue;
 use crate::device::{Device, NewQp, Sge, Verb, Work};
+use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::nic::receive_pool::Buffers;
+use crate::link::rdma::nic::work_id::WorkId;
+use crate::link::rdma::wire::header::has_reached;
 
 const MOST_UNSIGNALLED: u32 = 32;
 /// Tokens that only control messages may take.
 pub const CONTROL_TOKENS: u32 = 2;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    Send,
-    OwnBuffer,
-    SharedBuffer,
-    /// A send on a further rail, whose place stands for the queue pair.
-    Rail,
-}
-
-/// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the queue pair (3) and a number
-/// (32), which is a buffer's index, or the count of requests posted on the queue pair.
-#[derive(Clone, Copy)]
-pub struct WorkId(pub u64);
-
-impl WorkId {
-    pub fn base(owner: usize, origin: Origin, qp: usize) -> Self {
-        Self((owner as u64) << 37 | (origin as u64) << 35 | (qp as u64) << 32)
-    }
-
-    #[inline(always)]
-    pub fn with(self, number: u32) -> u64 {
-        self.0 | u64::from(number)
-    }
-
-    pub fn owner(self) -> usize {
-        (self.0 >> 37) as usize
-    }
-
-    pub fn origin(self) -> Origin {
-        [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Rail][(self.0 >> 35) as usize & 3]
-    }
-
-    pub fn qp(self) -> usize {
-        (self.0 >> 32) as usize & 7
-    }
-
-    pub fn number(self) -> u32 {
-        self.0 as u32
-    }
-}
 
 pub struct QueuePair {
     pub handle: NewQp,
@@ -101,5 +61,32 @@ impl QueuePair {
         {
             domain.fail(self.id.owner(), error);
         }
+    }
+}
+
+#[derive(Default)]
+pub struct ReceiveQueue {
+    /// `None` on a shared queue, and on a queue pair where only the peer has a queue.
+    pub own: Option<Buffers>,
+    pub size: usize,
+    pub share: u16,
+    /// What the share can grow to.
+    pub most: u16,
+    /// Credits given and not yet seen used.
+    pub granted: u16,
+    /// Credits not yet given.
+    pub due: u16,
+    pub batch: u16,
+    /// 0 for half of the share.
+    pub window: u16,
+}
+
+impl ReceiveQueue {
+    pub(super) fn window(&self) -> u16 {
+        if self.window > 0 { self.window } else { (self.share / 2).max(1) }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.own.is_none() && self.most > 0
     }
 }

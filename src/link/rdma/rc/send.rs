@@ -1,32 +1,21 @@
 //! Sending a fragment: to the ring if it can, otherwise on the queue pair with the smallest buffers that hold it.
 
-use super::Domain;
 use super::connection::Connection;
-use super::line::CONTROL_TOKENS;
-use super::ring;
-use super::wire::{BUNDLE, Grant, HEADER_BYTES, Header, PART, RING, append_bundled, bundled_bytes, tag_on};
+use super::eager_ring;
+use super::queue_pair::CONTROL_TOKENS;
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::device::{Device, Verb};
+use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::session::Unsent;
+use crate::link::rdma::wire::header::{
+    BUNDLE, Grant, HEADER_BYTES, Header, PART, RING, append_bundled, bundled_bytes, has_reached, tag_on,
+};
 use crate::link::{LARGEST_ONE_SIDED_FRAGMENT, Lane};
 
 /// Copying longer messages once more would cost what coalescing them saves.
 const LARGEST_BUNDLED: usize = 512;
 const LARGEST_BUNDLE: usize = 8 << 10;
-
-/// A fragment that the link has accepted and still has to send: it is too long for the peer's buffers and goes in
-/// parts, or its connection broke.
-pub struct Waiting {
-    pub tag: u16,
-    bytes: Vec<u8>,
-    sent: usize,
-}
-
-impl Waiting {
-    pub fn new(tag: u16, bytes: Vec<u8>) -> Self {
-        Self { tag, bytes, sent: 0 }
-    }
-}
 
 impl Connection {
     /// Numbers the next fragment, and has an acknowledgement and some credits ride with it.
@@ -51,15 +40,15 @@ impl Connection {
     #[inline(always)]
     pub fn fits_ring(&self, len: usize) -> bool {
         self.may_write
-            && len <= ring::LARGEST
-            && self.credits[RING] >= ring::units(len)
+            && len <= eager_ring::LARGEST
+            && self.credits[RING] >= eager_ring::units(len)
             && self.qps[0].has_token(CONTROL_TOKENS)
     }
 
     /// Only after `fits_ring`.
     #[inline(always)]
     pub fn write_to_ring(&mut self, domain: &mut Domain<impl Device>, tag: u16, len: usize, fill: impl FnOnce(Span)) {
-        self.credits[RING] -= ring::units(len);
+        self.credits[RING] -= eager_ring::units(len);
         let header = self.next_header(domain, tag, len);
         let (sge, to) = self.writer.as_mut().expect("the fragment fits the ring").build(header, len, fill);
         domain.counters.ring_fragments += 1;
@@ -160,7 +149,7 @@ impl Connection {
             self.await_credit(domain, self.widest_qp());
             return Ok(false);
         }
-        self.session.waiting[Lane::Messages as usize].push_back(Waiting::new(tag, Span::filled(len, fill)));
+        self.session.waiting[Lane::Messages as usize].push_back(Unsent::new(tag, Span::filled(len, fill)));
         self.send_waiting(domain)?;
         Ok(true)
     }
@@ -219,9 +208,7 @@ impl Connection {
     /// Frees the copies of what has arrived.
     #[inline(never)]
     pub fn free_acknowledged(&mut self, domain: &mut Domain<impl Device>) {
-        while let Some(&(_, buffer)) =
-            self.unacked.front().filter(|(count, _)| super::control::has_reached(self.acked, *count))
-        {
+        while let Some(&(_, buffer)) = self.unacked.front().filter(|(count, _)| has_reached(self.acked, *count)) {
             domain.nics[self.adapter].send_buffers.give_back(buffer);
             self.unacked.pop_front();
         }

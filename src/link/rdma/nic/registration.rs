@@ -3,31 +3,17 @@
 //! An adapter's atomics are not coherent with the CPU's. So where a region's domain is an adapter, an atomic that
 //! comes by message goes through that adapter too, on a queue pair that is connected to itself.
 
-use super::Domain;
-use super::pinned::Chunk;
+use super::domain::Domain;
+use super::region::{Loopback, MemoryRegion};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completions, Cq, Device, DmaBuf, Failure, Partner, Qp, QpSpec, Receives, Remote, Sge, Work};
-use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_WRITE};
+use crate::device::{
+    Completions, Cq, Device, DmaBuf, Failure, LOCAL_WRITE, Partner, Qp, QpSpec, REMOTE_ATOMIC, REMOTE_WRITE, Receives,
+    Remote, Sge, Verb, Work,
+};
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
-use crate::memory::CachedRegistration;
-
-pub struct MemoryRegion {
-    memory: Span,
-    /// For each adapter that could pin it, with the rights given there.
-    references: Vec<(usize, u8, CachedRegistration)>,
-    is_device_memory: bool,
-}
-
-pub struct Loopback {
-    qp: Qp,
-    cq: Cq,
-    result: Chunk,
-    /// A port that changes state, or a failure, may have stopped the queue pair.
-    pub is_stale: bool,
-}
 
 /// An adapter that has died completes nothing. So many pauses take several seconds.
 const MOST_POLLS: u32 = 50_000_000;
@@ -162,6 +148,15 @@ impl<D: Device> Domain<D> {
             Some(failure) => {
                 Err(Status::System.because(format!("an atomic through our own adapter failed: {failure}")))
             }
+        }
+    }
+}
+
+impl WordOp {
+    pub fn verb(self, at: Remote) -> Verb {
+        match self {
+            Self::Add(operand) => Verb::FetchAdd(at, operand),
+            Self::CompareSwap { compare, swap } => Verb::CompareSwap { at, compare, swap },
         }
     }
 }

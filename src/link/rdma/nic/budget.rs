@@ -1,72 +1,13 @@
-//! The link's own registered memory: chunks within the budget, and pools of send buffers cut from them.
+//! Pinning memory and making completion queues within the link's budget.
 
-use super::Domain;
-use super::config::pinned_by_a_connection;
-use super::wire::HEADER_BYTES;
-use crate::base::cpu::CACHE_LINE;
+use super::buffers::{Buffer, CLASSES, Chunk, stride};
+use super::domain::Domain;
 use crate::base::error::Result;
-use crate::base::settings::LARGEST_FRAGMENT;
-use crate::base::span::Span;
-use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Registration, Remote, Sge};
+use crate::device::{Cq, Device, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE, Remote};
+use crate::link::rdma::config::pinned_by_a_connection;
 
-/// The fragments that each class of send buffer holds.
-const CLASSES: [usize; 5] = [496, 2 << 10, 8 << 10, (16 << 10) + 64, LARGEST_FRAGMENT];
 const FIRST_GROWTH: usize = 16 << 10;
 const LARGEST_GROWTH: usize = 1 << 20;
-
-/// What a buffer for fragments of this size takes.
-pub const fn stride(size: usize) -> usize {
-    (HEADER_BYTES + size).next_multiple_of(CACHE_LINE)
-}
-
-pub struct Chunk {
-    pub memory: Span,
-    pub registration: Registration,
-}
-
-impl Chunk {
-    pub fn buffer(&self, memory: Span) -> Buffer {
-        Buffer { memory, key: self.registration.local_key }
-    }
-
-    pub fn place(&self) -> Remote {
-        Remote { address: self.registration.remote_start, key: self.registration.remote_key }
-    }
-
-    pub fn buffers(&self, size: usize, count: usize) -> impl Iterator<Item = Buffer> {
-        (0..count).map(move |at| self.buffer(self.memory.skip(at * stride(size)).take(stride(size))))
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Buffer {
-    pub memory: Span,
-    key: u32,
-}
-
-impl Buffer {
-    #[inline(always)]
-    pub fn sge(self, len: usize) -> Sge {
-        Sge::new(self.memory.take(len), self.key)
-    }
-}
-
-#[derive(Default)]
-pub struct SendBuffers {
-    idle: [Vec<Buffer>; CLASSES.len()],
-    made: [usize; CLASSES.len()],
-}
-
-impl SendBuffers {
-    pub fn give_back(&mut self, buffer: Buffer) {
-        self.idle[CLASSES.partition_point(|&size| stride(size) < buffer.memory.len())].push(buffer);
-    }
-
-    #[cfg(test)]
-    pub fn in_use(&self) -> usize {
-        self.made.iter().sum::<usize>() - self.idle.iter().map(Vec::len).sum::<usize>()
-    }
-}
 
 impl<D: Device> Domain<D> {
     /// Apart from what is kept for the connections that may yet come.
@@ -89,6 +30,17 @@ impl<D: Device> Domain<D> {
         attempt(&mut self.device).or_else(|error| {
             if self.cache.evict_all(&mut self.device) { attempt(&mut self.device) } else { Err(error) }
         })
+    }
+
+    pub fn reserve_completions(&mut self, adapter: usize, entries: usize) -> Result<Cq> {
+        if let Some(cq) = self.cqs.reserve(adapter, entries) {
+            return Ok(cq);
+        }
+        let depth = self.cqs.next_depth(adapter).max(entries).min(self.device.adapters()[adapter].cq_depth);
+        let cq = self.making_room(|device| device.create_cq(adapter, depth))?;
+        self.device.arm(cq, true);
+        self.cqs.add(cq, adapter, depth, entries);
+        Ok(cq)
     }
 
     pub fn unpin(&mut self, Chunk { memory, registration }: Chunk) {
@@ -137,5 +89,14 @@ impl<D: Device> Domain<D> {
         pool.made[class] += new.len();
         pool.idle[class].extend(new);
         Ok(())
+    }
+
+    /// On iWARP, the byte that peers read after their writes, and that our own such reads land on.
+    /// A read of no bytes would do, but makes siw check whatever it last sent and end the connection.
+    pub fn proof_on(&mut self, adapter: usize) -> Result<Option<Remote>> {
+        if self.device.adapters()[adapter].is_iwarp && self.nics[adapter].proof.is_none() {
+            self.nics[adapter].proof = Some(self.pin(adapter, 1, LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE)?);
+        }
+        Ok(self.nics[adapter].proof.as_ref().map(Chunk::place))
     }
 }

@@ -1,6 +1,7 @@
 //! One lane in one direction over unreliable datagrams: numbering, acknowledgement and go-back-N.
 
 use crate::base::settings::LARGEST_FRAGMENT;
+use crate::link::rdma::wire::datagram::Part;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -11,14 +12,6 @@ const ACK_EVERY: u8 = WINDOW as u8 / 4;
 const FIRST_NUMBER: u32 = u32::MAX - 20;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(640);
-
-/// As much of a fragment as fits a datagram.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
-    pub tag: u16,
-    pub has_more: bool,
-    pub bytes: Vec<u8>,
-}
 
 pub struct SendChannel {
     /// From the oldest that is not acknowledged, which has the number `first`.

@@ -1,54 +1,20 @@
-//! Noticing a dead rail on iWARP, where TCP would go on trying for a quarter of an hour.
-//!
-//! Work that does not complete may only be long or unlucky. So its route is probed, and only silence there is a fault.
+//! Acknowledging and probing a connection that has fallen silent.
 
-use super::Domain;
 use super::connection::Connection;
-use super::datagram::Datagram;
-use super::line::CONTROL_TOKENS;
-use super::paths::Paths;
-use super::recovery::Fault;
+use super::queue_pair::CONTROL_TOKENS;
+use super::watchdog::KeepAlive;
 use crate::base::error::Status;
-use crate::device::port::Route;
 use crate::device::{Device, Verb};
+use crate::link::rdma::nic::domain::{Domain, Fault};
+use crate::link::rdma::paths::Paths;
+use crate::link::rdma::wire::header::NOWHERE;
 use std::time::Duration;
 
-/// About what other adapters' retries take: less if there is another rail to turn to.
-const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(2)];
-
-/// The last request on queue pair 0 when a sign of life was asked for.
-#[derive(Clone, Copy)]
-pub struct KeepAlive {
-    request: u32,
-    is_read: bool,
-}
-
-#[derive(Default)]
-pub struct Watchdog {
-    /// What was being waited for at the last tick, and since when without a sign of life.
-    waiting: Option<(u32, Duration)>,
-}
-
-impl Watchdog {
-    /// `mark` changes with any progress, and is `None` if nothing is outstanding.
-    fn has_timed_out(
-        &mut self,
-        domain: &mut Domain<impl Device>,
-        paths: &Paths,
-        mark: Option<u32>,
-        to: (Route, &[u8; 16]),
-    ) -> bool {
-        let Some((_, since)) = self.waiting.as_mut().filter(|(before, _)| Some(*before) == mark) else {
-            self.waiting = mark.map(|mark| (mark, domain.now));
-            return false;
-        };
-        if paths.has_answered_since(to.0, *since) {
-            *since = domain.now;
-        }
-        domain.send(&Datagram::Probe(domain.own.token), to.1, &to.0);
-        domain.now >= *since + PATIENCE[usize::from(domain.has_several_ports())]
-    }
-}
+/// A silent peer that we are waiting for gets an empty write this often. Its adapter answers that while the process
+/// lives, however busy.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+/// A connection that has lasted this long has proved itself.
+const PROOF: Duration = Duration::from_secs(5);
 
 impl Connection {
     /// A write completes here at once, so only a read shows that the peer's adapter answers. Returns whether it is in
@@ -92,6 +58,44 @@ impl Connection {
             {
                 let error = Status::PeerLost.because(crate::device::Failure::NoAnswer);
                 domain.note_fault(Fault { peer: self.peer, error, rail, is_final: false });
+            }
+        }
+    }
+
+    pub fn has_said_all(&self) -> bool {
+        !self.control.is_needed && self.qps[0].posted == self.qps[0].completed
+    }
+
+    /// Only then is a silent peer probed.
+    pub fn is_awaited(&self, domain: &Domain<impl Device>) -> bool {
+        domain.now < self.awaited_until || domain.all_awaited_since.is_some() || !self.owes_nothing()
+    }
+
+    /// Whether ticks have nothing to do for it.
+    pub fn is_at_rest(&self) -> bool {
+        let is_settled = self.session.deadline.is_none() && self.keep_alive.is_none() && self.ack_sent == self.received;
+        self.is_open() && is_settled && self.owes_nothing() && self.control.recalled == 0 && !self.control.is_needed
+    }
+
+    pub fn tick(&mut self, domain: &mut Domain<impl Device>) {
+        self.session.deadline.take_if(|_| domain.now >= self.since + PROOF);
+        // A send that is still waiting says so again.
+        (self.control.awaited, self.control.recalled) = (0, 0);
+        if self.arrivals() != self.heard.1 {
+            self.heard = (domain.now, self.arrivals());
+            return;
+        }
+        // All is quiet, so no ride is coming for the acknowledgement.
+        self.control.is_needed |= self.ack_sent != self.received;
+        let is_long_silent = domain.now >= self.heard.0 + KEEP_ALIVE;
+        if is_long_silent || domain.now < self.awaited_until {
+            self.remind();
+        }
+        self.send_control(domain);
+        if is_long_silent && self.is_awaited(domain) {
+            self.heard.0 = domain.now;
+            if !self.keep_alive_by_reading(domain) && self.qps[0].has_token(CONTROL_TOKENS) {
+                self.qps[0].post(domain, Verb::Write(NOWHERE), &[], true);
             }
         }
     }

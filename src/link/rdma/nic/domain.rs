@@ -1,19 +1,32 @@
 //! All that the link holds apart from its peers, so that one of them can be borrowed beside it.
 
-use super::datagram::Listing;
-use super::{Config, connection, exposure, inflow, layout, pinned, receive, recovery, wire};
-use crate::base::error::Error;
-use crate::base::span::Span;
+use super::buffers::{Chunk, SendBuffers};
+use super::completion_queues::CompletionQueues;
+use super::receive_pool::SharedQueue;
+use super::region::{Loopback, MemoryRegion};
+use crate::base::error::{Error, Status};
 use crate::device::Device;
 use crate::device::port::{MOST_PORTS, Route};
 use crate::device::proxy::Mode;
 use crate::link::address::Address;
-use crate::link::{Lane, LinkCounters, Notice, PeerIndex};
+use crate::link::rdma::config::Config;
+use crate::link::rdma::inbox::Inbox;
+use crate::link::rdma::wire::datagram::{Datagram, Hello, Listing, Step, Terms};
+use crate::link::rdma::wire::header::MOST_QPS;
+use crate::link::{LinkCounters, Notice, PeerIndex};
 use crate::memory::{Cache, WatcherSource};
 use hashbrown::HashMap;
-use slab::Slab;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
+
+pub struct Fault {
+    pub peer: PeerIndex,
+    pub error: Error,
+    /// The further rail that it was on, if that is known.
+    pub rail: Option<usize>,
+    /// A new connection would fare no better.
+    pub is_final: bool,
+}
 
 /// Those that want attention at the next poll, each once, in the order of asking.
 pub struct Agenda<T>(pub Vec<T>);
@@ -38,10 +51,10 @@ impl<T: PartialEq> Agenda<T> {
 #[derive(Default)]
 pub struct Nic {
     pub failure: Option<Error>,
-    pub send_buffers: pinned::SendBuffers,
+    pub send_buffers: SendBuffers,
     /// See `Domain::proof_on`.
-    pub proof: Option<pinned::Chunk>,
-    pub shared: [Option<inflow::SharedQueue>; wire::MOST_QPS],
+    pub proof: Option<Chunk>,
+    pub shared: [Option<SharedQueue>; MOST_QPS],
 }
 
 pub struct Domain<D> {
@@ -55,19 +68,14 @@ pub struct Domain<D> {
     /// Since when the host has been waiting in vain, for no peer in particular.
     pub all_awaited_since: Option<Duration>,
     pub nics: Vec<Nic>,
-    pub cqs: Vec<connection::CompletionQueue>,
+    pub cqs: CompletionQueues,
     /// By adapter and queue pair number.
     pub owners: HashMap<(usize, u32), PeerIndex>,
     /// The peers whose rings are polled.
     pub rings: Vec<PeerIndex>,
-    pub lanes: [VecDeque<receive::Arrival>; 2],
-    /// The sender of the message that the host may be reading: the first of its lane, or a single one.
-    pub message_in_hand: Option<PeerIndex>,
-    /// Fragments that wait for the host outside any connection's memory.
-    heap: Slab<Vec<u64>>,
-    pub heap_bytes: usize,
+    pub inbox: Inbox,
     pub notices: VecDeque<Notice>,
-    pub faults: Vec<recovery::Fault>,
+    pub faults: Vec<Fault>,
     /// Peers with work in the link that nothing of their own will resume.
     pub stalled: Agenda<PeerIndex>,
     /// The shared queues, by adapter and queue pair, that peers are waiting for.
@@ -89,9 +97,9 @@ pub struct Domain<D> {
     pub pinned_bytes: usize,
     pub cache: Cache,
     /// By the index of the host's registration.
-    pub regions: HashMap<u32, exposure::MemoryRegion>,
+    pub regions: HashMap<u32, MemoryRegion>,
     pub atomic_adapter: Option<usize>,
-    pub loopback: Option<exposure::Loopback>,
+    pub loopback: Option<Loopback>,
     pub counters: LinkCounters,
     /// For the report: each host, with each route that has been in use to it.
     pub routes_used: BTreeSet<(Box<str>, String)>,
@@ -109,13 +117,10 @@ impl<D: Device> Domain<D> {
             now: Duration::ZERO,
             all_awaited_since: None,
             nics: device.adapters().iter().map(|_| Nic::default()).collect(),
-            cqs: Vec::new(),
+            cqs: Default::default(),
             owners: HashMap::new(),
             rings: Vec::new(),
-            lanes: Default::default(),
-            message_in_hand: None,
-            heap: Slab::new(),
-            heap_bytes: 0,
+            inbox: Default::default(),
             notices: VecDeque::new(),
             faults: Vec::new(),
             stalled: Agenda(Vec::new()),
@@ -150,18 +155,6 @@ impl<D: Device> Domain<D> {
         Listing::unpack(&address.listing, &self.listing)
     }
 
-    /// For the end of a route's description.
-    pub fn through(&self) -> &'static str {
-        ["", ", through the proxy", ", in bulk through the proxy"][self.own.mode as usize]
-    }
-
-    pub fn record_route(&mut self, to: &Address, route: Route, manner: &str) {
-        if self.config.records_routes {
-            self.routes_used
-                .insert((to.host_name.clone(), route.describe(self.device.ports()) + manner + self.through()));
-        }
-    }
-
     pub fn has_several_ports(&self) -> bool {
         self.device.ports().iter().any(|other| other.name != self.device.ports()[0].name)
     }
@@ -180,34 +173,34 @@ impl<D: Device> Domain<D> {
         self.device.ports().iter().map(|port| port.mtu).min().unwrap_or(1)
     }
 
-    pub fn holds(&self, peer: PeerIndex, lane: Lane) -> bool {
-        (lane == Lane::Messages && self.message_in_hand == Some(peer))
-            || self.lanes[lane as usize].iter().any(|arrival| arrival.fragment.peer == peer)
-    }
-
     /// Not zero if `catch_up` has work.
     #[inline(always)]
     pub fn pending_work(&self) -> usize {
         self.faults.len() | self.stalled.0.len() | self.crowded.0.len() | usize::from(self.is_short_of_buffers)
     }
 
-    pub fn warn_of_cut(&mut self, queues: &[layout::QueueSpec]) {
-        self.notices.extend(self.config.warning_of_cut(queues).map(Notice::Warning));
+    /// The connection is stopped at the end of the next poll, when what had arrived has been taken in.
+    #[cold]
+    pub fn fail(&mut self, peer: PeerIndex, error: Error) {
+        let is_final = matches!(error.status(), Status::Protocol | Status::NoMemory);
+        self.note_fault(Fault { peer, error, rail: None, is_final });
     }
 
-    /// Keeps an aligned copy until `discard`.
-    pub fn store(&mut self, bytes: &[u8]) -> (u32, Span) {
-        let (words, data) = Span::aligned_copy(bytes);
-        self.heap_bytes += cost_of(&words);
-        (self.heap.insert(words) as u32, data)
+    pub fn note_fault(&mut self, fault: Fault) {
+        match self.faults.iter_mut().find(|earlier| earlier.peer == fault.peer) {
+            Some(earlier) if fault.is_final && !earlier.is_final => *earlier = fault,
+            Some(_) => {}
+            None => self.faults.push(fault),
+        }
     }
 
-    pub fn discard(&mut self, entry: u32) {
-        self.heap_bytes -= cost_of(&self.heap.remove(entry as usize));
+    /// Returns `false` if the port has no room for it now.
+    pub fn send(&mut self, datagram: &Datagram, token: &[u8; 16], route: &Route) -> bool {
+        let bytes = datagram.encode(token, route, self.device.ports());
+        self.is_dead(route.port) || self.device.send_datagram(route, &bytes, datagram.is_urgent())
     }
-}
 
-/// With its entries in the heap and in its lane, so that empty fragments count too.
-fn cost_of(words: &[u64]) -> usize {
-    size_of_val(words) + 96
+    pub fn say(&mut self, step: Step, terms: Terms, to: &Address, route: &Route) {
+        self.send(&Datagram::Hello(Hello { step, terms, from: self.own.clone() }), &to.token, route);
+    }
 }

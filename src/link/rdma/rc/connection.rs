@@ -1,25 +1,27 @@
 //! All that the link holds for one peer, and making and destroying its queues.
 
-use super::Domain;
-use super::control::{CONTROL_CREDITS, ControlState};
-use super::datagram::Terms;
-use super::inflow::{Buffers, ReceiveQueue};
-use super::layout::{self, QueueSpec};
-use super::line::{Origin, QueuePair, WorkId};
-use super::pinned::{Buffer, Chunk, stride};
-use super::rails::Rails;
-use super::receive::Arrival;
-use super::ring;
-use super::session::Session;
-use super::transfer::Transfers;
+use super::control_state::{CONTROL_CREDITS, ControlState};
+use super::eager_ring;
+use super::queue_pair::{QueuePair, ReceiveQueue};
+use super::rail::Rails;
+use super::transfer_queue::Transfers;
 use super::watchdog::{KeepAlive, Watchdog};
-use super::wire::{Control, MOST_QPS};
 use crate::base::error::{Result, Status};
 use crate::base::wire::digest;
 use crate::device::port::Route;
 use crate::device::proxy::Mode;
 use crate::device::{Cq, Device, LOCAL_WRITE, Partner, QpSpec, Receiver, Receives};
 use crate::link::PeerIndex;
+use crate::link::rdma::inbox::Arrival;
+use crate::link::rdma::nic::buffers::{Buffer, Chunk, stride};
+use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::nic::receive_pool::Buffers;
+use crate::link::rdma::nic::work_id::{Origin, WorkId};
+use crate::link::rdma::queue_spec;
+use crate::link::rdma::queue_spec::QueueSpec;
+use crate::link::rdma::session::Session;
+use crate::link::rdma::wire::datagram::Terms;
+use crate::link::rdma::wire::header::{Control, MOST_QPS};
 use arrayvec::ArrayVec;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -31,9 +33,6 @@ const FIRST_QP_DEPTH: usize = 85;
 pub const QP_DEPTH: usize = 42;
 const SHALLOWEST: usize = 16;
 pub const MOST_READS: u8 = 16;
-/// Each further completion queue is four times the last, so that polling stays short. Providers add an entry and round
-/// up.
-const FIRST_CQ_DEPTH: usize = 4095;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -71,13 +70,13 @@ pub struct Connection {
     pub ack_sent: u32,
     /// Copies of fragments, each with the `acked` that frees it. Those sent to the ring are in its mirror.
     pub unacked: VecDeque<(u32, Buffer)>,
-    pub writer: Option<ring::Writer>,
+    pub writer: Option<eager_ring::Writer>,
     /// The peer polls its ring, and nothing waiting would be overtaken.
     pub may_write: bool,
 
     /// The queue pairs whose due credits are worth a place in the next header.
     pub credits_due: u8,
-    pub reader: Option<ring::Reader>,
+    pub reader: Option<eager_ring::Reader>,
     pub ring_due: u16,
     /// Small messages that came by a queue since the ring was last open.
     pub small_arrivals: u32,
@@ -190,7 +189,7 @@ impl Connection {
             *queue = queue.with_count(queue.count / 2);
         }
         if queues != planned {
-            log::info!("the budget leaves a peer {}", layout::spell(&queues));
+            log::info!("the budget leaves a peer {}", queue_spec::spell(&queues));
             domain.warn_of_cut(&queues);
         }
         queues.insert(0, URGENT);
@@ -276,7 +275,7 @@ impl Connection {
         let sizes = theirs.qps.iter().map(|&(_, size)| size as usize);
         if theirs.qps.len() != self.qps.len()
             || sizes.clone().next() < Some(URGENT.size)
-            || sizes.clone().skip(1).max() < Some(layout::SMALLEST_BUFFER)
+            || sizes.clone().skip(1).max() < Some(queue_spec::SMALLEST_BUFFER)
         {
             return Err(Status::Protocol.because("it offered queues that do not match ours"));
         }
@@ -310,39 +309,9 @@ impl Connection {
                 self.narrow(domain, qp, self.qps[qp].rq.share);
             }
         }
-        self.cq.into_iter().for_each(|reservation| domain.unreserve_completions(reservation));
+        self.cq.into_iter().for_each(|reservation| domain.cqs.unreserve(reservation));
         let rings = [self.writer.map(|writer| writer.mirror.chunk), self.reader.map(|reader| reader.memory.chunk)];
         rings.into_iter().chain([self.memory]).flatten().for_each(|chunk| domain.unpin(chunk));
         self.session
-    }
-}
-
-pub struct CompletionQueue {
-    pub cq: Cq,
-    adapter: usize,
-    depth: usize,
-    unreserved: usize,
-}
-
-impl<D: Device> Domain<D> {
-    pub fn unreserve_completions(&mut self, (cq, entries): (Cq, usize)) {
-        self.cqs.iter_mut().filter(|each| each.cq == cq).for_each(|each| each.unreserved += entries);
-    }
-
-    /// Each connection reserves room for all that it can have outstanding, so no completion queue ever overflows.
-    pub fn reserve_completions(&mut self, adapter: usize, entries: usize) -> Result<Cq> {
-        if let Some(found) = self.cqs.iter_mut().find(|each| each.adapter == adapter && each.unreserved >= entries) {
-            found.unreserved -= entries;
-            return Ok(found.cq);
-        }
-        let last = self.cqs.iter().rfind(|each| each.adapter == adapter);
-        let depth = last
-            .map_or(FIRST_CQ_DEPTH, |last| 4 * (last.depth + 1) - 1)
-            .max(entries)
-            .min(self.device.adapters()[adapter].cq_depth);
-        let cq = self.making_room(|device| device.create_cq(adapter, depth))?;
-        self.device.arm(cq, true);
-        self.cqs.push(CompletionQueue { cq, adapter, depth, unreserved: depth - entries });
-        Ok(cq)
     }
 }

@@ -3,37 +3,25 @@
 //! The engine with the lower id makes every request, so two never cross. An end without a connection sends invitations,
 //! on all routes if need be. They tell the peer of the break, and the first to arrive shows a route that works.
 
-use super::connection::{Connection, Stage};
-use super::datagram::{Datagram, Hello, Step, Terms};
-use super::paths::candidates;
-use super::session::Session;
-use super::transfer::NOWHERE;
-use super::{Domain, RdmaLink};
 use crate::base::error::{Result, Status};
 use crate::device::port::Route;
-use crate::device::{Device, Event, Verb};
+use crate::device::{Device, Event};
 use crate::link::address::Address;
+use crate::link::rdma::config::REPEAT;
+use crate::link::rdma::paths::candidates;
+use crate::link::rdma::peers::RdmaLink;
+use crate::link::rdma::rc::connection::{Connection, Stage};
+use crate::link::rdma::rc::rails::HOLD_TIME;
+use crate::link::rdma::session::Session;
+use crate::link::rdma::wire::datagram::{Datagram, Hello, Step, Terms};
 use crate::link::{Notice, PeerIndex};
 use std::time::Duration;
 
-pub const REPEAT: Duration = Duration::from_millis(200);
 /// A first invitation keeps to the best route for this long, and a port that has failed is shunned for as long.
 const PREFERENCE: Duration = Duration::from_secs(1);
 /// An attempt gets this long for each one that has failed before it, and one more.
 const ATTEMPT_TIME: Duration = Duration::from_secs(2);
 const MOST_ROUTES: usize = 8;
-
-impl<D: Device> Domain<D> {
-    /// Returns `false` if the port has no room for it now.
-    pub fn send(&mut self, datagram: &Datagram, token: &[u8; 16], route: &Route) -> bool {
-        let bytes = datagram.encode(token, route, self.device.ports());
-        self.is_dead(route.port) || self.device.send_datagram(route, &bytes, datagram.is_urgent())
-    }
-
-    pub fn say(&mut self, step: Step, terms: Terms, to: &Address, route: &Route) {
-        self.send(&Datagram::Hello(Hello { step, terms, from: self.own.clone() }), &to.token, route);
-    }
-}
 
 impl<D: Device> RdmaLink<D> {
     /// Those worth trying when the one in use has failed.
@@ -48,7 +36,7 @@ impl<D: Device> RdmaLink<D> {
     }
 
     #[cold]
-    pub(super) fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
+    pub fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
         self.domain.total_failure().map_or(Ok(()), Err)?;
         let listing =
             self.domain.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
@@ -140,7 +128,7 @@ impl<D: Device> RdmaLink<D> {
     }
 
     /// See `Link::answer`.
-    pub(super) fn take_hello(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
+    pub fn take_hello(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
         let Some((mut hello, route)) = self.hellos.pop_front() else { return };
         // A hello has no listing, and without one no other route can be found when this one fails.
         hello.from.listing = welcome.map(|known| known.listing.clone()).unwrap_or_default();
@@ -226,7 +214,7 @@ impl<D: Device> RdmaLink<D> {
         Ok(())
     }
 
-    pub(super) fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
+    pub fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
         let domain = &mut self.domain;
         match Datagram::decode(bytes, &domain.own.token, port, domain.device.ports()) {
             _ if domain.is_dead(port) => {}
@@ -241,7 +229,7 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
-    pub(super) fn take_event(&mut self, event: Event) {
+    pub fn take_event(&mut self, event: Event) {
         let domain = &mut self.domain;
         let (qp, outcome) = match event {
             Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
@@ -260,7 +248,7 @@ impl<D: Device> RdmaLink<D> {
     }
 
     /// Moves on each connection that is not open.
-    pub(super) fn repeat_calls(&mut self) {
+    pub fn repeat_calls(&mut self) {
         for peer in self.domain.calls.clone() {
             let (connection, domain) = self.with(peer).expect("a call has its connection");
             let (now, stage) = (domain.now, connection.stage);
@@ -278,23 +266,23 @@ impl<D: Device> RdmaLink<D> {
             }
         }
     }
-}
 
-impl Connection {
-    fn state_terms(&mut self, domain: &mut Domain<impl Device>, step: Step) {
-        domain.say(step, self.terms.clone(), &self.session.address, &self.route);
-        self.last_said = domain.now;
+    /// At a connection's first large transfer.
+    #[cold]
+    pub fn want_rails(&mut self, peer: PeerIndex) {
+        let (Some(connection), domain) = (&mut self.connections[peer], &mut self.domain) else { return };
+        (connection.session.wants_rails, connection.rails.hold_until) = (true, domain.now + HOLD_TIME);
+        if connection.widen_rails(domain, &self.paths) {
+            domain.widening.insert(peer);
+        }
     }
 
-    fn await_connects(&mut self, domain: &mut Domain<impl Device>, pending: usize) {
-        self.stage = Stage::Establishing(pending);
-        if pending == 0 {
-            // On iWARP the caller must be the first to send on each queue pair.
-            if domain.device.adapters()[self.adapter].is_iwarp {
-                self.qps[1..].iter_mut().for_each(|qp| qp.post(domain, Verb::Write(NOWHERE), &[], false));
+    pub fn widen_all(&mut self) {
+        for peer in std::mem::take(&mut self.domain.widening) {
+            let open = self.connections[peer].as_mut().filter(|connection| connection.is_open());
+            if open.is_some_and(|connection| connection.widen_rails(&mut self.domain, &self.paths)) {
+                self.domain.widening.insert(peer);
             }
-            self.open(domain);
-            self.send_control(domain);
         }
     }
 }

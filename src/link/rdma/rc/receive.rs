@@ -3,41 +3,18 @@
 //! Nothing here needs the host, so acknowledgements and one-sided messages get through while its messages wait.
 
 use super::connection::{Connection, Stage};
-use super::line::{Origin, WorkId};
-use super::recovery::Fault;
-use super::wire::{BUNDLE, CONTROL, Control, Header, PART, lane_of, split_bundle, split_tag, tag_on};
-use super::{Domain, RdmaLink, ring};
+use super::control_state::CONTROL_CREDITS;
+use super::eager_ring;
 use crate::base::error::Status;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Completion, Completions, Cq, Device, Failure};
+use crate::device::{Completion, Device};
+use crate::link::rdma::inbox::{Arrival, Location};
+use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::wire::header::{
+    BUNDLE, CONTROL, Control, Header, PART, RingPosition, lane_of, split_bundle, split_tag, tag_on,
+};
 use crate::link::{Fragment, Lane};
-
-/// Where a fragment lies.
-#[derive(Clone, Copy)]
-pub enum Location {
-    /// In a buffer that a later fragment frees.
-    Bundle,
-    Ring(ring::Position),
-    Buffer {
-        qp: u8,
-        index: u16,
-    },
-    /// In the domain's heap.
-    Heap(u32),
-    /// There too. It keeps its last part's buffer, so that credits bound these as well.
-    Assembled {
-        qp: u8,
-        index: u16,
-        entry: u32,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub struct Arrival {
-    pub fragment: Fragment,
-    pub location: Location,
-}
 
 impl Connection {
     #[inline(always)]
@@ -70,7 +47,7 @@ impl Connection {
     fn absorb(&mut self, domain: &mut Domain<impl Device>, header: Header, data: Span, location: Location) {
         let arrival = Arrival { fragment: Fragment { peer: self.peer, tag: header.tag(), data }, location };
         if self.absorb_if_plain(domain, header) {
-            domain.lanes[Lane::Messages as usize].push_back(arrival);
+            domain.inbox.push(Lane::Messages, arrival);
         } else {
             self.take_header(domain, header);
             self.absorb_in_general(domain, header.sequence(), arrival);
@@ -85,7 +62,7 @@ impl Connection {
         first: u64,
         second: u64,
         data: Span,
-        at: ring::Position,
+        at: RingPosition,
     ) {
         self.absorb(domain, Header([first, second]), data, Location::Ring(at));
     }
@@ -126,29 +103,30 @@ impl Connection {
             (Some((_, tag)), _)
                 if is_whole && (lane == Lane::Messages || matches!(location, Location::Buffer { .. })) =>
             {
-                domain.lanes[lane as usize].push_back(Arrival { fragment: Fragment { tag, ..fragment }, location })
+                domain.inbox.push(lane, Arrival { fragment: Fragment { tag, ..fragment }, location })
             }
             (Some((_, tag)), Location::Buffer { qp, index }) => {
                 self.add_part(lane, data)?;
-                let (entry, data) = domain.store(&std::mem::take(&mut self.session.partial[lane as usize]));
+                let (entry, data) = domain.inbox.store(&std::mem::take(&mut self.session.partial[lane as usize]));
                 let (fragment, location) =
                     (Fragment { tag, data, ..fragment }, Location::Assembled { qp, index, entry });
-                domain.lanes[lane as usize].push_back(Arrival { fragment, location });
+                domain.inbox.push(lane, Arrival { fragment, location });
             }
             (None, Location::Buffer { .. }) if tag == tag_on(lane, PART) => {
                 self.add_part(lane, data)?;
                 self.release(domain, arrival);
             }
             (None, Location::Buffer { .. }) if tag == BUNDLE => {
-                let messages = &mut domain.lanes[Lane::Messages as usize];
-                let (before, mut rest) = (messages.len(), data);
+                let (before, mut rest) = (domain.inbox.len(Lane::Messages), data);
                 while let Some((tag, data, after)) = split_bundle(rest) {
                     rest = after;
                     let location = if rest.len() == 0 { location } else { Location::Bundle };
-                    messages.push_back(Arrival { fragment: Fragment { tag, data, ..fragment }, location });
+                    domain
+                        .inbox
+                        .push(Lane::Messages, Arrival { fragment: Fragment { tag, data, ..fragment }, location });
                 }
-                if rest.len() > 0 || messages.len() == before {
-                    messages.truncate(before);
+                if rest.len() > 0 || domain.inbox.len(Lane::Messages) == before {
+                    domain.inbox.truncate(Lane::Messages, before);
                     return None;
                 }
             }
@@ -167,7 +145,7 @@ impl Connection {
         match (location, &mut self.reader) {
             (Location::Ring(at), Some(reader)) => {
                 self.ring_due += reader.clear(at, fragment.data.len());
-                if self.ring_due >= ring::WINDOW {
+                if self.ring_due >= eager_ring::WINDOW {
                     self.control.is_needed = true;
                     self.send_control(domain);
                 }
@@ -179,7 +157,7 @@ impl Connection {
     #[inline(never)]
     fn release_buffer(&mut self, domain: &mut Domain<impl Device>, location: Location) {
         if let Location::Heap(entry) | Location::Assembled { entry, .. } = location {
-            domain.discard(entry);
+            domain.inbox.discard(entry);
         }
         let (Location::Buffer { qp, index } | Location::Assembled { qp, index, .. }) = location else { return };
         self.free_buffer(domain, qp.into(), index);
@@ -188,12 +166,12 @@ impl Connection {
 
     #[inline(always)]
     pub fn poll_ring(&mut self, domain: &mut Domain<impl Device>) {
-        while let Some((header, data, at)) = self.reader.as_mut().and_then(ring::Reader::take) {
+        while let Some((header, data, at)) = self.reader.as_mut().and_then(eager_ring::Reader::take) {
             self.absorb(domain, header, data, Location::Ring(at));
         }
     }
 
-    fn take_received(&mut self, domain: &mut Domain<impl Device>, qp: usize, index: u16, completion: &Completion) {
+    pub fn take_received(&mut self, domain: &mut Domain<impl Device>, qp: usize, index: u16, completion: &Completion) {
         let bytes = self.buffers(domain, qp).all[usize::from(index)].memory.take(completion.len as usize);
         let is_usable = completion.failure.is_none() && !self.is_halted();
         let read = Header::read(bytes).filter(|_| is_usable);
@@ -201,7 +179,7 @@ impl Connection {
             self.open(domain);
         }
         if let Some((header, data)) = read.filter(|(header, _)| qp == 0 && header.tag() == CONTROL)
-            && let Some(message) = Control::read(data).filter(|_| self.control.due < super::control::CONTROL_CREDITS)
+            && let Some(message) = Control::read(data).filter(|_| self.control.due < CONTROL_CREDITS)
         {
             self.buffers(domain, qp).unposted.push(index);
             self.take_header(domain, header);
@@ -214,7 +192,7 @@ impl Connection {
         match read {
             Some((header, data)) if had_credit => {
                 let is_small = qp > 0
-                    && (header.len() <= ring::LARGEST || header.tag() == BUNDLE)
+                    && (header.len() <= eager_ring::LARGEST || header.tag() == BUNDLE)
                     && lane_of(header.tag()) == Lane::Messages;
                 self.absorb(domain, header, data, Location::Buffer { qp: qp as u8, index });
                 self.small_arrivals += u32::from(is_small && !self.control.our_ring_is_open);
@@ -231,7 +209,7 @@ impl Connection {
         }
     }
 
-    fn take_sent(&mut self, domain: &mut Domain<impl Device>, qp: usize, count: u32) {
+    pub fn take_sent(&mut self, domain: &mut Domain<impl Device>, qp: usize, count: u32) {
         self.qps[qp].complete(count);
         if qp == 0 {
             self.end_keep_alive(count);
@@ -239,50 +217,6 @@ impl Connection {
         self.send_control(domain);
         if qp == self.transfer_qp {
             self.finish_transfers(domain, None, count);
-        }
-    }
-}
-
-impl<D: Device> RdmaLink<D> {
-    /// Goes on until the queue is empty, so that it can be armed without missing anything.
-    #[inline(never)]
-    pub(super) fn take_completions(&mut self, cq: Cq, completions: &mut Completions) {
-        while !completions.is_empty() {
-            completions.iter().for_each(|completion| self.take_completion(completion));
-            let was_full = completions.is_full();
-            completions.clear();
-            if was_full {
-                self.domain.device.poll(cq, completions);
-            }
-        }
-    }
-
-    fn take_completion(&mut self, completion: &Completion) {
-        let (domain, id) = (&mut self.domain, WorkId(completion.id));
-        let peer = match id.origin() {
-            Origin::SharedBuffer => domain.owners.get(&(id.owner(), completion.qp_number)).copied(),
-            _ => Some(id.owner()),
-        };
-        let Some(connection) = peer.and_then(|peer| self.connections.get_mut(peer)?.as_mut()) else {
-            if id.origin() == Origin::SharedBuffer {
-                domain.shared_queue(id.owner(), id.qp()).buffers.unposted.push(id.number() as u16);
-            }
-            return;
-        };
-        let rail = (id.origin() == Origin::Rail).then(|| id.qp());
-        if let Some(failure) = completion.failure.filter(|_| !connection.is_halted()) {
-            let (error, is_final) = (Status::PeerLost.because(failure), failure == Failure::Refused);
-            domain.note_fault(Fault { peer: connection.peer, error, rail, is_final });
-        }
-        if matches!(id.origin(), Origin::OwnBuffer | Origin::SharedBuffer) {
-            domain.counters.receive_completions += 1;
-            connection.take_received(domain, id.qp(), id.number() as u16, completion);
-        } else if completion.failure.is_none() && !connection.is_halted() {
-            domain.counters.send_completions += 1;
-            match rail {
-                None => connection.take_sent(domain, id.qp(), id.number()),
-                Some(rail) => connection.take_sent_on_rail(domain, rail, id.number()),
-            }
         }
     }
 }

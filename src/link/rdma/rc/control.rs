@@ -3,78 +3,17 @@
 //! They have buffers and tokens that data cannot use. Each says all that there is to say, so at most one is ever
 //! waiting. The last control credit is spent only on a message that returns some, so the two ends cannot both run out.
 
-use super::Domain;
 use super::connection::{Connection, Stage};
-use super::pinned::Buffer;
-use super::ring;
-use super::wire::{
-    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, MOST_QPS, RING, RING_OPEN, WANT_ACK,
-};
+use super::control_state::CONTROL_CREDITS;
+use super::eager_ring;
 use crate::base::error::Status;
 use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
 use crate::link::Lane;
+use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::wire::header::{
+    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, RING, RING_OPEN, WANT_ACK, has_reached,
+};
 use std::collections::VecDeque;
-
-pub const CONTROL_CREDITS: u8 = 8;
-
-/// Masks have a bit for each queue pair.
-#[derive(Default)]
-pub struct ControlState {
-    pub is_needed: bool,
-    /// The next one wakes the peer's service thread.
-    pub is_urgent: bool,
-    pub credits: u8,
-    pub due: u8,
-    /// One for each credit, used in turn.
-    pub slots: Vec<Buffer>,
-    messages_sent: usize,
-    pub messages_received: u32,
-    /// To be sent once.
-    flags: u8,
-    returned: [u16; MOST_QPS],
-    recall: u8,
-
-    /// Where a send has lacked a credit, and none has gone since.
-    pub awaited: u8,
-    /// Where we have said so, and no credit has come since.
-    pub asked: u8,
-    their_full: u8,
-    pub told_full: u8,
-    pub they_want: u8,
-    /// Where a recall is unanswered, or was answered since the last tick.
-    pub recalled: u8,
-
-    pub our_ring_is_open: bool,
-    their_ring_is_open: bool,
-    /// The `sent` up to which we have asked for an acknowledgement.
-    ack_asked_at: u32,
-    /// Whether one of the next two is set.
-    pub has_duties: bool,
-    ack_wanted_at: Option<u32>,
-    pub their_last: Option<u32>,
-    pub has_said_goodbye: bool,
-    /// What had come from the peer when it was last nudged.
-    nudged_at: Option<u32>,
-}
-
-impl ControlState {
-    fn raise(&mut self, flags: u8) {
-        (self.flags, self.is_needed, self.is_urgent) = (self.flags | flags, true, true);
-    }
-
-    pub fn recall(&mut self, qp: usize) {
-        if self.recalled & 1 << qp == 0 {
-            (self.recall, self.recalled) = (self.recall | 1 << qp, self.recalled | 1 << qp);
-            self.raise(0);
-        }
-    }
-}
-
-/// Whether a count that wraps has reached another.
-#[inline(always)]
-pub fn has_reached(count: u32, mark: u32) -> bool {
-    count.wrapping_sub(mark) as i32 >= 0
-}
 
 impl Connection {
     pub fn open(&mut self, domain: &mut Domain<impl Device>) {
@@ -252,11 +191,11 @@ impl Connection {
         let was_open = std::mem::replace(&mut self.control.their_ring_is_open, is_open);
         // The answer follows our last write on the same queue pair, and so wakes the peer if that write has not.
         self.control.is_needed |= was_open && !is_open;
-        if is_open && !was_open && self.writer.is_none() && domain.room_in_budget() >= ring::BYTES {
+        if is_open && !was_open && self.writer.is_none() && domain.room_in_budget() >= eager_ring::BYTES {
             self.writer = domain
-                .pin(self.adapter, ring::BYTES, LOCAL_WRITE)
+                .pin(self.adapter, eager_ring::BYTES, LOCAL_WRITE)
                 .ok()
-                .map(|mirror| ring::Writer::new(mirror, message.ring));
+                .map(|mirror| eager_ring::Writer::new(mirror, message.ring));
         }
         self.review_writing();
     }
@@ -270,11 +209,14 @@ impl Connection {
     pub fn open_ring(&mut self, domain: &mut Domain<impl Device>) {
         if self.reader.is_none()
             && domain.rings.len() < domain.config.most_rings
-            && domain.room_in_budget() >= ring::BYTES
+            && domain.room_in_budget() >= eager_ring::BYTES
         {
-            self.reader = domain.pin(self.adapter, ring::BYTES, LOCAL_WRITE | REMOTE_WRITE).ok().map(ring::Reader::new);
+            self.reader = domain
+                .pin(self.adapter, eager_ring::BYTES, LOCAL_WRITE | REMOTE_WRITE)
+                .ok()
+                .map(eager_ring::Reader::new);
             if self.reader.is_some() {
-                self.ring_due = ring::CREDITS;
+                self.ring_due = eager_ring::CREDITS;
                 domain.rings.push(self.peer);
             }
         }
@@ -311,5 +253,3 @@ impl Connection {
         self.credits = Default::default();
     }
 }
-
-const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits for its line");

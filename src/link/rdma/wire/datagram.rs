@@ -1,7 +1,6 @@
 //! What engines tell each other before they are connected: their ports, and datagrams.
 
-use super::stream::Part;
-use super::wire::MOST_QPS;
+use super::header::MOST_QPS;
 use crate::base::wire::Reader;
 use crate::device::port::{Contact, Gid, MOST_GIDS, MOST_PORTS, Port, Protocol, Route};
 use crate::device::{MOST_ADAPTERS, Remote};
@@ -248,6 +247,14 @@ fn read_hello(kind: u8, mut reader: Reader<'_>) -> Option<Hello> {
         Address::decode(reader.0).ok()?,
     );
     (is_sound || matches!(step, Step::Refuse | Step::Gone)).then_some(Hello { step, terms, from })
+}
+
+/// As much of a fragment as fits a datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub tag: u16,
+    pub has_more: bool,
+    pub bytes: Vec<u8>,
 }
 
 #[cfg(test)]

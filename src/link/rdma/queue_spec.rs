@@ -1,9 +1,9 @@
 //! The receive queues: their sizes and counts, in the syntax of openib's `receive_queues`.
 
+use super::wire::header::MOST_QUEUES;
 use crate::base::settings::{LARGEST_FRAGMENT, parse_bytes};
 use crate::device::Adapter;
 
-pub const MOST_QUEUES: usize = 6;
 pub const SMALLEST_BUFFER: usize = 32;
 /// With all queues at this, fewer fragments are in flight than 16-bit sequence numbers can tell apart.
 const MOST_FOR_ONE_PEER: usize = 4096;

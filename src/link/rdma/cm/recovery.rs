@@ -1,113 +1,17 @@
 //! What follows a fault: stopping a connection, and then either finding it a new route or ending it.
 
-use super::connection::{Connection, Stage};
-use super::session::Session;
-use super::{Domain, RdmaLink};
 use crate::base::error::{Error, Status};
+use crate::device::Device;
 use crate::device::port::Route;
-use crate::device::{Device, NewQp};
+use crate::link::rdma::nic::domain::Fault;
+use crate::link::rdma::peers::RdmaLink;
+use crate::link::rdma::rc::connection::{Connection, Stage};
+use crate::link::rdma::rc::stages::FLUSH_TIME;
+use crate::link::rdma::session::Session;
 use crate::link::{Notice, PeerIndex};
-use std::time::Duration;
-
-/// How long halted queue pairs get to flush.
-pub const FLUSH_TIME: Duration = Duration::from_millis(400);
-
-pub struct Fault {
-    pub peer: PeerIndex,
-    pub error: Error,
-    /// The further rail that it was on, if that is known.
-    pub rail: Option<usize>,
-    /// A new connection would fare no better.
-    pub is_final: bool,
-}
-
-impl<D: Device> Domain<D> {
-    /// The connection is stopped at the end of the next poll, when what had arrived has been taken in.
-    #[cold]
-    pub fn fail(&mut self, peer: PeerIndex, error: Error) {
-        let is_final = matches!(error.status(), Status::Protocol | Status::NoMemory);
-        self.note_fault(Fault { peer, error, rail: None, is_final });
-    }
-
-    pub fn note_fault(&mut self, fault: Fault) {
-        match self.faults.iter_mut().find(|earlier| earlier.peer == fault.peer) {
-            Some(earlier) if fault.is_final && !earlier.is_final => *earlier = fault,
-            Some(_) => {}
-            None => self.faults.push(fault),
-        }
-    }
-
-    /// A route is told of when its state changes, and not again for each process behind it.
-    pub fn note_rail_down(&mut self, route: Route, cause: &Error) {
-        if self.rails_up.insert(route.without_service(), false) != Some(false) {
-            let text = format!("stopped using {}: {cause}", route.describe(self.device.ports()));
-            self.notices.push_back(Notice::Change(text));
-        }
-    }
-
-    pub fn note_rail_up(&mut self, route: Route, takes_over: bool) {
-        let before = self.rails_up.get(&route.without_service());
-        if before == Some(&false) || (before.is_none() && takes_over) {
-            self.rails_up.insert(route.without_service(), true);
-            self.notices.push_back(Notice::Change(format!("now using {}", route.describe(self.device.ports()))));
-        }
-    }
-}
-
-impl Connection {
-    fn handles(&self) -> impl Iterator<Item = NewQp> {
-        self.qps.iter().map(|qp| qp.handle).chain(self.rails.handles())
-    }
-
-    /// Changes when a fragment or a transfer gets through.
-    fn progress(&self) -> u32 {
-        self.acked.wrapping_add(self.received).wrapping_add(self.transfers.finished)
-    }
-
-    pub fn note_opening(&mut self, domain: &mut Domain<impl Device>) {
-        let is_again = std::mem::replace(&mut self.session.has_opened, true);
-        self.session.deadline.take_if(|_| !is_again);
-        self.session.shunned.clear();
-        (self.since, self.opened_at) = (domain.now, self.progress());
-        domain.calls.remove(&self.peer);
-        domain.widening.extend(self.session.wants_rails.then_some(self.peer));
-        domain.note_rail_up(self.route, is_again);
-        domain.record_route(&self.session.address, self.route, "");
-        if is_again {
-            domain.counters.failovers += 1;
-            domain.stalled.insert(self.peer);
-        }
-    }
-
-    pub fn may_be_renewed(&self, domain: &Domain<impl Device>) -> bool {
-        domain.now >= self.since + FLUSH_TIME && domain.message_in_hand != Some(self.peer)
-    }
-
-    /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.
-    fn stop(&mut self, domain: &mut Domain<impl Device>, stage: Stage) -> usize {
-        self.handles().for_each(|qp| domain.device.halt(qp.qp));
-        let was_open = self.is_open();
-        self.enter(stage, domain.now);
-        self.control.credits = 0;
-        self.poll_ring(domain);
-        if was_open && stage == Stage::Broken {
-            self.keep_unacknowledged(self.credits[super::wire::RING]);
-        }
-        (self.credits, self.may_write) = (Default::default(), false);
-        domain.rings.retain(|&owner| owner != self.peer);
-        domain.faults.retain(|fault| fault.peer != self.peer);
-        for arrival in std::mem::take(&mut self.early).into_values() {
-            self.release(domain, arrival);
-        }
-        self.unacked.drain(..).for_each(|(_, buffer)| domain.nics[self.adapter].send_buffers.give_back(buffer));
-        let on_rails =
-            self.rails.own.iter_mut().map(|rail| rail.transfers.drop_all(domain, rail.adapter)).sum::<usize>();
-        on_rails + self.transfers.drop_all(domain, self.adapter)
-    }
-}
 
 impl<D: Device> RdmaLink<D> {
-    pub(super) fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
+    pub fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
         let is_leaving = self.left_at.is_some();
         let Some((connection, domain)) =
             self.with(peer).filter(|(each, _)| !each.is_halted() && each.stage != Stage::Resolving)
@@ -213,7 +117,7 @@ impl<D: Device> RdmaLink<D> {
         (new.sent, new.acked, new.received, new.ack_sent) = (sent, acked, received, received);
     }
 
-    pub(super) fn destroy_qps(&mut self, peer: PeerIndex) {
+    pub fn destroy_qps(&mut self, peer: PeerIndex) {
         let (connection, domain) = self.with(peer).expect("there is one");
         connection.handles().for_each(|qp| domain.device.destroy_qp(qp.qp));
         // Completions can outlive their queue pair, and must not outlive their connection.
@@ -250,7 +154,7 @@ impl<D: Device> RdmaLink<D> {
     }
 
     /// Ends all traffic with a peer, and gives the notice unless that has happened before.
-    pub(super) fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
+    pub fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
         let Some((connection, domain)) = self.with(peer) else { return self.halt_ud(peer, notice) };
         match connection.stage {
             Stage::Halted => return,

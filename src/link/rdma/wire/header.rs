@@ -1,18 +1,19 @@
 //! What travels on a connection: the header of every fragment, and control messages. docs/wire-formats.md has tables.
 
-use super::layout::MOST_QUEUES;
 use crate::base::span::Span;
 use crate::base::wire::Reader;
 use crate::device::Remote;
 use crate::link::{Lane, TAGS};
 
+pub const MOST_QUEUES: usize = 6;
+/// Adapters do not all check that a key is unused when no bytes are named, and some refuse a key of 0.
+pub const NOWHERE: Remote = Remote { address: 0, key: 1 };
 /// A queue pair is a queue pair with the receive queue at each end. Queue pair 0 has small buffers, and carries control
 /// messages, writes to the ring, and one-sided messages while the host leaves the other queue pairs' buffers full.
 pub const MOST_QPS: usize = MOST_QUEUES + 1;
 /// Credits are counted for each queue pair, and then for the ring.
 pub const RING: usize = MOST_QPS;
 pub const HEADER_BYTES: usize = 16;
-
 /// The bits of a header's tag above the host's.
 const ONE_SIDED: u16 = TAGS as u16;
 /// On either lane, the front of a fragment that is too long for the buffers. The next on its lane goes on from it.
@@ -37,6 +38,10 @@ pub fn lane_of(tag: u16) -> Lane {
 pub fn split_tag(tag: u16) -> Option<(usize, u16)> {
     (tag < PART).then_some((usize::from(tag / ONE_SIDED), tag % ONE_SIDED))
 }
+
+/// A place in an eager ring, as a count of its units, which wraps.
+#[derive(Clone, Copy)]
+pub struct RingPosition(pub u16);
 
 /// Credits for one queue pair or the ring, riding in a header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -173,6 +178,14 @@ impl Control {
         Some(control)
     }
 }
+
+/// Whether a count that wraps has reached another.
+#[inline(always)]
+pub fn has_reached(count: u32, mark: u32) -> bool {
+    count.wrapping_sub(mark) as i32 >= 0
+}
+
+const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits for its line");
 
 #[cfg(test)]
 mod tests {

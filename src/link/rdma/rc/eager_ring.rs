@@ -6,12 +6,13 @@
 //!
 //! The writer builds each record at the same place in a mirror, which is its copy until the credits come back.
 
-use super::pinned::Chunk;
-use super::wire::{HEADER_BYTES, Header};
 use crate::base::cpu::{BLOCK, sum_of_bytes};
 use crate::base::span::{FixedSpan, Span};
 use crate::device::{Remote, Sge};
-use std::sync::atomic::{Ordering::Acquire, fence};
+use crate::link::rdma::nic::buffers::Chunk;
+use crate::link::rdma::wire::header::{HEADER_BYTES, Header, RingPosition};
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::fence;
 
 /// Room, and so credit, is counted in cache lines.
 const UNIT: usize = 64;
@@ -39,11 +40,7 @@ fn with_extent<T>(len: usize, action: impl FnOnce(usize) -> T) -> T {
     if len <= SHORT { action(SHORT) } else { action((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)) }
 }
 
-/// A count of units, which wraps.
-#[derive(Clone, Copy)]
-pub struct Position(u16);
-
-impl Position {
+impl RingPosition {
     #[inline(always)]
     fn offset(self) -> usize {
         usize::from(self.0) % UNITS * UNIT
@@ -68,7 +65,7 @@ impl Memory {
 
     /// The header of a record, and so many bytes after it.
     #[inline(always)]
-    fn record(&self, at: Position, len: usize) -> (Span, Span) {
+    fn record(&self, at: RingPosition, len: usize) -> (Span, Span) {
         let record = self.bytes.span().skip(at.offset());
         (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take(len))
     }
@@ -89,7 +86,7 @@ fn without_last_zeros(blocks: Span) -> usize {
 pub struct Writer {
     pub mirror: Memory,
     ring: Remote,
-    next: Position,
+    next: RingPosition,
     /// Each record's units, at the place where it ends.
     sizes: Box<[u8; UNITS]>,
 }
@@ -98,7 +95,7 @@ const _: () = assert!((HEADER_BYTES + LARGEST).div_ceil(UNIT) <= u8::MAX as usiz
 
 impl Writer {
     pub fn new(mirror: Chunk, ring: Remote) -> Self {
-        Self { mirror: Memory::new(mirror), ring, next: Position(0), sizes: Box::new([0; UNITS]) }
+        Self { mirror: Memory::new(mirror), ring, next: RingPosition(0), sizes: Box::new([0; UNITS]) }
     }
 
     /// The records whose credits have not come back, oldest first.
@@ -110,7 +107,7 @@ impl Writer {
         };
         let is_out = |start: &u16| self.next.0.wrapping_sub(*start) <= CREDITS.saturating_sub(credits);
         let starts: Vec<_> =
-            std::iter::successors(before(&self.next.0), before).take_while(is_out).map(Position).collect();
+            std::iter::successors(before(&self.next.0), before).take_while(is_out).map(RingPosition).collect();
         starts.into_iter().rev().filter_map(|at| {
             let header = Header(self.mirror.record(at, 0).0.read_words()?);
             Some((header, self.mirror.record(at, header.len()).1))
@@ -142,12 +139,12 @@ impl Writer {
 
 pub struct Reader {
     pub memory: Memory,
-    next: Position,
+    next: RingPosition,
 }
 
 impl Reader {
     pub fn new(memory: Chunk) -> Self {
-        Self { memory: Memory::new(memory), next: Position(0) }
+        Self { memory: Memory::new(memory), next: RingPosition(0) }
     }
 
     /// Whether the first word of the next record has begun to land.
@@ -158,7 +155,7 @@ impl Reader {
 
     /// The next record, if all of it has landed. It stays until it is cleared.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<(Header, Span, Position)> {
+    pub fn take(&mut self) -> Option<(Header, Span, RingPosition)> {
         // No check is zero, so an idle poll need look no further.
         let header = Header(self.memory.record(self.next, 0).0.read_words().filter(|words| words[0] != 0)?);
         with_extent(
@@ -177,7 +174,7 @@ impl Reader {
 
     /// Returns the units that this frees.
     #[inline(always)]
-    pub fn clear(&mut self, at: Position, len: usize) -> u16 {
+    pub fn clear(&mut self, at: RingPosition, len: usize) -> u16 {
         with_extent(
             len,
             #[inline(always)]
@@ -193,9 +190,9 @@ impl Reader {
 
 #[cfg(test)]
 mod tests {
-    use super::super::wire::Grant;
     use super::*;
     use crate::device::Registration;
+    use crate::link::rdma::wire::header::Grant;
     use proptest::prelude::*;
 
     fn chunk(filler: u8) -> Chunk {
@@ -215,7 +212,7 @@ mod tests {
             start in 0..UNITS as u16,
         ) {
             let (mut writer, mut reader) = (Writer::new(chunk(0xee), Remote::default()), Reader::new(chunk(0)));
-            (writer.next, reader.next) = (Position(start), Position(start));
+            (writer.next, reader.next) = (RingPosition(start), RingPosition(start));
             let header = Header::new(1, data.len(), 2, 3, Grant::new(0, 0));
             let (sge, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
             let record = writer.mirror.chunk.memory.part_at(sge.address, sge.len as usize).unwrap().to_vec();
@@ -248,7 +245,7 @@ mod tests {
         let mut writer = Writer::new(Chunk { memory: Span::leak(&[0; BYTES]), registration }, Remote::default());
         let lens = [LARGEST, 0, 200, 7].repeat(40);
         for (serial, &len) in lens.iter().enumerate() {
-            let header = Header::new(0, len, serial as u16, 0, crate::link::rdma::wire::Grant::new(0, 0));
+            let header = Header::new(0, len, serial as u16, 0, Grant::new(0, 0));
             writer.build(header, len, |room| _ = room.append_bytes(&vec![serial as u8; len]));
         }
         for out in 0..=CREDITS {

@@ -1,65 +1,19 @@
-//! The slow side of a connection's life: waiting work, noticing a dead peer, and ending.
+//! The link's slow work: sends that had to wait, shares of shared queues, timers, and closing.
 
-use super::RdmaLink;
-use super::connection::{Connection, Stage};
-use super::line::CONTROL_TOKENS;
-use super::recovery::FLUSH_TIME;
+use super::config::COURTESY;
+use super::nic::receive_pool::SharedQueue;
+use super::peers::RdmaLink;
+use super::rc::connection::{Connection, Stage};
+use super::rc::stages::FLUSH_TIME;
 use super::session::Session;
-use super::transfer::NOWHERE;
-use crate::device::{Device, Verb};
+use crate::device::Device;
 use crate::link::{LANES, Lane, Notice, PeerIndex};
 use std::time::Duration;
 
+pub const TICK: Duration = Duration::from_millis(200);
 const DATAGRAMS_PER_POLL: usize = 64;
 const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
-/// A silent peer that we are waiting for gets an empty write this often. Its adapter answers that while the process
-/// lives, however busy.
-const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// A connection that has lasted this long has proved itself.
-const PROOF: Duration = Duration::from_secs(5);
-/// How long to wait for a goodbye or a farewell to get through, when no data depends on it.
-pub const COURTESY: Duration = Duration::from_secs(2);
 const UD_PEERS_PER_TICK: usize = 256;
-
-impl Connection {
-    fn has_said_all(&self) -> bool {
-        !self.control.is_needed && self.qps[0].posted == self.qps[0].completed
-    }
-
-    /// Only then is a silent peer probed.
-    pub fn is_awaited(&self, domain: &super::Domain<impl Device>) -> bool {
-        domain.now < self.awaited_until || domain.all_awaited_since.is_some() || !self.owes_nothing()
-    }
-
-    /// Whether ticks have nothing to do for it.
-    fn is_at_rest(&self) -> bool {
-        let is_settled = self.session.deadline.is_none() && self.keep_alive.is_none() && self.ack_sent == self.received;
-        self.is_open() && is_settled && self.owes_nothing() && self.control.recalled == 0 && !self.control.is_needed
-    }
-
-    fn tick(&mut self, domain: &mut super::Domain<impl Device>) {
-        self.session.deadline.take_if(|_| domain.now >= self.since + PROOF);
-        // A send that is still waiting says so again.
-        (self.control.awaited, self.control.recalled) = (0, 0);
-        if self.arrivals() != self.heard.1 {
-            self.heard = (domain.now, self.arrivals());
-            return;
-        }
-        // All is quiet, so no ride is coming for the acknowledgement.
-        self.control.is_needed |= self.ack_sent != self.received;
-        let is_long_silent = domain.now >= self.heard.0 + KEEP_ALIVE;
-        if is_long_silent || domain.now < self.awaited_until {
-            self.remind();
-        }
-        self.send_control(domain);
-        if is_long_silent && self.is_awaited(domain) {
-            self.heard.0 = domain.now;
-            if !self.keep_alive_by_reading(domain) && self.qps[0].has_token(CONTROL_TOKENS) {
-                self.qps[0].post(domain, Verb::Write(NOWHERE), &[], true);
-            }
-        }
-    }
-}
 
 impl<D: Device> RdmaLink<D> {
     /// See `Link::needs_maintenance`.
@@ -88,7 +42,7 @@ impl<D: Device> RdmaLink<D> {
                 break;
             }
         }
-        if self.domain.heap_bytes < self.domain.config.budget / 16
+        if self.domain.inbox.heap_bytes() < self.domain.config.budget / 16
             && let Some((endpoint, domain)) = self.domain.refused.pop_first().and_then(|peer| self.with_ud(peer))
         {
             endpoint.note_room(domain);
@@ -124,8 +78,7 @@ impl<D: Device> RdmaLink<D> {
 
     /// Quiet UD endpoints only need their keep-alive, so thousands of them share out the ticks.
     pub(super) fn sweep_ud(&mut self, is_tick: bool) {
-        let (all, ticks) =
-            (self.ud_endpoints.len(), (self.domain.config.grace_time / 32).div_duration_f32(super::TICK));
+        let (all, ticks) = (self.ud_endpoints.len(), (self.domain.config.grace_time / 32).div_duration_f32(TICK));
         let share = if self.left_at.is_some() { all } else { all / (ticks as usize).max(1) };
         for _ in 0..share.max(UD_PEERS_PER_TICK).min(all) {
             self.domain.last_swept = (self.domain.last_swept + 1) % all;
@@ -148,11 +101,13 @@ impl<D: Device> RdmaLink<D> {
             // Its last replies are taken first.
             Stage::Closed
                 if (connection.has_said_all() || now >= since + COURTESY)
-                    && !self.domain.holds(peer, Lane::OneSided) =>
+                    && !self.domain.inbox.holds(peer, Lane::OneSided) =>
             {
                 self.halt(peer, Some(Notice::Closed(peer)));
             }
-            Stage::Halted if now >= since + FLUSH_TIME && !LANES.iter().any(|&lane| self.domain.holds(peer, lane)) => {
+            Stage::Halted
+                if now >= since + FLUSH_TIME && !LANES.iter().any(|&lane| self.domain.inbox.holds(peer, lane)) =>
+            {
                 self.forget_connection(peer)
             }
             _ => {}
@@ -178,6 +133,37 @@ impl<D: Device> RdmaLink<D> {
             Stage::Closed => is_late,
             _ => is_late && connection.owes_nothing(),
         };
-        self.connections.iter().flatten().all(|connection| is_done(connection)) && self.ud_peers_have_left(is_late)
+        self.connections.iter().flatten().all(|connection| is_done(connection))
+            && self.ud_endpoints.iter().flatten().all(|endpoint| endpoint.has_left(is_late))
+    }
+
+    /// Gives each waiter of a shared queue one buffer, and calls in idle credits if there are too few.
+    fn share_out(&mut self, adapter: usize, qp: usize) {
+        let domain = &mut self.domain;
+        let queue = domain.shared_queue(adapter, qp);
+        if queue.spare < queue.waiters.len() {
+            let holders =
+                self.connections.iter_mut().flatten().filter(|each| each.adapter == adapter && each.is_open());
+            // Only some have a bulk queue pair.
+            for holder in holders.filter(|each| qp < each.qps.len()) {
+                let due = std::mem::take(&mut holder.qps[qp].rq.due);
+                if due > 0 {
+                    holder.narrow(domain, qp, due);
+                }
+                if holder.qps[qp].rq.granted > 0 {
+                    holder.control.recall(qp);
+                }
+                holder.send_control(domain);
+            }
+        }
+        while let queue @ SharedQueue { spare: 1.., .. } = domain.shared_queue(adapter, qp)
+            && let Some(peer) = queue.waiters.pop_front()
+        {
+            if let Some(waiter) = self.connections[peer].as_mut().filter(|waiter| waiter.is_open()) {
+                queue.spare -= 1;
+                waiter.receive_share(domain, qp, 1);
+                waiter.send_control(domain);
+            }
+        }
     }
 }

@@ -1,0 +1,4 @@
+//! The formats that peers exchange, and nothing else.
+
+pub mod datagram;
+pub mod header;
