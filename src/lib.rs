@@ -25,6 +25,9 @@ mod ompi;
 #[cfg(test)]
 mod simulation;
 /// cbindgen:ignore
+#[cfg(test)]
+mod structure;
+/// cbindgen:ignore
 mod tagged;
 /// cbindgen:ignore
 mod transport;

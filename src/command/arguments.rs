@@ -1,6 +1,7 @@
 //! The command line, and its help.
 
 use crate::base::settings::parse_bytes;
+use crate::base::settings::{KEYS, Key, Setting};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -71,7 +72,7 @@ Example:
     )]
     Proxy(Proxy),
     /// List the settings
-    #[command(after_help = "Example:\n  ferrule settings --json", after_long_help = super::manual::settings_help())]
+    #[command(after_help = "Example:\n  ferrule settings --json", after_long_help = settings_help())]
     Settings {
         /// Print JSON
         #[arg(long)]
@@ -228,6 +229,15 @@ fn own_options_first(mut words: Vec<OsString>) -> Vec<OsString> {
         }
     }
     [words, theirs].concat()
+}
+
+fn settings_help() -> String {
+    let entries = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
+        let default = if default.is_empty() { "unset" } else { default };
+        format!("\n\n{name} (default {default}; {})\n  {help}.", kind.allowed())
+    });
+    let usage = "Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME.";
+    format!("{usage}{}\n\nExample:\n  ferrule settings --json", entries.concat())
 }
 
 /// Ends the process after help, or after a mistake.

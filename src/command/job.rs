@@ -5,8 +5,8 @@
 use super::arguments::Launch;
 use super::failure;
 use super::mpirun::{Mpirun, with_exports};
+use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use super::process::pass_signals_to;
-use super::rank::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use crate::base::error::{Error, Result};
 use crate::device::verbs::host::ip_addresses;
 use crate::link::address::{Address, random};

@@ -8,15 +8,6 @@ use crate::base::settings::{KEYS, Key, Setting, reference_table};
 use clap::CommandFactory;
 use std::path::Path;
 
-pub fn settings_help() -> String {
-    let entries = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
-        let default = if default.is_empty() { "unset" } else { default };
-        format!("\n\n{name} (default {default}; {})\n  {help}.", kind.allowed())
-    });
-    let usage = "Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME.";
-    format!("{usage}{}\n\nExample:\n  ferrule settings --json", entries.concat())
-}
-
 pub fn settings(json: bool) -> Result<Exit> {
     let entry = |Setting { name, kind, default, help }: &Setting| serde_json::json!({ "name": name, "default": default, "allowed": kind.allowed(), "meaning": help });
     if json { print_json(&Vec::from(KEYS.map(Key::setting).map(entry))) } else { print(reference_table()) }.map(|()| 0)

@@ -8,6 +8,8 @@ mod env;
 mod job;
 mod manual;
 mod mpirun;
+mod opened;
+mod orders;
 mod output;
 mod process;
 mod proxy;

@@ -1,131 +1,18 @@
-//! `ferrule rank`: one process of a check or a bench, and what it and the command say to each other.
-#![allow(unsafe_code)]
+//! `ferrule rank`: one process of a check or a bench.
 
-use super::bench::{self, Row};
-use super::check::{self, Measures};
-use super::{Exit, failure};
+use super::opened::Opened;
+use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
+use super::{Exit, bench, check, failure};
 use crate::base::error::Result;
 use crate::base::settings::{Key, Settings, variable};
-use crate::engine::{Engine, Service};
 use crate::link::address::Address;
 use crate::ompi::openib;
 use crate::ompi::site::{Files, Site, VARIABLE_PREFIX};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, TcpStream};
-use std::sync::Arc;
+use std::io::Read;
+use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
-pub const TICKET: &str = "FERRULE_JOB_TICKET";
 const CALLING_TIME: Duration = Duration::from_secs(20);
-const LONGEST_LINE: u64 = 1 << 20;
-
-/// How a rank finds the command, and proves that it is one.
-#[derive(Serialize, Deserialize)]
-pub struct Ticket {
-    pub token: [u8; 16],
-    /// The kernel and the network namespace.
-    pub place: (u64, u64),
-    pub addresses: Vec<IpAddr>,
-    pub port: u16,
-    pub files: Files,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Greeting {
-    pub token: [u8; 16],
-    pub version: String,
-    pub host: String,
-    pub rank: u32,
-    pub local_rank: u32,
-    pub ranks: u32,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Order {
-    Welcome,
-    Open {
-        echoes: bool,
-    },
-    /// Without a port, over shared memory.
-    Check {
-        port: Option<String>,
-        peer: Vec<u8>,
-        seconds: u64,
-    },
-    Bench {
-        peer: Vec<u8>,
-        leads: bool,
-        size: usize,
-    },
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Card {
-    pub address: Vec<u8>,
-    pub ports: Vec<String>,
-    /// Why there are none.
-    pub absence: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub enum Reply {
-    Card(Card),
-    Checked(std::result::Result<Measures, String>),
-    Benched { row: Row, path: String },
-    Failed(String),
-}
-
-/// A connection that carries a line of JSON at a time.
-pub struct Line(BufReader<TcpStream>);
-
-impl Line {
-    pub fn new(stream: TcpStream) -> Self {
-        let _ = stream.set_nodelay(true);
-        Self(BufReader::new(stream))
-    }
-
-    pub fn twin(&self) -> Result<Self> {
-        self.0.get_ref().try_clone().map(Self::new).map_err(|error| failure(format!("too many ranks: {error}")))
-    }
-
-    /// A failure shows as the end of the line.
-    pub fn send(&mut self, message: &impl Serialize) {
-        let _ =
-            self.0.get_mut().write_all((serde_json::to_string(message).expect("its keys are text") + "\n").as_bytes());
-    }
-
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Option<T> {
-        let mut text = String::new();
-        self.0.by_ref().take(LONGEST_LINE).read_line(&mut text).ok()?;
-        serde_json::from_str(&text).ok()
-    }
-
-    pub fn within<T>(&mut self, patience: Duration, action: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
-        self.0.get_ref().set_read_timeout(Some(patience)).ok()?;
-        action(self).filter(|_| self.0.get_ref().set_read_timeout(None).is_ok())
-    }
-
-    pub fn hang_up(&self) {
-        let _ = self.0.get_ref().shutdown(Shutdown::Both);
-    }
-}
-
-/// An engine of this process's own, apart from the one that hosts share.
-pub struct Opened {
-    pub engine: Arc<Engine>,
-    _service: Service,
-}
-
-impl Opened {
-    /// Only one thread at a time uses an engine here.
-    pub fn new(settings: Settings) -> Result<Self> {
-        // SAFETY: as the comment says.
-        let (engine, _service) = unsafe { Engine::open(settings) }?;
-        Ok(Self { engine, _service })
-    }
-}
 
 /// As a job's ranks would have them. Also gives warnings.
 pub fn settings_of(site: &Site) -> Result<(Settings, Vec<String>)> {

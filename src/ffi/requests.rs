@@ -1,12 +1,19 @@
 //! Ending the requests of tagged messages.
 
 use super::call::{Growable, call_for_count, ferrule_endpoint_t, ferrule_t, refuse_in_callback};
-use super::tagged::ferrule_tag_t;
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
 use crate::tagged::{Envelope, Id, Report, Tag};
 use std::ffi::c_int;
 use std::time::Duration;
+
+/// 96 bits, which mean nothing to ferrule. The users of one engine share them; Open MPI has its own.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ferrule_tag_t {
+    pub low: u64,
+    pub high: u32,
+}
 
 /// A send or a receive. It is a number, so a stale or made-up one gives `FERRULE_ERR_INVALID`.
 pub type ferrule_request_t = u64;

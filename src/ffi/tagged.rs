@@ -2,7 +2,7 @@
 
 use super::call::{FERRULE_ALL_ENDPOINTS, ferrule_endpoint_t, ferrule_t};
 use super::call::{call, call_for_count, checked_flags, refuse_in_callback, required, span};
-use super::requests::{conclude, ferrule_request_t, ferrule_tagged_status_t, room_for_status};
+use super::requests::{conclude, ferrule_request_t, ferrule_tag_t, ferrule_tagged_status_t, room_for_status};
 use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
@@ -14,14 +14,6 @@ use std::ffi::{c_int, c_void};
 pub const FERRULE_TAGGED_SYNCHRONOUS: u32 = 1;
 /// As a source: a message from any peer matches.
 pub const FERRULE_ANY_SOURCE: ferrule_endpoint_t = FERRULE_ALL_ENDPOINTS;
-
-/// 96 bits, which mean nothing to ferrule. The users of one engine share them; Open MPI has its own.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct ferrule_tag_t {
-    pub low: u64,
-    pub high: u32,
-}
 
 /// A message that a probe has claimed.
 pub type ferrule_message_t = u64;

@@ -1,9 +1,10 @@
 //! What the two components share: how they name themselves, and how they join the engine.
 
+use super::Family;
 use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
 use super::modex::Topic;
-use super::parameters::{self, Family};
+use super::parameters::{self};
 use super::{hooks, waiting};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{Key, variable};

@@ -1,6 +1,6 @@
 //! Open MPI's memory hooks, for the registration cache where userfaultfd is forbidden.
 
-use super::host::Symbols;
+use super::symbols::Symbols;
 use crate::base::error::Result;
 use crate::memory::report_release;
 use std::ffi::{c_int, c_void};

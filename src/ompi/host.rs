@@ -1,18 +1,13 @@
 //! Finding the running Open MPI, and declining one whose layouts are not known.
 
-use super::layout::mtl::{Convert, Object};
-use super::layout::{CLASS_SIZES, Class, Component, Proc, ProcName};
+use super::Series;
+use super::layout::mtl::Convert;
+use super::layout::{CLASS_SIZES, Component, Proc, ProcName};
 use super::modex::Modex;
-use crate::base::error::{Result, Status};
+use super::symbols::{Symbols, unsupported};
+use crate::base::error::Result;
 use once_cell::sync::OnceCell;
-use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::atomic::{AtomicI32, Ordering::AcqRel};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Series {
-    V4,
-    V5,
-}
+use std::ffi::{c_char, c_int, c_void};
 
 type RegisterVariable = unsafe extern "C" fn(
     *const c_char,
@@ -101,107 +96,11 @@ impl Host {
     }
 }
 
-/// Drops a reference, and destroys the object if it was the last.
-///
-/// # Safety
-/// The object must be Open MPI's, and no other thread may be using it.
-#[inline(always)]
-pub unsafe fn release(object: *mut Object) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        (*object).references -= 1;
-        if (*object).references == 0 {
-            destroy(object);
-        }
-    }
-}
-
-/// Adds to the references of an object that other threads may be using, and destroys it if none is left.
-///
-/// # Safety
-/// The object must be Open MPI's, and the caller must hold a reference.
-pub unsafe fn add_references(object: *mut Object, count: i32) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if AtomicI32::from_ptr(&raw mut (*object).references).fetch_add(count, AcqRel) + count == 0 {
-            destroy(object);
-        }
-    }
-}
-
-/// # Safety
-/// The object must be Open MPI's, and have no reference left.
-unsafe fn destroy(object: *mut Object) {
-    // SAFETY: the caller's promise; a class's list of destructors ends with NULL.
-    unsafe {
-        let mut next = (*(*object).class).destructors;
-        while let Some(destructor) = *next {
-            destructor(object.cast());
-            next = next.add(1);
-        }
-        libc::free(object.cast());
-    }
-}
-
-pub fn unsupported(found: String) -> crate::base::error::Error {
-    Status::System.because(format!("{found}; ferrule supports Open MPI 4.1 and 5.0, built without --enable-debug"))
-}
-
 fn series_of(version: &str) -> Option<Series> {
     match version.strip_prefix("Open MPI v")?.get(..4)? {
         "4.1." => Some(Series::V4),
         "5.0." => Some(Series::V5),
         _ => None,
-    }
-}
-
-/// The global symbols, then those of a libmpi that a language binding opened with RTLD_LOCAL.
-pub struct Symbols([*mut c_void; 2]);
-
-impl Symbols {
-    pub fn open() -> Self {
-        // SAFETY: this loads nothing. The reference is kept, as ferrule goes on holding pointers into the library.
-        let library = unsafe { libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        Self([libc::RTLD_DEFAULT, library])
-    }
-
-    /// # Safety
-    /// `T` must be the right kind of pointer for the symbol.
-    pub unsafe fn find<T>(&self, name: &CStr) -> Result<T> {
-        const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
-        // SAFETY: both handles are valid for dlsym; one that failed to open equals RTLD_DEFAULT.
-        let found =
-            self.0.iter().map(|&handle| unsafe { libc::dlsym(handle, name.as_ptr()) }).find(|found| !found.is_null());
-        let found = found.ok_or_else(|| unsupported(format!("the MPI library has no {}", name.to_string_lossy())))?;
-        // SAFETY: the caller's promise.
-        Ok(unsafe { std::mem::transmute_copy(&found) })
-    }
-
-    pub fn check_sizes(&self, series: Series, classes: &[(&CStr, [&[usize]; 2])]) -> Result<()> {
-        for (class, sizes) in classes {
-            // SAFETY: the symbol is a class, whose layout is the same in every build.
-            let size = unsafe { (*self.find::<*const Class>(class)?).instance_size };
-            if !sizes[series as usize].contains(&size) {
-                let (class, version) = (class.to_string_lossy(), self.version()?);
-                return Err(unsupported(format!("in this {version}, {class} has size {size}, as in a debug build")));
-            }
-        }
-        Ok(())
-    }
-
-    /// Such as "Open MPI v4.1.4".
-    fn version(&self) -> Result<String> {
-        // The largest MPI_MAX_LIBRARY_VERSION_STRING of any MPI.
-        let (mut text, mut len) = (vec![0u8; 8192 + 1], 0);
-        // SAFETY: the MPI standard gives the signature, and allows the call at any time.
-        unsafe {
-            self.find::<unsafe extern "C" fn(*mut u8, *mut c_int) -> c_int>(c"PMPI_Get_library_version")?(
-                text.as_mut_ptr(),
-                &mut len,
-            )
-        };
-        let first_item = text.split(|byte| b",\n\0".contains(byte)).next().unwrap_or_default();
-        Ok(String::from_utf8_lossy(first_item).into())
     }
 }
 

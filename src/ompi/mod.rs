@@ -11,7 +11,22 @@ mod host;
 mod layout;
 mod modex;
 mod mtl;
+mod object;
 pub mod openib;
 mod parameters;
 pub mod site;
+mod symbols;
 mod waiting;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Series {
+    V4,
+    V5,
+}
+
+/// Open MPI's kinds of component that ferrule provides.
+#[derive(Clone, Copy)]
+pub enum Family {
+    Btl,
+    Mtl,
+}

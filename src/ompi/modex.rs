@@ -1,9 +1,11 @@
 //! Publishing this process's address and looking up others'. In Open MPI these are macros, different in each series.
 
-use super::host::{Series, Symbols, release};
+use super::Family;
+use super::Series;
 use super::layout::{Aligned, OPAL_BYTE_OBJECT, OpalPmix, OpalValue, PMIX_BYTE_OBJECT, PmixProc, PmixValue, ProcName};
 use super::layout::{SCOPE_GLOBAL, SUCCESS};
-use super::parameters::Family;
+use super::object::release;
+use super::symbols::Symbols;
 use crate::base::error::{Result, Status};
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};

@@ -2,6 +2,7 @@
 //!
 //! There is one engine, so each setting holds for both components, under either name.
 
+use super::Family;
 use super::host::Host;
 use super::layout::{INFO_LEVEL_1, SUCCESS, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
 use super::openib;
@@ -12,12 +13,6 @@ use crate::base::warning::warn_once_on_this_host;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
-
-#[derive(Clone, Copy)]
-pub enum Family {
-    Btl,
-    Mtl,
-}
 
 impl Family {
     pub const fn name(self) -> &'static str {

@@ -3,10 +3,12 @@
 //! Open MPI waits by calling every component's progress function in a loop, and calls the same functions from MPI_Test,
 //! which must not block. So the entries of its tables that block are wrapped, to tell the two apart.
 
-use super::host::{Host, Series, Symbols};
+use super::Series;
+use super::host::Host;
 use super::layout::mtl::{Communicator, MpiStatus};
 use super::layout::{BLOCKING_PML_OFFSETS, Datatype, FIRST_WAIT_OFFSET, PROC_ON_HOST, Proc, ProcName};
 use super::modex::Topic;
+use super::symbols::Symbols;
 use crate::base::error::Result;
 use crate::base::settings::Key;
 use crate::base::wire::digest;

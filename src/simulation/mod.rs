@@ -9,6 +9,7 @@ mod cases;
 mod death;
 mod failover;
 mod node;
+mod noise;
 mod plan;
 mod scale;
 mod talker;

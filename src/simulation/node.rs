@@ -1,5 +1,6 @@
 //! One simulated process: it starts random work, and checks all that arrives and all that completes.
 
+use super::noise::{NOISE, SLICE, noise};
 use super::talker::Talker;
 use crate::base::callback::Callback;
 use crate::base::error::Status;
@@ -16,24 +17,11 @@ use fastrand::Rng;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::LazyLock;
 
 /// A window has a word for atomics, then bytes to get, then a slice for each origin's puts.
 const READABLE: std::ops::Range<usize> = 8..100_000;
-const SLICE: usize = 200_000;
 pub const LONG: usize = 80 << 10;
 const OWNER: User = User(User::LAST);
-
-/// Checked bytes are cut from this, at an offset that their sender and receiver both know.
-static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut random = Rng::with_seed(0);
-    // Many zeros, which the ring's check must not mistake for bytes that have landed.
-    (0..2 * SLICE).map(|_| if random.bool() { 0 } else { random.u8(..) }).collect()
-});
-
-pub fn noise(serial: usize, len: usize) -> &'static [u8] {
-    &NOISE[serial * 31 % SLICE..][..len]
-}
 
 enum Check {
     Nothing,

@@ -83,7 +83,7 @@ impl Rank {
             transport.advance();
             while transport.next_message(&mut batch) {
                 let (from, data) = (transport.peers[batch.endpoint.index()].address.id as usize, batch.messages[0]);
-                assert!(data.to_vec() == node::noise(id + 2 * from, data.len()));
+                assert!(data.to_vec() == noise::noise(id + 2 * from, data.len()));
                 transport.release_messages(1, data.len());
                 count += 1;
             }
@@ -94,7 +94,7 @@ impl Rank {
     fn send(&mut self, to: Endpoint, len: usize) -> bool {
         let id = self.address.id as usize;
         self.timed(|transport| {
-            let bytes = node::noise(transport.peers[to.index()].address.id as usize + 2 * id, len);
+            let bytes = noise::noise(transport.peers[to.index()].address.id as usize + 2 * id, len);
             transport.send_now(to, 0, len, false, |room: Span| _ = room.append_bytes(bytes)).unwrap()
         })
     }

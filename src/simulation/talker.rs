@@ -1,7 +1,7 @@
 //! A simulated process's tagged traffic. The n-th receive of a topic from a sender must get its n-th message.
 
 use super::accelerator::SlowDevice;
-use super::node::noise;
+use super::noise::noise;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;

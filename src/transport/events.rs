@@ -1,6 +1,6 @@
 //! What is owed to the host: completions, received fragments and errors. The engine runs them outside the gate.
 
-use super::peers::Endpoint;
+use super::endpoint::Endpoint;
 use super::{Transport, User};
 use crate::base::callback::Callback;
 use crate::base::clock::Clock;

@@ -1,6 +1,7 @@
 //! Knowing when earlier work is over, for flush and finalize.
 
-use super::peers::{Endpoint, Work};
+use super::endpoint::Endpoint;
+use super::peers::Work;
 use super::{Ticket, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};

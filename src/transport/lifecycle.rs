@@ -1,6 +1,7 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
-use super::peers::{Endpoint, Fate};
+use super::endpoint::Endpoint;
+use super::peers::Fate;
 use super::{News, Transport};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};

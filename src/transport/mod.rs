@@ -2,7 +2,9 @@
 //!
 //! `Transport` is the state and the policy. It makes no system call and runs no callback: it hands out events.
 
+mod backlog;
 mod counters;
+mod endpoint;
 mod events;
 mod fence;
 mod lifecycle;
@@ -13,12 +15,13 @@ mod send;
 #[cfg(test)]
 pub mod tests;
 
+pub use backlog::Outgoing;
 pub use counters::{COUNTER_NAMES, Counters};
+pub use endpoint::Endpoint;
 pub use events::{Batch, Completion, ErrorHandler, News, Outcome};
 pub use fence::Fence;
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
-pub use peers::Endpoint;
-pub use send::{Outgoing, Sent};
+pub use send::Sent;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;

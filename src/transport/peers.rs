@@ -1,33 +1,14 @@
-//! The table of peers, and the endpoint numbers that hosts know them by.
+//! The table of peers.
 
+use super::backlog::Backlog;
+use super::endpoint::Endpoint;
 use super::one_sided::{Origin, Target};
-use super::send::Backlog;
 use crate::base::error::{Error, Result, Status};
 use crate::link::address::Address;
 use crate::link::{Destination, Lane, PeerIndex};
 use slab::Slab;
 use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
-
-/// A peer's index, with a generation above it so that a stale number is caught, and then `REMOTE`. Never 0, and always below 2^62.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Endpoint(pub u64);
-
-impl Endpoint {
-    #[inline(always)]
-    pub fn index(self) -> PeerIndex {
-        self.0 as u32 as usize
-    }
-
-    /// Whether it is reached through an adapter.
-    #[inline(always)]
-    pub fn is_remote(self) -> bool {
-        self.0 & REMOTE != 0
-    }
-}
-
-const GENERATIONS: u64 = (1 << 29) - 1;
-const REMOTE: u64 = 1 << 61;
 
 /// What is queued for a peer. Most peers never need it.
 #[derive(Default)]
@@ -126,9 +107,7 @@ impl Peers {
 
     pub fn find_or_insert(&mut self, address: &Address, is_remote: bool) -> PeerIndex {
         *self.by_id.entry(address.id).or_insert_with(|| {
-            let endpoint = Endpoint(
-                (u64::from(is_remote) * REMOTE) | (self.added % GENERATIONS + 1) << 32 | self.table.vacant_key() as u64,
-            );
+            let endpoint = Endpoint::new(self.table.vacant_key(), self.added, is_remote);
             self.added += 1;
             // Doubling would cost a large job as much again as its peers do.
             if self.table.len() == self.table.capacity() {

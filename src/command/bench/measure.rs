@@ -1,9 +1,9 @@
 //! The timed loops. A sender marks every cache line of its buffer and the receiver checks each, so no copy is cached.
 
-use super::Row;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::command::failure;
+use crate::command::orders::Row;
 use crate::engine::Engine;
 use crate::tagged::{Message, Owner, Pattern, Space, Started, Tag};
 use crate::transport::{Endpoint, User};

@@ -7,23 +7,14 @@ pub use measure::{measure, relax};
 
 use super::arguments::Bench;
 use super::job::{Job, out_of_turn};
+use super::orders::{Order, Reply, Row};
 use super::output::{bytes, figure, print, print_json, show_progress};
-use super::rank::{Order, Reply};
 use super::{Exit, failure};
 use crate::base::error::Result;
-use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// For one size, which may be a gigabyte over a slow link.
 const PATIENCE: Duration = Duration::from_secs(900);
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Row {
-    bytes: usize,
-    latency_us: f64,
-    megabytes_per_second: f64,
-    messages_per_second: f64,
-}
 
 fn table(title: &str, rows: &[Row]) -> String {
     let line =

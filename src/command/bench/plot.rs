@@ -1,6 +1,6 @@
 //! A bench as SVG: a panel for each of the three figures, with both axes logarithmic.
 
-use super::Row;
+use crate::command::orders::Row;
 use crate::command::output::bytes;
 
 const PANEL: f64 = 340.0;

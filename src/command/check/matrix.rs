@@ -1,6 +1,6 @@
 //! The outcome of a check: a row for each port, and a column for each host.
 
-use super::Measures;
+use crate::command::orders::Measures;
 use crate::command::output::{Colour, figure};
 use serde::Serialize;
 

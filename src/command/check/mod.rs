@@ -6,12 +6,12 @@ mod matrix;
 mod trial;
 
 pub use echo::start_echoing;
-pub use trial::{Measures, try_link};
+pub use trial::try_link;
 
 use super::arguments::Check;
 use super::job::{Job, out_of_turn};
+use super::orders::{Card, Order, Reply};
 use super::output::{print, print_json, show_progress};
-use super::rank::{Card, Order, Reply};
 use super::{Exit, failure};
 use crate::base::error::Result;
 use matrix::{Link, Verdict};

@@ -10,14 +10,14 @@ use crate::base::span::Span;
 use crate::base::wire::digest;
 use crate::command::bench::relax;
 use crate::command::failure;
-use crate::command::rank::Opened;
+use crate::command::opened::Opened;
+use crate::command::orders::Measures;
 use crate::engine::Engine;
 use crate::link::Link;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
 use crate::transport::{Action, Atomic, AtomicOp, Batch, Completion, Endpoint, Request};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -29,16 +29,6 @@ const LARGEST: usize = 1 << 20;
 const GUARD: usize = 61;
 const ATOMICS: usize = 32;
 const TIMING: Duration = Duration::from_millis(50);
-
-#[derive(Serialize, Deserialize)]
-pub struct Measures {
-    pub route: String,
-    pub operations: usize,
-    /// One way, of 8 bytes.
-    pub latency_us: f64,
-    /// Of writes.
-    pub megabytes_per_second: f64,
-}
 
 /// What callbacks write to.
 #[derive(Default)]

@@ -4,7 +4,7 @@ use super::{Btl, Role};
 use crate::base::callback::Callback;
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
-use crate::ompi::host::Series;
+use crate::ompi::Series;
 use crate::ompi::layout::{Descriptor, HostEndpoint, Receive4, Receive5, ReceiveDescriptor, TAG_COUNT, Trigger};
 use crate::transport::Batch;
 use std::ffi::c_void;

@@ -3,7 +3,7 @@
 
 use super::Mtl;
 use super::datatype::mend_leak;
-use super::direct::original;
+use super::patch::original;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Datatype, SUCCESS};
 use std::ffi::c_int;

@@ -3,9 +3,9 @@
 use super::library::Library;
 use crate::base::buffer::Buffer;
 use crate::base::layout::{Blocks, Cursor, Description, Step};
-use crate::ompi::host::add_references;
 use crate::ompi::layout::mtl::{DATATYPE_PREDEFINED, Request};
 use crate::ompi::layout::{DATATYPE_LOOP, Datatype, DatatypeEntry, PmlRequest};
+use crate::ompi::object::add_references;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 

@@ -5,29 +5,18 @@
 
 use super::communicators::LARGEST_CONTEXT;
 use super::data::flat;
+use super::patch::{Patch, original};
 use super::{Mtl, buffered, copy_status, pattern_of, polls_per_turn, status_of, tag_of};
 use crate::base::error::tell_user;
 use crate::base::settings::Key;
 use crate::base::span::Span;
 use crate::engine::Engine;
-use crate::ompi::host::{Series, Symbols};
+use crate::ompi::Series;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Component, Datatype, Entry, SUCCESS};
 use crate::ompi::parameters::text_of;
+use crate::ompi::symbols::Symbols;
 use std::ffi::{CStr, c_int};
-
-pub struct Patch {
-    place: *mut PointToPoint,
-    original: PointToPoint,
-}
-
-/// # Safety
-/// Only for calls through the patched table.
-#[inline(always)]
-pub unsafe fn original<'a>() -> &'a PointToPoint {
-    // SAFETY: the patch is recorded before it is applied.
-    unsafe { &Mtl::get().patch.get_unchecked().original }
-}
 
 fn is_on(name: &CStr) -> bool {
     // SAFETY: where the symbol exists, it is a bool.

@@ -1,9 +1,10 @@
 //! What the MTL needs of the running Open MPI beyond what the BTL does, and the checks that its layouts are the known ones.
 
 use crate::base::error::Result;
-use crate::ompi::host::{Host, Symbols, unsupported};
+use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Class, Datatype};
+use crate::ompi::symbols::{Symbols, unsupported};
 use std::ffi::{c_int, c_void};
 
 pub type Progress = unsafe extern "C" fn() -> c_int;

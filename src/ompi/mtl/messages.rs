@@ -6,9 +6,9 @@ use super::{Kind, Mtl, copy_status, error_of, pattern_of, status_of, tag_of};
 use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
-use crate::ompi::host::add_references;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Convertor, SUCCESS};
+use crate::ompi::object::add_references;
 use crate::tagged::{Envelope, Id, Message, Owner, Report, Started};
 use std::ffi::c_int;
 

@@ -8,6 +8,7 @@ mod datatype;
 mod direct;
 mod library;
 mod messages;
+mod patch;
 mod requests;
 
 use super::layout::ERROR;
@@ -36,7 +37,7 @@ struct Mtl {
     has_threads: bool,
     /// Whether pml/cm has won, and has not begun to finalize.
     is_in_use: AtomicBool,
-    patch: once_cell::sync::OnceCell<direct::Patch>,
+    patch: once_cell::sync::OnceCell<patch::Patch>,
     idle_requests: requests::Idle,
 }
 

@@ -2,9 +2,9 @@
 
 use super::{Kind, Mtl, error_of, status_of};
 use crate::base::error::Result;
-use crate::ompi::host::release;
 use crate::ompi::layout::SUCCESS;
 use crate::ompi::layout::mtl::*;
+use crate::ompi::object::release;
 use crate::tagged::{Id, Owner, Report, Started};
 use std::cell::Cell;
 use std::ffi::c_int;

@@ -8,8 +8,8 @@ use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::link::{Lane, Link, PeerIndex, Ticket};
 use crate::transport::Transport;
+use crate::transport::endpoint::Endpoint;
 use crate::transport::events::{Events, Outcome};
-use crate::transport::peers::Endpoint;
 use std::collections::VecDeque;
 use std::time::Duration;
 

@@ -9,8 +9,8 @@ use crate::base::cpu::CACHE_LINE;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::link::{Link, PeerIndex};
+use crate::transport::endpoint::Endpoint;
 use crate::transport::events::Completion;
-use crate::transport::peers::Endpoint;
 use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
 
 impl<L: Link, C: Clock> Transport<L, C> {
