@@ -1,37 +1,20 @@
-//! Reading and writing little-endian fields.
+//! Reading and writing fields. The crate builds only for little-endian hosts, so a packed struct is its own wire format.
+
+use zerocopy::FromBytes;
 
 /// Takes fields off the front of untrusted bytes; each read is `None` once they run out.
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
     #[inline(always)]
-    pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {
-        let (field, rest) = self.0.split_first_chunk()?;
+    pub fn read<T: FromBytes>(&mut self) -> Option<T> {
+        let (field, rest) = T::read_from_prefix(self.0).ok()?;
         self.0 = rest;
-        Some(*field)
+        Some(field)
     }
 
     pub fn bytes(&mut self, len: usize) -> Option<&'a [u8]> {
         self.0.split_off(..len)
-    }
-
-    #[inline(always)]
-    pub fn u8(&mut self) -> Option<u8> {
-        self.array().map(u8::from_le_bytes)
-    }
-
-    pub fn u16(&mut self) -> Option<u16> {
-        self.array().map(u16::from_le_bytes)
-    }
-
-    #[inline(always)]
-    pub fn u32(&mut self) -> Option<u32> {
-        self.array().map(u32::from_le_bytes)
-    }
-
-    #[inline(always)]
-    pub fn u64(&mut self) -> Option<u64> {
-        self.array().map(u64::from_le_bytes)
     }
 }
 

@@ -8,7 +8,6 @@ use crate::base::settings::{Key, Settings, variable};
 use crate::link::address::Address;
 use crate::ompi::openib;
 use crate::ompi::site::{Files, Site, VARIABLE_PREFIX};
-use std::io::Read;
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 

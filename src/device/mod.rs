@@ -19,6 +19,7 @@ use crate::base::span::Span;
 use port::{Port, Route};
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A registration handle has room for this many keys.
 pub const MOST_ADAPTERS: usize = 8;
@@ -133,7 +134,8 @@ impl Sge {
 }
 
 /// A place in a peer's registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed(4))]
 pub struct Remote {
     pub address: u64,
     pub key: u32,

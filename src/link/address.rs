@@ -5,6 +5,7 @@ use crate::base::wire::{Reader, digest};
 use crate::device::proxy::Mode;
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
@@ -12,7 +13,8 @@ const VERSION: u32 = 2;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed(4))]
 pub struct Place {
     pub boot: u64,
     pub network_namespace: u64,
@@ -42,6 +44,18 @@ pub struct Address {
     pub listing: Box<[u8]>,
 }
 
+/// What follows the magic number and the version. The host name and the listing come after it.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Head {
+    id: u64,
+    token: [u8; 16],
+    place: Place,
+    pid: u32,
+    mode: u8,
+    name_len: u8,
+}
+
 impl Address {
     /// A new address for an engine in this process.
     pub fn generate() -> Result<Self> {
@@ -65,22 +79,12 @@ impl Address {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = [
-            &MAGIC[..],
-            &VERSION.to_le_bytes(),
-            &self.id.to_le_bytes(),
-            &self.token,
-            &self.place.boot.to_le_bytes(),
-            &self.place.network_namespace.to_le_bytes(),
-            &self.place.user_namespace.to_le_bytes(),
-            &self.place.user.to_le_bytes(),
-            &self.pid.to_le_bytes(),
-            &[self.mode as u8, self.host_name.len() as u8],
-            self.host_name.as_bytes(),
-            &(self.listing.len() as u16).to_le_bytes(),
-            &self.listing,
-        ]
-        .concat();
+        let Self { id, token, place, pid, mode, ref host_name, ref listing } = *self;
+        let (head, listing_len) =
+            (Head { id, token, place, pid, mode: mode as u8, name_len: host_name.len() as u8 }, listing.len() as u16);
+        let mut bytes =
+            [&MAGIC[..], VERSION.as_bytes(), head.as_bytes(), host_name.as_bytes(), listing_len.as_bytes(), listing]
+                .concat();
         bytes.extend(checksum(&bytes).to_le_bytes());
         bytes
     }
@@ -89,10 +93,10 @@ impl Address {
         let damaged =
             || Status::BadAddress.because(format!("the address is truncated or damaged ({} bytes)", bytes.len()));
         let mut reader = Reader(bytes);
-        if reader.array().ok_or_else(damaged)? != MAGIC {
+        if reader.read::<[u8; 4]>().ok_or_else(damaged)? != MAGIC {
             return Err(Status::BadAddress.because("the bytes are not a ferrule address"));
         }
-        let version = reader.u32().ok_or_else(damaged)?;
+        let version: u32 = reader.read().ok_or_else(damaged)?;
         if version != VERSION {
             let cause = format!("the peer's ferrule speaks protocol {version}, and this one speaks {VERSION}");
             return Err(Status::BadAddress.because(cause));
@@ -103,20 +107,10 @@ impl Address {
     }
 
     fn read_fields(reader: &mut Reader<'_>) -> Option<Self> {
-        Some(Self {
-            id: reader.u64()?,
-            token: reader.array()?,
-            place: Place {
-                boot: reader.u64()?,
-                network_namespace: reader.u64()?,
-                user_namespace: reader.u64()?,
-                user: reader.u32()?,
-            },
-            pid: reader.u32()?,
-            mode: Mode::from_code(reader.u8()?)?,
-            host_name: reader.u8().and_then(|len| reader.bytes(len.into())).map(printable)?,
-            listing: reader.u16().and_then(|len| reader.bytes(len.into()))?.into(),
-        })
+        let Head { id, token, place, pid, mode, name_len } = reader.read()?;
+        let host_name = printable(reader.bytes(name_len.into())?);
+        let listing = reader.read::<u16>().and_then(|len| reader.bytes(len.into()))?.into();
+        Some(Self { id, token, place, pid, mode: Mode::from_code(mode)?, host_name, listing })
     }
 }
 

@@ -1,9 +1,10 @@
 //! A registration as peers see it: plain bytes of a fixed size.
 
 use crate::base::error::{Result, Status};
-use crate::base::wire::{Reader, digest, join};
+use crate::base::wire::digest;
 use crate::device::MOST_ADAPTERS;
 pub use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const HANDLE_BYTES: usize = 64;
 const VERSION: u8 = 1;
@@ -26,7 +27,22 @@ pub struct RegionHandle {
     pub atomic_adapter: Option<u8>,
     /// A bit for each of the owner's adapters on which it is pinned.
     pinned_on: u8,
-    keys: [[u8; 4]; MOST_ADAPTERS],
+    keys: [u32; MOST_ADAPTERS],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Encoded {
+    version: u8,
+    access: u8,
+    /// The atomic adapter plus one, or 0.
+    domain: u8,
+    pinned_on: u8,
+    index: u32,
+    generation: u64,
+    base: u64,
+    len: u64,
+    keys: [u32; MOST_ADAPTERS],
 }
 
 impl RegionHandle {
@@ -40,33 +56,38 @@ impl RegionHandle {
     }
 
     pub fn key_on(&self, adapter: usize) -> Option<u32> {
-        self.keys.get(adapter).filter(|_| self.pinned_on & 1 << adapter != 0).copied().map(u32::from_le_bytes)
+        self.keys.get(adapter).filter(|_| self.pinned_on & 1 << adapter != 0).copied()
     }
 
     pub fn set_key(&mut self, adapter: usize, key: u32) {
-        (self.pinned_on, self.keys[adapter]) = (self.pinned_on | 1 << adapter, key.to_le_bytes());
+        (self.pinned_on, self.keys[adapter]) = (self.pinned_on | 1 << adapter, key);
     }
 
     pub fn encode(&self) -> [u8; HANDLE_BYTES] {
-        join(&[
-            &[VERSION, self.access, self.atomic_adapter.map_or(0, |adapter| adapter + 1), self.pinned_on],
-            &self.key.index.to_le_bytes(),
-            &self.key.generation.to_le_bytes(),
-            &self.base.to_le_bytes(),
-            &self.len.to_le_bytes(),
-            self.keys.as_flattened(),
-        ])
+        let Self { key: RegionKey { index, generation }, access, base, len, atomic_adapter, pinned_on, keys } = *self;
+        let domain = atomic_adapter.map_or(0, |adapter| adapter + 1);
+        zerocopy::transmute!(Encoded {
+            version: VERSION,
+            access,
+            domain,
+            pinned_on,
+            index,
+            generation,
+            base,
+            len,
+            keys
+        })
     }
 
     #[inline]
     pub fn decode(bytes: &[u8; HANDLE_BYTES]) -> Result<Self> {
-        let read = |mut reader: Reader<'_>| {
-            let [VERSION, access, domain, pinned_on] = reader.array()? else { return None };
-            let key = RegionKey { index: reader.u32()?, generation: reader.u64()? };
-            let (base, len, keys) = (reader.u64()?, reader.u64()?, reader.0.as_chunks().0.try_into().ok()?);
-            Some(Self { key, access, base, len, atomic_adapter: domain.checked_sub(1), pinned_on, keys })
-        };
-        read(Reader(bytes)).ok_or_else(|| Status::Invalid.because("the bytes are not a ferrule registration handle"))
+        let Encoded { version, access, domain, pinned_on, index, generation, base, len, keys } =
+            zerocopy::transmute!(*bytes);
+        let (key, atomic_adapter) = (RegionKey { index, generation }, domain.checked_sub(1));
+        match version {
+            VERSION => Ok(Self { key, access, base, len, atomic_adapter, pinned_on, keys }),
+            _ => Err(Status::Invalid.because("the bytes are not a ferrule registration handle")),
+        }
     }
 
     /// Whether `len` bytes at `address` lie inside and allow `access`.

@@ -150,13 +150,13 @@ impl Line {
     pub fn take_answers(&mut self) {
         while let Some(record) = self.answers.take(&mut self.room) {
             let mut reader = Reader(record);
-            match reader.u8() {
+            match reader.read::<u8>() {
                 Some(COMPLETION) => {
                     let Some((cq, completion)) = read_completion(&mut reader) else { continue };
                     self.completions.get_mut(cq as usize).into_iter().for_each(|queue| queue.push_back(completion));
                 }
                 Some(DATAGRAM) => {
-                    self.events.extend(reader.u8().map(|port| Event::Datagram { port, bytes: reader.0.into() }))
+                    self.events.extend(reader.read::<u8>().map(|port| Event::Datagram { port, bytes: reader.0.into() }))
                 }
                 Some(NEWS) => self.events.extend(serde_json::from_slice::<News>(reader.0).map(Event::from)),
                 _ => {}

@@ -29,7 +29,7 @@ pub fn add_sge(record: &mut Record, Sge { address, len, key }: Sge) {
 
 #[inline(always)]
 pub fn read_sge(reader: &mut Reader<'_>) -> Option<Sge> {
-    Some(Sge { address: reader.u64()?, len: reader.u32()?, key: reader.u32()? })
+    Some(Sge { address: reader.read()?, len: reader.read()?, key: reader.read()? })
 }
 
 /// A work request up to its SGEs, or if it is inline, up to its bytes.
@@ -61,9 +61,9 @@ impl Post {
     /// After the first byte, as are the other readers.
     #[inline(always)]
     pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        let ([code, inline, signalled], qp, id) = (reader.array()?, reader.u32()?, reader.u64()?);
-        let at = if code < 2 { Remote::default() } else { Remote { address: reader.u64()?, key: reader.u32()? } };
-        let [first, second] = if code < 4 { [0; 2] } else { [reader.u64()?, reader.u64()?] };
+        let ([code, inline, signalled], qp, id) = (reader.read()?, reader.read::<u32>()?, reader.read::<u64>()?);
+        let at = if code < 2 { Remote::default() } else { Remote { address: reader.read()?, key: reader.read()? } };
+        let [first, second] = if code < 4 { [0; 2] } else { [reader.read::<u64>()?, reader.read::<u64>()?] };
         let verb = match code {
             0 => Verb::Send,
             1 => Verb::UrgentSend,
@@ -95,11 +95,11 @@ pub fn write_completion(cq: u32, &Completion { id, failure, len, qp_number }: &C
 
 #[inline(always)]
 pub fn read_completion(reader: &mut Reader<'_>) -> Option<(u32, Completion)> {
-    let ([kind, _, _], cq, code, len, qp_number) =
-        (reader.array()?, reader.u32()?, reader.u32()?, reader.u32()?, reader.u32()?);
+    let ([kind, _, _], cq, code, len, qp_number): ([u8; 3], u32, u32, u32, u32) =
+        (reader.read()?, reader.read()?, reader.read()?, reader.read()?, reader.read()?);
     let failures =
         [None, Some(Failure::Flushed), Some(Failure::NoAnswer), Some(Failure::Refused), Some(Failure::Other(code))];
-    Some((cq, Completion { id: reader.u64()?, failure: *failures.get(usize::from(kind))?, len, qp_number }))
+    Some((cq, Completion { id: reader.read()?, failure: *failures.get(usize::from(kind))?, len, qp_number }))
 }
 
 /// The datagram's bytes follow.
@@ -109,8 +109,8 @@ pub fn add_route(record: &mut Record, &Route { port, gid, to }: &Route, is_urgen
 }
 
 pub fn read_route(reader: &mut Reader<'_>) -> Option<(Route, bool)> {
-    let [is_urgent, port, gid] = reader.array()?;
-    let to = Contact { gid: reader.array::<16>()?.into(), lid: reader.u16()?, service: reader.u32()? };
+    let [is_urgent, port, gid] = reader.read()?;
+    let to = Contact { gid: reader.read::<[u8; 16]>()?.into(), lid: reader.read()?, service: reader.read()? };
     Some((Route { port, gid, to }, is_urgent != 0))
 }
 

@@ -61,7 +61,7 @@ impl<D: Device> Session<D> {
     }
 
     fn post_receives(&mut self, is_shared: bool, mut reader: Reader<'_>) -> Result<()> {
-        let queue = reader.u32().ok_or_else(cut_short)?;
+        let queue = reader.read::<u32>().ok_or_else(cut_short)?;
         let (to, adapter, number) = if is_shared {
             let &(srq, adapter) =
                 self.srqs.get(queue as usize).ok_or_else(|| malformed("a queue that is not its own"))?;
@@ -72,7 +72,7 @@ impl<D: Device> Session<D> {
             (Receiver::Own(new.qp), *adapter, Some(new.number))
         };
         let mut buffers = ArrayVec::<_, RECEIVES_PER_RECORD>::new();
-        while let Some(id) = reader.u64() {
+        while let Some(id) = reader.read::<u64>() {
             buffers.try_push((id, self.translate(adapter, &mut reader)?)).map_err(|_| malformed("too many buffers"))?;
         }
         if let Err(cause) = self.device.post_receives(to, buffers.into_iter()).map_err(|error| error.to_string()) {
@@ -116,7 +116,7 @@ impl<D: Device> Session<D> {
             && let Some(record) = self.requests.take(room)
         {
             let mut reader = Reader(record);
-            match reader.u8() {
+            match reader.read::<u8>() {
                 Some(records::POST) => self.post(reader)?,
                 Some(records::OWN_RECEIVES) => self.post_receives(false, reader)?,
                 Some(records::SHARED_RECEIVES) => self.post_receives(true, reader)?,

@@ -34,8 +34,8 @@ use paths::{Question, candidates};
 use rc::connection::Connection;
 use rc::rail::SMALLEST_STRIPED;
 use std::time::Duration;
-use wire::datagram::Listing;
 use wire::header::MOST_QPS;
+use wire::listing::Listing;
 
 /// `await_peer` holds for this long, which reaches past the next call.
 const AWAIT_TIME: Duration = Duration::from_millis(600);

@@ -3,9 +3,10 @@
 use super::atomic::{Atomic, AtomicOp};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::base::wire::{Reader, join};
+use crate::base::wire::join;
 use crate::link::region::RegionKey;
 use crate::link::{Destination, Lane, Link, PeerIndex};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const PUT_PART: u16 = 0;
 const PUT_END: u16 = 1;
@@ -15,8 +16,26 @@ const DONE: u16 = 4;
 const DATA: u16 = 5;
 const FETCH: u16 = 6;
 
-/// Every request begins with its place, and two bytes that only atomics use.
-pub const PLACE_BYTES: usize = 24;
+/// Every request begins with this. Only atomics use `op` and `width`.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Head {
+    index: u32,
+    op: u8,
+    width: u8,
+    zero: u16,
+    generation: u64,
+    address: u64,
+}
+
+pub const PLACE_BYTES: usize = size_of::<Head>();
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Done {
+    value: u64,
+    status: i32,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
@@ -59,8 +78,8 @@ pub enum Message {
 impl Place {
     #[inline(always)]
     fn encode(self, op: u8, width: u8) -> [u8; PLACE_BYTES] {
-        let Self { key, address } = self;
-        join(&[&key.index.to_le_bytes(), &[op, width, 0, 0], &key.generation.to_le_bytes(), &address.to_le_bytes()])
+        let Self { key: RegionKey { index, generation }, address } = self;
+        zerocopy::transmute!(Head { index, op, width, zero: 0, generation, address })
     }
 }
 
@@ -107,7 +126,7 @@ impl Message {
                 (FETCH, join(&[&place.encode(0, 0), &from.to_le_bytes(), &len.to_le_bytes()]), 40, Span::EMPTY)
             }
             Self::Reply(Reply::Done { status, value }) => {
-                (DONE, join(&[&value.to_le_bytes(), &(status as i32).to_le_bytes()]), 12, Span::EMPTY)
+                (DONE, join(&[Done { value, status: status as i32 }.as_bytes()]), size_of::<Done>(), Span::EMPTY)
             }
             Self::Reply(Reply::Data(data)) => (DATA, [0; 40], 0, data),
         };
@@ -119,10 +138,8 @@ impl Message {
         match tag {
             DATA => Some(Self::Reply(Reply::Data(bytes))),
             DONE => {
-                let fields = exactly::<12>(bytes)?;
-                let mut reader = Reader(&fields);
-                let (value, code) = (reader.u64()?, reader.u32()?);
-                Some(Self::Reply(Reply::Done { status: Status::from_code(code as i32)?, value }))
+                let Done { value, status } = zerocopy::transmute!(exactly::<{ size_of::<Done>() }>(bytes)?);
+                Some(Self::Reply(Reply::Done { status: Status::from_code(status)?, value }))
             }
             _ => Self::decode_request(tag, bytes),
         }
@@ -130,28 +147,17 @@ impl Message {
 
     #[inline(always)]
     fn decode_request(tag: u16, bytes: Span) -> Option<Self> {
-        let (fields, rest) = (bytes.read::<PLACE_BYTES>()?, bytes.skip(PLACE_BYTES));
-        let mut reader = Reader(&fields);
-        let (index, [op, width, _, _]) = (reader.u32()?, reader.array()?);
-        let place = Place { key: RegionKey { index, generation: reader.u64()? }, address: reader.u64()? };
+        let Head { index, op, width, generation, address, .. } = zerocopy::transmute!(bytes.read::<PLACE_BYTES>()?);
+        let (place, rest) = (Place { key: RegionKey { index, generation }, address }, bytes.skip(PLACE_BYTES));
+        let two_words = || exactly::<16>(rest).map(|fields| -> [u64; 2] { zerocopy::transmute!(fields) });
         let demand = match tag {
             PUT_PART | PUT_END => Demand::Put { data: rest, last: tag == PUT_END },
             GET => Demand::Get { len: u64::from_le_bytes(exactly(rest)?) },
             ATOMIC if width == 4 || width == 8 => {
-                let fields = exactly::<16>(rest)?;
-                let mut reader = Reader(&fields);
-                Demand::Atomic(Atomic {
-                    op: AtomicOp::from_code(op)?,
-                    width,
-                    operand: reader.u64()?,
-                    compare: reader.u64()?,
-                })
+                let [operand, compare] = two_words()?;
+                Demand::Atomic(Atomic { op: AtomicOp::from_code(op)?, width, operand, compare })
             }
-            FETCH => {
-                let fields = exactly::<16>(rest)?;
-                let mut reader = Reader(&fields);
-                Demand::Fetch { from: reader.u64()?, len: reader.u64()? }
-            }
+            FETCH => two_words().map(|[from, len]| Demand::Fetch { from, len })?,
             _ => return None,
         };
         Some(Self::Request(place, demand))

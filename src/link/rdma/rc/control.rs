@@ -10,10 +10,9 @@ use crate::base::error::Status;
 use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
 use crate::link::Lane;
 use crate::link::rdma::nic::domain::Domain;
-use crate::link::rdma::wire::header::{
-    CONTROL, Control, FAREWELL, GOODBYE, Grant, HEADER_BYTES, Header, RING, RING_OPEN, WANT_ACK, has_reached,
-};
+use crate::link::rdma::wire::header::{CONTROL, Control, ControlFlags, Grant, HEADER_BYTES, Header, RING, has_reached};
 use std::collections::VecDeque;
+use zerocopy::IntoBytes;
 
 impl Connection {
     pub fn open(&mut self, domain: &mut Domain<impl Device>) {
@@ -25,7 +24,7 @@ impl Connection {
                 self.give_first_share(domain, qp);
             }
         }
-        self.control.raise(0);
+        self.control.raise(ControlFlags::empty());
         self.note_opening(domain);
     }
 
@@ -53,7 +52,7 @@ impl Connection {
             !has_reached(self.control.ack_asked_at, last) || !has_reached(self.sent, self.control.ack_asked_at)
         }) {
             self.control.ack_asked_at = self.sent;
-            self.control.raise(WANT_ACK);
+            self.control.raise(ControlFlags::WANT_ACK);
             self.send_control(domain);
         }
     }
@@ -61,14 +60,14 @@ impl Connection {
     /// A write to a ring wakes nobody, so a peer that is computing must be asked before it acknowledges one.
     pub fn remind(&mut self) {
         if self.acked != self.sent && std::mem::replace(&mut self.control.ack_asked_at, self.sent) != self.sent {
-            self.control.raise(WANT_ACK);
+            self.control.raise(ControlFlags::WANT_ACK);
         }
     }
 
     /// One is enough until the peer has shown a sign of life.
     pub fn nudge(&mut self, domain: &mut Domain<impl Device>) {
         if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {
-            self.control.raise(0);
+            self.control.raise(ControlFlags::empty());
             self.send_control(domain);
         }
     }
@@ -78,7 +77,7 @@ impl Connection {
             && self.session.waiting.iter().all(VecDeque::is_empty)
             && !std::mem::replace(&mut self.control.has_said_goodbye, true)
         {
-            self.control.raise(GOODBYE);
+            self.control.raise(ControlFlags::GOODBYE);
             self.send_control(domain);
         }
     }
@@ -105,7 +104,8 @@ impl Connection {
         message.credits[RING] = std::mem::take(&mut self.ring_due);
         message.ring = self.reader.as_ref().map(|reader| reader.memory.chunk.place()).unwrap_or_default();
         let state = &mut self.control;
-        message.flags = std::mem::take(&mut state.flags) | if state.our_ring_is_open { RING_OPEN } else { 0 };
+        message.flags = std::mem::take(&mut state.flags);
+        message.flags.set(ControlFlags::RING_OPEN, state.our_ring_is_open);
         message.control_credits = std::mem::take(&mut state.due);
         (message.recall, message.returned) = (std::mem::take(&mut state.recall), std::mem::take(&mut state.returned));
         (state.asked, state.told_full, state.is_needed) = (state.asked | message.want, message.full, false);
@@ -116,7 +116,7 @@ impl Connection {
         let slot = state.slots[state.messages_sent % state.slots.len()];
         self.ack_sent = self.received;
         slot.memory.write_words(Header::new(CONTROL, Control::BYTES, 0, self.received, Grant::new(0, 0)).0);
-        message.write(slot.memory.skip(HEADER_BYTES));
+        slot.memory.skip(HEADER_BYTES).append_bytes(message.as_bytes());
         domain.counters.control_messages += 1;
         // An engine that is leaving must know that its last words have gone.
         let must_signal = state.has_said_goodbye || self.stage != Stage::Open;
@@ -140,13 +140,13 @@ impl Connection {
             self.trade_shares(domain, message, qp);
         }
         self.follow_ring(domain, message);
-        if message.flags & WANT_ACK != 0 {
+        if message.flags.contains(ControlFlags::WANT_ACK) {
             (self.control.ack_wanted_at, self.control.has_duties) = (Some(message.sent), true);
         }
-        if message.flags & GOODBYE != 0 {
+        if message.flags.contains(ControlFlags::GOODBYE) {
             (self.control.their_last, self.control.has_duties) = (Some(message.sent), true);
         }
-        if message.flags & FAREWELL != 0 && self.control.has_said_goodbye {
+        if message.flags.contains(ControlFlags::FAREWELL) && self.control.has_said_goodbye {
             self.part(domain);
         }
         self.control.is_needed |= self.wanted() != 0;
@@ -187,7 +187,7 @@ impl Connection {
     }
 
     fn follow_ring(&mut self, domain: &mut Domain<impl Device>, message: &Control) {
-        let is_open = message.flags & RING_OPEN != 0;
+        let is_open = message.flags.contains(ControlFlags::RING_OPEN);
         let was_open = std::mem::replace(&mut self.control.their_ring_is_open, is_open);
         // The answer follows our last write on the same queue pair, and so wakes the peer if that write has not.
         self.control.is_needed |= was_open && !is_open;
@@ -241,7 +241,7 @@ impl Connection {
         state.has_duties = state.ack_wanted_at.is_some() || state.their_last.is_some();
         if state.their_last == Some(self.received) && self.stage == Stage::Open {
             if !state.has_said_goodbye {
-                state.raise(FAREWELL);
+                state.raise(ControlFlags::FAREWELL);
             }
             self.part(domain);
         }

@@ -1,7 +1,7 @@
 //! What one end of a connection has yet to say in a control message, and what it has been told.
 
 use crate::link::rdma::nic::buffers::Buffer;
-use crate::link::rdma::wire::header::MOST_QPS;
+use crate::link::rdma::wire::header::{ControlFlags, MOST_QPS};
 
 pub const CONTROL_CREDITS: u8 = 8;
 
@@ -18,7 +18,7 @@ pub struct ControlState {
     pub(super) messages_sent: usize,
     pub messages_received: u32,
     /// To be sent once.
-    pub(super) flags: u8,
+    pub(super) flags: ControlFlags,
     pub(super) returned: [u16; MOST_QPS],
     pub(super) recall: u8,
 
@@ -46,14 +46,14 @@ pub struct ControlState {
 }
 
 impl ControlState {
-    pub(super) fn raise(&mut self, flags: u8) {
+    pub(super) fn raise(&mut self, flags: ControlFlags) {
         (self.flags, self.is_needed, self.is_urgent) = (self.flags | flags, true, true);
     }
 
     pub fn recall(&mut self, qp: usize) {
         if self.recalled & 1 << qp == 0 {
             (self.recall, self.recalled) = (self.recall | 1 << qp, self.recalled | 1 << qp);
-            self.raise(0);
+            self.raise(ControlFlags::empty());
         }
     }
 }

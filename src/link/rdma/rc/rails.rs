@@ -15,7 +15,8 @@ use crate::link::rdma::config::REPEAT;
 use crate::link::rdma::nic::domain::Domain;
 use crate::link::rdma::nic::work_id::{Origin, WorkId};
 use crate::link::rdma::paths::{Paths, candidates};
-use crate::link::rdma::wire::datagram::{Datagram, Hello, Listing, Step, Terms};
+use crate::link::rdma::wire::datagram::{Datagram, Hello, Step, Terms};
+use crate::link::rdma::wire::listing::Listing;
 use std::time::Duration;
 
 const PROBE_EVERY: Duration = Duration::from_secs(1);

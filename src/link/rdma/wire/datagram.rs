@@ -1,81 +1,13 @@
-//! What engines tell each other before they are connected: their ports, and datagrams.
+//! The datagrams with which engines probe routes and connect, and which carry the traffic of peers without a connection.
 
 use super::header::MOST_QPS;
 use crate::base::wire::Reader;
-use crate::device::port::{Contact, Gid, MOST_GIDS, MOST_PORTS, Port, Protocol, Route};
+use crate::device::port::{Contact, Port, Route};
 use crate::device::{MOST_ADAPTERS, Remote};
 use crate::link::address::Address;
 use crate::link::{LANES, Lane};
-use std::net::Ipv6Addr;
-
-/// The part of an address that says how to reach it by RDMA.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Listing {
-    pub qps: usize,
-    pub ports: Vec<Port>,
-}
-
-/// No listing begins with this.
-const PACKED: u8 = 0xff;
-
-impl Listing {
-    /// A peer's listing is much like our own, so only the bytes that differ are kept, each eight behind a mask.
-    pub fn pack(bytes: &[u8], own: &[u8]) -> Box<[u8]> {
-        let mut packed = [&[PACKED][..], &(bytes.len() as u16).to_le_bytes()].concat();
-        for (group, start) in bytes.chunks(8).zip((0..).step_by(8)) {
-            let differing = group.iter().enumerate().filter(|&(at, byte)| own.get(start + at) != Some(byte));
-            packed.push(differing.clone().map(|(at, _)| 1 << at).sum());
-            packed.extend(differing.map(|(_, byte)| byte));
-        }
-        if packed.len() < bytes.len() { packed.into() } else { bytes.into() }
-    }
-
-    /// Packed or not.
-    pub fn unpack(bytes: &[u8], own: &[u8]) -> Option<Self> {
-        let Some(mut reader) = bytes.strip_prefix(&[PACKED]).map(Reader) else { return Self::decode(bytes) };
-        let (len, mut mask) = (usize::from(reader.u16()?), 0);
-        let byte = |at: usize| {
-            mask = if at.is_multiple_of(8) { reader.u8()? } else { mask >> 1 };
-            if mask & 1 == 1 { reader.u8() } else { own.get(at).copied() }
-        };
-        Self::decode(&(0..len).map(byte).collect::<Option<Vec<_>>>()?)
-    }
-
-    pub fn encode(&self) -> Box<[u8]> {
-        let mut bytes = vec![self.qps as u8];
-        for Port { name, adapter, lid, mtu, distance, gigabits, service, gids } in &self.ports {
-            let name = &name.as_bytes()[..name.len().min(24)];
-            bytes.extend([*adapter, *mtu, *distance, gids.len() as u8, name.len() as u8].iter().chain(name));
-            bytes.extend([&lid.to_le_bytes()[..], &gigabits.to_le_bytes(), &service.to_le_bytes()].concat());
-            for gid in gids {
-                bytes.extend([gid.protocol as u8, gid.index, gid.prefix].into_iter().chain(gid.bytes.octets()));
-            }
-        }
-        bytes.into()
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        let (qps, mut ports) = (reader.u8()?.into(), Vec::new());
-        while !reader.0.is_empty() && ports.len() < MOST_PORTS {
-            let [adapter, mtu, distance, gids, name] = reader.array()?;
-            let name = crate::link::address::printable(reader.bytes(name.into())?);
-            let (lid, gigabits, service) = (reader.u16()?, reader.u16()?, reader.u32()?);
-            let gid = |_| {
-                let [protocol, index, prefix] = reader.array()?;
-                Some(Gid {
-                    protocol: Protocol::from_code(protocol)?,
-                    index,
-                    prefix,
-                    bytes: reader.array::<16>()?.into(),
-                })
-            };
-            let gids = (0..gids.min(MOST_GIDS as u8)).map(gid).collect::<Option<_>>()?;
-            ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, gids });
-        }
-        (2..=MOST_QPS).contains(&qps).then_some(Self { qps, ports })
-    }
-}
+use bitflags::bitflags;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The steps of connecting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -124,6 +56,14 @@ pub struct Hello {
     pub from: Address,
 }
 
+/// As much of a fragment as fits a datagram.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub tag: u16,
+    pub has_more: bool,
+    pub bytes: Vec<u8>,
+}
+
 /// What peers without a connection send each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -138,29 +78,73 @@ pub struct Segment {
 
 const SEGMENT: u8 = 10;
 /// The bytes of a segment's datagram that are not data.
-pub const SEGMENT_OVERHEAD: usize = 56 + 24;
+pub const SEGMENT_OVERHEAD: usize = size_of::<Envelope>() + size_of::<SegmentHead>();
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct SegmentHead {
+    from: u64,
+    mtu: u8,
+    flags: u8,
+    tag: u16,
+    expected: [u32; 2],
+    number: u32,
+}
+
+bitflags! {
+    struct SegmentFlags: u8 {
+        const LACKS_MESSAGE = 1;
+        const LACKS_ONE_SIDED = 2;
+        const WANTS_ANSWER = 4;
+        const HAS_PART = 8;
+        const ONE_SIDED = 16;
+        const HAS_MORE = 32;
+    }
+}
 
 impl Segment {
     fn encode(&self) -> Vec<u8> {
         let none = (Lane::Messages, 0, Part { tag: 0, has_more: false, bytes: Vec::new() });
-        let ([(first, lacks_first), (second, lacks_second)], (lane, number, part)) =
-            (self.answers, self.part.as_ref().unwrap_or(&none));
-        let bits =
-            [lacks_first, lacks_second, self.wants_answer, self.part.is_some(), *lane == Lane::OneSided, part.has_more];
-        let flags = bits.into_iter().rev().fold(0, |flags, bit| flags << 1 | u8::from(bit));
-        let numbers = [first, second, *number].map(u32::to_le_bytes);
-        [&self.from.to_le_bytes()[..], &[self.mtu, flags], &part.tag.to_le_bytes(), numbers.as_flattened(), &part.bytes]
+        let (&(lane, number, ref part), mut flags) = (self.part.as_ref().unwrap_or(&none), SegmentFlags::empty());
+        flags.set(SegmentFlags::LACKS_MESSAGE, self.answers[0].1);
+        flags.set(SegmentFlags::LACKS_ONE_SIDED, self.answers[1].1);
+        flags.set(SegmentFlags::WANTS_ANSWER, self.wants_answer);
+        flags.set(SegmentFlags::HAS_PART, self.part.is_some());
+        flags.set(SegmentFlags::ONE_SIDED, lane == Lane::OneSided);
+        flags.set(SegmentFlags::HAS_MORE, part.has_more);
+        let (flags, expected) = (flags.bits(), self.answers.map(|(expected, _)| expected));
+        [SegmentHead { from: self.from, mtu: self.mtu, flags, tag: part.tag, expected, number }.as_bytes(), &part.bytes]
             .concat()
     }
 
     fn decode(mut reader: Reader<'_>) -> Option<Self> {
-        let (from, [mtu @ 1..=5, flags], tag) = (reader.u64()?, reader.array()?, reader.u16()?) else { return None };
-        let bit = |at: u8| flags >> at & 1 == 1;
-        let (answers, number) = ([(reader.u32()?, bit(0)), (reader.u32()?, bit(1))], reader.u32()?);
-        let part = bit(3)
-            .then(|| (LANES[usize::from(bit(4))], number, Part { tag, has_more: bit(5), bytes: reader.0.into() }));
-        Some(Self { from, mtu, answers, wants_answer: bit(2), part })
+        let SegmentHead { from, mtu, flags, tag, expected, number } = reader.read()?;
+        let has = |flag| SegmentFlags::from_bits_retain(flags).contains(flag);
+        let answers =
+            [(expected[0], has(SegmentFlags::LACKS_MESSAGE)), (expected[1], has(SegmentFlags::LACKS_ONE_SIDED))];
+        let (lane, has_more) = (LANES[usize::from(has(SegmentFlags::ONE_SIDED))], has(SegmentFlags::HAS_MORE));
+        let part = has(SegmentFlags::HAS_PART).then(|| (lane, number, Part { tag, has_more, bytes: reader.0.into() }));
+        (1..=5).contains(&mtu).then_some(Self {
+            from,
+            mtu,
+            answers,
+            wants_answer: has(SegmentFlags::WANTS_ANSWER),
+            part,
+        })
     }
+}
+
+/// Every datagram begins with this. The token and the first GID are the receiver's.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct Envelope {
+    token: [u8; 16],
+    kind: u8,
+    protocol: u8,
+    to: [u8; 16],
+    from: [u8; 16],
+    lid: u16,
+    service: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -184,84 +168,98 @@ impl Datagram {
             Self::Probe(token) => (0, token.to_vec()),
             Self::Answer => (1, Vec::new()),
             Self::Segment(segment) => (SEGMENT, segment.encode()),
-            Self::Hello(Hello {
-                step,
-                terms: Terms { epoch, received, resumes, proof, bulk_qps, bulk_service, adapter, mtu, reads, qps },
-                from,
-            }) => {
-                let flags = u8::from(*resumes) | u8::from(proof.is_some()) << 1 | u8::from(bulk_service.is_some()) << 2;
-                let mut body = [
-                    &epoch.to_le_bytes()[..],
-                    &received.to_le_bytes(),
-                    &[flags | bulk_qps << 3, *adapter, *mtu, *reads, qps.len() as u8],
-                ]
-                .concat();
-                for &(number, size) in qps {
-                    body.extend(&(u64::from(number) | u64::from(size) << 24).to_le_bytes()[..6]);
-                }
-                body.extend(
-                    proof
-                        .iter()
-                        .flat_map(|proof| [&proof.address.to_le_bytes()[..], &proof.key.to_le_bytes()].concat()),
-                );
-                body.extend(bulk_service.iter().flat_map(|service| service.to_le_bytes()));
-                (*step as u8, [body, from.encode()].concat())
-            }
+            Self::Hello(hello) => (hello.step as u8, hello.encode()),
         };
-        let source = [&gid.bytes.octets()[..], &port.lid.to_le_bytes(), &port.service.to_le_bytes()].concat();
-        [&token[..], &[kind, gid.protocol as u8], &route.to.gid.octets(), &source, &body].concat()
+        let (protocol, to, from) = (gid.protocol as u8, route.to.gid.octets(), gid.bytes.octets());
+        [Envelope { token: *token, kind, protocol, to, from, lid: port.lid, service: port.service }.as_bytes(), &body]
+            .concat()
     }
 
-    /// Also gives the way back. A datagram without our token, or for another port, is nothing.
+    /// Also gives the way back. A datagram without our token, or for another port, gives `None`.
     pub fn decode(bytes: &[u8], token: &[u8; 16], port: u8, ports: &[Port]) -> Option<(Self, Route)> {
-        let mut reader = Reader(bytes.strip_prefix(token)?);
-        let ([kind, protocol], own) = (reader.array()?, Ipv6Addr::from(reader.array::<16>()?));
-        let gid =
-            ports[usize::from(port)].gids.iter().position(|gid| gid.bytes == own && gid.protocol as u8 == protocol)?;
-        let to = Contact { gid: reader.array::<16>()?.into(), lid: reader.u16()?, service: reader.u32()? };
+        let mut reader = Reader(bytes);
+        let Envelope { kind, protocol, to, from, lid, service, .. } =
+            reader.read().filter(|_| bytes.starts_with(token))?;
+        let gid = ports[usize::from(port)]
+            .gids
+            .iter()
+            .position(|gid| gid.bytes.octets() == to && gid.protocol as u8 == protocol)?;
         let datagram = match kind {
-            0 => Self::Probe(reader.array()?),
+            0 => Self::Probe(reader.read()?),
             1 => Self::Answer,
             SEGMENT => Self::Segment(Segment::decode(reader)?),
-            _ => Self::Hello(read_hello(kind, reader)?),
+            _ => Self::Hello(Hello::decode(kind, reader)?),
         };
-        Some((datagram, Route { port, gid: gid as u8, to }))
+        Some((datagram, Route { port, gid: gid as u8, to: Contact { gid: from.into(), lid, service } }))
     }
 }
 
-fn read_hello(kind: u8, mut reader: Reader<'_>) -> Option<Hello> {
-    let steps =
-        [Step::Invite, Step::Request, Step::Accept, Step::Refuse, Step::Gone, Step::Offer, Step::Agree, Step::Post];
-    let step = steps.into_iter().find(|&step| step as u8 == kind)?;
-    let (epoch, received, [flags, adapter, mtu, reads, qps]) = (reader.u32()?, reader.u32()?, reader.array()?);
-    let qp = |_| {
-        reader.array().map(|[a, b, c, d, e, f]| (u32::from_le_bytes([a, b, c, 0]), u32::from_le_bytes([d, e, f, 0])))
-    };
-    let qps: Vec<_> = (0..qps).map(qp).collect::<Option<_>>()?;
-    let proof = if flags & 2 == 0 { None } else { Some(Remote { address: reader.u64()?, key: reader.u32()? }) };
-    let (bulk_qps, bulk_service) = (flags >> 3, if flags & 4 == 0 { None } else { Some(reader.u32()?) });
-    let is_sound =
-        usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_QPS).contains(&qps.len());
-    let (terms, from) = (
-        Terms { epoch, received, resumes: flags & 1 != 0, proof, bulk_qps, bulk_service, adapter, mtu, reads, qps },
-        Address::decode(reader.0).ok()?,
-    );
-    (is_sound || matches!(step, Step::Refuse | Step::Gone)).then_some(Hello { step, terms, from })
+/// The queue pairs follow this, then the optional fields that the flags name, then the sender's address.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+struct TermsHead {
+    epoch: u32,
+    received: u32,
+    flags: u8,
+    adapter: u8,
+    mtu: u8,
+    reads: u8,
+    qps: u8,
 }
 
-/// As much of a fragment as fits a datagram.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Part {
-    pub tag: u16,
-    pub has_more: bool,
-    pub bytes: Vec<u8>,
+bitflags! {
+    struct TermsFlags: u8 {
+        const RESUMES = 1;
+        const HAS_PROOF = 2;
+        const HAS_BULK_SERVICE = 4;
+    }
+}
+
+/// The number of bulk queue pairs lies above the flags.
+const BULK_QPS_SHIFT: u8 = 3;
+
+impl Hello {
+    fn encode(&self) -> Vec<u8> {
+        let Terms { epoch, received, resumes, proof, bulk_qps, bulk_service, adapter, mtu, reads, ref qps } =
+            self.terms;
+        let mut flags = TermsFlags::from_bits_retain(bulk_qps << BULK_QPS_SHIFT);
+        flags.set(TermsFlags::RESUMES, resumes);
+        flags.set(TermsFlags::HAS_PROOF, proof.is_some());
+        flags.set(TermsFlags::HAS_BULK_SERVICE, bulk_service.is_some());
+        let head = TermsHead { epoch, received, flags: flags.bits(), adapter, mtu, reads, qps: qps.len() as u8 };
+        let qps: Vec<_> =
+            qps.iter().flat_map(|(number, size)| [&number.as_bytes()[..3], &size.as_bytes()[..3]].concat()).collect();
+        [head.as_bytes(), &qps, proof.as_slice().as_bytes(), bulk_service.as_slice().as_bytes(), &self.from.encode()]
+            .concat()
+    }
+
+    fn decode(kind: u8, mut reader: Reader<'_>) -> Option<Self> {
+        use Step::*;
+        let step =
+            [Invite, Request, Accept, Refuse, Gone, Offer, Agree, Post].into_iter().find(|&step| step as u8 == kind)?;
+        let TermsHead { epoch, received, flags, adapter, mtu, reads, qps } = reader.read()?;
+        let has = |flag| TermsFlags::from_bits_retain(flags).contains(flag);
+        let mut u24 = || reader.read().map(|[a, b, c]: [u8; 3]| u32::from_le_bytes([a, b, c, 0]));
+        let qps: Vec<_> = (0..qps).map(|_| u24().zip(u24())).collect::<Option<_>>()?;
+        let proof = if has(TermsFlags::HAS_PROOF) { Some(reader.read()?) } else { None };
+        let bulk_service = if has(TermsFlags::HAS_BULK_SERVICE) { Some(reader.read()?) } else { None };
+        let is_sound =
+            usize::from(adapter) < MOST_ADAPTERS && (1..=5).contains(&mtu) && (1..=MOST_QPS).contains(&qps.len());
+        let (resumes, bulk_qps) = (has(TermsFlags::RESUMES), flags >> BULK_QPS_SHIFT);
+        let terms = Terms { epoch, received, resumes, proof, bulk_qps, bulk_service, adapter, mtu, reads, qps };
+        let from = Address::decode(reader.0).ok()?;
+        (is_sound || matches!(step, Refuse | Gone)).then_some(Self { step, terms, from })
+    }
 }
 
 #[cfg(test)]
 pub mod tests {
     use super::*;
+    use crate::device::port::{Gid, MOST_GIDS, Protocol};
     use crate::link::address::tests::example;
+    use crate::link::rdma::wire::listing::Listing;
     use proptest::prelude::*;
+    use std::net::Ipv6Addr;
 
     fn port() -> Port {
         let gid = Gid { bytes: Ipv6Addr::from([1; 16]), protocol: Protocol::RoceV2, index: 2, prefix: 3 };

@@ -1,9 +1,9 @@
 //! What travels on a connection: the header of every fragment, and control messages. docs/wire-formats.md has tables.
 
 use crate::base::span::Span;
-use crate::base::wire::Reader;
 use crate::device::Remote;
 use crate::link::{Lane, TAGS};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const MOST_QUEUES: usize = 6;
 /// Adapters do not all check that a key is unused when no bytes are named, and some refuse a key of 0.
@@ -129,19 +129,28 @@ pub fn split_bundle(bundle: Span) -> Option<(u16, Span, Span)> {
     Some((tag as u16, data, bundle.skip(bundled_bytes(len))))
 }
 
-/// The sender has finalized, after `sent` fragments.
-pub const GOODBYE: u8 = 1;
-/// It has received all up to the goodbye.
-pub const FAREWELL: u8 = 2;
-/// It needs to hear when its `sent` fragments have arrived, as it keeps a copy of each until then.
-pub const WANT_ACK: u8 = 4;
-/// It polls its ring. Without this it may be asleep, and only a send can wake it.
-pub const RING_OPEN: u8 = 8;
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct ControlFlags(u8);
+
+bitflags::bitflags! {
+    impl ControlFlags: u8 {
+        /// The sender has finalized, after `sent` fragments.
+        const GOODBYE = 1;
+        /// The sender has received everything up to the goodbye.
+        const FAREWELL = 2;
+        /// The sender needs to hear when its `sent` fragments have arrived, as it keeps a copy of each until then.
+        const WANT_ACK = 4;
+        /// The sender polls its ring. Without this it may be asleep, and only a send can wake it.
+        const RING_OPEN = 8;
+    }
+}
 
 /// All that one end has to tell the other at some moment. Masks have a bit for each queue pair.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
 pub struct Control {
-    pub flags: u8,
+    pub flags: ControlFlags,
     /// Shared queues of which the sender needs more credits.
     pub want: u8,
     /// Shared queues whose unused credits it asks to have back.
@@ -157,25 +166,10 @@ pub struct Control {
 }
 
 impl Control {
-    pub const BYTES: usize = 51;
-
-    pub fn write(&self, room: Span) {
-        let room = room.append_bytes(&[self.flags, self.want, self.recall, self.full, self.control_credits]);
-        let room = room.append_bytes(&self.sent.to_le_bytes()).append_bytes(&self.ring.address.to_le_bytes());
-        let room = room.append_bytes(&self.ring.key.to_le_bytes());
-        self.credits.iter().chain(&self.returned).fold(room, |room, count| room.append_bytes(&count.to_le_bytes()));
-    }
+    pub const BYTES: usize = size_of::<Self>();
 
     pub fn read(bytes: Span) -> Option<Self> {
-        let bytes = bytes.read::<{ Self::BYTES }>()?;
-        let mut reader = Reader(&bytes);
-        let ([flags, want, recall, full, control_credits], sent) = (reader.array()?, reader.u32()?);
-        let ring = Remote { address: reader.u64()?, key: reader.u32()? };
-        let mut control = Self { flags, want, recall, full, control_credits, sent, ring, ..Self::default() };
-        for count in control.credits.iter_mut().chain(&mut control.returned) {
-            *count = reader.u16()?;
-        }
-        Some(control)
+        Self::read_from_bytes(&bytes.read::<{ Self::BYTES }>()?).ok()
     }
 }
 
@@ -200,10 +194,19 @@ mod tests {
         assert_eq!([PART, BUNDLE, CONTROL], [0x400, 0x800, 0xc00]);
 
         let (ring, credits, returned) = (Remote { address: 7, key: 8 }, [9; 8], [10; 7]);
-        let control =
-            Control { flags: 1, want: 2, recall: 3, full: 4, control_credits: 5, sent: 6, ring, credits, returned };
+        let control = Control {
+            flags: ControlFlags::GOODBYE,
+            want: 2,
+            recall: 3,
+            full: 4,
+            control_credits: 5,
+            sent: 6,
+            ring,
+            credits,
+            returned,
+        };
         let bytes = Span::leak(&[0; Control::BYTES]);
-        control.write(bytes);
+        bytes.append_bytes(control.as_bytes());
         let fixed = [1, 2, 3, 4, 5, 6, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
         assert_eq!(bytes.to_vec(), [&fixed[..], &[9, 0].repeat(8), &[10, 0].repeat(7)].concat());
         assert_eq!((Control::read(bytes), Control::read(bytes.skip(1))), (Some(control), None));

@@ -2,3 +2,4 @@
 
 pub mod datagram;
 pub mod header;
+pub mod listing;
