@@ -254,10 +254,14 @@ impl Settings {
 
 /// In Markdown.
 pub fn reference_table() -> String {
-    let rows = KEYS.map(Key::setting).map(|Setting { name, kind, default, help }| {
-        format!("| `{name}` | {default} | {} | {help} |\n", kind.allowed())
-    });
-    format!("| Name | Default | Allowed | Meaning |\n|---|---|---|---|\n{}", rows.concat())
+    let table = |keys: &[Key]| {
+        let rows = keys.iter().map(|key| key.setting()).map(|Setting { name, kind, default, help }| {
+            format!("| `{name}` | {default} | {} | {help} |\n", kind.allowed())
+        });
+        format!("| Name | Default | Allowed | Meaning |\n|---|---|---|---|\n{}", rows.collect::<String>())
+    };
+    let others: Vec<_> = KEYS.into_iter().filter(|key| !table::COMMON.contains(key)).collect();
+    format!("{}\n## Tuning\n\n{}", table(&table::COMMON), table(&others))
 }
 
 #[cfg(test)]
