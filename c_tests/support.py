@@ -36,7 +36,10 @@ def run(*command, limit=120, check=True, cwd=None, **variables):
             output, errors = process.communicate(timeout=limit)
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGTERM)
-            output, errors = process.communicate(timeout=20)
+            try:
+                output, errors = process.communicate(timeout=20)
+            finally:
+                process.kill()
             raise AssertionError(f"{command} ran for {limit} s\n{output[-4000:]}{errors[-4000:]}") from None
     assert not (check and process.returncode), f"{command}: {process.returncode}\n{output[-4000:]}{errors[-4000:]}"
     return subprocess.CompletedProcess(command, process.returncode, output, errors)

@@ -140,7 +140,8 @@ def test_verbose_gives_a_line_for_each_peer(mpi):
 
 
 def test_a_bad_parameter_stops_the_job_and_is_named(mpi):
-    done = mpi.run(2, mpi.program("messages"), "nothing", check=False, btl_ferrule_eager_limit="4 parsecs")
+    # With a second rank, the PMIx server in 5.0's mpirun now and then deadlocks when both fail in MPI_Init.
+    done = mpi.run(1, mpi.program("messages"), "nothing", check=False, btl_ferrule_eager_limit="4 parsecs")
     assert done.returncode and 'btl_ferrule_eager_limit is "4 parsecs", but must be a size' in done.stderr
 
 

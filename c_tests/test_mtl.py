@@ -99,5 +99,6 @@ def test_a_rank_that_only_receives_notices_a_death_that_the_launcher_misses(mtl)
 
 
 def test_a_bad_parameter_stops_the_job_and_is_named(mtl):
-    done = mtl.run(2, mtl.program("messages"), "nothing", check=False, btl="self", mtl_ferrule_tiny_limit="1k")
+    # With a second rank, the PMIx server in 5.0's mpirun now and then deadlocks when both fail in MPI_Init.
+    done = mtl.run(1, mtl.program("messages"), "nothing", check=False, btl="self", mtl_ferrule_tiny_limit="1k")
     assert done.returncode and 'mtl_ferrule_tiny_limit is "1k", but must be a size from 0 to 40' in done.stderr
