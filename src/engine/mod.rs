@@ -23,7 +23,7 @@ use crate::base::ticker::Ticker;
 use crate::link::address::{Address, random};
 use crate::link::router::Router;
 use crate::link::shm::{Listener, Mailbox};
-use crate::link::{Lane, Link, Waiter};
+use crate::link::{Lane, Messaging, Waiter};
 use crate::tagged::{Notify, Report, Tagged};
 use crate::transport::{COUNTER_NAMES, Endpoint, Outgoing, Request, Sent, Transport};
 use std::ops::{Deref, DerefMut};

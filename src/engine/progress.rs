@@ -3,7 +3,7 @@
 use super::{Engine, State};
 use crate::base::gate::Guard;
 use crate::link::rdma::{Polled, Single};
-use crate::link::{Fragment, Lane, Link};
+use crate::link::{Fragment, Lane, Messaging};
 use crate::tagged::is_tagged;
 use crate::transport::Batch;
 

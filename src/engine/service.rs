@@ -12,7 +12,7 @@ use crate::base::thread;
 use crate::base::ticker::TICK;
 use crate::base::warning::warn_once_on_this_host;
 use crate::link::shm::{Dialler, Lifeline, Listener};
-use crate::link::{Lane, Link, PeerIndex, Waiter};
+use crate::link::{Lane, Lifecycle, Messaging, PeerIndex, Waiter};
 use crate::transport::Endpoint;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};

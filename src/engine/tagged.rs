@@ -5,7 +5,7 @@ use crate::base::clock::SystemClock;
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::router::Router;
-use crate::link::{Fragment, Lane, Link};
+use crate::link::{Fragment, Lane, Messaging};
 use crate::memory::Accelerator;
 use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, is_tagged, read_whole};
 use crate::transport::{Batch, Endpoint, Transport};

@@ -4,7 +4,7 @@ use super::{Engine, State};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::Key;
 use crate::link::address::Address;
-use crate::link::{Link, Waiter};
+use crate::link::{Lifecycle, Waiter};
 use crate::tagged::{Id, Report};
 use crate::transport::{Endpoint, Fence, User};
 use std::sync::atomic::Ordering::SeqCst;

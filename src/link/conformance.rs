@@ -1,7 +1,7 @@
 //! What every link must do. `conformance!` runs it for one kind of pair.
 
 use super::address::Address;
-use super::{Destination, LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, Link, Run, TAGS};
+use super::{Destination, LANES, LARGEST_ONE_SIDED_FRAGMENT, Lane, Lifecycle, Link, Messaging, Run, TAGS};
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
 use proptest::prelude::*;

@@ -5,7 +5,8 @@ use super::rdma::{Config, RdmaLink};
 use super::region::RegionHandle;
 use super::shm::{Budget, ShmLink};
 use super::{
-    Destination, Direction, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, Waiter, WordOp,
+    Destination, Direction, Fragment, Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory, Run,
+    Start, Transfer, Waiter, WordOp,
 };
 use crate::base::clock::{Clock, SystemClock};
 use crate::base::error::{Error, Result, Status};
@@ -139,6 +140,20 @@ impl Router {
         self.active.as_deref_mut().or(self.dormant.as_deref_mut())
     }
 
+    fn links(&self) -> impl Iterator<Item = &dyn Lifecycle> {
+        [&self.shm as &dyn Lifecycle].into_iter().chain(self.rdma().map(|rdma| rdma as _))
+    }
+
+    fn links_mut(&mut self) -> impl Iterator<Item = &mut dyn Lifecycle> {
+        let rdma = self.active.as_deref_mut().or(self.dormant.as_deref_mut());
+        [&mut self.shm as &mut dyn Lifecycle].into_iter().chain(rdma.map(|rdma| rdma as _))
+    }
+
+    /// The links that may have peers.
+    fn active_links(&mut self) -> impl Iterator<Item = &mut dyn Lifecycle> {
+        [&mut self.shm as &mut dyn Lifecycle].into_iter().chain(self.active.as_deref_mut().map(|rdma| rdma as _))
+    }
+
     /// The RDMA link, if this address is one for it.
     #[inline(always)]
     fn rdma_to(&mut self, address: &Address) -> Option<&mut Rdma> {
@@ -153,39 +168,7 @@ impl Router {
     }
 }
 
-/// Calls that name a peer by its index go to both links, as one that does not know the peer does nothing.
-impl Link for Router {
-    fn reaches(&mut self, address: &Address) -> Result<bool> {
-        let near = self.shm.reaches(address);
-        if self.is_resting && self.is_remote(address) {
-            self.rouse();
-        }
-        match (self.active.as_mut().or(self.dormant.as_mut()), &self.absence) {
-            _ if self.place.can_share_with(&address.place) => near,
-            (Some(rdma), _) => rdma.reaches(address),
-            (None, Some(absence)) => near.map_err(|far| far.status().because(format!("{far}, and here {absence}"))),
-            (None, None) => near,
-        }
-    }
-
-    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        self.rdma_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
-    }
-
-    #[inline(always)]
-    fn is_remote(&self, address: &Address) -> bool {
-        !self.place.can_share_with(&address.place)
-    }
-
-    fn knows(&self, peer: PeerIndex) -> bool {
-        self.shm.knows(peer) || self.rdma().is_some_and(|rdma| rdma.knows(peer))
-    }
-
-    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let rdma = self.rdma().filter(|_| self.is_remote(address));
-        rdma.map_or_else(|| self.shm.describe(peer, address), |rdma| rdma.describe(peer, address))
-    }
-
+impl Messaging for Router {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         match self.rdma_to(to.address) {
@@ -272,7 +255,9 @@ impl Link for Router {
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
         self.shm.holds_message_from(peer) || self.rdma().is_some_and(|rdma| rdma.holds_message_from(peer))
     }
+}
 
+impl RemoteMemory for Router {
     #[inline(always)]
     fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
         self.shm.may_copy_directly(peer, len)
@@ -313,23 +298,55 @@ impl Link for Router {
         self.shm.conceal(index);
         self.rdma_mut().into_iter().for_each(|rdma| rdma.conceal(index));
     }
+}
+
+/// Calls that name a peer by its index go to every link, as one that does not know the peer does nothing.
+impl Lifecycle for Router {
+    fn reaches(&mut self, address: &Address) -> Result<bool> {
+        let near = self.shm.reaches(address);
+        if self.is_resting && self.is_remote(address) {
+            self.rouse();
+        }
+        match (self.active.as_mut().or(self.dormant.as_mut()), &self.absence) {
+            _ if self.place.can_share_with(&address.place) => near,
+            (Some(rdma), _) => rdma.reaches(address),
+            (None, Some(absence)) => near.map_err(|far| far.status().because(format!("{far}, and here {absence}"))),
+            (None, None) => near,
+        }
+    }
+
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+        self.rdma_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
+    }
+
+    #[inline(always)]
+    fn is_remote(&self, address: &Address) -> bool {
+        !self.place.can_share_with(&address.place)
+    }
+
+    fn knows(&self, peer: PeerIndex) -> bool {
+        self.links().any(|link| link.knows(peer))
+    }
+
+    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
+        let rdma = self.rdma().filter(|_| self.is_remote(address));
+        rdma.map_or_else(|| self.shm.describe(peer, address), |rdma| rdma.describe(peer, address))
+    }
 
     fn nudge(&mut self, peer: PeerIndex) {
-        self.shm.nudge(peer);
-        self.active().into_iter().for_each(|rdma| rdma.nudge(peer));
+        self.active_links().for_each(|link| link.nudge(peer));
     }
 
     fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane, waiter: Waiter) {
-        self.shm.wake_on_room(peer, lane, waiter);
+        self.active_links().for_each(|link| link.wake_on_room(peer, lane, waiter));
     }
 
     fn await_peer(&mut self, peer: PeerIndex) {
-        self.shm.await_peer(peer);
-        self.active().into_iter().for_each(|rdma| rdma.await_peer(peer));
+        self.active_links().for_each(|link| link.await_peer(peer));
     }
 
     fn await_everyone(&mut self, is_waiting: bool) {
-        self.active().into_iter().for_each(|rdma| rdma.await_everyone(is_waiting));
+        self.active_links().for_each(|link| link.await_everyone(is_waiting));
     }
 
     #[inline(always)]
@@ -338,15 +355,15 @@ impl Link for Router {
     }
 
     fn needs_maintenance(&self) -> bool {
-        self.shm.needs_maintenance() || self.rdma().is_some_and(Link::needs_maintenance)
+        self.links().any(Lifecycle::needs_maintenance)
     }
 
     fn watch(&mut self, only_urgent: bool) {
-        self.active().into_iter().for_each(|rdma| rdma.watch(only_urgent));
+        self.active_links().for_each(|link| link.watch(only_urgent));
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        self.shm.prepare_to_sleep() && self.active().is_none_or(Link::prepare_to_sleep)
+        self.active_links().all(Lifecycle::prepare_to_sleep)
     }
 
     fn give_up(&mut self, peer: PeerIndex, address: &Address) {
@@ -357,12 +374,11 @@ impl Link for Router {
     }
 
     fn maintain(&mut self, now: Duration) {
-        self.shm.maintain(now);
-        self.rdma_mut().into_iter().for_each(|rdma| rdma.maintain(now));
+        self.links_mut().for_each(|link| link.maintain(now));
     }
 
     fn next_notice(&mut self) -> Option<Notice> {
-        self.shm.next_notice().or_else(|| self.rdma_mut()?.next_notice())
+        self.links_mut().find_map(Lifecycle::next_notice)
     }
 
     fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
@@ -373,7 +389,7 @@ impl Link for Router {
         if self.is_resting {
             self.rouse();
         }
-        self.rdma_mut().is_none_or(|rdma| rdma.leave())
+        self.links_mut().all(Lifecycle::leave)
     }
 
     fn counters(&self) -> LinkCounters {

@@ -15,8 +15,8 @@ mod scale;
 mod talker;
 
 use crate::device::sim::{Fabric, Traits};
-use crate::link::Link;
 use crate::link::rdma::tests::CreditBug;
+use crate::link::{Lifecycle, Messaging};
 use crate::transport::tests::fake_link::FakeClock;
 use fastrand::Rng;
 use node::Node;

@@ -210,7 +210,7 @@ impl Tagged {
         self.unfinished_sends > 0
     }
 
-    /// See `Link::await_peer`.
+    /// See `Lifecycle::await_peer`.
     pub fn await_peers(&self, link: &mut impl Link) {
         let flows = self.flows.iter().take_while(|_| self.has_unfinished_sends()).flatten();
         flows.filter(|flow| flow.unfinished_sends > 0).for_each(|flow| link.await_peer(flow.endpoint.index()));

@@ -88,7 +88,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         !self.busy.is_empty()
     }
 
-    /// See `Link::await_peer`.
+    /// See `Lifecycle::await_peer`.
     pub fn await_peers(&mut self) {
         self.busy.iter().for_each(|&peer| self.link.await_peer(peer));
     }

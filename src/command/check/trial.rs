@@ -13,7 +13,7 @@ use crate::command::failure;
 use crate::command::opened::Opened;
 use crate::command::orders::Measures;
 use crate::engine::Engine;
-use crate::link::Link;
+use crate::link::Lifecycle;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
 use crate::transport::{Action, Atomic, AtomicOp, Batch, Completion, Endpoint, Request};

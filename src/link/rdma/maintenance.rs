@@ -16,7 +16,7 @@ const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
 const UD_PEERS_PER_TICK: usize = 256;
 
 impl<D: Device> RdmaLink<D> {
-    /// See `Link::needs_maintenance`.
+    /// See `Lifecycle::needs_maintenance`.
     pub(super) fn has_timers(&self) -> bool {
         let domain = &self.domain;
         let sets = [&domain.calls, &domain.widening, &domain.timed, &domain.congested, &domain.refused];
@@ -125,7 +125,7 @@ impl<D: Device> RdmaLink<D> {
         self.domain.notices.push_back(Notice::Forgotten(peer));
     }
 
-    /// See `Link::leave`.
+    /// See `Lifecycle::leave`.
     pub(super) fn keep_leaving(&mut self) -> bool {
         let is_late = self.domain.now >= *self.left_at.get_or_insert(self.domain.now) + COURTESY;
         let is_done = |connection: &Connection| match connection.stage {

@@ -22,7 +22,10 @@ pub use poll::{Polled, Single};
 
 use super::address::Address;
 use super::region::RegionHandle;
-use super::{Destination, Fragment, Lane, Link, LinkCounters, Notice, PeerIndex, Run, Start, Transfer, WordOp};
+use super::{
+    Destination, Fragment, Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory, Run, Start,
+    Transfer, WordOp,
+};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::proxy::Mode;
@@ -81,49 +84,7 @@ impl<D: Device> RdmaLink<D> {
     }
 }
 
-impl<D: Device> Link for RdmaLink<D> {
-    fn reaches(&mut self, peer: &Address) -> Result<bool> {
-        self.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
-        let listing =
-            self.domain.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
-        let Domain { device, own, now, config, .. } = &mut self.domain;
-        let question = Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
-        self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
-    }
-
-    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        let packed = Listing::pack(listing, &self.domain.listing);
-        // One that called first has been known without it.
-        self.with(peer).into_iter().for_each(|(connection, _)| connection.session.address.listing = packed.clone());
-        self.with_ud(peer).into_iter().for_each(|(endpoint, _)| endpoint.address.listing = packed.clone());
-        packed
-    }
-
-    fn is_remote(&self, _: &Address) -> bool {
-        true
-    }
-
-    fn knows(&self, peer: PeerIndex) -> bool {
-        let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
-        self.connection(peer).is_some() || self.ud(peer).is_some() || self.domain.notices.iter().any(is_last_word)
-    }
-
-    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let ports = self.domain.device.ports();
-        let planned = || self.paths.best(&candidates(ports, &self.domain.listing_of(address)?.ports));
-        let in_use =
-            self.connection(peer).map(|connection| connection.route).or(self.ud(peer).map(|endpoint| endpoint.route));
-        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports))
-            + self.domain.through();
-        match self.connection(peer) {
-            Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
-                "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
-                128 << terms.mtu
-            ),
-            None => self.ud(peer).map_or(route.clone(), |endpoint| format!("{route}, {}", endpoint.describe())),
-        }
-    }
-
+impl<D: Device> Messaging for RdmaLink<D> {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         match self.with(to.peer) {
@@ -205,7 +166,9 @@ impl<D: Device> Link for RdmaLink<D> {
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
         self.domain.inbox.holds(peer, Lane::Messages)
     }
+}
 
+impl<D: Device> RemoteMemory for RdmaLink<D> {
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
         if self.ud(to.peer).is_some() {
             return Ok(Start::Declined);
@@ -249,6 +212,50 @@ impl<D: Device> Link for RdmaLink<D> {
 
     fn conceal(&mut self, index: u32) {
         self.domain.conceal(index);
+    }
+}
+
+impl<D: Device> Lifecycle for RdmaLink<D> {
+    fn reaches(&mut self, peer: &Address) -> Result<bool> {
+        self.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
+        let listing =
+            self.domain.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
+        let Domain { device, own, now, config, .. } = &mut self.domain;
+        let question = Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
+        self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
+    }
+
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+        let packed = Listing::pack(listing, &self.domain.listing);
+        // One that called first has been known without it.
+        self.with(peer).into_iter().for_each(|(connection, _)| connection.session.address.listing = packed.clone());
+        self.with_ud(peer).into_iter().for_each(|(endpoint, _)| endpoint.address.listing = packed.clone());
+        packed
+    }
+
+    fn is_remote(&self, _: &Address) -> bool {
+        true
+    }
+
+    fn knows(&self, peer: PeerIndex) -> bool {
+        let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
+        self.connection(peer).is_some() || self.ud(peer).is_some() || self.domain.notices.iter().any(is_last_word)
+    }
+
+    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
+        let ports = self.domain.device.ports();
+        let planned = || self.paths.best(&candidates(ports, &self.domain.listing_of(address)?.ports));
+        let in_use =
+            self.connection(peer).map(|connection| connection.route).or(self.ud(peer).map(|endpoint| endpoint.route));
+        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports))
+            + self.domain.through();
+        match self.connection(peer) {
+            Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
+                "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
+                128 << terms.mtu
+            ),
+            None => self.ud(peer).map_or(route.clone(), |endpoint| format!("{route}, {}", endpoint.describe())),
+        }
     }
 
     fn nudge(&mut self, peer: PeerIndex) {

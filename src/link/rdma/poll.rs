@@ -26,7 +26,7 @@ pub enum Polled {
 }
 
 impl<D: Device> RdmaLink<D> {
-    /// As `Link::poll`, with only the commonest cases in its code: nothing has come, or one message to a ring.
+    /// As `Messaging::poll`, with only the commonest cases in its code: nothing has come, or one message to a ring.
     ///
     /// No message may be in hand.
     #[inline(always)]

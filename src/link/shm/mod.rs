@@ -30,7 +30,9 @@ pub use socket::Dialler;
 
 use super::address::Address;
 use super::region::RegionHandle;
-use super::{Destination, Direction, Fragment, LANES, Lane, Link, Notice, PeerIndex, Run, Waiter};
+use super::{
+    Destination, Direction, Fragment, LANES, Lane, Lifecycle, Messaging, Notice, PeerIndex, RemoteMemory, Run, Waiter,
+};
 use crate::base::cpu::{self, LineTaking};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{Key, Settings};
@@ -181,37 +183,7 @@ impl ShmLink {
     }
 }
 
-impl Link for ShmLink {
-    fn reaches(&mut self, address: &Address) -> Result<bool> {
-        let (here, there) = (self.address.place, address.place);
-        let obstacle = if here.boot != there.boot {
-            "it is on another host"
-        } else if here.network_namespace != there.network_namespace {
-            "it is in another network namespace"
-        } else if if here.user_namespace == there.user_namespace {
-            here.user != there.user
-        } else {
-            self.dialler.belongs_to_another_user(address.id)
-        } {
-            "it belongs to another user"
-        } else {
-            return Ok(true);
-        };
-        Err(Status::Unreachable.because(obstacle))
-    }
-
-    fn knows(&self, peer: PeerIndex) -> bool {
-        self.connection(peer).is_some()
-    }
-
-    fn describe(&self, peer: PeerIndex, _: &Address) -> String {
-        let refused = self.connection(peer).is_some_and(Connection::refuses_copies);
-        match self.single_copy_min {
-            Some(least) if !refused => format!("shared memory; put and get try single copy from {least} bytes"),
-            _ => "shared memory, without single copy".into(),
-        }
-    }
-
+impl Messaging for ShmLink {
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let Some(bell) = self.sender.send_inline(peer, lane, tag, parts) else { return false };
@@ -292,7 +264,9 @@ impl Link for ShmLink {
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
         self.pollers[Lane::Messages as usize].holds_fragment_from(peer)
     }
+}
 
+impl RemoteMemory for ShmLink {
     #[inline]
     fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
         self.single_copy_min.is_some_and(|least| len >= least)
@@ -319,6 +293,38 @@ impl Link for ShmLink {
     fn conceal(&mut self, index: u32) {
         if self.single_copy_min.is_some() {
             self.mailbox.set_seal(index, None);
+        }
+    }
+}
+
+impl Lifecycle for ShmLink {
+    fn reaches(&mut self, address: &Address) -> Result<bool> {
+        let (here, there) = (self.address.place, address.place);
+        let obstacle = if here.boot != there.boot {
+            "it is on another host"
+        } else if here.network_namespace != there.network_namespace {
+            "it is in another network namespace"
+        } else if if here.user_namespace == there.user_namespace {
+            here.user != there.user
+        } else {
+            self.dialler.belongs_to_another_user(address.id)
+        } {
+            "it belongs to another user"
+        } else {
+            return Ok(true);
+        };
+        Err(Status::Unreachable.because(obstacle))
+    }
+
+    fn knows(&self, peer: PeerIndex) -> bool {
+        self.connection(peer).is_some()
+    }
+
+    fn describe(&self, peer: PeerIndex, _: &Address) -> String {
+        let refused = self.connection(peer).is_some_and(Connection::refuses_copies);
+        match self.single_copy_min {
+            Some(least) if !refused => format!("shared memory; put and get try single copy from {least} bytes"),
+            _ => "shared memory, without single copy".into(),
         }
     }
 

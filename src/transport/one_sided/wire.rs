@@ -93,7 +93,7 @@ impl Message {
         })
     }
 
-    /// See `Link::send_quickly`. It pays where the kind of message is a constant.
+    /// See `Messaging::send_quickly`. It pays where the kind of message is a constant.
     #[inline(always)]
     pub fn send_quickly(self, link: &mut impl Link, peer: PeerIndex) -> bool {
         self.encode(

@@ -5,7 +5,7 @@ use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
-use crate::link::{Destination, Direction, Fragment, Lane, Link, Notice, PeerIndex, Run};
+use crate::link::{Destination, Direction, Fragment, Lane, Lifecycle, Messaging, Notice, PeerIndex, RemoteMemory, Run};
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -40,19 +40,7 @@ fn view(bytes: &[u8]) -> Span {
     unsafe { Span::new(bytes.as_ptr(), bytes.len()) }
 }
 
-impl Link for FakeLink {
-    fn reaches(&mut self, _: &Address) -> Result<bool> {
-        Ok(true)
-    }
-
-    fn knows(&self, _: PeerIndex) -> bool {
-        false
-    }
-
-    fn describe(&self, _: PeerIndex, _: &Address) -> String {
-        "fake".into()
-    }
-
+impl Messaging for FakeLink {
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         let queue = &mut self.outgoing.borrow_mut()[to.lane as usize];
         let has_room = queue.len() < self.capacity;
@@ -92,6 +80,14 @@ impl Link for FakeLink {
         !self.incoming.borrow()[Lane::Messages as usize].is_empty()
     }
 
+    fn is_drained(&self, _: Lane) -> bool {
+        false
+    }
+
+    fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
+}
+
+impl RemoteMemory for FakeLink {
     fn may_copy_directly(&self, _: PeerIndex, _: usize) -> bool {
         self.direct_from.is_some()
     }
@@ -116,16 +112,30 @@ impl Link for FakeLink {
         self.fetches
     }
 
+    fn expose(&mut self, _: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {}
+
+    fn conceal(&mut self, _: u32) {}
+}
+
+impl Lifecycle for FakeLink {
+    fn reaches(&mut self, _: &Address) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn knows(&self, _: PeerIndex) -> bool {
+        false
+    }
+
+    fn describe(&self, _: PeerIndex, _: &Address) -> String {
+        "fake".into()
+    }
+
     fn nudge(&mut self, _: PeerIndex) {
         self.nudges += 1;
     }
 
     fn next_notice(&mut self) -> Option<Notice> {
         self.notices.pop_front()
-    }
-
-    fn is_drained(&self, _: Lane) -> bool {
-        false
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
@@ -136,9 +146,7 @@ impl Link for FakeLink {
         false
     }
 
-    fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
-    fn expose(&mut self, _: &mut RegionHandle, _: Span, _: Option<Destination<'_>>) {}
-    fn conceal(&mut self, _: u32) {}
     fn give_up(&mut self, _: PeerIndex, _: &Address) {}
+
     fn maintain(&mut self, _: Duration) {}
 }

@@ -127,7 +127,7 @@ impl<D: Device> RdmaLink<D> {
         self.discard_connection(peer).address
     }
 
-    /// See `Link::answer`.
+    /// See `Lifecycle::answer`.
     pub fn take_hello(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
         let Some((mut hello, route)) = self.hellos.pop_front() else { return };
         // A hello has no listing, and without one no other route can be found when this one fails.

@@ -38,7 +38,7 @@ impl<D: Device> Domain<D> {
         self.regions.insert(handle.key.index, MemoryRegion { memory, references, is_device_memory: false });
     }
 
-    /// See `Link::expose_dmabuf`. The handle's access is `REMOTE_READ` for a source, and `LOCAL_WRITE` for a sink.
+    /// See `RemoteMemory::expose_dmabuf`. The handle's access is `REMOTE_READ` for a source, and `LOCAL_WRITE` for a sink.
     pub fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, adapters: u8) -> bool {
         let mut references = Vec::new();
         for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {

@@ -55,7 +55,7 @@ impl Connection {
         self.qps[0].post(domain, Verb::Write(to), &[sge], false);
     }
 
-    /// See `Link::send`.
+    /// See `Messaging::send`.
     #[inline]
     pub fn send(
         &mut self,
@@ -181,7 +181,7 @@ impl Connection {
         Ok(())
     }
 
-    /// See `Link::send_together`.
+    /// See `Messaging::send_together`.
     pub fn send_together(
         &mut self,
         domain: &mut Domain<impl Device>,

@@ -1,0 +1,61 @@
+//! Sending and receiving fragments.
+
+use super::{Destination, Fragment, Lane, PeerIndex, Run};
+use crate::base::error::Result;
+use crate::base::span::Span;
+
+pub trait Messaging {
+    /// Reserves `len` bytes, has `fill` write them and commits them, connecting first if need be. After `true` the
+    /// peer can get the fragment whatever this process does. After `false` there was no room and `fill` did not run.
+    fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool>;
+
+    /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
+    fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool;
+
+    /// Sends some of the first of these waiting messages as one, if that pays. Returns how many.
+    fn send_together(
+        &mut self,
+        _peer: PeerIndex,
+        _messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
+    ) -> Result<usize> {
+        Ok(0)
+    }
+
+    /// How long the next fragment on `Lane::OneSided` may be, up to `wanted`. Fragments of 256 bytes need not ask.
+    #[inline(always)]
+    fn one_sided_room(&mut self, _peer: PeerIndex, wanted: usize) -> usize {
+        wanted
+    }
+
+    /// Takes in what has arrived, for `receive`. Returns whether there are notices that should not wait.
+    #[inline(always)]
+    fn poll(&mut self) -> bool {
+        false
+    }
+
+    /// Whether `receive` may have something to give. After `false` it has not.
+    fn has_fragment(&mut self, lane: Lane) -> bool;
+
+    /// Lets the link spend a hundred nanoseconds or so on making the next send faster.
+    #[inline(always)]
+    fn use_idle_moment(&mut self) {}
+
+    /// The next fragment on a lane. It stays valid until `release`, which must come before the lane's next `receive`.
+    fn receive(&mut self, lane: Lane) -> Option<Fragment>;
+
+    /// After `receive`, adds any number of the same peer's next fragments that have this tag.
+    /// One `release` covers them all.
+    fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run);
+
+    /// After `receive`, whether it is cheap to see that nothing else has arrived.
+    fn is_drained(&self, lane: Lane) -> bool;
+
+    fn release(&mut self, lane: Lane);
+
+    /// A hint that a fragment of about this length for this peer is likely within a hundred nanoseconds.
+    #[inline(always)]
+    fn expect_to_send(&mut self, _peer: PeerIndex, _lane: Lane, _len: usize) {}
+
+    /// Whether a message from this peer has arrived and not been released.
+    fn holds_message_from(&self, peer: PeerIndex) -> bool;
+}
