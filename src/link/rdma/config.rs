@@ -21,7 +21,7 @@ pub fn pinned_by_a_connection(device: &impl Device) -> usize {
 #[derive(Clone)]
 pub struct Config {
     pub queues: Vec<QueueSpec>,
-    /// For the link's own pinned buffers.
+    /// The most bytes that the link pins for its own buffers.
     pub budget: usize,
     pub registration_budget: usize,
     pub ring_threshold: u32,
@@ -37,7 +37,7 @@ pub struct Config {
     pub records_routes: bool,
     /// Whether the user is still to be told if the queues are cut down. Defaults give way silently.
     warns_of_cuts: bool,
-    /// What sets the budget.
+    /// The setting or limit from which the budget comes, as the user is told it.
     limited_by: String,
 }
 

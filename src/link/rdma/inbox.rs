@@ -9,16 +9,17 @@ use std::collections::VecDeque;
 /// Where a fragment lies.
 #[derive(Clone, Copy)]
 pub enum Location {
-    /// In a buffer that a later fragment frees.
+    /// The fragment lies in a bundle's buffer, which the last fragment of that bundle frees.
     Bundle,
     Ring(RingPosition),
     Buffer {
         qp: u8,
         index: u16,
     },
-    /// In the inbox's heap.
+    /// The fragment lies in the inbox's heap.
     Heap(u32),
-    /// In the inbox's heap, put together from parts. It keeps its last part's buffer, so that credits bound these as well.
+    /// The fragment was put together from parts in the inbox's heap. It keeps its last part's buffer, so that credits
+    /// bound such fragments too.
     Assembled {
         qp: u8,
         index: u16,
@@ -78,7 +79,7 @@ impl Inbox {
         self.lanes[lane as usize].pop_front()
     }
 
-    /// For a message that skips its lane.
+    /// Records who sent a message that goes to the host without passing through its lane.
     #[inline(always)]
     pub fn set_in_hand(&mut self, sender: Option<PeerIndex>) {
         self.in_hand = sender;

@@ -28,7 +28,7 @@ impl<D: Device> RdmaLink<D> {
             || self.ud_endpoints.iter().flatten().any(|endpoint| endpoint.is_over())
     }
 
-    /// What a poll does for peers that are reached by datagrams.
+    /// Does a poll's work for the peers that are reached by datagrams.
     #[inline(never)]
     pub(super) fn poll_ud(&mut self) {
         for _ in 0..DATAGRAMS_PER_POLL {
@@ -55,7 +55,7 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
-    /// What a poll does when more than arrivals wants attention.
+    /// Does the work that a poll has put off: stalled sends, crowded shared queues, and faults.
     #[cold]
     pub(super) fn catch_up(&mut self) {
         let domain = &mut self.domain;

@@ -44,7 +44,7 @@ use wire::listing::Listing;
 const AWAIT_TIME: Duration = Duration::from_millis(600);
 
 impl<D: Device> RdmaLink<D> {
-    /// For the first call after a time without `maintain`.
+    /// Brings the link's clock up to date after a time in which `maintain` was not called.
     pub fn note_time(&mut self, now: Duration) {
         self.domain.now = now;
     }
@@ -61,7 +61,7 @@ impl<D: Device> RdmaLink<D> {
         self.domain.routes_used.iter().cloned().collect()
     }
 
-    /// Those that a transfer of this length to a peer may use, as a mask.
+    /// Gives the adapters that a transfer of this length to the peer may use, as a mask.
     fn adapters_for(&self, peer: PeerIndex, len: usize) -> u8 {
         let ports = self.domain.device.ports();
         match self.connection(peer) {

@@ -19,10 +19,10 @@ const LONGEST_REPEAT: Duration = Duration::from_millis(250);
 const HEAD_START: Duration = Duration::from_millis(300);
 /// How long a better route may take to answer after a worse one has.
 const GRACE: Duration = Duration::from_millis(100);
-/// Silence may have been one process's, and not its port's.
+/// A silent route is tried again after this long, as the silence may have been one process's and not its port's.
 const SILENCE_HOLDS: Duration = Duration::from_secs(30);
 
-/// Lower is better. `None` if the two cannot talk.
+/// Ranks a pair of addresses, where lower is better. Gives `None` if the two cannot talk.
 fn class(ours: &Gid, theirs: &Gid) -> Option<u8> {
     let alike = |gid: &Gid| (gid.protocol, gid.is_ipv4(), gid.is_link_local());
     match (ours.protocol, ours.shares_subnet_with(theirs)) {
@@ -56,7 +56,7 @@ pub fn candidates(ours: &[Port], theirs: &[Port]) -> Vec<(u8, Route)> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
-    /// With when it last answered.
+    /// The route works, and last answered at this time.
     Works(Duration),
     SilentUntil(Duration),
 }
@@ -71,7 +71,7 @@ struct Probing {
 pub struct Paths {
     verdicts: HashMap<Route, Verdict>,
     pub answers: u64,
-    /// By the peer's id.
+    /// The probes that are under way, by the peer's id.
     probing: HashMap<u64, Probing>,
 }
 
@@ -101,7 +101,8 @@ impl Paths {
         candidates.iter().map(|&(_, route)| route).find(|&route| self.has_answered_since(route, Duration::ZERO))
     }
 
-    /// `false` asks for another call soon.
+    /// Says whether a route to the peer has answered. `false` means that probes are still out, and asks for another
+    /// call soon.
     pub fn reaches(&mut self, device: &mut impl Device, question: &Question<'_>) -> Result<bool> {
         let outcome = self.probe(device, question);
         if !matches!(outcome, Ok(false)) {

@@ -18,14 +18,14 @@ use std::time::Duration;
 pub struct RdmaLink<D> {
     pub(super) domain: Domain<D>,
     pub(super) connections: Vec<Option<Box<Connection>>>,
-    /// A peer has a connection or one of these, never both.
+    /// The UD endpoint of each peer. A peer has a connection or a UD endpoint, never both.
     pub(super) ud_endpoints: Vec<Option<Box<UdEndpoint>>>,
     pub(super) ud_peers_by_id: HashMap<u64, PeerIndex>,
     pub(super) timed_polls: u32,
-    /// One for each `Notice::Caller` that has not been answered.
+    /// The hello behind each `Notice::Caller` that the transport has not answered yet.
     pub(super) hellos: VecDeque<(Hello, Route)>,
     pub(super) paths: Paths,
-    /// Until a peer has been reached or has called, nothing of the host's is pinned.
+    /// Whether any peer has been reached or has called. Until then, none of the host's memory is pinned.
     pub(super) has_peers: bool,
     pub(super) next_tick: Duration,
     pub(super) left_at: Option<Duration>,

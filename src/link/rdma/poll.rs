@@ -63,7 +63,8 @@ impl<D: Device> RdmaLink<D> {
         queued | self.ud_endpoints.len() | self.domain.pending_work() == 0
     }
 
-    /// If another does, it becomes the last: whoever has just spoken is the likeliest to speak next.
+    /// Checks all rings but the last. One that holds a record becomes the last, as its peer is the likeliest to send
+    /// next.
     #[inline(never)]
     fn only_last_ring_may_have_a_record(&mut self) -> bool {
         let has_record = |&peer: &PeerIndex| {
@@ -80,7 +81,8 @@ impl<D: Device> RdmaLink<D> {
         !self.domain.notices.is_empty() || self.domain.inbox.len(Lane::OneSided) > 0
     }
 
-    /// Must follow `poll_completions`: one that follows a write to a ring must not be seen without it.
+    /// Polls everything but the completion queues. It must follow `poll_completions`, because a completion may come
+    /// after a write to a ring and must not be seen without that write.
     #[inline(always)]
     pub(super) fn poll_rest(&mut self) {
         self.poll_rings();
@@ -108,7 +110,7 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
-    /// Returns whether there were any.
+    /// Handles all completions, and returns whether there were any.
     #[inline(always)]
     pub(super) fn poll_completions(&mut self) -> bool {
         let (Domain { cqs, device, .. }, mut completions) = (&mut self.domain, Completions::new());

@@ -5,17 +5,17 @@ use crate::base::settings::{LARGEST_FRAGMENT, parse_bytes};
 use crate::device::Adapter;
 
 pub const SMALLEST_BUFFER: usize = 32;
-/// With all queues at this, fewer fragments are in flight than 16-bit sequence numbers can tell apart.
+/// Even with every queue this deep, fewer fragments are in flight than 16-bit sequence numbers can tell apart.
 const MOST_FOR_ONE_PEER: usize = 4096;
 const MOST_SHARED: usize = 32768;
 const DEFAULT_COUNT: usize = 256;
-/// What a shared queue becomes for each peer on an adapter that has none.
+/// On an adapter without shared receive queues, each peer gets a queue of this many bytes in place of one.
 const UNSHARED_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueSpec {
     pub is_shared: bool,
-    /// Of a fragment, without ferrule's header.
+    /// The largest fragment that a buffer holds, without ferrule's header.
     pub size: usize,
     /// The most buffers: for each peer, or for all if shared.
     pub count: usize,
@@ -63,7 +63,7 @@ impl QueueSpec {
         Ok(Self { is_shared, size, count, batch: count - low, window, initial }.with_count(count))
     }
 
-    /// The other numbers keep within their rules.
+    /// Changes the count, and lowers the other numbers as far as their rules demand.
     pub fn with_count(self, count: usize) -> Self {
         let window = if self.is_shared { self.window } else { self.window * count / self.count };
         let [batch, window, initial] =
@@ -76,7 +76,7 @@ impl QueueSpec {
         if self.is_shared { self.window } else { self.count }
     }
 
-    /// As far as the adapter allows. One connection's queues must also fit one completion queue.
+    /// Fits the queue to the adapter's limits. One connection's queues must also fit one completion queue.
     pub fn on(self, adapter: &Adapter) -> Self {
         let most = (adapter.cq_depth / 16).max(1);
         if self.is_shared && adapter.shared_depth > 0 {
@@ -88,7 +88,7 @@ impl QueueSpec {
     }
 }
 
-/// By rising size. The error says which rule was broken.
+/// Gives the queues by rising size. The error says which rule was broken.
 pub fn parse(text: &str) -> Result<Vec<QueueSpec>, String> {
     let text = text.to_ascii_lowercase();
     let queues = text.split(':').map(str::trim).filter(|queue| !queue.is_empty());
@@ -119,7 +119,7 @@ pub fn shrink_to(queues: &mut [QueueSpec], bytes: usize) -> bool {
     has_cut
 }
 
-/// As `parse` reads it.
+/// Writes the queues in the syntax that `parse` reads.
 pub fn spell(queues: &[QueueSpec]) -> String {
     let spell = |queue: &QueueSpec| {
         let QueueSpec { size, count, batch, window, .. } = queue;

@@ -10,20 +10,20 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub struct Session {
-    /// Without a listing, if the peer called and was never added.
+    /// The peer's address. It has no listing if the peer called and was never added.
     pub address: Address,
-    /// Numbers the attempts to connect, from 1.
+    /// The number of the present attempt to connect, from 1.
     pub epoch: u32,
     pub has_opened: bool,
     /// Whether the transport has asked for the connection, or only the peer.
     pub is_wanted: bool,
     /// Copies of the fragments from `acked` on, until the peer has said which it has.
     pub kept: VecDeque<Unsent>,
-    /// For each lane, what must go before anything new.
+    /// For each lane, the fragments that must go before any new one.
     pub waiting: [VecDeque<Unsent>; 2],
     /// For each lane, the parts of a long fragment so far.
     pub partial: [Vec<u8>; 2],
-    /// When to give up. It is lifted once a connection has proved itself.
+    /// When to give the peer up. The deadline is lifted once a connection has lasted a while.
     pub deadline: Option<Duration>,
     /// Why the last connection broke.
     pub cause: Option<Error>,
@@ -31,7 +31,7 @@ pub struct Session {
     pub heard_on: Vec<Route>,
     /// Our ports on which attempts have failed since a connection was last open.
     pub shunned: Vec<u8>,
-    /// Answers to probes from before this prove nothing.
+    /// A probe's answer from before this time does not prove that its route still works.
     pub doubts_since: Duration,
     pub wants_rails: bool,
 }

@@ -19,12 +19,12 @@ use std::time::Duration;
 
 /// A first invitation keeps to the best route for this long, and a port that has failed is shunned for as long.
 const PREFERENCE: Duration = Duration::from_secs(1);
-/// An attempt gets this long for each one that has failed before it, and one more.
+/// An attempt to connect gets this much time, and as much again for each attempt that has failed before it.
 const ATTEMPT_TIME: Duration = Duration::from_secs(2);
 const MOST_ROUTES: usize = 8;
 
 impl<D: Device> RdmaLink<D> {
-    /// Those worth trying when the one in use has failed.
+    /// Gives the routes that are worth trying when the one in use has failed.
     pub(super) fn routes_to(&self, address: &Address) -> Vec<Route> {
         let all = self
             .domain
@@ -119,7 +119,7 @@ impl<D: Device> RdmaLink<D> {
         Ok(())
     }
 
-    /// For a connection that has never opened, when datagrams take its place.
+    /// Ends a connection that has never opened, so that datagrams can take its place.
     pub(super) fn abandon_call(&mut self, peer: PeerIndex) -> Address {
         let (connection, domain) = self.with(peer).expect("there is one");
         domain.calls.remove(&peer);
@@ -247,7 +247,7 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
-    /// Moves on each connection that is not open.
+    /// Repeats, renews or gives up each attempt to connect, as its timers say.
     pub fn repeat_calls(&mut self) {
         for peer in self.domain.calls.clone() {
             let (connection, domain) = self.with(peer).expect("a call has its connection");
@@ -267,7 +267,7 @@ impl<D: Device> RdmaLink<D> {
         }
     }
 
-    /// At a connection's first large transfer.
+    /// Starts the search for further rails. A connection's first large transfer calls it.
     #[cold]
     pub fn want_rails(&mut self, peer: PeerIndex) {
         let (Some(connection), domain) = (&mut self.connections[peer], &mut self.domain) else { return };

@@ -59,7 +59,8 @@ impl<D: Device> RdmaLink<D> {
         self.invite(peer);
     }
 
-    /// With one port there is nothing better to do than to let the adapter's retries outlast the outage.
+    /// Connections on a port that goes down fail over at once. With only one port they wait, as the adapter's retries
+    /// may outlast the outage.
     pub(super) fn take_port_change(&mut self, port: u8, is_up: bool) {
         let domain = &mut self.domain;
         if std::mem::replace(&mut domain.ports_down[usize::from(port)], !is_up) != is_up {

@@ -25,7 +25,7 @@ impl<D: Device> RdmaLink<D> {
         self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.post_again(domain, route));
     }
 
-    /// The peer has no room for a connection. One that it has ever accepted would have kept it from saying so.
+    /// Handles a peer's word that it has no room for a connection. The word is stale if the peer has ever accepted one.
     pub fn take_post(&mut self, peer: PeerIndex, hello: &Hello, route: Route) {
         let mut address = hello.from.clone();
         if let Some(connection) = self.connection(peer) {

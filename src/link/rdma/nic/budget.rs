@@ -10,13 +10,13 @@ const FIRST_GROWTH: usize = 16 << 10;
 const LARGEST_GROWTH: usize = 1 << 20;
 
 impl<D: Device> Domain<D> {
-    /// Apart from what is kept for the connections that may yet come.
+    /// Gives the bytes left in the budget, less those reserved for connections that may yet be made.
     pub fn room_in_budget(&self) -> usize {
         let to_come = self.config.most_connections.saturating_sub(self.counters.connections) as usize;
         self.config.budget.saturating_sub(self.pinned_bytes + to_come * pinned_by_a_connection(&self.device))
     }
 
-    /// Whoever can do without asks `room_in_budget` first.
+    /// Pins new memory whatever the budget says. A caller that can do without it asks `room_in_budget` first.
     pub fn pin(&mut self, adapter: usize, len: usize, access: u8) -> Result<Chunk> {
         let memory = self.device.allocate(len.next_multiple_of(self.device.page_size()))?;
         let registration = self.making_room(|device| device.register(adapter, memory, access));
@@ -25,7 +25,7 @@ impl<D: Device> Domain<D> {
         Ok(Chunk { memory, registration })
     }
 
-    /// The link's own needs come before cached registrations.
+    /// Runs a call that pins memory, and if it fails, empties the registration cache and runs it again.
     pub fn making_room<T>(&mut self, attempt: impl Fn(&mut D) -> Result<T>) -> Result<T> {
         attempt(&mut self.device).or_else(|error| {
             if self.cache.evict_all(&mut self.device) { attempt(&mut self.device) } else { Err(error) }
@@ -66,7 +66,8 @@ impl<D: Device> Domain<D> {
         }
     }
 
-    /// Room for a header and `len` bytes. `None` means that all are waiting for acknowledgements.
+    /// Takes a send buffer for a header and `len` bytes. `None` means that all such buffers are waiting for
+    /// acknowledgements.
     #[inline]
     pub fn take_buffer(&mut self, adapter: usize, len: usize) -> Result<Option<Buffer>> {
         let class = CLASSES.partition_point(|&size| size < len);

@@ -6,7 +6,7 @@ use crate::base::span::Span;
 use crate::device::{Registration, Remote, Sge};
 use crate::link::rdma::wire::header::HEADER_BYTES;
 
-/// The fragments that each class of send buffer holds.
+/// The largest fragment that each class of send buffer holds.
 pub const CLASSES: [usize; 5] = [496, 2 << 10, 8 << 10, (16 << 10) + 64, LARGEST_FRAGMENT];
 
 /// What a buffer for fragments of this size takes.

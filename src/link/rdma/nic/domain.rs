@@ -23,13 +23,13 @@ use std::time::Duration;
 pub struct Fault {
     pub peer: PeerIndex,
     pub error: Error,
-    /// The further rail that it was on, if that is known.
+    /// The further rail on which the fault happened, if that is known.
     pub rail: Option<usize>,
-    /// A new connection would fare no better.
+    /// Whether a new connection would fail in the same way, so that the peer must be given up.
     pub is_final: bool,
 }
 
-/// Those that want attention at the next poll, each once, in the order of asking.
+/// The items that need attention at the next poll, each once, in the order in which they asked.
 pub struct Agenda<T>(pub Vec<T>);
 
 impl<T: PartialEq> Agenda<T> {
@@ -39,7 +39,7 @@ impl<T: PartialEq> Agenda<T> {
         }
     }
 
-    /// The first in queue pair goes to the back for the next time.
+    /// Takes all items. The oldest goes last, so that no item is always served first.
     pub fn take(&mut self) -> Vec<T> {
         let mut items = std::mem::take(&mut self.0);
         let shift = items.len().min(1);
@@ -61,23 +61,23 @@ pub struct Nic {
 pub struct Domain<D> {
     pub device: D,
     pub config: Config,
-    /// Without its listing.
+    /// This engine's address, without its listing.
     pub own: Address,
     pub listing: Box<[u8]>,
-    /// As of the last maintenance.
+    /// The time of the last maintenance.
     pub now: Duration,
     /// Since when the host has been waiting in vain, for no peer in particular.
     pub all_awaited_since: Option<Duration>,
     pub nics: Vec<Nic>,
     pub cqs: CompletionQueues,
-    /// By adapter and queue pair number.
+    /// The peer that each queue pair leads to, by adapter and queue pair number.
     pub owners: HashMap<(usize, u32), PeerIndex>,
     /// The peers whose rings are polled.
     pub rings: Vec<PeerIndex>,
     pub inbox: Inbox,
     pub notices: VecDeque<Notice>,
     pub faults: Vec<Fault>,
-    /// Peers with work in the link that nothing of their own will resume.
+    /// The peers that have sends or transfers waiting which no completion of their own will resume.
     pub stalled: Agenda<PeerIndex>,
     /// The shared queues, by adapter and queue pair, that peers are waiting for.
     pub crowded: Agenda<(usize, usize)>,
@@ -93,11 +93,11 @@ pub struct Domain<D> {
     pub congested: BTreeSet<PeerIndex>,
     pub refused: BTreeSet<PeerIndex>,
     pub last_swept: PeerIndex,
-    /// What all UD endpoints have yet to get acknowledged.
+    /// The bytes that all UD endpoints have sent or queued, and that are not acknowledged yet.
     pub datagram_bytes: usize,
     pub pinned_bytes: usize,
     pub cache: Cache,
-    /// By the index of the host's registration.
+    /// The host's memory regions, by the index of their registration.
     pub regions: HashMap<u32, MemoryRegion>,
     pub atomic_adapter: Option<usize>,
     pub loopback: Option<Loopback>,
@@ -160,7 +160,7 @@ impl<D: Device> Domain<D> {
         self.device.ports().iter().any(|other| other.name != self.device.ports()[0].name)
     }
 
-    /// Whether its adapter has failed. Nothing is sent or heard there any more, so no route leads through it.
+    /// Whether the port's adapter has failed. Nothing is sent or heard there any more, so no route leads through it.
     pub fn is_dead(&self, port: u8) -> bool {
         self.nics[usize::from(self.device.ports()[usize::from(port)].adapter)].failure.is_some()
     }

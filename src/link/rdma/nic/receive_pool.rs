@@ -12,7 +12,7 @@ pub struct Buffers {
     target: Receiver,
     id: WorkId,
     pub all: Vec<Buffer>,
-    /// They are posted together, before any credit is given.
+    /// The buffers that are free and not yet posted. They are posted together, before any credit is given for them.
     pub unposted: Vec<u16>,
 }
 
@@ -20,7 +20,7 @@ pub struct SharedQueue {
     pub srq: Srq,
     pub(super) spec: QueueSpec,
     pub buffers: Buffers,
-    /// Those in nobody's share.
+    /// How many buffers are in no peer's share.
     pub spare: usize,
     /// Peers that want credits and have no share, in the order of asking.
     pub waiters: VecDeque<PeerIndex>,

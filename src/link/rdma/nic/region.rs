@@ -7,7 +7,8 @@ use crate::memory::CachedRegistration;
 
 pub struct MemoryRegion {
     pub(super) memory: Span,
-    /// For each adapter that could pin it, with the rights given there.
+    /// The region's registration on each adapter that could pin it, with the adapter's number and the rights given
+    /// there.
     pub(super) references: Vec<(usize, u8, CachedRegistration)>,
     pub(super) is_device_memory: bool,
 }

@@ -15,7 +15,7 @@ use crate::device::{
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
 
-/// An adapter that has died completes nothing. So many pauses take several seconds.
+/// An adapter that has died completes nothing, so the wait ends after this many polls, which take several seconds.
 const MOST_POLLS: u32 = 50_000_000;
 
 impl<D: Device> Domain<D> {

@@ -9,7 +9,7 @@ use crate::link::address::Address;
 use crate::link::rdma::queue_spec;
 
 impl<D: Device> Domain<D> {
-    /// For the end of a route's description.
+    /// Gives the words that end a route's description if the route passes through a proxy.
     pub fn through(&self) -> &'static str {
         ["", ", through the proxy", ", in bulk through the proxy"][self.own.mode as usize]
     }
@@ -25,7 +25,8 @@ impl<D: Device> Domain<D> {
         self.notices.extend(self.config.warning_of_cut(queues).map(Notice::Warning));
     }
 
-    /// A route is told of when its state changes, and not again for each process behind it.
+    /// Tells the user that a route has failed. That happens once for the route, and not again for each process behind
+    /// it.
     pub fn note_rail_down(&mut self, route: Route, cause: &Error) {
         if self.rails_up.insert(route.without_service(), false) != Some(false) {
             let text = format!("stopped using {}: {cause}", route.describe(self.device.ports()));

@@ -5,7 +5,7 @@ pub enum Origin {
     Send,
     OwnBuffer,
     SharedBuffer,
-    /// A send on a further rail, whose place stands for the queue pair.
+    /// A send on a further rail. The id then holds the rail's number in place of a queue pair's.
     Rail,
 }
 

@@ -26,9 +26,10 @@ use arrayvec::ArrayVec;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-/// Queue pair 0's queue, apart from the buffers for control messages.
+/// The receive queue of queue pair 0, apart from its buffers for control messages.
 const URGENT: QueueSpec = QueueSpec { is_shared: false, size: 496, count: 8, batch: 2, window: 4, initial: 1 };
-/// At 384 bytes an entry these fill 32 and 16 KiB, as mlx5 rounds a send queue up to a power of two.
+/// The depths of the send queues. At 384 bytes an entry they fill 32 and 16 KiB, the powers of two that mlx5 rounds up
+/// to.
 const FIRST_QP_DEPTH: usize = 85;
 pub const QP_DEPTH: usize = 42;
 const SHALLOWEST: usize = 16;
@@ -36,20 +37,21 @@ pub const MOST_READS: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// It has no queues, and waits to hear on which route it is to make them.
+    /// The connection has no queue pairs, and waits to hear on which route it is to make them.
     Resolving,
-    /// Our request has not been accepted.
+    /// Our request has been sent, and the peer has not accepted it yet.
     Connecting,
-    /// So many queue pairs are not yet connected.
+    /// The peer has accepted, and the device has yet to connect this many queue pairs.
     Establishing(usize),
-    /// Waiting for the caller's first control message.
+    /// We have accepted the peer's request, and wait for its first control message.
     Accepted,
     Open,
     /// One end has finalized, and all that it sent has arrived.
     Closed,
-    /// Its queue pairs are stopped. Once they have flushed it resolves again.
+    /// The queue pairs are stopped. Once they have flushed, the connection resolves a route again.
     Broken,
-    /// They are stopped for good. It is destroyed once they have flushed and the host has had its fragments.
+    /// The queue pairs are stopped for good. The connection is destroyed once they have flushed and the host has had
+    /// its fragments.
     Halted,
 }
 
@@ -61,9 +63,10 @@ pub struct Connection {
 
     /// The last ordinary queue pair, which also carries puts and gets. Bulk queue pairs follow it.
     pub transfer_qp: usize,
-    /// Ours, for each queue pair and the ring. All are 0 unless the connection is open.
+    /// The send credits that we hold, for each queue pair and for the eager ring. All are 0 unless the connection is
+    /// open.
     pub credits: [u16; MOST_QPS + 1],
-    /// Counts of fragments, which wrap.
+    /// These four count fragments, and wrap.
     pub sent: u32,
     pub acked: u32,
     pub received: u32,
@@ -71,10 +74,11 @@ pub struct Connection {
     /// Copies of fragments, each with the `acked` that frees it. Those sent to the ring are in its mirror.
     pub unacked: VecDeque<(u32, Buffer)>,
     pub writer: Option<eager_ring::Writer>,
-    /// The peer polls its ring, and nothing waiting would be overtaken.
+    /// Whether a message may go to the peer's eager ring: the peer polls that ring, and no waiting message would be
+    /// overtaken.
     pub may_write: bool,
 
-    /// The queue pairs whose due credits are worth a place in the next header.
+    /// A bit for each queue pair that has enough credits due to be worth a place in the next header.
     pub credits_due: u8,
     pub reader: Option<eager_ring::Reader>,
     pub ring_due: u16,
@@ -87,10 +91,10 @@ pub struct Connection {
     pub transfers: Transfers,
     pub rails: Rails,
     pub route: Route,
-    /// When the stage began, and when its datagram last went.
+    /// When the present stage began, and when its datagram was last sent.
     pub since: Duration,
     pub last_said: Duration,
-    /// What `progress` was when it opened.
+    /// What `progress` gave when the connection opened.
     pub opened_at: u32,
     pub terms: Terms,
     pub their_adapter: usize,
@@ -98,7 +102,7 @@ pub struct Connection {
     pub heard: (Duration, u32),
     /// Until when work above the link counts as waiting for the peer.
     pub awaited_until: Duration,
-    /// On iWARP, the request whose completion shows it again.
+    /// On iWARP, the request whose completion will show that the peer is still alive.
     pub keep_alive: Option<KeepAlive>,
     pub watchdog: Watchdog,
     cq: Option<(Cq, usize)>,
@@ -161,7 +165,7 @@ impl Connection {
         (self.stage, self.since) = (stage, now);
     }
 
-    /// Known to both ends, and different for each attempt and each further rail.
+    /// Gives a secret that both ends know, and that differs for each attempt and each further rail.
     pub fn secret(&self, domain: &Domain<impl Device>, serial: u32) -> u64 {
         let tokens = domain
             .own
@@ -172,7 +176,7 @@ impl Connection {
         digest(tokens.chain([self.session.epoch.into(), serial.into()]))
     }
 
-    /// Queues of our own for this peer take at most half of the budget that is left.
+    /// Plans the receive queues for this peer. Those that are not shared take at most half of the budget that is left.
     fn plan_queues(&self, domain: &mut Domain<impl Device>) -> Vec<QueueSpec> {
         let adapter = &domain.device.adapters()[self.adapter];
         let mut queues: Vec<_> = domain.config.queues.iter().map(|queue| queue.on(adapter)).collect();
@@ -196,8 +200,8 @@ impl Connection {
         queues
     }
 
-    /// An end in bulk mode gets a queue pair of its own to send on, if there is room. This says of each whether it is
-    /// ours.
+    /// An end in bulk mode gets a queue pair of its own to send on, if there is room. This says of each such queue pair
+    /// whether it is ours.
     fn bulk_qps(&self, domain: &Domain<impl Device>) -> Vec<bool> {
         let mut ends = [(&domain.own, true), (&self.session.address, false)];
         ends.sort_by_key(|(address, _)| address.id);
@@ -299,7 +303,7 @@ impl Connection {
         Ok(pending)
     }
 
-    /// Its queue pairs must have been destroyed, and their completions handled.
+    /// Frees all that the connection holds. Its queue pairs must have been destroyed, and their completions handled.
     pub fn destroy(mut self, domain: &mut Domain<impl Device>) -> Session {
         self.rails.free(domain);
         for qp in 0..self.qps.len() {

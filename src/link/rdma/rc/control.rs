@@ -28,7 +28,7 @@ impl Connection {
         self.note_opening(domain);
     }
 
-    /// Changes with everything that comes from the peer.
+    /// Gives a count that changes with everything that comes from the peer.
     pub fn arrivals(&self) -> u32 {
         self.received.wrapping_add(self.control.messages_received)
     }
@@ -38,7 +38,7 @@ impl Connection {
         lacking & self.control.awaited & !self.control.asked & !self.control.their_full
     }
 
-    /// A send has found no credit on this queue pair.
+    /// Notes that a send has found no credit on this queue pair, and asks the peer for more.
     #[cold]
     pub fn await_credit(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
         domain.counters.credit_stalls += u64::from(self.control.awaited & 1 << qp == 0);
@@ -64,7 +64,7 @@ impl Connection {
         }
     }
 
-    /// One is enough until the peer has shown a sign of life.
+    /// Wakes the peer's service thread. One nudge is enough until the peer has shown a sign of life.
     pub fn nudge(&mut self, domain: &mut Domain<impl Device>) {
         if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {
             self.control.raise(ControlFlags::empty());
@@ -82,7 +82,8 @@ impl Connection {
         }
     }
 
-    /// Sends one if it is needed and can go. Whatever frees a control credit or a token calls this again.
+    /// Sends a control message if one is needed and can go. Whatever frees a control credit or a token calls this
+    /// again.
     #[inline(always)]
     pub fn send_control(&mut self, domain: &mut Domain<impl Device>) {
         if self.control.is_needed {
@@ -204,7 +205,7 @@ impl Connection {
         self.may_write = self.control.their_ring_is_open && self.writer.is_some() && !self.is_held_up(Lane::Messages);
     }
 
-    /// For a peer that sends often.
+    /// Offers an eager ring to a peer that sends small messages often.
     #[cold]
     pub fn open_ring(&mut self, domain: &mut Domain<impl Device>) {
         if self.reader.is_none()

@@ -9,34 +9,34 @@ pub const CONTROL_CREDITS: u8 = 8;
 #[derive(Default)]
 pub struct ControlState {
     pub is_needed: bool,
-    /// The next one wakes the peer's service thread.
+    /// Whether the next control message wakes the peer's service thread.
     pub is_urgent: bool,
     pub credits: u8,
     pub due: u8,
-    /// One for each credit, used in turn.
+    /// A send buffer for each control credit. They are used in turn.
     pub slots: Vec<Buffer>,
     pub(super) messages_sent: usize,
     pub messages_received: u32,
-    /// To be sent once.
+    /// The flags that the next control message carries.
     pub(super) flags: ControlFlags,
     pub(super) returned: [u16; MOST_QPS],
     pub(super) recall: u8,
 
-    /// Where a send has lacked a credit, and none has gone since.
+    /// The queue pairs on which a send has lacked a credit, and none has gone since.
     pub awaited: u8,
-    /// Where we have said so, and no credit has come since.
+    /// The queue pairs for which we have asked for credits, and none has come since.
     pub asked: u8,
     pub(super) their_full: u8,
     pub told_full: u8,
     pub they_want: u8,
-    /// Where a recall is unanswered, or was answered since the last tick.
+    /// The queue pairs whose recall of credits is unanswered, or was answered since the last tick.
     pub recalled: u8,
 
     pub our_ring_is_open: bool,
     pub(super) their_ring_is_open: bool,
     /// The `sent` up to which we have asked for an acknowledgement.
     pub(super) ack_asked_at: u32,
-    /// Whether one of the next two is set.
+    /// Whether `ack_wanted_at` or `their_last` is set.
     pub has_duties: bool,
     pub(super) ack_wanted_at: Option<u32>,
     pub their_last: Option<u32>,

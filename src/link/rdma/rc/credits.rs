@@ -43,7 +43,7 @@ impl Connection {
         due
     }
 
-    /// After any change to a share or to what is due.
+    /// Decides whether credits are to be sent. It follows any change to a share or to what is due.
     fn review(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
         let rq = &self.qps[qp].rq;
         let is_due = rq.due >= rq.batch.min(rq.window() / 2).max(1);

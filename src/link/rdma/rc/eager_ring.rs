@@ -22,7 +22,7 @@ pub const LARGEST: usize = 2048 + UNIT - HEADER_BYTES;
 pub const BYTES: usize = UNITS * UNIT + HEADER_BYTES + LARGEST;
 /// In a full ring, the reader would come round to a record that it has not released.
 pub const CREDITS: u16 = UNITS as u16 - 1;
-/// This many gather before a message is sent only for them.
+/// This many credits gather before a message is sent only for them.
 pub const WINDOW: u16 = UNITS as u16 / 4;
 const SMALLEST_MTU: usize = 256;
 
@@ -63,7 +63,7 @@ impl Memory {
         Self { bytes: FixedSpan::new(chunk.memory).expect("it was made so"), chunk }
     }
 
-    /// The header of a record, and so many bytes after it.
+    /// Gives the header of a record, and so many bytes after it.
     #[inline(always)]
     fn record(&self, at: RingPosition, len: usize) -> (Span, Span) {
         let record = self.bytes.span().skip(at.offset());
@@ -87,7 +87,7 @@ pub struct Writer {
     pub mirror: Memory,
     ring: Remote,
     next: RingPosition,
-    /// Each record's units, at the place where it ends.
+    /// The size of each record in units, stored at the place where the record ends.
     sizes: Box<[u8; UNITS]>,
 }
 
@@ -172,7 +172,7 @@ impl Reader {
         )
     }
 
-    /// Returns the units that this frees.
+    /// Zeroes a record that has been read, and returns the units that this frees.
     #[inline(always)]
     pub fn clear(&mut self, at: RingPosition, len: usize) -> u16 {
         with_extent(

@@ -13,12 +13,12 @@ use std::time::Duration;
 /// A silent peer that we are waiting for gets an empty write this often. Its adapter answers that while the process
 /// lives, however busy.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// A connection that has lasted this long has proved itself.
+/// Once a connection has lasted this long, a further break gets a fresh grace time.
 const PROOF: Duration = Duration::from_secs(5);
 
 impl Connection {
-    /// A write completes here at once, so only a read shows that the peer's adapter answers. Returns whether it is in
-    /// hand.
+    /// On iWARP a write completes at once, so only a read shows that the peer's adapter answers. Returns whether a read
+    /// or another request now serves as the keep-alive.
     pub fn keep_alive_by_reading(&mut self, domain: &mut Domain<impl Device>) -> bool {
         let sink = domain.nics[self.adapter].proof.as_ref().map(|chunk| chunk.buffer(chunk.memory).sge(1));
         let Some((source, sink)) = self.transfers.their_proof.zip(sink).filter(|_| self.terms.reads > 0) else {
@@ -36,7 +36,8 @@ impl Connection {
         true
     }
 
-    /// For each completion on queue pair 0. That of a later send may overtake the read, and proves nothing.
+    /// Takes a completion on queue pair 0. The completion of a later send may overtake the keep-alive's read, and
+    /// proves nothing.
     pub fn end_keep_alive(&mut self, completed: u32) {
         self.keep_alive.take_if(|awaited| !awaited.is_read || awaited.request == completed);
     }
@@ -66,12 +67,12 @@ impl Connection {
         !self.control.is_needed && self.qps[0].posted == self.qps[0].completed
     }
 
-    /// Only then is a silent peer probed.
+    /// Whether anything is waiting for the peer. Only then is a silent peer probed.
     pub fn is_awaited(&self, domain: &Domain<impl Device>) -> bool {
         domain.now < self.awaited_until || domain.all_awaited_since.is_some() || !self.owes_nothing()
     }
 
-    /// Whether ticks have nothing to do for it.
+    /// Whether ticks have nothing to do for the connection.
     pub fn is_at_rest(&self) -> bool {
         let is_settled = self.session.deadline.is_none() && self.keep_alive.is_none() && self.ack_sent == self.received;
         self.is_open() && is_settled && self.owes_nothing() && self.control.recalled == 0 && !self.control.is_needed

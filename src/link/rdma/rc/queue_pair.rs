@@ -7,7 +7,7 @@ use crate::link::rdma::nic::work_id::WorkId;
 use crate::link::rdma::wire::header::has_reached;
 
 const MOST_UNSIGNALLED: u32 = 32;
-/// Tokens that only control messages may take.
+/// A token stands for a free entry of the send queue. Only control messages may take the last so many.
 pub const CONTROL_TOKENS: u32 = 2;
 
 pub struct QueuePair {
@@ -32,7 +32,7 @@ impl QueuePair {
         Self { handle, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, rq }
     }
 
-    /// Whether more than `kept` are free.
+    /// Whether more than `kept` tokens are free.
     #[inline(always)]
     pub fn has_token(&self, kept: u32) -> bool {
         self.posted.wrapping_sub(self.completed) + kept < self.depth
@@ -46,7 +46,7 @@ impl QueuePair {
         }
     }
 
-    /// Takes a token. A failure ends the connection at the next poll.
+    /// Posts a work request, which takes a token. A failure ends the connection at the next poll.
     #[inline(always)]
     pub fn post(&mut self, domain: &mut Domain<impl Device>, verb: Verb, sges: &[Sge], must_signal: bool) {
         self.posted = self.posted.wrapping_add(1);
@@ -66,18 +66,18 @@ impl QueuePair {
 
 #[derive(Default)]
 pub struct ReceiveQueue {
-    /// `None` on a shared queue, and on a queue pair where only the peer has a queue.
+    /// The queue pair's own receive buffers. It has none if it uses a shared queue, or if only the peer receives on it.
     pub own: Option<Buffers>,
     pub size: usize,
     pub share: u16,
-    /// What the share can grow to.
+    /// The most buffers that the peer's share can grow to.
     pub most: u16,
-    /// Credits given and not yet seen used.
+    /// The credits that the peer has been given and has not been seen to use.
     pub granted: u16,
-    /// Credits not yet given.
+    /// The credits that the peer has yet to be given.
     pub due: u16,
     pub batch: u16,
-    /// 0 for half of the share.
+    /// How many credits gather before a message is sent only for them. 0 stands for half of the share.
     pub window: u16,
 }
 

@@ -14,7 +14,7 @@ use hashbrown::HashMap;
 use std::time::Duration;
 
 pub const MOST_RAILS: usize = 8;
-/// Below this, a second work request and registration cost more than the rail saves.
+/// Below this size, a second work request and registration cost more than a further rail saves.
 pub const SMALLEST_STRIPED: usize = 64 << 10;
 const STRIPE_UNIT: usize = 4096;
 
@@ -32,11 +32,11 @@ pub struct Rail {
     pub transfers: Transfers,
     pub watchdog: Watchdog,
     pub(super) stage: RailStage,
-    /// With the offer's serial number as `received`.
+    /// Our terms for the rail, with the offer's serial number as `received`.
     pub(super) terms: Terms,
     pub(super) their_adapter: usize,
     pub(super) gigabits: usize,
-    /// The first and the last time.
+    /// When the offer was first sent, and when last.
     pub(super) offered: (Duration, Duration),
     pub(super) cq: (Cq, usize),
 }
@@ -50,12 +50,12 @@ pub struct FarEnd {
 
 #[derive(Default)]
 pub struct Rails {
-    /// Only the last can be other than open.
+    /// The rails that we have added. All but the last are open.
     pub own: Vec<Rail>,
     pub(super) theirs: Vec<FarEnd>,
     /// For each striped transfer, how many of its parts are under way beyond one.
     pub extra_parts: HashMap<Ticket, u8>,
-    /// Of the connection's own route.
+    /// The speed of the connection's own route.
     pub(super) gigabits: usize,
     pub(super) offers: u32,
     pub(super) next_probe: Duration,
@@ -95,7 +95,7 @@ impl Rails {
         self.open_routes().any(|route| route.port == port) || self.theirs.iter().any(|end| end.port == port)
     }
 
-    /// Their queue pairs must have been destroyed.
+    /// Frees the rails. Their queue pairs must have been destroyed.
     pub fn free(&mut self, domain: &mut Domain<impl Device>) {
         self.own.drain(..).for_each(|rail| rail.free(domain));
     }

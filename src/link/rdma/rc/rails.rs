@@ -25,7 +25,7 @@ const OFFER_TIME: Duration = Duration::from_secs(3);
 pub const HOLD_TIME: Duration = Duration::from_secs(1);
 
 impl<D: Device> Domain<D> {
-    /// A queue pair that receives nothing, and what to tell the peer of it.
+    /// Makes a queue pair that receives nothing, and the terms that tell the peer of it.
     fn create_rail_qp(&mut self, route: Route, depth: usize, cq: Cq) -> Result<(NewQp, Terms)> {
         let &Port { adapter, mtu, .. } = route.source(self.device.ports()).0;
         let limits = &self.device.adapters()[usize::from(adapter)];
@@ -183,7 +183,7 @@ impl Connection {
         }
     }
 
-    /// Takes the device's word on a queue pair. Returns whether that is the one on offer.
+    /// Takes the device's report that a queue pair has connected or failed. Returns whether that is the one on offer.
     pub fn end_offer(&mut self, domain: &mut Domain<impl Device>, qp: (usize, u32), is_connected: bool) -> bool {
         let is_meant = |rail: &&mut Rail| rail.stage != RailStage::Open && (rail.adapter, rail.qp.handle.number) == qp;
         let Some(rail) = self.rails.own.last_mut().filter(is_meant) else { return false };

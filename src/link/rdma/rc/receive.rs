@@ -54,7 +54,7 @@ impl Connection {
         }
     }
 
-    /// The header comes in two registers.
+    /// Does `absorb` outside the caller's code. The header is passed as two words, so that it stays in registers.
     #[inline(never)]
     pub fn absorb_apart(
         &mut self,

@@ -45,7 +45,7 @@ impl Connection {
             && self.qps[0].has_token(CONTROL_TOKENS)
     }
 
-    /// Only after `fits_ring`.
+    /// Sends a fragment to the peer's eager ring. `fits_ring` must have allowed it.
     #[inline(always)]
     pub fn write_to_ring(&mut self, domain: &mut Domain<impl Device>, tag: u16, len: usize, fill: impl FnOnce(Span)) {
         self.credits[RING] -= eager_ring::units(len);
@@ -120,8 +120,8 @@ impl Connection {
         Ok(true)
     }
 
-    /// The longest one-sided fragment, up to `wanted`, that can go now, or else that always can in the end: a host
-    /// that is computing frees no buffers but queue pair 0's.
+    /// Gives the length of the longest one-sided fragment, up to `wanted`, that can go now. If none can, it gives what
+    /// queue pair 0 takes, because a host that is computing frees no other buffers.
     pub fn one_sided_room(&mut self, domain: &mut Domain<impl Device>, wanted: usize) -> usize {
         let wanted = wanted.min(LARGEST_ONE_SIDED_FRAGMENT);
         let size = |qp: usize| self.qps[qp].their_size.min(wanted);

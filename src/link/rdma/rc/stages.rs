@@ -15,7 +15,7 @@ impl Connection {
         self.qps.iter().map(|qp| qp.handle).chain(self.rails.handles())
     }
 
-    /// Changes when a fragment or a transfer gets through.
+    /// Gives a count that changes when a fragment or a transfer gets through.
     pub fn progress(&self) -> u32 {
         self.acked.wrapping_add(self.received).wrapping_add(self.transfers.finished)
     }
@@ -39,7 +39,8 @@ impl Connection {
         domain.now >= self.since + FLUSH_TIME && !domain.inbox.has_in_hand(self.peer)
     }
 
-    /// From here on nothing lands in our memory, and `received` stands still. Returns how many transfers it dropped.
+    /// Stops the queue pairs, so that nothing more lands in our memory and `received` stands still. Returns how many
+    /// transfers it dropped.
     pub fn stop(&mut self, domain: &mut Domain<impl Device>, stage: Stage) -> usize {
         self.handles().for_each(|qp| domain.device.halt(qp.qp));
         let was_open = self.is_open();

@@ -17,10 +17,10 @@ const LARGEST_COPIED: usize = 2 << 10;
 
 struct Waiting {
     movement: Movement,
-    /// What has not been posted.
+    /// The part of the local memory that has not been posted.
     local: Span,
     remote: Remote,
-    /// Without it, the bytes go through send buffers.
+    /// The key of the local memory. Without one, the bytes go through send buffers.
     local_key: Option<u32>,
     end: End,
 }
@@ -33,9 +33,9 @@ struct End {
 /// One SGE of a work request.
 #[derive(Default)]
 struct Posted {
-    /// The number of the queue pair's request whose completion ends it.
+    /// The number of the work request whose completion ends this SGE.
     until: u32,
-    /// With where its bytes go.
+    /// The send buffer that the bytes pass through, and where they then go.
     bounce: Option<(Buffer, Span)>,
     end: Option<End>,
     frees_read: bool,
@@ -48,11 +48,11 @@ pub struct Transfers {
     posted: VecDeque<Posted>,
     pub reads_left: u8,
     pub their_proof: Option<Remote>,
-    /// Work requests, ever. It wraps.
+    /// How many SGEs have ever completed. It wraps.
     pub finished: u32,
 }
 
-/// Where transfers are posted.
+/// The queue pair on which transfers are posted.
 pub struct Carrier<'a> {
     pub peer: PeerIndex,
     pub adapter: usize,
@@ -60,7 +60,7 @@ pub struct Carrier<'a> {
 }
 
 impl Transfers {
-    /// Changes with each work request that completes, while any is outstanding.
+    /// Gives a count that changes with each completion, as long as any work request is outstanding.
     pub fn awaited(&self) -> Option<u32> {
         (!self.posted.is_empty()).then_some(self.finished)
     }
@@ -149,7 +149,7 @@ impl Transfers {
         self.posted.iter().any(|posted| posted.is_atomic)
     }
 
-    /// The queue pair must have been halted. Returns how many were dropped.
+    /// Drops all transfers, and returns how many. The queue pair must have been halted.
     pub fn drop_all(&mut self, domain: &mut Domain<impl Device>, adapter: usize) -> usize {
         let unposted = self.waiting.drain(..).map(|each| Posted { end: Some(each.end), ..Posted::default() });
         let all: Vec<_> = self.posted.drain(..).chain(unposted).collect();

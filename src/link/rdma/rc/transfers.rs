@@ -42,7 +42,7 @@ impl Connection {
         Start::Started
     }
 
-    /// Those of a further rail, or of the connection's own.
+    /// Gives the transfers of a further rail, or with `None`, those of the connection's own route.
     fn transfers_on(&mut self, rail: Option<usize>) -> (&mut Transfers, Carrier<'_>) {
         let (transfers, adapter, qp) = match rail.map(|rail| &mut self.rails.own[rail]) {
             Some(rail) => (&mut rail.transfers, rail.adapter, &mut rail.qp),

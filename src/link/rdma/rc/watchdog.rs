@@ -9,7 +9,7 @@ use crate::link::rdma::paths::Paths;
 use crate::link::rdma::wire::datagram::Datagram;
 use std::time::Duration;
 
-/// About what other adapters' retries take: less if there is another rail to turn to.
+/// How long a route may be silent, with one port and with several. That is about what other adapters' retries take.
 const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(2)];
 
 /// The last request on queue pair 0 when a sign of life was asked for.
@@ -26,7 +26,8 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// `mark` changes with any progress, and is `None` if nothing is outstanding.
+    /// Probes the route while work stands still. `mark` changes with any progress, and is `None` if nothing is
+    /// outstanding.
     pub(super) fn has_timed_out(
         &mut self,
         domain: &mut Domain<impl Device>,

@@ -7,20 +7,21 @@ use std::time::Duration;
 
 /// The most segments in flight.
 const WINDOW: usize = 16;
-/// So that the window never closes for want of one, and every UD endpoint of any length crosses the wrap.
+/// Acknowledgements come this often, so that the window never closes for want of one.
 const ACK_EVERY: u8 = WINDOW as u8 / 4;
+/// Numbers start just below their wrap, so that all but the shortest traffic tests it.
 const FIRST_NUMBER: u32 = u32::MAX - 20;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(20);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(640);
 
 pub struct SendChannel {
-    /// From the oldest that is not acknowledged, which has the number `first`.
+    /// The parts to send, from the oldest that is not acknowledged, which has the number `first`.
     pub parts: VecDeque<Part>,
     first: u32,
-    /// How many have gone in this round, and in any.
+    /// How many parts have been sent since the last go-back, and how many have ever been sent.
     sent: u8,
     ever_sent: u8,
-    /// Since the last acknowledgement of anything new.
+    /// How often the timer has run out since anything new was acknowledged.
     pub timeouts: u8,
     timer: Option<Duration>,
 }
@@ -36,7 +37,8 @@ impl SendChannel {
         self.parts.len() >= 2 * WINDOW
     }
 
-    /// With its number, and whether it has gone before. After a timeout only one goes, until that is answered.
+    /// Gives the next part to send, with its number and whether it has gone before. After a timeout only one part goes,
+    /// until that is answered.
     pub fn next(&self) -> Option<(u32, &Part, bool)> {
         let window = if self.timeouts > 0 { 1 } else { WINDOW };
         let part = self.parts.get(self.sent.into()).filter(|_| usize::from(self.sent) < window)?;
@@ -63,8 +65,8 @@ impl SendChannel {
         self.parts.drain(..usize::from(count)).map(|part| part.bytes.len()).sum()
     }
 
-    /// Goes back if the oldest has waited too long, and returns whether it had. The timer starts here, where `now` is
-    /// fresh.
+    /// Goes back to the oldest part if that has waited too long, and returns whether it had. The timer starts here,
+    /// where `now` is fresh.
     pub fn check_timer(&mut self, now: Duration) -> bool {
         let timeout = (FIRST_TIMEOUT * (1 << self.timeouts.min(8))).min(LONGEST_TIMEOUT);
         let is_late = self.ever_sent > 0 && now >= *self.timer.get_or_insert(now) + timeout;
@@ -79,7 +81,7 @@ pub struct ReceiveChannel {
     pub expected: u32,
     pub partial: Vec<u8>,
     unacknowledged: u8,
-    /// Whether the peer has been told that the expected one is missing, or is to be.
+    /// Whether the peer has been told that the expected part is missing, or is about to be.
     has_complained: bool,
     pub complains: bool,
 }
@@ -91,7 +93,7 @@ impl Default for ReceiveChannel {
 }
 
 impl ReceiveChannel {
-    /// Whether this is the next. If not, an answer is due unless the gap has been reported.
+    /// Whether this is the expected part. If not, an answer is due unless the gap has been reported.
     pub fn is_next(&mut self, number: u32) -> bool {
         let ahead = number.wrapping_sub(self.expected) as i32;
         if ahead < 0 {
@@ -102,12 +104,13 @@ impl ReceiveChannel {
         ahead == 0
     }
 
-    /// The next one was dropped for lack of room. Those behind it must not bring it back before there is some.
+    /// Notes that the expected part was dropped for lack of room. The parts behind it must not cause a resend before
+    /// there is room.
     pub fn refuse(&mut self) {
         (self.has_complained, self.unacknowledged) = (true, ACK_EVERY);
     }
 
-    /// Takes the next part. `None` if its fragment is too long.
+    /// Takes the expected part. Gives `None` if that makes its fragment too long.
     pub fn take(&mut self, bytes: &[u8]) -> Option<()> {
         (self.expected, self.has_complained) = (self.expected.wrapping_add(1), false);
         self.unacknowledged = self.unacknowledged.saturating_add(1);

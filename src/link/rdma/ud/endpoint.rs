@@ -16,7 +16,7 @@ use crate::link::rdma::wire::datagram::{Datagram, Part, SEGMENT_OVERHEAD, Segmen
 use crate::link::{Fragment, LANES, Lane, Notice, PeerIndex, TAGS};
 use std::time::Duration;
 
-/// On the one-sided lane, after all else has been acknowledged.
+/// The tag of the last part. It goes on the one-sided lane, after all else has been acknowledged.
 const GOODBYE: u16 = u16::MAX;
 /// After so many timeouts in a row, each further one tries the next route.
 const TIMEOUTS_PER_ROUTE: u8 = 4;
@@ -29,7 +29,7 @@ enum Stage {
     Leaving,
     /// The peer has said goodbye, and its last replies are being taken.
     Closed,
-    /// It only acknowledges, until it is forgotten.
+    /// The endpoint only acknowledges, until it is forgotten.
     Over,
 }
 
@@ -55,7 +55,8 @@ pub struct UdEndpoint {
     /// When the peer was last heard, or the UD endpoint began or ended.
     heard: Duration,
     last_asked: Duration,
-    /// Since when it has not been quiet. Silence before that is no fault, as the peer was not asked.
+    /// Since when the endpoint has been waiting for the peer. Silence before that is no fault, as the peer was not
+    /// asked.
     busy_since: Option<Duration>,
     /// Until when work above the link counts as waiting for the peer.
     awaited_until: Duration,
@@ -192,7 +193,7 @@ impl UdEndpoint {
         self.outgoing.iter().all(|outgoing| outgoing.parts.is_empty())
     }
 
-    /// One is enough until the peer has shown a sign of life.
+    /// Wakes the peer's service thread. One nudge is enough until the peer has shown a sign of life.
     pub fn nudge(&mut self, domain: &mut Domain<impl Device>) {
         if self.stage == Stage::Open && !std::mem::replace(&mut self.is_nudged, true) {
             self.transmit(domain, None, true);
@@ -200,7 +201,7 @@ impl UdEndpoint {
         }
     }
 
-    /// `None` if it is malformed.
+    /// Gives `None` if the part is malformed.
     fn take_part(
         &mut self,
         domain: &mut Domain<impl Device>,
@@ -234,7 +235,7 @@ impl UdEndpoint {
         Some(())
     }
 
-    /// Asks again for what was refused.
+    /// Asks the peer to resend what was refused for lack of room.
     pub fn note_room(&mut self, domain: &mut Domain<impl Device>) {
         self.incoming[Lane::Messages as usize].complains = true;
         self.pump(domain);

@@ -20,7 +20,7 @@ pub enum Step {
     Refuse = 5,
     /// The sender is finalizing.
     Gone = 6,
-    /// Of a further rail, on which it is sent.
+    /// The sender offers a further rail. The datagram travels on that rail.
     Offer = 7,
     Agree = 8,
     /// The sender has no room for a connection, and will use datagrams.
@@ -33,18 +33,17 @@ pub struct Terms {
     pub epoch: u32,
     /// How many fragments the sender has had. For a further rail, the offer's number.
     pub received: u32,
-    /// The two have been connected before.
+    /// Whether the two ends have been connected before.
     pub resumes: bool,
     /// On iWARP, a byte that may be read to prove that earlier writes have landed.
     pub proof: Option<Remote>,
-    /// How many of the last queue pairs are bulk queue pairs. On iWARP, also where the sender's is called if it has
-    /// one.
+    /// How many of the last queue pairs are for bulk mode. On iWARP, `bulk_service` is where the sender's is called.
     pub bulk_qps: u8,
     pub bulk_service: Option<u32>,
     pub adapter: u8,
     pub mtu: u8,
     pub reads: u8,
-    /// Each queue pair's queue pair, and the size of the sender's buffers on it, or 0 if it has none.
+    /// The number of each queue pair, and the size of the sender's receive buffers on it, or 0 if it has none.
     pub qps: Vec<(u32, u32)>,
 }
 
@@ -52,7 +51,7 @@ pub struct Terms {
 pub struct Hello {
     pub step: Step,
     pub terms: Terms,
-    /// Without its listing.
+    /// The sender's address, without its listing.
     pub from: Address,
 }
 
@@ -68,7 +67,7 @@ pub struct Part {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
     pub from: u64,
-    /// The least of the sender's ports'.
+    /// The smallest MTU among the sender's ports.
     pub mtu: u8,
     /// For each lane, the number that the sender expects next, and whether it has seen later ones.
     pub answers: [(u32, bool); 2],
@@ -149,7 +148,7 @@ struct Envelope {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Datagram {
-    /// With the token for the answer.
+    /// A probe carries the token that its answer must have.
     Probe([u8; 16]),
     Answer,
     Hello(Hello),
@@ -157,7 +156,7 @@ pub enum Datagram {
 }
 
 impl Datagram {
-    /// Whether it is to wake the service thread of a peer that may be polling anyway.
+    /// Whether the datagram wakes the peer's service thread even while the peer's host is polling.
     pub fn is_urgent(&self) -> bool {
         !matches!(self, Self::Segment(Segment { wants_answer: false, .. }))
     }

@@ -8,8 +8,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub const MOST_QUEUES: usize = 6;
 /// Adapters do not all check that a key is unused when no bytes are named, and some refuse a key of 0.
 pub const NOWHERE: Remote = Remote { address: 0, key: 1 };
-/// A queue pair is a queue pair with the receive queue at each end. Queue pair 0 has small buffers, and carries control
-/// messages, writes to the ring, and one-sided messages while the host leaves the other queue pairs' buffers full.
+/// The most queue pairs of a connection. Queue pair 0 has small buffers. It carries control messages and writes to the
+/// eager ring, and one-sided messages too while the host leaves the other buffers full.
 pub const MOST_QPS: usize = MOST_QUEUES + 1;
 /// Credits are counted for each queue pair, and then for the ring.
 pub const RING: usize = MOST_QPS;
@@ -28,7 +28,7 @@ pub fn tag_on(lane: Lane, tag: u16) -> u16 {
     tag | (lane as u16 * ONE_SIDED)
 }
 
-/// Not for `CONTROL`.
+/// The tag must not be `CONTROL`.
 pub fn lane_of(tag: u16) -> Lane {
     if tag & ONE_SIDED == 0 { Lane::Messages } else { Lane::OneSided }
 }
@@ -65,7 +65,8 @@ impl Grant {
     }
 }
 
-/// Two words. The low half of the first is zero, except in the ring, where it holds the check.
+/// A fragment's header is two words. The low half of the first is zero, except in the eager ring, where it holds the
+/// check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header(pub [u64; 2]);
 
@@ -77,7 +78,7 @@ impl Header {
         Self([first, u64::from(ack) | u64::from(sequence) << 32 | u64::from(grant.0) << 48])
     }
 
-    /// Also gives the bytes that it heads.
+    /// Reads a header, and gives the bytes that it heads as well.
     #[inline]
     pub fn read(bytes: Span) -> Option<(Self, Span)> {
         let header = Self(bytes.read_words()?);
@@ -151,17 +152,17 @@ bitflags::bitflags! {
 #[repr(C, packed)]
 pub struct Control {
     pub flags: ControlFlags,
-    /// Shared queues of which the sender needs more credits.
+    /// The shared queues of which the sender needs more credits.
     pub want: u8,
-    /// Shared queues whose unused credits it asks to have back.
+    /// The shared queues whose unused credits the sender asks to have back.
     pub recall: u8,
-    /// Queues of which it will not give more, so that asking is useless.
+    /// The queues of which the sender will give no more credits, so that asking is useless.
     pub full: u8,
     pub control_credits: u8,
     pub sent: u32,
     pub ring: Remote,
     pub credits: [u16; MOST_QPS + 1],
-    /// In answer to a recall.
+    /// The credits that the sender gives back in answer to a recall.
     pub returned: [u16; MOST_QPS],
 }
 

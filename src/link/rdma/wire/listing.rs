@@ -12,7 +12,7 @@ pub struct Listing {
     pub ports: Vec<Port>,
 }
 
-/// No listing begins with this.
+/// The first byte of a packed listing. No plain listing begins with it.
 const PACKED: u8 = 0xff;
 
 /// A port in a listing has its name between these two, and its GIDs after them.
@@ -55,7 +55,7 @@ impl Listing {
         if packed.len() < bytes.len() { packed.into() } else { bytes.into() }
     }
 
-    /// Packed or not.
+    /// Reads a listing, whether it is packed or not.
     pub fn unpack(bytes: &[u8], own: &[u8]) -> Option<Self> {
         let Some(mut reader) = bytes.strip_prefix(&[PACKED]).map(Reader) else { return Self::decode(bytes) };
         let (len, mut mask) = (usize::from(reader.read::<u16>()?), 0);
