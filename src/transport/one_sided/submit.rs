@@ -13,6 +13,21 @@ use crate::transport::endpoint::Endpoint;
 use crate::transport::events::Completion;
 use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
 
+/// Cuts a request into parts that follow one another at the target. Only the first is ordered, and none calls back.
+struct Parts(Request);
+
+impl Parts {
+    fn of(whole: Request) -> Self {
+        Self(Request { completion: Completion { callback: None, ..whole.completion }, ..whole })
+    }
+
+    fn next(&mut self, local: Span) -> Request {
+        let part = Request { local, ..self.0 };
+        (self.0.address, self.0.ordered) = (part.address + local.len() as u64, false);
+        part
+    }
+}
+
 impl<L: Link, C: Clock> Transport<L, C> {
     /// Accepts an operation, which then completes exactly once, or refuses it.
     #[inline(always)]
@@ -53,10 +68,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
     pub fn submit_list(&mut self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
         let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
         let peer = self.admit_request(to, &request, len)?;
-        let mut piece = Request { completion: Completion { callback: None, ..request.completion }, ..request };
+        let mut parts = Parts::of(request);
         for &local in pieces.iter().filter(|local| local.len() > 0) {
-            self.queue(to, Request { local, ..piece }, true);
-            (piece.address, piece.ordered) = (piece.address + local.len() as u64, false);
+            self.queue(to, parts.next(local), true);
         }
         self.end_list(peer, request);
         self.start_work(peer);
@@ -78,7 +92,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(never)]
     fn queue(&mut self, to: Endpoint, request: Request, is_in_list: bool) {
         let (peer, len) = (to.index(), request.local.len());
-        let (mut way, mut timed) = (Way::Messages, None);
+        let (mut way, mut timed, mut is_shared) = (Way::Messages, None, false);
         if to.is_remote() {
             if request.region.is_pinned() || matches!(request.action, Action::GetByAdapter) {
                 way = Way::Adapter;
@@ -87,13 +101,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
             let (origin, load) =
                 (&self.peers[peer].work().origin, Load { is_put: matches!(request.action, Action::Put), len });
             timed = (origin.operations.is_empty() && !is_in_list).then(|| (load, self.clock.now()));
-            way = match origin.race.choose(load, timed.is_some()) {
-                Method::Messages => Way::Messages,
-                Method::Shared if !is_in_list => Way::EndOfList(Status::Ok),
-                Method::Direct | Method::Shared => Way::Direct,
-            };
+            let method = origin.race.choose(load, timed.is_some());
+            is_shared = matches!(method, Method::Shared) && !is_in_list;
+            way = if matches!(method, Method::Messages) { Way::Messages } else { Way::Direct };
         }
-        if let Way::EndOfList(_) = way {
+        if is_shared {
             self.queue_halves(peer, request);
             self.end_list(peer, request);
         } else {
@@ -106,17 +118,16 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     /// The pieces of a shared put: in turn, one for the target to fetch and one to copy meanwhile.
     fn queue_halves(&mut self, peer: PeerIndex, whole: Request) {
-        let mut piece = Request { completion: Completion { callback: None, ..whole.completion }, ..whole };
-        let mut rest = whole.local;
+        let (mut parts, mut rest) = (Parts::of(whole), whole.local);
         while rest.len() > 0 {
             let pair = rest.len().min(2 * (DIRECT_SLICE - CACHE_LINE));
             // The two must not write to one line.
-            let lent = (pair / 2).saturating_sub((piece.address as usize + pair / 2) % CACHE_LINE);
+            let lent = (pair / 2).saturating_sub((parts.0.address as usize + pair / 2) % CACHE_LINE);
             for (len, way) in [(lent, Way::Messages), (pair - lent, Way::Direct)].into_iter().filter(|half| half.0 > 0)
             {
-                let operation = self.push(peer, Request { local: rest.take(len), ..piece }, way);
+                let operation = self.push(peer, parts.next(rest.take(len)), way);
                 (operation.is_in_list, operation.is_lent) = (true, way == Way::Messages);
-                (rest, piece.address, piece.ordered) = (rest.skip(len), piece.address + len as u64, false);
+                rest = rest.skip(len);
             }
         }
     }
