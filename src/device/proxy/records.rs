@@ -61,7 +61,8 @@ impl Post {
     /// After the first byte, as are the other readers.
     #[inline(always)]
     pub fn read(reader: &mut Reader<'_>) -> Option<Self> {
-        let ([code, inline, signalled], qp, id) = (reader.read()?, reader.read::<u32>()?, reader.read::<u64>()?);
+        let ([code, inline, signalled], qp, id) =
+            (reader.read::<[u8; 3]>()?, reader.read::<u32>()?, reader.read::<u64>()?);
         let at = if code < 2 { Remote::default() } else { Remote { address: reader.read()?, key: reader.read()? } };
         let [first, second] = if code < 4 { [0; 2] } else { [reader.read::<u64>()?, reader.read::<u64>()?] };
         let verb = match code {

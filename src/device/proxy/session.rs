@@ -181,7 +181,7 @@ impl<D: Device> Session<D> {
             (self.pair(qp)?, partner.route.source(self.device.ports()).0);
         require(
             !is_connected && spec.port == partner.route.port,
-            "a queue pair that is joined, or is on another port",
+            "a queue pair that is connected, or is on another port",
         )?;
         let is_sound = (1..=port.mtu).contains(&partner.mtu) && partner.reads <= self.device.adapters()[adapter].reads;
         require(is_sound, "an MTU or a number of reads that the adapter does not have")?;

@@ -39,7 +39,7 @@ impl<D: Device> Session<D> {
     fn post(&mut self, mut reader: Reader<'_>) -> Result<()> {
         let Post { qp, id, verb, inline, signalled } = Post::read(&mut reader).ok_or_else(cut_short)?;
         let (&Pair { new, adapter, spec, is_connected }, mut sges) = (self.pair(qp)?, ArrayVec::<_, MOST_SGES>::new());
-        require(is_connected, "a queue pair that is not joined")?;
+        require(is_connected, "a queue pair that is not connected")?;
         if inline {
             let may_be_inline = matches!(verb, Verb::Send | Verb::UrgentSend | Verb::Write(_));
             require(may_be_inline && reader.0.len() <= new.largest_inline, "bytes that cannot be inline")?;
@@ -48,7 +48,7 @@ impl<D: Device> Session<D> {
             sges.push(Sge::new(memory.take(reader.0.len()), key));
         }
         while !inline && !reader.0.is_empty() {
-            require(sges.len() < spec.sges, "too many pieces")?;
+            require(sges.len() < spec.sges, "too many SGEs")?;
             sges.push(self.translate(adapter, &mut reader)?);
         }
         if matches!(verb, Verb::FetchAdd(..) | Verb::CompareSwap { .. }) {
