@@ -10,6 +10,8 @@ use crate::link::{Lane, PeerIndex, Waiter};
 
 /// The most that one queue has in flight. More would not stay in the two cores' caches.
 const WINDOW: u32 = 4 * SLAB_BYTES;
+/// Puts are timed to choose their way, in trials of a few operations. A small window has gone round, and is warm, by then.
+const ONE_SIDED_WINDOW: u32 = SLAB_BYTES + SLAB_BYTES / 4;
 /// A send that finds no buffer asks this many other queues for theirs, so that it costs little however many there are.
 const DEBTORS_PER_ATTEMPT: usize = 16;
 
@@ -18,7 +20,8 @@ impl Sender {
         let (size, segment) = (Buffer::size_for(len), self.mailbox.segment());
         let Receiver { outboxes, bytes_owed, mailbox, .. } = known(&mut self.receivers, peer);
         let outbox = &mut outboxes[lane as usize];
-        let is_full = |outbox: &super::Outbox| outbox.free_slots() == 0 || outbox.bytes_in_flight() + size > WINDOW;
+        let window = if lane == Lane::Messages { WINDOW } else { ONE_SIDED_WINDOW };
+        let is_full = |outbox: &super::Outbox| outbox.free_slots() == 0 || outbox.bytes_in_flight() + size > window;
         if is_full(outbox) {
             outbox.reclaim(segment, &mut self.pool);
             if is_full(outbox) {
