@@ -77,7 +77,9 @@ impl Device for AnyDevice {
         fn halt(self: &mut Self, qp: Qp);
         fn destroy_qp(self: &mut Self, qp: Qp);
         fn send_datagram(self: &mut Self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool;
-        fn next_datagram(self: &mut Self) -> Option<(u8, Vec<u8>)>;
+        fn next_datagram(self: &mut Self, into: &mut Vec<u8>) -> Option<u8>;
+        fn datagram_buffers(self: &Self, port: u8) -> usize;
+        fn add_datagram_buffers(self: &mut Self, port: u8, count: usize) -> usize;
         fn arm_for_datagrams(self: &mut Self, only_urgent: bool);
         fn next_event(self: &mut Self) -> Option<Event>;
         fn pause(self: &mut Self);

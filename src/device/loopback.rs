@@ -144,6 +144,7 @@ impl Loopback {
         fabric.lock().users.insert(user, (alarm.clone(), VecDeque::new()));
         let adapter = Adapter {
             name: "loopback".into(),
+            most_qps: 1 << 24,
             queue_depth: DEPTH,
             shared_depth: DEPTH,
             cq_depth: DEPTH,
@@ -164,6 +165,8 @@ impl Loopback {
             distance: 10,
             gigabits: 1,
             service: user,
+            by_udp: false,
+            members: 1,
             gids,
         };
         Ok(Self {
@@ -311,18 +314,19 @@ impl Device for Loopback {
         true
     }
 
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
         let Event::Datagram { port, bytes } = self.fabric.lock().users.get_mut(&self.user)?.1.pop_front()? else {
             return None;
         };
-        Some((port, bytes))
+        *into = bytes;
+        Some(port)
     }
 
     fn arm_for_datagrams(&mut self, _: bool) {}
 
     fn next_event(&mut self) -> Option<Event> {
         let _ = rustix::io::read(&self.alarm, &mut [0u8; 8]);
-        self.next_datagram().map(|(port, bytes)| Event::Datagram { port, bytes })
+        self.fabric.lock().users.get_mut(&self.user)?.1.pop_front()
     }
 
     fn pause(&mut self) {}

@@ -19,23 +19,27 @@ use crate::base::span::Span;
 use port::{Port, Route};
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// A registration handle has room for this many keys.
 pub const MOST_ADAPTERS: usize = 8;
 pub const MOST_SGES: usize = 8;
-/// On iWARP. Elsewhere a datagram may be as long as the MTU.
-pub const LARGEST_DATAGRAM: usize = 512;
 
 /// Rights on registered memory. The bits are those of Open MPI.
 pub const LOCAL_WRITE: u8 = 1;
 pub const REMOTE_READ: u8 = 2;
 pub const REMOTE_WRITE: u8 = 4;
 pub const REMOTE_ATOMIC: u8 = 8;
+/// Writes to this memory must land in order, so it is never registered with relaxed ordering. `REMOTE_ATOMIC` implies it.
+pub const STRICT_ORDER: u8 = 16;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Adapter {
     pub name: String,
+    /// The most queue pairs, for all of the host's processes together.
+    pub most_qps: usize,
     /// The most work requests in a send or receive queue.
     pub queue_depth: usize,
     /// 0 if there are no shared receive queues.
@@ -198,11 +202,31 @@ const COMPLETIONS_PER_POLL: usize = 16;
 pub type Completions = arrayvec::ArrayVec<Completion, COMPLETIONS_PER_POLL>;
 
 pub enum Event {
-    Datagram { port: u8, bytes: Vec<u8> },
-    PortChanged { port: u8, is_up: bool },
-    Connected { adapter: usize, number: u32 },
-    QpFailed { adapter: usize, number: u32, cause: Error },
-    AdapterFailed { adapter: usize, cause: Error },
+    Datagram {
+        port: u8,
+        bytes: Vec<u8>,
+    },
+    PortChanged {
+        port: u8,
+        is_up: bool,
+    },
+    /// The port has a new LID, which `Device::ports` already gives.
+    Readdressed {
+        port: u8,
+    },
+    Connected {
+        adapter: usize,
+        number: u32,
+    },
+    QpFailed {
+        adapter: usize,
+        number: u32,
+        cause: Error,
+    },
+    AdapterFailed {
+        adapter: usize,
+        cause: Error,
+    },
 }
 
 /// Dropping a device frees all that was made through it.
@@ -217,6 +241,12 @@ pub trait Device {
     /// Memory is pinned in whole pages of this size.
     fn page_size(&self) -> usize {
         rustix::param::page_size()
+    }
+
+    /// A monotonic clock, whose start is the same for the whole process.
+    fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
     }
 
     /// Zeroed pages.
@@ -273,10 +303,26 @@ pub trait Device {
 
     fn destroy_qp(&mut self, qp: Qp);
 
-    /// Never waits, and may lose the datagram. `false` means that it has, as the port is busy.
+    /// Sends at most `128 << port.mtu` bytes. It never waits, and the fabric may lose the datagram.
+    ///
+    /// `false` means that the port is busy and has not taken it.
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool;
-    /// With its port. It is what `next_event` would give, as far as that takes no system call.
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)>;
+
+    /// Replaces the contents of `into` with a datagram, and gives its port. On UD it makes no system call.
+    ///
+    /// `next_event` gives datagrams too.
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8>;
+
+    /// How many datagrams the port can hold unread.
+    fn datagram_buffers(&self, _port: u8) -> usize {
+        128
+    }
+
+    /// Makes room for up to `count` more. Returns the bytes that it has pinned, which are 0 if it could add none.
+    fn add_datagram_buffers(&mut self, _port: u8, _count: usize) -> usize {
+        0
+    }
+
     /// As `arm`, but it lasts. At first only urgent datagrams wake.
     fn arm_for_datagrams(&mut self, only_urgent: bool);
 

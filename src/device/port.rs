@@ -83,6 +83,10 @@ pub struct Port {
     pub gigabits: u16,
     /// The number of its datagram queue pair. On iWARP, a UDP port below the port that rdma_cm listens on.
     pub service: u32,
+    /// Its datagrams go by UDP, as on iWARP and on RoCE without UD.
+    pub by_udp: bool,
+    /// How many links its bond has, or 1.
+    pub members: u8,
     pub gids: Vec<Gid>,
 }
 

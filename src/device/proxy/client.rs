@@ -214,11 +214,12 @@ impl Device for Proxy {
         has_room
     }
 
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
         self.line.take_answers();
         let at = self.line.events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
         let Some(Event::Datagram { port, bytes }) = self.line.events.remove(at) else { return None };
-        Some((port, bytes))
+        *into = bytes;
+        Some(port)
     }
 
     /// Every datagram wakes the client.

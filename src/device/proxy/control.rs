@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 /// Covers these messages, the arena and the records.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const LONGEST_MESSAGE: usize = 32 << 10;
 const FILES_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
@@ -87,6 +87,8 @@ pub enum Reply {
 #[derive(Serialize, Deserialize)]
 pub enum News {
     PortChanged(u8, bool),
+    /// A port and its new LID.
+    Readdressed(u8, u16),
     Joined(usize, u32),
     QpFailed(usize, u32, String),
     AdapterFailed(usize, String),
@@ -96,6 +98,7 @@ impl From<News> for Event {
     fn from(news: News) -> Self {
         match news {
             News::PortChanged(port, is_up) => Self::PortChanged { port, is_up },
+            News::Readdressed(port, _) => Self::Readdressed { port },
             News::Joined(adapter, number) => Self::Connected { adapter, number },
             News::QpFailed(adapter, number, cause) => {
                 Self::QpFailed { adapter, number, cause: Status::PeerLost.because(cause) }

@@ -10,7 +10,7 @@ use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
 use crate::device::{Cq, Device, LOCAL_WRITE, NewQp, Partner, QpSpec, Receives, Registration, Srq};
-use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, STRICT_ORDER};
 use slab::Slab;
 use std::collections::{HashSet, VecDeque};
 use std::os::fd::OwnedFd;
@@ -146,7 +146,10 @@ impl<D: Device> Session<D> {
 
     fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Reply> {
         self.check_depth(adapter, 1, |_| 1)?;
-        require(access & !(LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC) == 0, "rights that do not exist")?;
+        require(
+            access & !(LOCAL_WRITE | REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC | STRICT_ORDER) == 0,
+            "rights that do not exist",
+        )?;
         let registration =
             self.make(memory.len().max(OBJECT_BYTES), |device| device.register(adapter, memory, access))?;
         let id = self.regions.insert(Region { registration, adapter, memory }) as u32;

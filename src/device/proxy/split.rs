@@ -173,8 +173,16 @@ impl<D: Device> Device for Split<D> {
         self.own.send_datagram(route, bytes, is_urgent)
     }
 
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
-        self.own.next_datagram()
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
+        self.own.next_datagram(into)
+    }
+
+    fn datagram_buffers(&self, port: u8) -> usize {
+        self.own.datagram_buffers(port)
+    }
+
+    fn add_datagram_buffers(&mut self, port: u8, count: usize) -> usize {
+        self.own.add_datagram_buffers(port, count)
     }
 
     fn arm_for_datagrams(&mut self, only_urgent: bool) {

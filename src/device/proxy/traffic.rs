@@ -8,7 +8,7 @@ use super::ring::{LONGEST_RECORD, publish};
 use super::session::{Pair, Session, malformed, require};
 use crate::base::error::{Result, Status};
 use crate::base::wire::Reader;
-use crate::device::{Completions, Device, Event, LARGEST_DATAGRAM, MOST_SGES, Receiver, Receives, Sge, Verb, Work};
+use crate::device::{Completions, Device, Event, MOST_SGES, Receiver, Receives, Sge, Verb, Work};
 use arrayvec::ArrayVec;
 use rustix::net::SendFlags;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -86,12 +86,12 @@ impl<D: Device> Session<D> {
 
     fn send_datagram(&mut self, mut reader: Reader<'_>) -> Result<()> {
         let (route, is_urgent) = read_route(&mut reader).ok_or_else(cut_short)?;
-        let is_iwarp = match self.check_route(&route) {
+        match self.check_route(&route) {
             // A full quota costs the datagram, and not the client's connections.
             Err(error) if error.status() == Status::NoMemory => return Ok(()),
-            adapter => self.device.adapters()[adapter?].is_iwarp,
+            adapter => adapter?,
         };
-        let longest = if is_iwarp { LARGEST_DATAGRAM } else { 128 << route.source(self.device.ports()).0.mtu };
+        let longest = 128 << route.source(self.device.ports()).0.mtu;
         require(reader.0.len() <= longest, "a datagram that is too long")?;
         // Datagrams may be lost, and one that finds the port busy is.
         self.device.send_datagram(&route, reader.0, is_urgent);
@@ -181,6 +181,9 @@ impl<D: Device> Session<D> {
                     _ = self.answers.push(&[&[records::DATAGRAM, port][..], &bytes].concat())
                 }
                 Event::PortChanged { port, is_up } => self.report(News::PortChanged(port, is_up)),
+                Event::Readdressed { port } => {
+                    self.report(News::Readdressed(port, self.device.ports()[usize::from(port)].lid))
+                }
                 Event::Connected { adapter, number } => self.report(News::Joined(adapter, number)),
                 Event::QpFailed { adapter, number, cause } => {
                     self.report(News::QpFailed(adapter, number, cause.to_string()))

@@ -8,9 +8,7 @@ mod parts;
 pub use fabric::Fabric;
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
-use super::{
-    Adapter, Completions, Cq, Device, DmaBuf, Event, LARGEST_DATAGRAM, LOCAL_WRITE, NewQp, Partner, Qp, QpSpec, Sge,
-};
+use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, LOCAL_WRITE, NewQp, Partner, Qp, QpSpec, Sge};
 use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -38,6 +36,7 @@ impl Traits {
     pub fn roomy(is_iwarp: bool) -> Self {
         let adapter = Adapter {
             name: "sim".into(),
+            most_qps: 1 << 18,
             queue_depth: 4096,
             shared_depth: 4096,
             cq_depth: 32767,
@@ -84,6 +83,8 @@ impl Sim {
                 distance: 10,
                 gigabits: if rail == 2 { 50 } else { 100 },
                 service: 1,
+                by_udp: traits.adapter.is_iwarp,
+                members: 1,
                 gids,
             }
         };
@@ -260,9 +261,7 @@ impl Device for Sim {
     }
 
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], _: bool) -> bool {
-        let largest =
-            if self.traits.adapter.is_iwarp { LARGEST_DATAGRAM } else { 128 << route.source(&self.ports).0.mtu };
-        assert!(bytes.len() <= largest);
+        assert!(bytes.len() <= 128 << route.source(&self.ports).0.mtu);
         let fabric = &mut *self.fabric();
         // A busy port has sends whose completions are on their way.
         let has_room = fabric.random.u8(..) >= fabric.datagram_loss / 8;
@@ -273,11 +272,12 @@ impl Device for Sim {
         has_room
     }
 
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
         let events = &mut self.fabric().hosts[self.host].events;
         let at = events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
         let Some(Event::Datagram { port, bytes }) = events.remove(at) else { return None };
-        Some((port, bytes))
+        *into = bytes;
+        Some(port)
     }
 
     fn arm_for_datagrams(&mut self, _: bool) {}

@@ -120,6 +120,7 @@ impl Context {
             let count = |limit: c_int| limit.max(0) as usize;
             let adapter = Adapter {
                 name: name_of(device),
+                most_qps: count(limits.max_qp),
                 queue_depth: count(limits.max_qp_wr),
                 shared_depth: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
                 cq_depth: count(limits.max_cqe),
@@ -184,6 +185,8 @@ impl Context {
             distance: host::distance_to(&adapter.name),
             gigabits: rate.split(' ').next().and_then(|rate| rate.parse::<f32>().ok()).unwrap_or(0.0) as u16,
             service: 0,
+            by_udp: adapter.is_iwarp,
+            members: 1,
             gids,
         };
         Ok((port, Wiring { number, partition_index, needs_routing_header: state.flags & GRH_REQUIRED != 0 }))

@@ -6,7 +6,7 @@ use super::host::IpAddress;
 use super::library::{Rdmacm, created, errno, succeeded};
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::join;
-use crate::device::{Event, LARGEST_DATAGRAM, Partner};
+use crate::device::{Event, Partner};
 use rustix::net::addr::SocketAddrArg;
 use std::collections::HashMap;
 use std::ffi::CStr;
@@ -228,7 +228,7 @@ impl Manager {
 }
 
 pub fn receive_datagrams(socket: &UdpSocket, mut deliver: impl FnMut(Vec<u8>)) {
-    let mut bytes = [0; LARGEST_DATAGRAM];
+    let mut bytes = [0; 4096];
     // Bounded, as anyone can send to this socket.
     (0..256).map_while(|_| socket.recv(&mut bytes).ok().map(|len| deliver(bytes[..len].to_vec()))).for_each(drop);
 }

@@ -311,7 +311,7 @@ impl Device for Verbs {
         }
     }
 
-    fn next_datagram(&mut self) -> Option<(u8, Vec<u8>)> {
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
         for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
             if let Endpoint::Queue(datagrams) = endpoint
                 && self.events.is_empty()
@@ -321,7 +321,8 @@ impl Device for Verbs {
         }
         let at = self.events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
         let Some(Event::Datagram { port, bytes }) = self.events.remove(at) else { return None };
-        Some((port, bytes))
+        *into = bytes;
+        Some(port)
     }
 
     fn arm_for_datagrams(&mut self, only_urgent: bool) {

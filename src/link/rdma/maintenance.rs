@@ -31,8 +31,9 @@ impl<D: Device> RdmaLink<D> {
     /// Does a poll's work for the peers that are reached by datagrams.
     #[inline(never)]
     pub(super) fn poll_ud(&mut self) {
+        let mut bytes = Vec::new();
         for _ in 0..DATAGRAMS_PER_POLL {
-            let Some((port, bytes)) = self.domain.device.next_datagram() else { break };
+            let Some(port) = self.domain.device.next_datagram(&mut bytes) else { break };
             self.take_datagram(port, &bytes);
         }
         for _ in 0..self.domain.congested.len() {

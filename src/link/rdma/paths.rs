@@ -173,7 +173,18 @@ mod tests {
             Gid { bytes, protocol, index: index as u8, prefix: if bytes.to_ipv4_mapped().is_some() { 120 } else { 64 } }
         };
         let gids = gids.iter().enumerate().map(gid).collect();
-        Port { name: "a:1".into(), adapter: 0, lid: 0, mtu: 5, distance, gigabits: 100, service: 0, gids }
+        Port {
+            name: "a:1".into(),
+            adapter: 0,
+            lid: 0,
+            mtu: 5,
+            distance,
+            gigabits: 100,
+            service: 0,
+            by_udp: false,
+            members: 1,
+            gids,
+        }
     }
 
     /// Our port and GID, and their address.

@@ -233,6 +233,7 @@ impl<D: Device> RdmaLink<D> {
         let domain = &mut self.domain;
         let (qp, outcome) = match event {
             Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
+            Event::Readdressed { .. } => return,
             Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
             Event::AdapterFailed { adapter, cause } => return self.take_adapter_failure(adapter, &cause),
             Event::Connected { adapter, number } => ((adapter, number), Ok(())),

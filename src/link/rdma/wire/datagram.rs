@@ -262,7 +262,18 @@ pub mod tests {
 
     fn port() -> Port {
         let gid = Gid { bytes: Ipv6Addr::from([1; 16]), protocol: Protocol::RoceV2, index: 2, prefix: 3 };
-        Port { name: "a:1".into(), adapter: 4, lid: 5, mtu: 3, distance: 7, gigabits: 8, service: 9, gids: vec![gid] }
+        Port {
+            name: "a:1".into(),
+            adapter: 4,
+            lid: 5,
+            mtu: 3,
+            distance: 7,
+            gigabits: 8,
+            service: 9,
+            by_udp: false,
+            members: 1,
+            gids: vec![gid],
+        }
     }
 
     const ROUTE: Route =

@@ -68,7 +68,7 @@ impl Listing {
 
     pub fn encode(&self) -> Box<[u8]> {
         let mut bytes = vec![self.qps as u8];
-        for &Port { ref name, adapter, lid, mtu, distance, gigabits, service, ref gids } in &self.ports {
+        for &Port { ref name, adapter, lid, mtu, distance, gigabits, service, ref gids, .. } in &self.ports {
             let name = &name.as_bytes()[..name.len().min(24)];
             let head = PortHead { adapter, mtu, distance, gids: gids.len() as u8, name_len: name.len() as u8 };
             bytes.extend([head.as_bytes(), name, PortTail { lid, gigabits, service }.as_bytes()].concat());
@@ -91,7 +91,7 @@ impl Listing {
                 Some(Gid { protocol: Protocol::from_code(protocol)?, index, prefix, bytes: bytes.into() })
             };
             let gids = (0..gids.min(MOST_GIDS as u8)).map(gid).collect::<Option<_>>()?;
-            ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, gids });
+            ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, by_udp: false, members: 1, gids });
         }
         (2..=MOST_QPS).contains(&qps).then_some(Self { qps, ports })
     }
