@@ -13,6 +13,8 @@ pub mod peer;
 pub mod pool;
 pub mod settings;
 pub mod span;
+#[allow(dead_code)]
+pub mod storage;
 pub mod thread;
 pub mod ticker;
 pub mod warning;
