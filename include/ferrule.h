@@ -751,7 +751,7 @@ int ferrule_address(struct ferrule_t *ferrule, struct ferrule_address_t *address
  * Turns `count` addresses, which may include the engine's own, into endpoints. Nothing is connected until first use.
  *
  * An address that fails gets `FERRULE_NO_ENDPOINT`; the others are still added, and the first error is returned.
- * The first peer on each other host is probed, which takes `probe_ms` if RDMA does not lead there.
+ * New hosts are all probed together, which takes `probe_ms` if RDMA does not lead to some of them.
  * Adding a peer again gives the same endpoint and takes another reference.
  *
  * Ownership: the addresses are copied. Threads: the usual rule. Errors: INVALID, BAD_ADDRESS, UNREACHABLE.

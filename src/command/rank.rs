@@ -65,8 +65,10 @@ fn obey(order: Order, files: &Files, opened: &mut Option<Opened>) -> Result<Repl
                 settings.set(Key::Threads, "threads", "on")?;
             }
             let engine = &opened.insert(Opened::new(settings)?).engine;
-            let link = &engine.enter().link;
-            let (ports, absence) = (link.port_names(), link.absence.as_ref().map(ToString::to_string));
+            let found = engine.rdma_ports();
+            let mut ports: Vec<_> = found.iter().flatten().map(|port| port.name.to_string()).collect();
+            ports.dedup();
+            let absence = found.err().map(|error| error.to_string());
             Ok(Reply::Card(Card { address: engine.address.encode(), ports, absence }))
         }
         (Order::Check { port, peer, seconds }, Some(Opened { engine, .. })) => {
@@ -75,7 +77,7 @@ fn obey(order: Order, files: &Files, opened: &mut Option<Opened>) -> Result<Repl
         }
         (Order::Bench { peer, leads, size }, Some(Opened { engine, .. })) => {
             let peer = engine.add_peer(&Address::decode(&peer)?)?;
-            Ok(Reply::Benched { row: bench::measure(engine, peer, leads, size)?, path: engine.enter().path_to(peer)? })
+            Ok(Reply::Benched { row: bench::measure(engine, peer, leads, size)?, path: engine.path_to(peer)? })
         }
         _ => Err(failure("an order came out of turn")),
     }

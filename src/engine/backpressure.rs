@@ -1,12 +1,14 @@
 //! Holding back a caller that starts work faster than peers take it, so that queues do not grow with its haste.
 
-use super::{Engine, State};
+use super::{Engine, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// One-sided operations to all peers, with those whose callback has not run. Each takes about 250 bytes.
+type State = super::State<System>;
+
+/// The limit on one-sided operations to all peers, including those whose callback has not run. Each takes about 250 bytes.
 const MOST_OPERATIONS: usize = 4096;
-/// Bytes of messages that have been copied to wait for room.
+/// The limit on the bytes of messages that have been copied to wait for room.
 const MOST_COPIED: usize = 16 << 20;
 /// A caller whose peers take nothing for this long may queue as much again. Its call is not one that may wait for a
 /// peer, which might be stopped, or be waiting for the caller by other means.

@@ -1,41 +1,31 @@
 //! The poll: what is due is taken under the gate, and the host's callbacks run outside it.
 
-use super::{Engine, State};
+use super::{Engine, Notification, Platform, State};
 use crate::base::gate::Guard;
-use crate::link::rdma::{Polled, Single};
+use crate::link::router::{Polled, Routable};
 use crate::link::{Fragment, Lane, Messaging};
 use crate::tagged::is_tagged;
 use crate::transport::Batch;
 
-/// So that a flood from peers does not keep progress from returning.
+/// A poll delivers about this many messages at most, so that it returns even during a flood.
 const MESSAGES_PER_POLL: usize = 64;
 
-impl State {
-    #[inline(always)]
-    fn release_single(&mut self, single: Single) {
-        self.counters.count_received(1, single.fragment.data.len());
-        self.link.active().expect("it came from there").release_single(single);
-    }
-}
-
-impl Engine {
+impl<P: Platform> Engine<P> {
     /// Does what can be done without waiting, and returns how much that was.
     #[inline(always)]
     pub fn progress(&self) -> usize {
         let Some(mut state) = self.gate.try_enter() else { return 0 };
         state.polls += 1;
         let mut done = 0;
-        if state.is_delivering() || state.has_chores_on_this_host() {
-            (state, done) = self.do_chores(state);
-        } else if let Some(rdma) = state.link.awake() {
-            match rdma.poll_for_single() {
-                Polled::NoChores => {}
-                Polled::Chores => (state, done) = self.do_chores(state),
-                Polled::Single(single) => {
-                    (state, done) = (self.deliver_single(state, single), 1);
-                    if !state.link.shm.has_fragment(Lane::Messages) {
-                        return self.end_poll(state, done);
-                    }
+        let is_busy = state.is_delivering() || state.has_queued_work();
+        match if is_busy { Polled::Chores } else { state.link.poll_for_single() } {
+            Polled::NoChores => {}
+            Polled::Chores => (state, done) = self.do_chores(state),
+            Polled::Single(fragment, receipt) => {
+                let others_have_messages;
+                ((state, others_have_messages), done) = (self.deliver_single(state, fragment, receipt), 1);
+                if !others_have_messages {
+                    return self.end_poll(state, done);
                 }
             }
         }
@@ -51,32 +41,38 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn end_poll(&self, mut state: Guard<'_, State>, done: usize) -> usize {
+    fn end_poll(&self, mut state: Guard<'_, State<P>>, done: usize) -> usize {
         if done == 0 {
             state.link.use_idle_moment();
         } else {
             state.activity += done as u64;
-            self.mailbox.wake_sleepers();
+            self.platform.wake_sleepers();
         }
         done
     }
 
+    /// Also returns whether another link has a message waiting.
     #[inline(always)]
-    fn deliver_single<'a>(&'a self, mut state: Guard<'a, State>, single: Single) -> Guard<'a, State> {
-        let (from, Fragment { tag, data, .. }) = (state.endpoint_of(single.fragment.peer), single.fragment);
-        if is_tagged(tag) {
-            state.arrive_apart(from, tag, data);
-            state.release_single(single);
-            return self.notify(state);
+    fn deliver_single<'a>(
+        &'a self,
+        mut state: Guard<'a, State<P>>,
+        fragment: Fragment,
+        receipt: <P::Links as Routable>::Receipt,
+    ) -> (Guard<'a, State<P>>, bool) {
+        let from = state.endpoint_of(fragment.peer);
+        state.counters.count_received(1, fragment.data.len());
+        if is_tagged(fragment.tag) {
+            state.arrive_apart(from, fragment.tag, fragment.data);
+            let others_have_messages = state.link.release_single(receipt);
+            return (self.notify(state), others_have_messages);
         }
-        let batch = Batch::of(from, single.fragment);
-        state = self.call_receiver(state, &batch);
-        state.release_single(single);
-        state
+        state = self.call_receiver(state, &Batch::of(from, fragment));
+        let others_have_messages = state.link.release_single(receipt);
+        (state, others_have_messages)
     }
 
     #[inline(always)]
-    fn deliver_unbatched<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
+    fn deliver_unbatched<'a>(&'a self, mut state: Guard<'a, State<P>>, batch: &Batch) -> Guard<'a, State<P>> {
         let len = batch.messages[0].len();
         state = self.call_receiver(state, batch);
         // A single message is often answered in kind, about as soon as this hint can take effect.
@@ -86,7 +82,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn call_receiver<'a>(&'a self, mut state: Guard<'a, State>, batch: &Batch) -> Guard<'a, State> {
+    fn call_receiver<'a>(&'a self, mut state: Guard<'a, State<P>>, batch: &Batch) -> Guard<'a, State<P>> {
         match state.receiver_of(batch) {
             Some(receiver) => self.outside(state, || receiver.call(batch)),
             None => state,
@@ -97,10 +93,10 @@ impl Engine {
     #[inline(never)]
     pub(super) fn deliver_in_batches<'a>(
         &'a self,
-        mut state: Guard<'a, State>,
+        mut state: Guard<'a, State<P>>,
         batch: &mut Batch,
         mut done: usize,
-    ) -> (Guard<'a, State>, usize) {
+    ) -> (Guard<'a, State<P>>, usize) {
         let enough = done + MESSAGES_PER_POLL;
         loop {
             state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
@@ -125,34 +121,42 @@ impl Engine {
 
     /// Tells the owners of tagged requests that have ended, all in one pass through the gate.
     #[inline(always)]
-    fn notify<'a>(&'a self, mut state: Guard<'a, State>) -> Guard<'a, State> {
+    fn notify<'a>(&'a self, mut state: Guard<'a, State<P>>) -> Guard<'a, State<P>> {
         if !state.tagged.notifications.is_empty() {
-            let spare = std::mem::take(&mut state.spare_notifications);
+            let spare = std::mem::take(&mut state.notifiers.spare);
             let mut due = std::mem::replace(&mut state.tagged.notifications, spare);
-            let notifier = state.notifier;
+            let notifier = state.notifiers.sole();
             // No fragment is in hand, so progress from inside may deliver, as a blocking send there needs.
             drop(state);
-            notifier(&due);
+            notifier.map_or_else(|| self.notify_each_user(&due), |notifier| notifier(&due));
             state = self.enter();
             due.clear();
-            state.spare_notifications = due;
+            state.notifiers.spare = due;
         }
         state
     }
 
     #[inline(never)]
-    fn do_chores<'a>(&'a self, mut state: Guard<'a, State>) -> (Guard<'a, State>, usize) {
+    fn notify_each_user(&self, due: &[Notification]) {
+        for run in due.chunk_by(|one, next| one.0 == next.0) {
+            let notifier = self.enter().notifiers.of(run[0].0);
+            notifier.into_iter().for_each(|notifier| notifier(run));
+        }
+    }
+
+    #[inline(never)]
+    fn do_chores<'a>(&'a self, mut state: Guard<'a, State<P>>) -> (Guard<'a, State<P>>, usize) {
         let State { tagged, transport, .. } = &mut *state;
         let mut done = tagged.note_host_poll(transport) + state.advance();
         if state.is_delivering() {
             return (state, done);
         }
-        // Errors first, as they explain the failed completions.
+        // Errors come first, as they explain the failed completions.
         while let Some(error) = state.next_error() {
             state = self.outside(state, || error.run());
             done += 1;
         }
-        // Only those that wait now: a callback that sends again must not keep this going for ever.
+        // Only the completions that wait now are run: a callback that sends again must not keep this going for ever.
         for _ in 0..state.events.completions_waiting() {
             let Some(finished) = state.next_completion() else { break };
             if let Some(callback) = &finished.completion.callback {
@@ -166,7 +170,7 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn outside<'a>(&'a self, mut state: Guard<'a, State>, callback: impl FnOnce()) -> Guard<'a, State> {
+    fn outside<'a>(&'a self, mut state: Guard<'a, State<P>>, callback: impl FnOnce()) -> Guard<'a, State<P>> {
         state.callback_edges += 1;
         drop(state);
         callback();

@@ -1,9 +1,12 @@
-//! What one process contributes to `ferrule run --report`.
+//! What an engine says about itself: counters, paths, and its part of `ferrule run --report`.
 
 use super::Engine;
-use crate::transport::COUNTER_NAMES;
+use crate::base::error::Result;
+use crate::device::port::Port;
+use crate::transport::{COUNTER_NAMES, Endpoint};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 
 /// What a line with a report begins with, after the name that all of ferrule's lines have.
 pub const REPORT_MARK: &str = "report of a process: ";
@@ -17,11 +20,44 @@ pub struct ProcessReport {
 }
 
 impl Engine {
+    /// The values are in the order of `COUNTER_NAMES`.
+    fn counters(&self) -> [u64; COUNTER_NAMES.len()] {
+        self.enter().with_levels_updated().counters()
+    }
+
+    pub fn counter(&self, name: &CStr) -> Option<u64> {
+        COUNTER_NAMES.iter().position(|&known| known == name).map(|index| self.counters()[index])
+    }
+
+    pub fn counters_as_text(&self) -> String {
+        self.enter().with_levels_updated().counters_as_text()
+    }
+
+    /// See `Transport::describe`.
+    pub fn describe(&self, peer: Endpoint) -> Result<String> {
+        self.enter().describe(peer)
+    }
+
+    /// See `Transport::path_to`.
+    pub fn path_to(&self, peer: Endpoint) -> Result<String> {
+        self.enter().path_to(peer)
+    }
+
+    /// See `Transport::dump`.
+    pub fn dump(&self, only: Option<Endpoint>) -> Result<String> {
+        self.enter().with_levels_updated().dump(only)
+    }
+
+    /// The RDMA ports in use, or why there is no RDMA. The error's status is `Unreachable` unless something is wrong.
+    pub fn rdma_ports(&self) -> Result<Vec<Port>> {
+        Ok(self.enter().link.rdma().map_err(Clone::clone)?.ports().to_vec())
+    }
+
     /// A line for the counters and one for each route, as launchers keep only short lines whole.
     pub fn report_lines(&self) -> Vec<String> {
-        let mut state = self.enter();
-        let counters = COUNTER_NAMES.iter().map(|name| name.to_string_lossy().into()).zip(state.counters()).collect();
-        let routes = state.link.routes_used().into_iter().map(|route| (BTreeMap::new(), vec![route]));
+        let counters = COUNTER_NAMES.iter().map(|name| name.to_string_lossy().into()).zip(self.counters()).collect();
+        let routes = self.enter().link.rdma().map_or_else(|_| Vec::new(), |rdma| rdma.routes_used());
+        let routes = routes.into_iter().map(|route| (BTreeMap::new(), vec![route]));
         let line = |(counters, routes)| {
             let report = ProcessReport { host: self.address.host_name.to_string(), counters, routes };
             format!("{REPORT_MARK}{}", serde_json::to_string(&report).expect("its keys are text"))

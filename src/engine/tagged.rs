@@ -1,20 +1,23 @@
-//! Calls into the tagged engine.
+//! Tagged messages. Unless a call is described here, `Tagged` describes it under the same name.
 
-use super::{Engine, State};
-use crate::base::clock::SystemClock;
+use super::notifiers::Notifier;
+use super::{Engine, Platform, State};
+use crate::base::buffer::Buffer;
 use crate::base::error::Result;
 use crate::base::span::Span;
-use crate::link::router::Router;
+use crate::link::router::Routable;
 use crate::link::{Fragment, Lane, Messaging};
 use crate::memory::Accelerator;
-use crate::tagged::{Envelope, HEADED, Message, Owner, Pattern, Report, Started, Tag, Tagged, is_tagged, read_whole};
-use crate::transport::{Batch, Endpoint, Transport};
+use crate::tagged::{
+    Envelope, HEADED, Id, Limits, Message, Owner, Pattern, Report, Started, Tag, is_tagged, read_whole,
+};
+use crate::transport::{Batch, Endpoint, User};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// Other threads wait while a receive polls, so it opens the gate this often.
 const POLLS_PER_ENTRY: usize = 32;
 
-impl State {
+impl<P: Platform> State<P> {
     /// Matching runs no callback, so the service thread can do it. Returns whether there was a fragment for it.
     pub(super) fn take_tagged_fragment(&mut self) -> bool {
         let may_take = !self.is_delivering() && !self.tagged.is_flooded();
@@ -29,15 +32,32 @@ impl State {
     pub(super) fn arrive_apart(&mut self, from: Endpoint, tag: u16, data: Span) {
         self.tagged.arrive(&mut self.transport, from, tag, data);
     }
-
-    /// See `Tagged::send_whole`.
-    #[inline(always)]
-    pub fn send_whole(&mut self, Message { to, tag, data, .. }: Message) -> Result<bool> {
-        self.tagged.send_whole(&mut self.transport, to, tag, data)
-    }
 }
 
-impl Engine {
+impl<P: Platform> Engine<P> {
+    /// A user must have a notifier before it starts a request that asks for notification.
+    pub fn set_notifier(&self, user: User, notifier: Notifier) {
+        self.enter().notifiers.set(user, Some(notifier));
+    }
+
+    /// Forgets the user's requests, its notifier, and the notifications that it has not had yet.
+    pub fn forsake(&self, user: User) {
+        self.enter_and_wake(|State { tagged, transport, notifiers, .. }| {
+            tagged.forsake(transport, user);
+            tagged.notifications.retain(|&(owner, ..)| owner != user);
+            notifiers.set(user, None);
+        });
+    }
+
+    pub fn limits(&self, peer: Endpoint) -> Result<Limits> {
+        let state = self.enter();
+        state.check_endpoint(peer).map(|()| *state.tagged.limits(peer))
+    }
+
+    pub fn expect_senders(&self, count: usize) {
+        self.enter().tagged.expect_senders(count);
+    }
+
     pub fn set_accelerator(&self, accelerator: Box<dyn Accelerator>) -> Result<()> {
         self.enter().tagged.set_accelerator(accelerator).inspect(|()| self.has_accelerator.store(true, Relaxed))
     }
@@ -45,7 +65,7 @@ impl Engine {
     #[inline(always)]
     pub fn is_on_device(&self, memory: Span) -> bool {
         #[inline(never)]
-        fn ask(engine: &Engine, memory: Span) -> bool {
+        fn ask(engine: &Engine<impl Platform>, memory: Span) -> bool {
             engine.enter().tagged.is_on_device(memory)
         }
         self.has_accelerator() && ask(self, memory)
@@ -57,16 +77,11 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn with_tagged<T>(&self, action: impl FnOnce(&mut Tagged, &mut Transport<Router, SystemClock>) -> T) -> T {
-        let mut guard = self.enter();
-        let state = &mut *guard;
-        let outcome = action(&mut state.tagged, &mut state.transport);
-        drop(guard);
-        self.mailbox.wake_sleepers();
-        outcome
+    pub fn send_whole(&self, Message { to, tag, data, .. }: Message) -> Result<bool> {
+        let state = &mut *self.enter();
+        state.tagged.send_whole(&mut state.transport, to, tag, data)
     }
 
-    /// See `Tagged::send_tiny`.
     #[inline(always)]
     pub fn send_tiny(&self, to: Endpoint, tag: Tag, data: Span) -> bool {
         let state = &mut *self.enter();
@@ -75,7 +90,41 @@ impl Engine {
 
     #[inline(never)]
     pub fn send_tagged(&self, message: Message, owner: Owner) -> Result<Started> {
-        self.with_tagged(|tagged, transport| tagged.send(transport, message, owner))
+        self.enter_and_wake(|state| state.tagged.send(&mut state.transport, message, owner))
+    }
+
+    #[inline(always)]
+    pub fn receive(&self, pattern: Pattern, buffer: Buffer, owner: Owner) -> Result<Started> {
+        self.enter_and_wake(
+            #[inline(always)]
+            |state| state.tagged.receive(&mut state.transport, pattern, buffer, owner),
+        )
+    }
+
+    pub fn probe(&self, pattern: &Pattern, claims: bool) -> Option<(Envelope, Id)> {
+        self.enter().tagged.probe(pattern, claims)
+    }
+
+    pub fn receive_claimed(&self, message: Id, buffer: Buffer, owner: Owner) -> Result<Started> {
+        self.enter_and_wake(|state| state.tagged.receive_claimed(&mut state.transport, message, buffer, owner))
+    }
+
+    pub fn discard(&self, pattern: &Pattern) {
+        self.enter_and_wake(|state| state.tagged.discard(&mut state.transport, pattern));
+    }
+
+    pub fn cancel(&self, id: Id) -> Result<bool> {
+        self.enter_and_wake(|state| state.tagged.cancel(id))
+    }
+
+    #[inline(always)]
+    pub fn take_report(&self, id: Id) -> Result<Option<Report>> {
+        self.enter().tagged.take_report(id)
+    }
+
+    #[inline]
+    pub fn keep_report(&self, user: User, report: Report) -> Id {
+        self.enter().tagged.keep_report(user, report)
     }
 
     /// Receives without posting, if within so many polls the next thing to happen is a whole message that matches.
@@ -98,7 +147,7 @@ impl Engine {
                 let whole = (fragment.tag == HEADED).then(|| read_whole(fragment.data)).flatten();
                 let Some((tag, data)) = whole.filter(|&(tag, _)| pattern.matches(tag, peer)) else {
                     self.deliver_in_batches(guard, &mut Batch::of(peer, fragment), 0).0.activity += 1;
-                    self.mailbox.wake_sleepers();
+                    self.platform.wake_sleepers();
                     return None;
                 };
                 let report = state.tagged.deliver_whole(

@@ -1,8 +1,10 @@
 //! The calls that block: wait, flush, adding a peer that must be probed, and closing.
 
-use super::{Engine, State};
+use super::{Engine, Platform, State, System};
 use crate::base::error::{Error, Result, Status};
+use crate::base::gate::Guard;
 use crate::base::settings::Key;
+use crate::base::ticker::TICK;
 use crate::link::address::Address;
 use crate::link::{Lifecycle, Waiter};
 use crate::tagged::{Id, Report};
@@ -10,31 +12,51 @@ use crate::transport::{Endpoint, Fence, User};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-/// About what going to sleep and being woken would cost.
+/// A call polls this long before it sleeps, which is about what going to sleep and being woken would cost.
 const SPIN: Duration = Duration::from_micros(40);
 /// Naps start short, as a wake-up can be missed just after polling stops, and as silent targets need nudging.
 const FIRST_NAP: Duration = Duration::from_micros(200);
-const LONGEST_NAP: Duration = Duration::from_secs(10);
+/// Each nap starts with a look for deaths that the kernel has not reported, which must be found within 5 s.
+const LONGEST_NAP: Duration = Duration::from_secs(4);
+const _: () = assert!(LONGEST_NAP.as_millis() + 2 * TICK.as_millis() < 5000);
 const LONGEST_ATTENTIVE_NAP: Duration = Duration::from_millis(2);
-/// Longer than the link waits for a silent peer that is owed nothing.
+/// Closing may take longer than the link waits for a silent peer that is owed nothing.
 const LEAST_CLOSING_TIME: Duration = Duration::from_secs(3);
 
 fn out_of_patience(patience: Duration) -> Error {
     Status::TimedOut.because(format!("a peer took no data for {} ms at finalize (see linger_ms)", patience.as_millis()))
 }
 
-impl State {
-    /// Whether there is nothing for the host to do, and whatever comes next will wake it.
-    pub(super) fn may_sleep(&mut self) -> bool {
-        (self.is_delivering() || !self.events.are_waiting() && self.tagged.notifications.is_empty())
-            && !self.tagged.is_copying()
-            && self.link.prepare_to_sleep()
+/// Sleeps a little longer each time that it is called.
+fn growing_pause() -> impl FnMut() {
+    let mut nap = SPIN;
+    move || {
+        std::thread::sleep(nap);
+        nap = (nap * 2).min(LONGEST_ATTENTIVE_NAP);
+    }
+}
+
+impl<P: Platform> Engine<P> {
+    /// A thread that has announced itself as a sleeper looks for work once more. Gives the state if it may sleep.
+    pub(super) fn prepare_to_sleep(&self, finished: impl FnOnce(&mut State<P>) -> bool) -> Option<Guard<'_, State<P>>> {
+        let mut state = self.enter();
+        state.ask_for_room(Waiter::Sleeper);
+        let done = state.advance();
+        state.activity += done as u64;
+        if done > 0 {
+            self.platform.wake_sleepers();
+        }
+        (done == 0 && !finished(&mut state) && state.may_sleep()).then_some(state)
     }
 }
 
 impl Engine {
     /// Makes progress, sleeping when there is none to make, until `finished` or the deadline. Returns which.
-    pub(super) fn block(&self, deadline: Option<Instant>, mut finished: impl FnMut(&mut State) -> bool) -> bool {
+    pub(super) fn block(
+        &self,
+        deadline: Option<Instant>,
+        mut finished: impl FnMut(&mut State<System>) -> bool,
+    ) -> bool {
         let (mut last_work, mut nap) = (Instant::now(), FIRST_NAP);
         loop {
             let done = self.progress();
@@ -54,17 +76,11 @@ impl Engine {
         }
     }
 
-    fn nap(&self, longest: Duration, mut finished: impl FnMut(&mut State) -> bool) {
-        let sleeper = self.mailbox.announce_sleeper();
-        let mut state = self.enter();
-        state.ask_for_room(Waiter::Sleeper);
-        let done = state.advance();
-        state.activity += done as u64;
-        if done > 0 {
-            self.mailbox.wake_sleepers();
-        } else if !finished(&mut state) && state.may_sleep() {
+    fn nap(&self, longest: Duration, finished: impl FnOnce(&mut State<System>) -> bool) {
+        let sleeper = self.platform.mailbox.announce_sleeper();
+        if let Some(mut state) = self.prepare_to_sleep(finished) {
             state.counters.sleeps += 1;
-            let longest = if state.link.shm.may_miss_a_wake_up() { longest.min(FIRST_NAP) } else { longest };
+            let longest = if state.link.shm().may_miss_a_wake_up() { longest.min(FIRST_NAP) } else { longest };
             let longest = if state.tagged.holds_senders_back() { longest.min(LONGEST_ATTENTIVE_NAP) } else { longest };
             drop(state);
             sleeper.sleep(longest);
@@ -102,7 +118,7 @@ impl Engine {
     /// Ends every wait that is under way, or the next one. Safe on any thread and in a signal handler.
     pub fn wake(&self) {
         self.wakes.fetch_add(1, SeqCst);
-        self.mailbox.wake_sleepers();
+        self.platform.wake_sleepers();
     }
 
     /// Waits until the user's earlier work has completed and its callbacks have run.
@@ -156,12 +172,14 @@ impl Engine {
                 outcome = Err(out_of_patience(patience));
             }
         }
-        self.with_tagged(|tagged, transport| {
-            for (peer, _) in tagged.unfinished(user).filter(|&(peer, _)| !transport.is_lost(peer)).collect::<Vec<_>>() {
-                transport.fail_peer(peer.index(), &out_of_patience(patience));
-            }
-            tagged.forsake(transport, user);
-        });
+        let mut state = self.enter();
+        for (peer, _) in state.tagged.unfinished(user).filter(|&(peer, _)| !state.is_lost(peer)).collect::<Vec<_>>() {
+            state.fail_peer(peer.index(), &out_of_patience(patience));
+        }
+        drop(state);
+        // Requests that have ended are still notified.
+        self.progress();
+        self.forsake(user);
         // Peers may be waiting for the last answers.
         let notes = self.enter().fence(User::ENGINE, None)?;
         if !self.enter().has_passed(notes) {
@@ -170,35 +188,28 @@ impl Engine {
         outcome
     }
 
-    /// Does the service thread's part until `outcome` gives something. No callback runs, so any call may do this.
-    fn attend_until<T>(&self, mut outcome: impl FnMut(&mut State) -> Option<T>) -> T {
-        let mut nap = SPIN;
-        loop {
-            let mut state = self.enter();
-            if let Some(outcome) = outcome(&mut state) {
-                return outcome;
-            }
-            drop(state);
-            std::thread::sleep(nap);
-            nap = (nap * 2).min(LONGEST_ATTENTIVE_NAP);
-            self.enter().maintain();
-            self.mailbox.wake_sleepers();
-        }
+    /// Gives an outcome for each address. It takes up to `probe_ms` if there are new hosts among them, however many.
+    pub fn add_peers(&self, addresses: &[Address]) -> Vec<Result<Endpoint>> {
+        self.add_peers_with(addresses, growing_pause())
     }
 
-    /// Takes up to `probe_ms` for the first peer on another host.
     pub fn add_peer(&self, address: &Address) -> Result<Endpoint> {
-        self.attend_until(|state| state.add_peer(address).transpose())
+        self.add_peers(std::slice::from_ref(address)).remove(0)
     }
 
     /// After the last user has been dismissed: waits until what was sent has arrived, and peers know of the end.
     pub fn close(&self) -> Result<()> {
         let patience = Duration::from_millis(self.settings.get(Key::LingerMs)).max(LEAST_CLOSING_TIME);
-        let deadline = Instant::now() + patience;
-        let late = || Status::TimedOut.because("a peer did not acknowledge its last data at finalize (see linger_ms)");
-        self.attend_until(|state| {
-            state.link.leave().then_some(Ok(())).or_else(|| (Instant::now() > deadline).then(|| Err(late())))
-        })
+        let (deadline, mut pause) = (Instant::now() + patience, growing_pause());
+        while !self.enter().link.leave() {
+            if Instant::now() > deadline {
+                let cause = "a peer did not acknowledge its last data at finalize (see linger_ms)";
+                return Err(Status::TimedOut.because(cause));
+            }
+            pause();
+            self.maintain();
+        }
+        Ok(())
     }
 
     /// Another thread may be in a callback that has just been withdrawn. This must not be called from one.

@@ -75,9 +75,7 @@ pub unsafe extern "C" fn ferrule_register_mem(
         call(ferrule, |ferrule, engine| {
             let (out, memory) = (required(handle, "handle")?, refuse_device_memory(engine, span(base, size, "base")?)?);
             let access = checked_flags(access, FERRULE_ACCESS_ALL)? as u8;
-            out.write(ferrule_handle_t {
-                bytes: engine.enter().register(ferrule.member.user, memory, access, None).encode(),
-            });
+            out.write(ferrule_handle_t { bytes: engine.register(ferrule.member.user, memory, access, None).encode() });
             Ok(())
         })
     }
@@ -91,7 +89,7 @@ pub unsafe extern "C" fn ferrule_register_mem(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_deregister_mem(ferrule: *mut ferrule_t, handle: *const ferrule_handle_t) -> c_int {
     // SAFETY: the pointers are NULL or valid.
-    unsafe { call(ferrule, |_, engine| engine.enter().deregister(region(handle, "handle")?.key).map(drop)) }
+    unsafe { call(ferrule, |_, engine| engine.deregister(region(handle, "handle")?.key)) }
 }
 
 /// # Safety
@@ -143,7 +141,7 @@ pub(super) unsafe fn submit_by(
                 .then(|| region(local_handle, "local_handle"))
                 .transpose()?
                 .map(|each| each.key);
-            local_key.map(|key| engine.enter().check_local(key, local)).transpose()?;
+            local_key.map(|key| engine.check_local(key, local)).transpose()?;
             let callback = callback.map(|callback| {
                 Callback::new(move |&Outcome { endpoint, status }| {
                     call_back(|| callback(context, endpoint.0, status as c_int))

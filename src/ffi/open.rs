@@ -140,9 +140,9 @@ pub unsafe extern "C" fn ferrule_counter(ferrule: *mut ferrule_t, name: *const c
     unsafe {
         call(ferrule, |_, engine| {
             let name = CStr::from_ptr(required(name, "name")?.as_ptr());
-            let index = COUNTER_NAMES.iter().position(|&known| known == name);
-            let index = index.ok_or_else(|| Status::Invalid.because(format!("there is no counter {name:?}")))?;
-            required(value, "value")?.write(engine.enter().counters()[index]);
+            let found =
+                engine.counter(name).ok_or_else(|| Status::Invalid.because(format!("there is no counter {name:?}")))?;
+            required(value, "value")?.write(found);
             Ok(())
         })
     }
@@ -159,7 +159,7 @@ pub unsafe extern "C" fn ferrule_dump(ferrule: *mut ferrule_t, endpoint: ferrule
             if fd < 0 {
                 return Err(Status::Invalid.because(format!("{fd} is not a file descriptor")));
             }
-            let text = engine.enter().dump((endpoint != FERRULE_ALL_ENDPOINTS).then_some(Endpoint(endpoint)))? + "\n";
+            let text = engine.dump((endpoint != FERRULE_ALL_ENDPOINTS).then_some(Endpoint(endpoint)))? + "\n";
             let written = ManuallyDrop::new(File::from_raw_fd(fd)).write_all(text.as_bytes());
             written.map_err(|error| Status::System.because(format!("cannot write the dump: {error}")))
         })

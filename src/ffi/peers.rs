@@ -32,7 +32,7 @@ pub unsafe extern "C" fn ferrule_address(ferrule: *mut ferrule_t, address: *mut 
 /// Turns `count` addresses, which may include the engine's own, into endpoints. Nothing is connected until first use.
 ///
 /// An address that fails gets `FERRULE_NO_ENDPOINT`; the others are still added, and the first error is returned.
-/// The first peer on each other host is probed, which takes `probe_ms` if RDMA does not lead there.
+/// New hosts are all probed together, which takes `probe_ms` if RDMA does not lead to some of them.
 /// Adding a peer again gives the same endpoint and takes another reference.
 ///
 /// Ownership: the addresses are copied. Threads: the usual rule. Errors: INVALID, BAD_ADDRESS, UNREACHABLE.
@@ -46,27 +46,33 @@ pub unsafe extern "C" fn ferrule_add_procs(
     // SAFETY: the pointers are NULL or valid, for `count` elements, and so are the addresses' bytes.
     unsafe {
         call(ferrule, |ferrule, engine| {
-            let mut outcome = Ok(());
-            for at in 0..count {
-                let address = required(addresses, "addresses")?.add(at).read();
-                let out = required(endpoints, "endpoints")?.add(at);
-                let added = required(address.bytes, "bytes").and_then(|bytes| {
-                    add(ferrule, engine, std::slice::from_raw_parts(bytes.as_ptr().cast(), address.length))
-                });
-                out.write(added.as_ref().map_or(FERRULE_NO_ENDPOINT, |endpoint| endpoint.0));
-                outcome = outcome.and(added.map(drop).map_err(|error| error.within(format_args!("address {at}"))));
+            if count == 0 {
+                return Ok(());
+            }
+            let (addresses, endpoints) = (required(addresses, "addresses")?, required(endpoints, "endpoints")?);
+            let decode = |at| {
+                let ferrule_address_t { bytes, length } = addresses.add(at).read();
+                Address::decode(std::slice::from_raw_parts(required(bytes, "bytes")?.as_ptr().cast(), length))
+            };
+            let mut valid = Vec::new();
+            let checks: Vec<_> = (0..count).map(|at| decode(at).map(|address| valid.push(address))).collect();
+            let (mut added, mut outcome) = (engine.add_peers(&valid).into_iter(), Ok(()));
+            for (at, check) in checks.into_iter().enumerate() {
+                let endpoint = check.and_then(|()| added.next().expect("each valid address has an outcome"));
+                endpoints.add(at).write(endpoint.as_ref().map_or(FERRULE_NO_ENDPOINT, |endpoint| endpoint.0));
+                let told = endpoint.and_then(|endpoint| tell_path(ferrule, engine, endpoint));
+                outcome = outcome.and(told.map_err(|error| error.within(format_args!("address {at}"))));
             }
             outcome
         })
     }
 }
 
-fn add(ferrule: &ferrule_t, engine: &Engine, bytes: &[u8]) -> Result<Endpoint> {
-    let endpoint = engine.add_peer(&Address::decode(bytes)?)?;
+fn tell_path(ferrule: &ferrule_t, engine: &Engine, endpoint: Endpoint) -> Result<()> {
     if ferrule.member.verbose >= 1 {
-        tell_user(format_args!("{} reaches {}", engine.address, engine.enter().describe(endpoint)?));
+        tell_user(format_args!("{} reaches {}", engine.address, engine.describe(endpoint)?));
     }
-    Ok(endpoint)
+    Ok(())
 }
 
 /// Gives up one reference to each endpoint, skipping `FERRULE_NO_ENDPOINT`.
@@ -88,7 +94,7 @@ pub unsafe extern "C" fn ferrule_del_procs(
             for at in 0..count {
                 let endpoint = required(endpoints, "endpoints")?.add(at).read();
                 if endpoint != FERRULE_NO_ENDPOINT {
-                    outcome = outcome.and(engine.enter().delete_peer(Endpoint(endpoint)));
+                    outcome = outcome.and(engine.delete_peer(Endpoint(endpoint)));
                 }
             }
             outcome

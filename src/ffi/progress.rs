@@ -80,7 +80,7 @@ pub unsafe extern "C" fn ferrule_register(
                     })
                 })
             });
-            let replaced = engine.enter().set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;
+            let replaced = engine.set_receiver(ferrule.member.user, checked_tag(tag)?, receiver)?;
             EDITION.fetch_add(1, Relaxed);
             await_replaced_callback(engine, replaced);
             Ok(())
@@ -108,7 +108,7 @@ pub unsafe extern "C" fn ferrule_register_error(
                     call_back(|| callback(context, endpoint, error.status() as c_int, text.as_ptr()));
                 })
             });
-            let replaced = engine.enter().set_error_handler(ferrule.member.user, handler);
+            let replaced = engine.set_error_handler(ferrule.member.user, handler);
             await_replaced_callback(engine, replaced);
             Ok(())
         })

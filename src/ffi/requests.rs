@@ -53,9 +53,7 @@ pub(super) fn conclude(engine: &Engine, &Report { envelope, delivered, status }:
         Status::Truncated => {
             status.because(format!("a message of {} bytes came for a buffer of {delivered}", envelope.len))
         }
-        Status::PeerLost => {
-            engine.enter().describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate))
-        }
+        Status::PeerLost => engine.describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate)),
         Status::System => status.because("a copy to device memory failed"),
         _ => status.into(),
     })
@@ -92,12 +90,12 @@ pub unsafe extern "C" fn ferrule_tagged_test(
     status: *mut ferrule_tagged_status_t,
 ) -> c_int {
     let take = |engine: &Engine| {
-        let at_once = engine.enter().tagged.take_report(Id(request))?;
+        let at_once = engine.take_report(Id(request))?;
         if at_once.is_some() {
             return Ok(at_once);
         }
         engine.progress();
-        engine.enter().tagged.take_report(Id(request))
+        engine.take_report(Id(request))
     };
     // SAFETY: the pointers are NULL or valid.
     unsafe { end(ferrule, status, take) }
@@ -127,7 +125,5 @@ pub unsafe extern "C" fn ferrule_tagged_wait(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_tagged_cancel(ferrule: *mut ferrule_t, request: ferrule_request_t) -> c_int {
     // SAFETY: the handle is NULL or valid.
-    unsafe {
-        call_for_count(ferrule, |_, engine| engine.with_tagged(|tagged, _| tagged.cancel(Id(request))).map(c_int::from))
-    }
+    unsafe { call_for_count(ferrule, |_, engine| engine.cancel(Id(request)).map(c_int::from)) }
 }

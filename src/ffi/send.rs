@@ -85,9 +85,7 @@ fn new_descriptor(
     flags: u32,
 ) -> Result<*mut ferrule_descriptor_t> {
     let flags = checked_flags(flags, SEND_FLAGS)?;
-    let mut state = engine.enter();
-    state.check_endpoint(Endpoint(to))?;
-    let block = state.take_block(own)?;
+    let block = engine.take_block_for(Endpoint(to), own)?;
     let segments = [block.payload().take(own), data.unwrap_or(Span::EMPTY)]
         .map(|span| ferrule_segment_t { address: span.start().cast(), length: span.len() });
     let (size, segment_count) = (size_of::<ferrule_descriptor_t>(), 1 + usize::from(data.is_some()));
@@ -163,9 +161,7 @@ pub unsafe extern "C" fn ferrule_prepare_src(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_free(ferrule: *mut ferrule_t, descriptor: *mut ferrule_descriptor_t) -> c_int {
     // SAFETY: the pointers are NULL or valid, and every descriptor is the headroom of a block.
-    unsafe {
-        call(ferrule, |_, engine| engine.enter().free_block(Block::from_headroom(required(descriptor, "descriptor")?)))
-    }
+    unsafe { call(ferrule, |_, engine| engine.free_block(Block::from_headroom(required(descriptor, "descriptor")?))) }
 }
 
 /// Sends a descriptor. It is never refused for lack of room: it waits its turn, and progress sends it.
@@ -248,8 +244,8 @@ pub unsafe extern "C" fn ferrule_sendi(
             }
             let fill = move |room: Span| _ = room.append(header).append(payload);
             let (to, ordered) = (Endpoint(endpoint), order != FERRULE_ORDER_ANY);
-            let sent = engine.send_quickly(to, tag, [header, payload])
-                || engine.enter().send_now(to, tag, len, ordered, fill)?;
+            let sent =
+                engine.send_quickly(to, tag, [header, payload]) || engine.send_now(to, tag, len, ordered, fill)?;
             Ok(if sent { 0 } else { FERRULE_ERR_BUSY })
         })
     }

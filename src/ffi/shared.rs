@@ -119,7 +119,7 @@ impl Member {
             });
             let Some(last) = last else { return outcome };
             if last.verbose >= 2 {
-                tell_user(format_args!("counters of {}: {}", engine.address, engine.enter().counters_as_text()));
+                tell_user(format_args!("counters of {}: {}", engine.address, engine.counters_as_text()));
             }
             if engine.settings.is_on(Key::Report) {
                 engine.report_lines().into_iter().for_each(tell_user);
@@ -187,10 +187,7 @@ mod tests {
         let buffers = [Span::leak(&[0; 8]), Span::leak(&[0; 8])];
         for buffer in buffers {
             let pattern = Pattern::new(Tag::default(), 0, 0, None);
-            member
-                .engine
-                .with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer.into(), owner))
-                .unwrap();
+            member.engine.receive(pattern, buffer.into(), owner).unwrap();
         }
         let send = || {
             let data = Span::leak(&[7; 8]).into();

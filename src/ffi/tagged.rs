@@ -62,7 +62,7 @@ unsafe fn start(
             let (request, user) = (required(request, "request")?, ferrule.member.user);
             request.write(Id::NONE.0);
             request.write(match begin(engine, Owner::silent(user))? {
-                Started::Ended(report) => engine.enter().tagged.keep_report(user, report).0,
+                Started::Ended(report) => engine.keep_report(user, report).0,
                 Started::Pending(id) => id.0,
             });
             Ok(())
@@ -143,7 +143,7 @@ pub unsafe extern "C" fn ferrule_tagged_irecv(
         start(ferrule, request, |engine, owner| {
             let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?.into());
             let owner = with_memory(owner, engine, buffer);
-            engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
+            engine.receive(pattern, buffer, owner)
         })
     }
 }
@@ -166,7 +166,7 @@ pub unsafe extern "C" fn ferrule_tagged_probe(
     unsafe {
         call_for_count(ferrule, |_, engine| {
             let (pattern, status) = (pattern(source, tag, ignore)?, room_for_status(status)?);
-            let look = || engine.enter().tagged.probe(&pattern, !message.is_null());
+            let look = || engine.probe(&pattern, !message.is_null());
             let found = look().or_else(|| (engine.progress() > 0).then(look)?);
             let Some((envelope, id)) = found else { return Ok(0) };
             status(&Report { envelope, delivered: 0, status: Status::Ok });
@@ -193,7 +193,7 @@ pub unsafe extern "C" fn ferrule_tagged_imrecv(
         start(ferrule, request, |engine, owner| {
             let buffer = span(buffer, capacity, "buffer")?.into();
             let owner = with_memory(owner, engine, buffer);
-            engine.with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(message), buffer, owner))
+            engine.receive_claimed(Id(message), buffer, owner)
         })
     }
 }
@@ -221,9 +221,7 @@ pub unsafe extern "C" fn ferrule_tagged_limits(
     // SAFETY: the pointers are NULL or valid.
     unsafe {
         call(ferrule, |_, engine| {
-            let (out, state) = (super::call::Growable::at(limits, "limits")?, engine.enter());
-            state.check_endpoint(Endpoint(endpoint))?;
-            let own = state.tagged.limits(Endpoint(endpoint));
+            let (out, own) = (super::call::Growable::at(limits, "limits")?, engine.limits(Endpoint(endpoint))?);
             let [isend_eager_limit, send_eager_limit] = own.eager;
             out.write(|size| ferrule_tagged_limits_t {
                 size,

@@ -1,6 +1,7 @@
 //! The first seam: ordered, reliable fragments between two engines, and whatever a link can do natively.
 
 pub mod address;
+pub mod all;
 #[cfg(test)]
 mod conformance;
 mod lifecycle;
@@ -19,6 +20,7 @@ use crate::base::error::Error;
 use crate::base::span::Span;
 use address::Address;
 use region::RegionHandle;
+use zerocopy::{FromBytes, IntoBytes};
 
 /// The transport's number for a peer. It is not reused while the link `knows` it.
 pub type PeerIndex = usize;
@@ -124,7 +126,8 @@ pub enum Start {
 }
 
 /// docs/c-api.md says what each one counts.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes)]
+#[repr(C)]
 pub struct LinkCounters {
     pub work_requests: u64,
     pub send_completions: u64,
@@ -148,6 +151,15 @@ pub struct LinkCounters {
     pub pinned_bytes: u64,
     pub connections: u64,
     pub datagram_peers: u64,
+}
+
+impl LinkCounters {
+    fn plus(self, other: Self) -> Self {
+        type Words = [u64; size_of::<LinkCounters>() / size_of::<u64>()];
+        let [ours, theirs]: [Words; 2] = zerocopy::transmute!([self, other]);
+        let sums: Words = std::array::from_fn(|at| ours[at] + theirs[at]);
+        zerocopy::transmute!(sums)
+    }
 }
 
 /// In each of the three traits, the methods with a body are those that a link may have no use for.

@@ -1,186 +1,269 @@
-//! The link that the engine uses: shared memory for the peers that can have it, and RDMA for the rest.
+//! Two links that act as one. A peer goes to the first if that reaches it, and otherwise to the second.
+//!
+//! A router is a link itself, so `Router<Router<A, B>, C>` has three, and the compiler still inlines every call.
 
 use super::address::{Address, Place};
-use super::rdma::{Config, RdmaLink};
 use super::region::RegionHandle;
-use super::shm::{Budget, ShmLink};
 use super::{
-    Destination, Direction, Fragment, Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory, Run,
-    Start, Transfer, Waiter, WordOp,
+    Destination, Direction, Fragment, Lane, Lifecycle, Link, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory,
+    Run, Start, Transfer, Waiter, WordOp,
 };
-use crate::base::clock::{Clock, SystemClock};
+use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status};
-use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
-use crate::base::ticker::Ticker;
 use crate::device::DmaBuf;
-use crate::device::any::AnyDevice;
-use crate::device::options::Options;
-use crate::device::proxy::Mode;
-use crate::memory::watcher_for;
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
-type Rdma = RdmaLink<AnyDevice>;
-
-pub struct Router {
-    pub shm: ShmLink,
-    /// The RDMA link moves from the one to the other at the first connection. Until then a poll passes it by.
-    dormant: Option<Box<Rdma>>,
-    active: Option<Box<Rdma>>,
-    /// For each lane, whether the last fragment received came by RDMA.
-    from_rdma: [bool; 2],
-    /// Whether ticks have stopped, so that the RDMA link's idea of the time is stale.
-    is_resting: bool,
-    clock: SystemClock,
-    place: Place,
-    /// Why there is no RDMA. The status is `Unreachable` unless something is wrong.
-    pub absence: Option<Error>,
-    /// Readable when the adapters need the service thread.
-    pub alarm: Option<Arc<OwnedFd>>,
+pub enum Polled<Receipt> {
+    /// Messages may wait in their lane, but nothing else does.
+    NoChores,
+    /// Notices or one-sided fragments wait.
+    Chores,
+    /// One message has skipped its lane. It is in hand until the receipt goes to `release_single`.
+    Single(Fragment, Receipt),
 }
 
-impl Router {
-    /// Adds the RDMA ports to the address.
-    pub fn open(address: &mut Address, settings: &Settings, clock: SystemClock, ticker: Arc<Ticker>) -> Result<Self> {
-        let (options, config) = (Options::read(settings)?, Config::read(settings)?);
-        let device = if settings.is_on(Key::Rdma) {
-            AnyDevice::open(options, settings)
-        } else {
-            Err(Status::Unreachable.because("rdma is off"))
-        };
-        let (alarm, absence) = (device.as_ref().ok().map(|(_, alarm)| alarm.clone()), device.as_ref().err().cloned());
-        address.mode = if device.is_ok() { Mode::read(settings) } else { Mode::Direct };
-        let dormant =
-            device.ok().map(|(device, _)| Box::new(RdmaLink::open(device, config, watcher_for(settings), address)));
-        let shm = ShmLink::open(address, settings, Budget::DEFAULT, ticker)?;
-        Ok(Self {
-            shm,
-            dormant,
-            active: None,
-            from_rdma: [false; 2],
-            is_resting: true,
-            clock,
-            place: address.place,
-            absence,
-            alarm,
-        })
+impl<Receipt> Polled<Receipt> {
+    #[inline(always)]
+    fn map<Other>(self, wrap: impl FnOnce(Receipt) -> Other) -> Polled<Other> {
+        match self {
+            Self::NoChores => Polled::NoChores,
+            Self::Chores => Polled::Chores,
+            Self::Single(fragment, receipt) => Polled::Single(fragment, wrap(receipt)),
+        }
+    }
+}
+
+/// What the router and the engine need of a link, beyond what the transport does.
+pub trait Routable: Link {
+    /// It is `Infallible` for a link whose messages never skip their lane.
+    type Receipt;
+
+    /// Polls, and returns whether notices or one-sided fragments wait.
+    #[inline(always)]
+    fn poll_for_chores(&mut self) -> bool {
+        self.poll() || self.has_fragment(Lane::OneSided)
     }
 
-    /// As `receive`, but only a message that is next on its link and has such a tag.
-    pub fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
-        let from_rdma = self.active().and_then(|rdma| rdma.next_message_tag()).is_some_and(is_wanted);
-        self.from_rdma[Lane::Messages as usize] = from_rdma;
-        match self.holder(Lane::Messages) {
-            Some(rdma) => rdma.receive(Lane::Messages),
-            None => {
-                self.shm.next_message_tag().filter(|&tag| is_wanted(tag)).and_then(|_| self.shm.receive(Lane::Messages))
-            }
+    /// The poll of a host that has no message in hand.
+    #[inline(always)]
+    fn poll_for_single(&mut self) -> Polled<Self::Receipt> {
+        if self.poll_for_chores() { Polled::Chores } else { Polled::NoChores }
+    }
+
+    /// Returns whether another link has a message waiting.
+    #[inline(always)]
+    fn release_single(&mut self, _receipt: Self::Receipt) -> bool {
+        false
+    }
+
+    /// As `receive`, but gives only a message that is next on its link and has such a tag.
+    fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment>;
+
+    /// Whether any traffic has gone to another host, or come from one.
+    fn has_been_used_between_hosts(&self) -> bool {
+        false
+    }
+
+    /// Says whether the service thread has stopped its ticks. If it has, the next use of a network asks for one.
+    fn set_resting(&mut self, _is_resting: bool) {}
+
+    /// Brings the link's clock up to date after a rest.
+    fn resume(&mut self, _now: Duration) {}
+
+    /// Makes sure that no adapter touches the host's memory any more.
+    fn halt(&mut self) {}
+}
+
+pub enum Either<A, B> {
+    First(A),
+    Second(B),
+}
+
+pub struct Router<A, B, C> {
+    first: A,
+    /// The second link moves from `dormant` to `active` when it is first used. Until then a poll passes it by.
+    dormant: Option<Box<B>>,
+    active: Option<Box<B>>,
+    /// Why there is no second link.
+    absence: Option<Error>,
+    /// For each peer on another host, whether the second link carries its traffic.
+    is_on_second: Vec<bool>,
+    /// For each lane, whether the last fragment received came from the second link.
+    from_second: [bool; 2],
+    /// Whether the last verdict or notice was the second link's. `condense` and `answer` go to the same link.
+    second_spoke_last: bool,
+    is_resting: bool,
+    clock: C,
+    place: Place,
+}
+
+impl<A: Routable, B: Routable, C: Clock> Router<A, B, C> {
+    /// The second link is asked only for peers that are not at `place`.
+    pub fn new(first: A, second: Result<B>, place: Place, clock: C) -> Self {
+        Self {
+            first,
+            absence: second.as_ref().err().cloned(),
+            dormant: second.ok().map(Box::new),
+            active: None,
+            is_on_second: Vec::new(),
+            from_second: [false; 2],
+            second_spoke_last: false,
+            is_resting: true,
+            clock,
+            place,
         }
     }
 
-    /// Stops every queue pair, so that no adapter touches the host's memory any more.
-    pub fn halt_adapters(&mut self) {
-        self.active().into_iter().for_each(|rdma| rdma.halt_connections());
+    pub fn first(&mut self) -> &mut A {
+        &mut self.first
     }
 
-    pub fn port_names(&self) -> Vec<String> {
-        let mut names: Vec<_> =
-            self.rdma().into_iter().flat_map(|rdma| rdma.ports()).map(|port| port.name.to_string()).collect();
-        names.dedup();
-        names
+    pub fn second(&self) -> Option<&B> {
+        self.active.as_deref().or(self.dormant.as_deref())
     }
 
-    /// Each host with each route to it, if the `report` setting is on.
-    pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
-        self.rdma().map_or_else(Vec::new, |rdma| rdma.routes_used())
+    pub fn second_mut(&mut self) -> Option<&mut B> {
+        self.active.as_deref_mut().or(self.dormant.as_deref_mut())
+    }
+
+    pub fn absence(&self) -> Option<&Error> {
+        self.absence.as_ref()
     }
 
     #[inline(always)]
-    pub fn active(&mut self) -> Option<&mut Rdma> {
+    fn active(&mut self) -> Option<&mut B> {
         self.active.as_deref_mut()
     }
 
     /// As `active`, for a call that may start a timer or leave something to be acknowledged.
     #[inline(always)]
-    pub fn awake(&mut self) -> Option<&mut Rdma> {
+    fn awake(&mut self) -> Option<&mut B> {
         if self.active.is_some() && self.is_resting {
-            self.rouse();
+            self.end_rest();
         }
         self.active()
     }
 
     #[cold]
-    fn rouse(&mut self) {
+    fn end_rest(&mut self) {
         let now = self.clock.now();
-        self.rdma_mut().into_iter().for_each(|rdma| rdma.note_time(now));
+        self.second_mut().into_iter().for_each(|second| second.resume(now));
         self.is_resting = false;
         self.request_maintenance();
     }
 
-    /// For the service thread: while it works, nothing asks for a tick, and when it has asked for none, the next use does.
-    pub fn set_resting(&mut self, is_resting: bool) {
-        self.is_resting = is_resting;
-    }
-
     #[inline(always)]
-    fn activate(&mut self) -> Option<&mut Rdma> {
+    fn activate(&mut self) -> Option<&mut B> {
         if self.active.is_none() {
             self.active = self.dormant.take();
         }
         self.awake()
     }
 
-    fn rdma(&self) -> Option<&Rdma> {
-        self.active.as_deref().or(self.dormant.as_deref())
-    }
-
-    fn rdma_mut(&mut self) -> Option<&mut Rdma> {
-        self.active.as_deref_mut().or(self.dormant.as_deref_mut())
-    }
-
     fn links(&self) -> impl Iterator<Item = &dyn Lifecycle> {
-        [&self.shm as &dyn Lifecycle].into_iter().chain(self.rdma().map(|rdma| rdma as _))
+        [&self.first as &dyn Lifecycle].into_iter().chain(self.second().map(|second| second as _))
     }
 
     fn links_mut(&mut self) -> impl Iterator<Item = &mut dyn Lifecycle> {
-        let rdma = self.active.as_deref_mut().or(self.dormant.as_deref_mut());
-        [&mut self.shm as &mut dyn Lifecycle].into_iter().chain(rdma.map(|rdma| rdma as _))
+        let second = self.active.as_deref_mut().or(self.dormant.as_deref_mut());
+        [&mut self.first as &mut dyn Lifecycle].into_iter().chain(second.map(|second| second as _))
     }
 
     /// The links that may have peers.
     fn active_links(&mut self) -> impl Iterator<Item = &mut dyn Lifecycle> {
-        [&mut self.shm as &mut dyn Lifecycle].into_iter().chain(self.active.as_deref_mut().map(|rdma| rdma as _))
+        [&mut self.first as &mut dyn Lifecycle].into_iter().chain(self.active.as_deref_mut().map(|second| second as _))
     }
 
-    /// The RDMA link, if this address is one for it.
-    #[inline(always)]
-    fn rdma_to(&mut self, address: &Address) -> Option<&mut Rdma> {
-        let has_rdma = self.active.is_some() || self.dormant.is_some();
-        if has_rdma && self.is_remote(address) { self.activate() } else { None }
+    /// Gives the peer to the link that spoke last, and returns whether that is the second.
+    fn assign(&mut self, peer: PeerIndex) -> bool {
+        if self.second_spoke_last && peer >= self.is_on_second.len() {
+            self.is_on_second.resize(peer + 1, false);
+        }
+        self.is_on_second.get_mut(peer).into_iter().for_each(|entry| *entry = self.second_spoke_last);
+        self.second_spoke_last
     }
 
-    /// The RDMA link, if the lane's fragment in hand is its.
+    /// A peer on this host that called first has not been assigned, and its index may have been another's.
     #[inline(always)]
-    fn holder(&mut self, lane: Lane) -> Option<&mut Rdma> {
-        if self.from_rdma[lane as usize] { self.active() } else { None }
+    fn goes_by_second(&self, peer: PeerIndex, address: &Address) -> bool {
+        self.is_on_second.get(peer) == Some(&true) && self.is_remote(address)
+    }
+
+    /// The second link, if it carries this peer's traffic.
+    #[inline(always)]
+    fn second_to(&mut self, peer: PeerIndex, address: &Address) -> Option<&mut B> {
+        if self.goes_by_second(peer, address) { self.activate() } else { None }
+    }
+
+    /// The second link, if the lane's fragment in hand came from it.
+    #[inline(always)]
+    fn holder(&mut self, lane: Lane) -> Option<&mut B> {
+        if self.from_second[lane as usize] { self.active() } else { None }
     }
 }
 
-impl Messaging for Router {
+impl<A: Routable, B: Routable, C: Clock> Routable for Router<A, B, C> {
+    type Receipt = Either<A::Receipt, B::Receipt>;
+
+    /// Only the last link in use lets a message skip its lane, so that no link goes unpolled.
+    #[inline(always)]
+    fn poll_for_single(&mut self) -> Polled<Self::Receipt> {
+        if self.active.is_none() {
+            self.first.poll_for_single().map(Either::First)
+        } else if self.first.poll_for_chores() {
+            Polled::Chores
+        } else {
+            let Some(second) = self.awake() else { return Polled::NoChores };
+            second.poll_for_single().map(Either::Second)
+        }
+    }
+
+    #[inline(always)]
+    fn release_single(&mut self, receipt: Self::Receipt) -> bool {
+        match receipt {
+            Either::First(receipt) => self.first.release_single(receipt),
+            Either::Second(receipt) => {
+                self.active().expect("the message came from there").release_single(receipt)
+                    || self.first.has_fragment(Lane::Messages)
+            }
+        }
+    }
+
+    fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
+        let found = self.active().and_then(|second| second.receive_message_if(is_wanted));
+        self.from_second[Lane::Messages as usize] = found.is_some();
+        found.or_else(|| self.first.receive_message_if(is_wanted))
+    }
+
+    fn has_been_used_between_hosts(&self) -> bool {
+        self.active.is_some() || self.first.has_been_used_between_hosts()
+    }
+
+    fn set_resting(&mut self, is_resting: bool) {
+        self.is_resting = is_resting;
+        self.first.set_resting(is_resting);
+    }
+
+    fn halt(&mut self) {
+        self.first.halt();
+        self.active().into_iter().for_each(B::halt);
+    }
+}
+
+impl<A: Routable, B: Routable, C: Clock> Messaging for Router<A, B, C> {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        match self.rdma_to(to.address) {
-            Some(rdma) => apart(|| rdma.send(to, tag, len, fill)),
-            None => self.shm.send(to, tag, len, fill),
+        match self.second_to(to.peer, to.address) {
+            Some(second) => apart(|| second.send(to, tag, len, fill)),
+            None => self.first.send(to, tag, len, fill),
         }
     }
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
-        self.shm.send_quickly(peer, lane, tag, parts)
-            || (lane == Lane::Messages && self.awake().is_some_and(|rdma| send_apart(rdma, peer, tag, parts)))
+        self.first.send_quickly(peer, lane, tag, parts)
+            || (lane == Lane::Messages && self.awake().is_some_and(|second| send_apart(second, peer, tag, parts)))
     }
 
     fn send_together(
@@ -188,135 +271,157 @@ impl Messaging for Router {
         peer: PeerIndex,
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
-        self.active().map_or(Ok(0), |rdma| rdma.send_together(peer, messages))
+        match (self.first.send_together(peer, messages.clone())?, self.active()) {
+            (0, Some(second)) => second.send_together(peer, messages),
+            (count, _) => Ok(count),
+        }
     }
 
     #[inline(always)]
     fn one_sided_room(&mut self, peer: PeerIndex, wanted: usize) -> usize {
-        self.active().map_or(wanted, |rdma| rdma.one_sided_room(peer, wanted))
+        let room = self.first.one_sided_room(peer, wanted);
+        self.active().map_or(room, |second| second.one_sided_room(peer, room))
     }
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
-        self.awake().is_some_and(|rdma| apart(|| rdma.poll()))
+        self.first.poll() | self.awake().is_some_and(|second| apart(|| second.poll()))
     }
 
     #[inline(always)]
     fn has_fragment(&mut self, lane: Lane) -> bool {
-        self.shm.has_fragment(lane) || self.active().is_some_and(|rdma| rdma.has_fragment(lane))
+        self.first.has_fragment(lane) || self.active().is_some_and(|second| second.has_fragment(lane))
     }
 
     #[inline(always)]
     fn use_idle_moment(&mut self) {
-        self.shm.use_idle_moment();
+        self.first.use_idle_moment();
     }
 
-    /// The two take turns while both have something.
+    /// The two links take turns while both have something.
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        if let Some(rdma) = &mut self.active {
-            let from_rdma = &mut self.from_rdma[lane as usize];
-            *from_rdma = rdma.has_fragment(lane) && !(*from_rdma && self.shm.has_fragment(lane));
-            if *from_rdma {
-                return rdma.receive(lane);
+        if let Some(second) = &mut self.active {
+            let from_second = &mut self.from_second[lane as usize];
+            *from_second = second.has_fragment(lane) && !(*from_second && self.first.has_fragment(lane));
+            if *from_second {
+                return second.receive(lane);
             }
         }
-        self.shm.receive(lane)
+        self.first.receive(lane)
     }
 
     #[inline(always)]
     fn receive_alike(&mut self, lane: Lane, tag: u16, run: &mut Run) {
-        if !self.from_rdma[lane as usize] {
-            self.shm.receive_alike(lane, tag, run);
+        match self.holder(lane) {
+            Some(second) => second.receive_alike(lane, tag, run),
+            None => self.first.receive_alike(lane, tag, run),
         }
     }
 
     #[inline(always)]
     fn is_drained(&self, lane: Lane) -> bool {
-        let rdma = self.active.as_ref().filter(|_| self.from_rdma[lane as usize]);
-        rdma.map_or_else(|| self.shm.is_drained(lane), |rdma| rdma.is_drained(lane))
+        let holder = self.active.as_ref().filter(|_| self.from_second[lane as usize]);
+        holder.map_or_else(|| self.first.is_drained(lane), |second| second.is_drained(lane))
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
         match self.holder(lane) {
-            Some(rdma) => apart(move || rdma.release(lane)),
-            None => self.shm.release(lane),
+            Some(second) => apart(move || second.release(lane)),
+            None => self.first.release(lane),
         }
     }
 
     #[inline(always)]
     fn expect_to_send(&mut self, peer: PeerIndex, lane: Lane, len: usize) {
-        if !self.from_rdma[lane as usize] {
-            self.shm.expect_to_send(peer, lane, len);
+        if !self.from_second[lane as usize] {
+            self.first.expect_to_send(peer, lane, len);
         }
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
-        self.shm.holds_message_from(peer) || self.rdma().is_some_and(|rdma| rdma.holds_message_from(peer))
+        self.first.holds_message_from(peer) || self.second().is_some_and(|second| second.holds_message_from(peer))
     }
 }
 
-impl RemoteMemory for Router {
+/// Only the first link can have peers on this host, whose memory the kernel can copy.
+impl<A: Routable, B: Routable, C: Clock> RemoteMemory for Router<A, B, C> {
     #[inline(always)]
     fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
-        self.shm.may_copy_directly(peer, len)
+        self.first.may_copy_directly(peer, len)
     }
 
     fn copy_directly(&mut self, peer: PeerIndex, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
-        self.shm.copy_directly(peer, way, local, at, region)
+        self.first.copy_directly(peer, way, local, at, region)
     }
 
     fn fetch_directly(&mut self, peer: PeerIndex, room: Span, from: u64) -> bool {
-        self.shm.fetch_directly(peer, room, from)
+        self.first.fetch_directly(peer, room, from)
     }
 
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
-        self.rdma_to(to.address).map_or(Ok(Start::Declined), |rdma| rdma.start_transfer(to, transfer))
+        match self.second_to(to.peer, to.address) {
+            Some(second) => second.start_transfer(to, transfer),
+            None => self.first.start_transfer(to, transfer),
+        }
     }
 
     fn post_transfers(&mut self, peer: PeerIndex) {
-        self.active().into_iter().for_each(|rdma| rdma.post_transfers(peer));
+        self.first.post_transfers(peer);
+        self.active().into_iter().for_each(|second| second.post_transfers(peer));
     }
 
+    /// A link without adapters answers `Internal`.
     fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
-        self.rdma_mut().ok_or(Status::Internal)?.apply_in_adapter(region, address, op)
+        match (self.first.apply_in_adapter(region, address, op), self.second_mut()) {
+            (Err(error), Some(second)) if error.status() == Status::Internal => {
+                second.apply_in_adapter(region, address, op)
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
-        self.shm.expose(handle, memory, only_for);
-        if only_for.is_none_or(|to| self.is_remote(to.address)) {
-            self.rdma_mut().into_iter().for_each(|rdma| rdma.expose(handle, memory, only_for));
+        self.first.expose(handle, memory, only_for);
+        if only_for.is_none_or(|to| self.goes_by_second(to.peer, to.address)) {
+            self.second_mut().into_iter().for_each(|second| second.expose(handle, memory, only_for));
         }
     }
 
     fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
-        self.rdma_to(to.address).is_some_and(|rdma| rdma.expose_dmabuf(handle, memory, dmabuf, to))
+        match self.second_to(to.peer, to.address) {
+            Some(second) => second.expose_dmabuf(handle, memory, dmabuf, to),
+            None => self.first.expose_dmabuf(handle, memory, dmabuf, to),
+        }
     }
 
     fn conceal(&mut self, index: u32) {
-        self.shm.conceal(index);
-        self.rdma_mut().into_iter().for_each(|rdma| rdma.conceal(index));
+        self.first.conceal(index);
+        self.second_mut().into_iter().for_each(|second| second.conceal(index));
     }
 }
 
-/// Calls that name a peer by its index go to every link, as one that does not know the peer does nothing.
-impl Lifecycle for Router {
+/// Calls that name a peer only by its index go to every link, as one that does not know the peer does nothing.
+impl<A: Routable, B: Routable, C: Clock> Lifecycle for Router<A, B, C> {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
-        let near = self.shm.reaches(address);
-        if self.is_resting && self.is_remote(address) {
-            self.rouse();
+        let verdict = self.first.reaches(address);
+        self.second_spoke_last = verdict.is_err() && self.is_remote(address);
+        if !self.second_spoke_last {
+            return verdict;
+        } else if let Some(absence) = &self.absence {
+            return verdict.map_err(|refusal| refusal.status().because(format!("{refusal}, and here {absence}")));
+        } else if self.is_resting {
+            self.end_rest();
         }
-        match (self.active.as_mut().or(self.dormant.as_mut()), &self.absence) {
-            _ if self.place.can_share_with(&address.place) => near,
-            (Some(rdma), _) => rdma.reaches(address),
-            (None, Some(absence)) => near.map_err(|far| far.status().because(format!("{far}, and here {absence}"))),
-            (None, None) => near,
-        }
+        self.second_mut().expect("it is not absent").reaches(address)
     }
 
     fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        self.rdma_mut().map_or_else(Box::default, |rdma| rdma.condense(peer, listing))
+        match (self.assign(peer), self.second_mut()) {
+            (true, Some(second)) => second.condense(peer, listing),
+            _ => self.first.condense(peer, listing),
+        }
     }
 
     #[inline(always)]
@@ -329,8 +434,8 @@ impl Lifecycle for Router {
     }
 
     fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let rdma = self.rdma().filter(|_| self.is_remote(address));
-        rdma.map_or_else(|| self.shm.describe(peer, address), |rdma| rdma.describe(peer, address))
+        let second = self.second().filter(|_| self.goes_by_second(peer, address));
+        second.map_or_else(|| self.first.describe(peer, address), |second| second.describe(peer, address))
     }
 
     fn nudge(&mut self, peer: PeerIndex) {
@@ -349,9 +454,10 @@ impl Lifecycle for Router {
         self.active_links().for_each(|link| link.await_everyone(is_waiting));
     }
 
+    /// One timer serves all links, and the first holds it.
     #[inline(always)]
     fn request_maintenance(&mut self) {
-        self.shm.request_maintenance();
+        self.first.request_maintenance();
     }
 
     fn needs_maintenance(&self) -> bool {
@@ -367,9 +473,9 @@ impl Lifecycle for Router {
     }
 
     fn give_up(&mut self, peer: PeerIndex, address: &Address) {
-        match self.rdma_to(address) {
-            Some(rdma) => rdma.give_up(peer, address),
-            None => self.shm.give_up(peer, address),
+        match self.second_to(peer, address) {
+            Some(second) => second.give_up(peer, address),
+            None => self.first.give_up(peer, address),
         }
     }
 
@@ -378,26 +484,31 @@ impl Lifecycle for Router {
     }
 
     fn next_notice(&mut self) -> Option<Notice> {
-        self.links_mut().find_map(Lifecycle::next_notice)
+        let notice = self.first.next_notice();
+        self.second_spoke_last = notice.is_none();
+        notice.or_else(|| self.second_mut()?.next_notice())
     }
 
     fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
-        self.activate().into_iter().for_each(|rdma| rdma.answer(peer, welcome));
+        match self.assign(peer) {
+            true => self.activate().into_iter().for_each(|second| second.answer(peer, welcome)),
+            false => self.first.answer(peer, welcome),
+        }
     }
 
     fn leave(&mut self) -> bool {
         if self.is_resting {
-            self.rouse();
+            self.end_rest();
         }
-        self.links_mut().all(Lifecycle::leave)
+        self.links_mut().fold(true, |have_all_left, link| link.leave() && have_all_left)
     }
 
     fn counters(&self) -> LinkCounters {
-        self.rdma().map(|rdma| rdma.counters()).unwrap_or_default()
+        self.links().map(Lifecycle::counters).fold(LinkCounters::default(), LinkCounters::plus)
     }
 }
 
-/// Keeps RDMA's code, and the registers that it needs, out of the path of shared memory.
+/// Keeps the second link's code, and the registers that it needs, out of the path of the first.
 #[inline(never)]
 fn apart<T>(action: impl FnOnce() -> T) -> T {
     action()
@@ -405,6 +516,9 @@ fn apart<T>(action: impl FnOnce() -> T) -> T {
 
 /// As `apart`, without the instructions that a closure costs.
 #[inline(never)]
-fn send_apart(rdma: &mut Rdma, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
-    rdma.send_quickly(peer, Lane::Messages, tag, parts)
+fn send_apart(link: &mut impl Link, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+    link.send_quickly(peer, Lane::Messages, tag, parts)
 }
+
+#[cfg(test)]
+mod tests;

@@ -141,7 +141,7 @@ pub struct Tagged {
     started: u64,
     staging: staging::Staging,
     /// For the engine to hand over, outside its gate.
-    pub notifications: Vec<(Notify, Report)>,
+    pub notifications: Vec<(User, Notify, Report)>,
 }
 
 impl Tagged {

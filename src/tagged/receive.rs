@@ -319,7 +319,7 @@ impl Tagged {
         match receive.owner.notify {
             None => receive.stage = Stage::Ended(report()),
             Some(notify) => {
-                self.notifications.extend(std::iter::once_with(|| (notify, report())));
+                self.notifications.extend(std::iter::once_with(|| (receive.owner.user, notify, report())));
                 self.receives.remove(entry);
             }
         }

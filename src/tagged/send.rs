@@ -190,7 +190,7 @@ impl Tagged {
             transport.deregister(region.key).expect("nobody else knows the registration");
         }
         if let Some(notify) = send.owner.notify {
-            self.notifications.push((notify, self.sends[entry].message.report(status)));
+            self.notifications.push((send.owner.user, notify, send.message.report(status)));
             self.sends.remove(entry);
         }
     }

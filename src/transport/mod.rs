@@ -18,7 +18,7 @@ pub mod tests;
 pub use backlog::Outgoing;
 pub use counters::{COUNTER_NAMES, Counters};
 pub use endpoint::Endpoint;
-pub use events::{Batch, Completion, ErrorHandler, News, Outcome};
+pub use events::{Batch, Completion, ErrorHandler, News, Outcome, ReceiveCallback};
 pub use fence::Fence;
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use send::Sent;

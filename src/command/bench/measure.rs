@@ -42,7 +42,7 @@ impl Pair<'_> {
             self.engine.send_tagged(message, OWNER)?
         } else {
             let pattern = Pattern::new(tag, 0, 0, Some(self.peer));
-            self.engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, data.into(), OWNER))?
+            self.engine.receive(pattern, data.into(), OWNER)?
         });
         Ok(())
     }
@@ -53,7 +53,7 @@ impl Pair<'_> {
             let report = loop {
                 let ended = match started {
                     Started::Ended(report) => Some(report),
-                    Started::Pending(id) => self.engine.enter().tagged.take_report(id)?,
+                    Started::Pending(id) => self.engine.take_report(id)?,
                 };
                 if let Some(report) = ended {
                     break report;
@@ -62,7 +62,7 @@ impl Pair<'_> {
                 relax(polls);
             };
             if report.status != Status::Ok {
-                return Err(failure(self.engine.enter().describe(self.peer)?));
+                return Err(failure(self.engine.describe(self.peer)?));
             }
         }
         Ok(())

@@ -18,7 +18,7 @@ pub const REGION_BYTES: usize = (1 << 20) + 4096;
 
 /// Queues a copy of the bytes.
 pub fn send(engine: &Engine, to: Endpoint, tag: u16, bytes: &[u8], completion: Completion) -> Result<()> {
-    let block = engine.enter().take_block(bytes.len())?;
+    let block = engine.take_block(bytes.len())?;
     block.payload().append_bytes(bytes);
     let (parts, always_call_back) = ([block.payload().take(bytes.len()), Span::EMPTY], completion.callback.is_some());
     let outgoing = Outgoing { block, parts, tag, ordered: false, engine_frees: true, always_call_back, completion };
@@ -36,10 +36,9 @@ impl Server {
             let mut bytes = message.to_vec();
             if batch.tag == LEND {
                 // Anew each time, as nothing is pinned before the first call from another host.
-                let mut state = self.engine.enter();
-                state.deregister_all(USER);
-                bytes =
-                    state.register(USER, self.region, REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC, None).encode().into();
+                self.engine.deregister_all(USER);
+                let access = REMOTE_READ | REMOTE_WRITE | REMOTE_ATOMIC;
+                bytes = self.engine.register(USER, self.region, access, None).encode().into();
             }
             // The other end notices what is lost.
             let _ = send(&self.engine, batch.endpoint, batch.tag, &bytes, Completion { user: USER, callback: None });
@@ -56,9 +55,9 @@ pub fn start_echoing(engine: &Arc<Engine>) -> Result<()> {
     for tag in [ECHO, LEND] {
         // SAFETY: the server lasts for ever, and callbacks run one at a time.
         let receiver = unsafe { Callback::new(move |batch| server.answer(batch)) };
-        engine.enter().set_receiver(USER, tag, Some(receiver))?;
+        engine.set_receiver(USER, tag, Some(receiver))?;
     }
-    engine.enter().set_error_handler(USER, Some(Arc::new(|_, _| ())));
+    engine.set_error_handler(USER, Some(Arc::new(|_, _| ())));
     let engine = engine.clone();
     let serve = move || {
         loop {

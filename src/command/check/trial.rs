@@ -13,7 +13,6 @@ use crate::command::failure;
 use crate::command::opened::Opened;
 use crate::command::orders::Measures;
 use crate::engine::Engine;
-use crate::link::Lifecycle;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
 use crate::transport::{Action, Atomic, AtomicOp, Batch, Completion, Endpoint, Request};
@@ -177,12 +176,12 @@ impl Trial<'_> {
         let write = self.time(3, || self.start(Action::Put, self.buffers[0].take(LARGEST), 0))?;
         // What was repeated has come before this.
         self.echo(Vec::new()).and_then(|()| self.settle())?;
-        let (state, operations) = (self.engine.enter(), self.books.ledger.lock().operations());
-        if state.link.counters().failovers > 0 {
+        let operations = self.books.ledger.lock().operations();
+        if self.engine.counter(c"failovers") > Some(0) {
             return Err(failure("the connection broke, and had to be made again"));
         }
         let (latency_us, megabytes_per_second) = (round_trip / 2.0 * 1e6, LARGEST as f64 / write / 1e6);
-        Ok(Measures { route: state.path_to(self.peer)?, operations, latency_us, megabytes_per_second })
+        Ok(Measures { route: self.engine.path_to(self.peer)?, operations, latency_us, megabytes_per_second })
     }
 }
 
@@ -198,10 +197,10 @@ pub fn try_link(mut settings: Settings, port: Option<String>, peer: &Address, se
     let (engine, peer) = (&opened.engine, opened.engine.add_peer(peer)?);
     books.ledger.lock().peer = peer;
     let (shared, raw) = (books.clone(), Arc::as_ptr(&books));
-    engine.enter().set_error_handler(USER, Some(Arc::new(move |_, error| shared.ledger.lock().note_fault(error))));
+    engine.set_error_handler(USER, Some(Arc::new(move |_, error| shared.ledger.lock().note_fault(error))));
     for tag in [ECHO, LEND] {
         // SAFETY: the books outlast the engine.
-        engine.enter().set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
+        engine.set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
     }
     let (buffers, deadline) = ([memory[0].1, memory[1].1], Instant::now() + Duration::from_secs(seconds));
     let measures = Trial { engine, peer, books: &books, buffers, deadline }.run()?;

@@ -90,9 +90,9 @@ fn shared_memory(found: &mut Findings, settings: &Settings) {
         let mut settings = settings.clone();
         settings.set(Key::Rdma, "rdma", "off")?;
         let Opened { engine, .. } = &Opened::new(settings)?;
-        engine.enter().set_error_handler(crate::transport::User(1), Some(std::sync::Arc::new(|_, _| ())));
+        engine.set_error_handler(crate::transport::User(1), Some(std::sync::Arc::new(|_, _| ())));
         let own = engine.add_peer(&engine.address)?;
-        engine.enter().send_now(own, 0, 0, false, |_: Span| ())
+        engine.send_now(own, 0, 0, false, |_: Span| ())
     };
     if let Err(error) = send_to_self() {
         return found.problem(TOPIC, error, "ulimit -f unlimited -n 4096  # in a container, allow memfd_create");

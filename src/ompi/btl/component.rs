@@ -44,7 +44,7 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
     // SAFETY: the caller's promise.
     let member = unsafe { join(host, Family::Btl, thread_multiple) }?;
     let prepared = member.run(|engine| {
-        let looks_abroad = engine.enter().link.absence.as_ref().is_none_or(|why| why.status() != Status::Unreachable);
+        let looks_abroad = engine.rdma_ports().err().is_none_or(|why| why.status() != Status::Unreachable);
         Ok((engine.add_peer(&engine.address)?, engine.settings.clone(), looks_abroad))
     });
     let (own_endpoint, settings, looks_abroad) = prepared.inspect_err(|_| leave(&member))?;
@@ -142,7 +142,7 @@ unsafe extern "C" fn progress() -> c_int {
 unsafe extern "C" fn dump(_: *mut Module, endpoint: HostEndpoint, _verbose: c_int) {
     // SAFETY: called through a module.
     unsafe { Btl::get() }.run(|engine| {
-        tell_user(engine.enter().dump((endpoint != HostEndpoint::NONE).then(|| endpoint.peer()))?);
+        tell_user(engine.dump((endpoint != HostEndpoint::NONE).then(|| endpoint.peer()))?);
         Ok(SUCCESS)
     });
 }
@@ -155,9 +155,9 @@ unsafe extern "C" fn finalize(_: *mut Module) -> c_int {
     }
     // ob1 has been torn down, so what is still queued goes without callbacks.
     let _ = btl.member.run(|engine| {
-        engine.enter().withdraw_callbacks(btl.member.user);
-        engine.enter().set_error_handler(btl.member.user, Some(std::sync::Arc::new(|_, _| ())));
-        engine.enter().delete_peer(btl.own_endpoint)
+        engine.withdraw_callbacks(btl.member.user);
+        engine.set_error_handler(btl.member.user, Some(std::sync::Arc::new(|_, _| ())));
+        engine.delete_peer(btl.own_endpoint)
     });
     leave(&btl.member);
     // SAFETY: it came from `start`, and the engine holds no more callbacks that use it.

@@ -8,14 +8,9 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// Whether a get is ob1's for a receive. No other caller registers its buffer with exactly these rights.
-///
-/// # Safety
-/// The handle must be NULL or from `register_mem`.
 #[inline(always)]
-pub unsafe fn is_for_a_receive(local_handle: *const Handle) -> bool {
-    // SAFETY: the caller's promise.
-    let region = unsafe { local_handle.as_ref() }.and_then(|handle| RegionHandle::decode(handle).ok());
-    region.is_some_and(|region| region.access == LOCAL_WRITE | REMOTE_WRITE)
+pub fn is_for_a_receive(local: &RegionHandle) -> bool {
+    local.access == LOCAL_WRITE | REMOTE_WRITE
 }
 
 /// How many bytes of a get fit the receive that it is for. ob1 registers and asks for the whole message, however short

@@ -29,7 +29,6 @@ pub unsafe extern "C" fn register_mem(
         btl.run(|engine| {
             handle = Box::into_raw(Box::new(
                 engine
-                    .enter()
                     .register(btl.member.user, Span::new(base, size), access as u8 & ALL_RIGHTS, Some(endpoint.peer()))
                     .encode(),
             ));
@@ -42,7 +41,7 @@ pub unsafe extern "C" fn register_mem(
 pub unsafe extern "C" fn deregister_mem(_: *mut Module, handle: *mut Handle) -> c_int {
     // SAFETY: called through a module, with a handle from `register_mem`.
     let (btl, handle) = unsafe { (Btl::get(), Box::from_raw(handle)) };
-    btl.run(|engine| engine.enter().deregister(RegionHandle::decode(&handle)?.key).map(|_| SUCCESS))
+    btl.run(|engine| engine.deregister(RegionHandle::decode(&handle)?.key).map(|()| SUCCESS))
 }
 
 /// The arguments that all five operations share.
@@ -60,6 +59,22 @@ struct Arguments {
 /// The arguments must be those of a call through a module.
 #[inline]
 unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
+    // SAFETY: the caller's promise.
+    unsafe { submit_from(decode(arguments.local.2), action, arguments) }
+}
+
+/// # Safety
+/// The handle must be NULL or from `register_mem`.
+#[inline(always)]
+unsafe fn decode(handle: *const Handle) -> Option<RegionHandle> {
+    // SAFETY: the caller's promise.
+    RegionHandle::decode(unsafe { handle.as_ref() }?).ok()
+}
+
+/// # Safety
+/// As for `submit`, and `registration` must be the decoded local handle.
+#[inline(always)]
+unsafe fn submit_from(registration: Option<RegionHandle>, action: Action, arguments: Arguments) -> c_int {
     let Arguments {
         endpoint,
         local: (start, len, local_handle),
@@ -82,12 +97,10 @@ unsafe fn submit(action: Action, arguments: Arguments) -> c_int {
             let completion = Completion { user: btl.member.user, callback: Some(callback) };
             let (local, ordered) = (Span::new(start, len), order != c_int::from(NO_ORDER));
             // ob1's gets are bounded by the application's receives, and ob1 is not ready for progress here.
-            if !ob1::is_for_a_receive(local_handle) {
+            if !registration.as_ref().is_some_and(ob1::is_for_a_receive) {
                 engine.make_room_for_operation(Callbacks::Run);
             }
-            let local_handle = local_handle.as_ref().filter(|_| endpoint.peer().is_remote());
-            let local_region =
-                local_handle.and_then(|handle| RegionHandle::decode(handle).ok()).map(|each| each.key.index);
+            let local_region = registration.filter(|_| endpoint.peer().is_remote()).map(|each| each.key.index);
             engine
                 .submit(endpoint.peer(), Request { action, local, local_region, address, region, ordered, completion })
         });
@@ -195,7 +208,8 @@ pub unsafe extern "C" fn get(
 ) -> c_int {
     // SAFETY: called through a module.
     unsafe {
-        if ob1::is_for_a_receive(local_handle) {
+        let registration = decode(local_handle);
+        if registration.as_ref().is_some_and(ob1::is_for_a_receive) {
             // After a shorter get ob1 reports the truncation itself. After a refusal it has the message sent instead.
             let Some(room) = ob1::room_for_get(Btl::get(), data, local, address, size) else {
                 return ERR_OUT_OF_RESOURCE;
@@ -203,7 +217,7 @@ pub unsafe extern "C" fn get(
             size = room;
         }
         let (local, remote, done) = ((local, size, local_handle), (address, handle), (done, context, data));
-        submit(Action::Get, Arguments { endpoint, local, remote, order, done })
+        submit_from(registration, Action::Get, Arguments { endpoint, local, remote, order, done })
     }
 }
 

@@ -41,12 +41,12 @@ impl Procs {
 }
 
 impl Btl {
-    /// `None` if the peer is for the other module.
-    fn reach(&self, engine: &Engine, role: Role, name: ProcName, on_this_node: bool) -> Option<Result<Endpoint>> {
+    /// The address at which this module should try to reach the peer, or `None` if the peer is for the other module.
+    fn address_of(&self, engine: &Engine, role: Role, name: ProcName, on_this_node: bool) -> Option<Result<Address>> {
         let elsewhere = || Some(Err(Status::Unreachable.because("it is on another host")));
         if name == self.host.own_name() {
             // btl/self copies a self-send only once.
-            return (role == Role::OneSided).then(|| engine.add_peer(&engine.address));
+            return (role == Role::OneSided).then(|| Ok(engine.address.clone()));
         } else if name.job == self.host.own_name().job
             && !on_this_node
             && !(self.looks_abroad && role == Role::OneSided)
@@ -64,15 +64,10 @@ impl Btl {
             Err(error) => return Some(Err(error)),
         };
         if !engine.address.place.can_share_with(&address.place) {
-            let reach = || engine.add_peer(&address).inspect_err(|error| self.warn(engine, &address, error));
-            return (role == Role::OneSided).then(reach);
+            return (role == Role::OneSided).then_some(Ok(address));
         }
         // Open MPI does not always know where another job's processes run.
-        if on_this_node || address.host_name == engine.address.host_name {
-            Some(engine.add_peer(&address))
-        } else {
-            elsewhere()
-        }
+        if on_this_node || address.host_name == engine.address.host_name { Some(Ok(address)) } else { elsewhere() }
     }
 
     /// Says once why RDMA is not used where the user will expect it. A peer without ports speaks for itself.
@@ -83,14 +78,14 @@ impl Btl {
         // When the job goes on, the other host sees the same and need not say it too.
         let is_ours_to_say =
             own.listing.is_empty() || !has_tcp || (!peer.listing.is_empty() && own.host_name <= peer.host_name);
-        if self.looks_abroad && is_ours_to_say {
+        if self.looks_abroad && is_ours_to_say && !own.place.can_share_with(&peer.place) {
             let sequel = if has_tcp { ". TCP is used instead" } else { "" };
             warn_once_on_this_host("unreachable", &format!("{own} {error}{sequel}"));
         }
     }
 
     fn tell_path(&self, engine: &Engine, peer: ProcName, reached: &Result<Endpoint>) {
-        let path = reached.clone().and_then(|endpoint| engine.enter().describe(endpoint));
+        let path = reached.clone().and_then(|endpoint| engine.describe(endpoint));
         let path = path.unwrap_or_else(|error| format!("left to other BTLs: {error}"));
         tell_user(format_args!("{}: {path}", self.host.name_pair(peer)));
     }
@@ -112,13 +107,20 @@ pub unsafe extern "C" fn add_procs(
             if count > 0 && !btl.has_procs.swap(true, Relaxed) && btl.host.has_selected_ob1() {
                 waiting::start(btl.host, engine, std::slice::from_raw_parts(procs, count));
             }
+            let (mut addresses, mut ours) = (Vec::new(), Vec::new());
             for at in 0..count {
                 let proc = *procs.add(at);
-                let name = (*proc).name;
                 *endpoints.add(at) = HostEndpoint::NONE;
-                let Some(reached) = btl.reach(engine, role, name, (*proc).locality & PROC_ON_HOST != 0) else {
-                    continue;
-                };
+                let address = btl.address_of(engine, role, (*proc).name, (*proc).locality & PROC_ON_HOST != 0);
+                ours.extend(address.map(|address| (at, proc, address.map(|address| addresses.push(address)))));
+            }
+            let mut added = engine.add_peers(&addresses).into_iter().zip(&addresses);
+            for (at, proc, has_address) in ours {
+                let name = (*proc).name;
+                let reached = has_address.and_then(|()| {
+                    let (outcome, address) = added.next().expect("each address has an outcome");
+                    outcome.inspect_err(|error| btl.warn(engine, address, error))
+                });
                 let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);
                 // Each peer is told of once, by the module that would carry its messages.
                 let is_told_here = role == reached.as_ref().map_or(Role::OneSided, |&endpoint| btl.role_for(endpoint));
@@ -148,7 +150,7 @@ pub unsafe extern "C" fn del_procs(
         let btl = Btl::get();
         btl.run(|engine| {
             for endpoint in (0..count).map(|at| (*endpoints.add(at)).peer()).filter(|&each| btl.procs.let_go(each)) {
-                engine.enter().delete_peer(endpoint)?;
+                engine.delete_peer(endpoint)?;
             }
             Ok(SUCCESS)
         })

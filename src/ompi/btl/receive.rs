@@ -22,12 +22,12 @@ pub fn listen(btl: &Btl, engine: &Engine) -> Result<()> {
             Series::V4 => Callback::new(|batch| deliver_to_4(Btl::get(), batch)),
             Series::V5 => Callback::new(|batch| deliver_to_5(Btl::get(), batch)),
         };
-        engine.enter().set_error_handler(
+        engine.set_error_handler(
             btl.member.user,
             Some(Arc::new(|endpoint, error| Btl::get().on_engine_error(endpoint, error))),
         );
         (FIRST_TAG..FIRST_TAG + TAG_COUNT)
-            .try_for_each(|tag| engine.enter().set_receiver(btl.member.user, tag, Some(receiver)).map(drop))
+            .try_for_each(|tag| engine.set_receiver(btl.member.user, tag, Some(receiver)).map(drop))
     }
 }
 

@@ -40,7 +40,7 @@ impl Btl {
             if size > LARGEST_HEADER {
                 engine.make_room_for_copy();
             }
-            engine.enter().take_block(size)
+            engine.take_block(size)
         };
         let Ok(block) = self.member.run(take_block) else { return null_mut() };
         let fragment = block.headroom::<Fragment>().as_ptr();
@@ -64,7 +64,7 @@ pub unsafe extern "C" fn alloc(_: *mut Module, _: HostEndpoint, order: u8, size:
 
 pub unsafe extern "C" fn free(_: *mut Module, descriptor: NonNull<Descriptor>) -> c_int {
     // SAFETY: called through a module, with one of its descriptors.
-    unsafe { Btl::get().run(|engine| engine.enter().free_block(Block::from_headroom(descriptor)).map(|()| SUCCESS)) }
+    unsafe { Btl::get().run(|engine| engine.free_block(Block::from_headroom(descriptor)).map(|()| SUCCESS)) }
 }
 
 /// Contiguous data stays where it is until the send copies it to the peer. Anything else is packed now.
@@ -197,7 +197,7 @@ unsafe extern "C" fn sendi_in_general(
         // After an error too, Open MPI is sent on to `send`, which is where it expects to hear of one.
         let sent = btl.member.run(|engine| {
             btl.check_len(len)?;
-            engine.enter().send_now(endpoint.peer(), FIRST_TAG + u16::from(tag), len, order != NO_ORDER, fill)
+            engine.send_now(endpoint.peer(), FIRST_TAG + u16::from(tag), len, order != NO_ORDER, fill)
         });
         if let Ok(true) = sent {
             return SUCCESS;

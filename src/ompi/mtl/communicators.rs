@@ -110,10 +110,7 @@ impl Communicators {
     }
 
     pub fn delete_peers(&self, engine: &Engine, is_meant: impl Fn(&ProcName) -> bool) -> Result<()> {
-        self.peers
-            .lock()
-            .extract_if(|name, _| is_meant(name))
-            .try_for_each(|(_, peer)| engine.enter().delete_peer(peer))
+        self.peers.lock().extract_if(|name, _| is_meant(name)).try_for_each(|(_, peer)| engine.delete_peer(peer))
     }
 }
 
@@ -161,28 +158,47 @@ impl Mtl {
 
     #[cold]
     fn reach_in(&self, index: u32, engine: &Engine, name: ProcName) -> Result<Endpoint> {
-        let through = (name.job != self.library.host.own_name().job).then_some(index);
-        self.reach(engine, name).inspect(|&peer| _ = self.communicators.needed.lock().insert((through, peer)))
+        let (host, peer) = (self.library.host, self.reach(engine, name)?);
+        let through = (name.job != host.own_name().job).then_some(index);
+        let is_new = self.communicators.needed.lock().insert((through, peer));
+        if is_new && self.member.verbose >= 1 && name != host.own_name() {
+            tell_user(format_args!("{}: {}", host.name_pair(name), engine.describe(peer)?));
+        }
+        Ok(peer)
     }
 
     fn reach(&self, engine: &Engine, name: ProcName) -> Result<Endpoint> {
         if let Some(&known) = self.communicators.peers.lock().get(&name) {
             return Ok(known);
         }
-        let (host, advice) = (self.library.host, "The MTL must reach every rank; `--mca pml ob1` can fall back on TCP");
+        let advice = "The MTL must reach every rank; `--mca pml ob1` can fall back on TCP";
+        let added = engine.add_peer(&self.address_of(engine, name)?);
+        let peer = added.map_err(|error| error.status().because(format!("{error}. {advice}")))?;
+        self.keep(engine, name, peer).map(|()| peer)
+    }
+
+    /// Adds these processes together, which also tells the engine how many share this host's adapters.
+    /// One that cannot be added is tried again at its first use, and its error is reported then.
+    pub(super) fn add_ahead_of_use(&self, engine: &Engine, names: &[ProcName]) -> Result<()> {
+        let (names, addresses): (Vec<_>, Vec<_>) =
+            names.iter().filter_map(|&name| Some((name, self.address_of(engine, name).ok()?))).unzip();
+        let mut added = names.into_iter().zip(engine.add_peers(&addresses));
+        added.try_for_each(|(name, peer)| peer.map_or(Ok(()), |peer| self.keep(engine, name, peer)))
+    }
+
+    fn address_of(&self, engine: &Engine, name: ProcName) -> Result<Address> {
+        let host = self.library.host;
         let absent = || Status::Unreachable.because(format!("rank {} does not use ferrule's MTL", name.rank));
-        let address = match name == host.own_name() {
-            true => engine.address.clone(),
-            false => Address::decode(&host.modex.look_up(Topic::Address(Family::Mtl), name).ok_or_else(absent)?)?,
-        };
-        let peer = engine.add_peer(&address).map_err(|error| error.status().because(format!("{error}. {advice}")))?;
-        if self.communicators.peers.lock().insert(name, peer).is_some() {
-            // Another thread was faster.
-            engine.enter().delete_peer(peer)?;
-        } else if self.member.verbose >= 1 && name != host.own_name() {
-            tell_user(format_args!("{}: {}", host.name_pair(name), engine.enter().describe(peer)?));
+        match name == host.own_name() {
+            true => Ok(engine.address.clone()),
+            false => Address::decode(&host.modex.look_up(Topic::Address(Family::Mtl), name).ok_or_else(absent)?),
         }
-        Ok(peer)
+    }
+
+    /// The MTL holds one reference to each peer, however often it has been added.
+    fn keep(&self, engine: &Engine, name: ProcName, peer: Endpoint) -> Result<()> {
+        let earlier = self.communicators.peers.lock().insert(name, peer);
+        earlier.map_or(Ok(()), |earlier| engine.delete_peer(earlier))
     }
 
     /// The first communicator must be an intracommunicator, whose local and remote groups are the same and adjacent.
@@ -244,14 +260,14 @@ pub unsafe extern "C" fn add_comm(_: *mut MtlModule, communicator: *mut Communic
             };
             // A program that uses only sessions has no MPI_COMM_WORLD.
             if index == 0 || is_extended {
-                engine.enter().tagged.expect_senders((*remote).size as usize);
+                engine.expect_senders((*remote).size as usize);
             }
             let slot = mtl.communicators.slot(index);
             slot.context.store(context, Relaxed);
             // Nobody can have sent on this communicator yet, so these were on their way to an earlier one with its
             // index. That does not hold for an extended context, but those are never used twice.
             if slot.endpoints.swap(zeros((*remote).size as usize), Release) == RETIRED && !is_extended {
-                engine.with_tagged(|tagged, transport| tagged.discard(transport, &everything_in(Some(context))));
+                engine.discard(&everything_in(Some(context)));
             }
             Ok(SUCCESS)
         })
@@ -272,7 +288,7 @@ pub unsafe extern "C" fn del_comm(_: *mut MtlModule, communicator: *mut Communic
             libc::free(table.cast());
         }
         mtl.run(|engine| {
-            engine.with_tagged(|tagged, transport| tagged.discard(transport, &everything_in(Some(context))));
+            engine.discard(&everything_in(Some(context)));
             Ok(SUCCESS)
         })
     }

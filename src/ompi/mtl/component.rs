@@ -74,15 +74,18 @@ static mut MODULE: MtlModule = MtlModule {
     del_comm: communicators::del_comm as Entry,
 };
 
-/// The first call shows that pml/cm has won. Peers are added at their first send, as most are never listed here.
+/// The first call shows that pml/cm has won. It usually lists only the processes on this host.
 unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *const Proc) -> c_int {
     // SAFETY: called through the module. Finalize withdraws all that is set up here.
     unsafe {
         let mtl = Mtl::get();
         let procs: Vec<_> = (0..count).map(|at| *procs.add(at)).collect();
         mtl.communicators.note_jobs(mtl.library.host.own_name(), procs.iter().map(|proc| proc.expose_provenance()));
-        if mtl.is_in_use.swap(true, Relaxed) {
-            return SUCCESS;
+        // An entry with its lowest bit set is only the name of a process, which is added at its first use.
+        let names: Vec<_> = procs.iter().filter(|proc| proc.addr() & 1 == 0).map(|&proc| (*proc).name).collect();
+        let added = mtl.run(|engine| mtl.add_ahead_of_use(engine, &names).map(|()| SUCCESS));
+        if added != SUCCESS || mtl.is_in_use.swap(true, Relaxed) {
+            return added;
         }
         mtl.run(|engine| {
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
@@ -91,8 +94,8 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
                     Mtl::get().fail(error);
                 }
             };
-            engine.enter().set_error_handler(mtl.member.user, Some(Arc::new(handler)));
-            engine.enter().notifier = super::complete_all;
+            engine.set_error_handler(mtl.member.user, Some(Arc::new(handler)));
+            engine.set_notifier(mtl.member.user, super::complete_all);
             direct::apply(mtl, engine);
             waiting::start(mtl.library.host, engine, &procs);
             Ok((mtl.library.register_progress)(progress))
@@ -117,11 +120,8 @@ unsafe extern "C" fn finalize(_: *mut MtlModule) -> c_int {
         direct::undo(mtl);
         // Every rank has finished receiving, so what is unmatched now never will be.
         let _ = mtl.member.run(|engine| {
-            engine.with_tagged(|tagged, transport| {
-                tagged.notifications.clear();
-                tagged.forsake(transport, mtl.member.user);
-                tagged.discard(transport, &communicators::everything_in(None));
-            });
+            engine.forsake(mtl.member.user);
+            engine.discard(&communicators::everything_in(None));
             mtl.communicators.delete_peers(engine, |_| true)
         });
         leave(&mtl.member);

@@ -35,7 +35,7 @@ pub enum Data {
 /// Whether the engine can copy this memory by itself, and so overlap the copying with the sending.
 #[cold]
 fn can_stage(engine: &Engine, memory: Span) -> bool {
-    if !engine.enter().tagged.has_accelerator() && Cuda::may_be_new() {
+    if !engine.has_accelerator() && Cuda::may_be_new() {
         // The application may load CUDA later, or have another make of device.
         let _ = Cuda::find().and_then(|cuda| engine.set_accelerator(Box::new(cuda)));
     }

@@ -9,6 +9,13 @@ use crate::ompi::object::add_references;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
+impl Datatype {
+    #[inline(always)]
+    fn is_derived(&self) -> bool {
+        self.flags & DATATYPE_PREDEFINED == 0
+    }
+}
+
 /// A committed datatype's optimized description. It holds a reference to the datatype.
 struct Committed {
     datatype: *const Datatype,
@@ -48,7 +55,7 @@ impl Drop for Committed {
 unsafe fn add_references_if_derived(datatype: *const Datatype, count: i32) {
     // SAFETY: the caller's promise.
     unsafe {
-        if (*datatype).flags & DATATYPE_PREDEFINED == 0 {
+        if (*datatype).is_derived() {
             add_references(datatype.cast_mut().cast(), count);
         }
     }
@@ -99,7 +106,7 @@ static BYTE_DATATYPE: AtomicPtr<Datatype> = AtomicPtr::new(std::ptr::null_mut())
 pub unsafe fn mend_leak(library: &Library, request: *mut Request) {
     // SAFETY: the caller's promise.
     unsafe {
-        let is_derived = (*(*request.cast::<PmlRequest>()).datatype).flags & DATATYPE_PREDEFINED == 0;
+        let is_derived = (*(*request.cast::<PmlRequest>()).datatype).is_derived();
         // pml/cm reuses its requests, so this one may have been mended already.
         if is_derived && (*request).free as *const () != free_send as *const () {
             BYTE_DATATYPE.store(library.byte_datatype.cast_mut(), Relaxed);

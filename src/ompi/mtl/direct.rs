@@ -134,7 +134,7 @@ unsafe extern "C" fn send(
             let mtl = Mtl::get();
             mtl.run(|engine| {
                 let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data.into())?;
-                let is_sent = engine.enter().send_whole(message)?;
+                let is_sent = engine.send_whole(message)?;
                 if is_sent { Ok(SUCCESS) } else { mtl.send_and_wait(engine, message, false) }
             })
         }
@@ -168,7 +168,7 @@ unsafe extern "C" fn isend(
             let mtl = Mtl::get();
             mtl.run(|engine| {
                 let message = mtl.message(engine, communicator, (rank, tag, MODE_READY), data.into())?;
-                if engine.enter().send_whole(message)? {
+                if engine.send_whole(message)? {
                     request = mtl.library.empty_request;
                 } else if !mtl.has_threads {
                     request = mtl.start_own::<false>(communicator, |owner| engine.send_tagged(message, owner))?;
@@ -246,12 +246,7 @@ unsafe extern "C" fn irecv(
                 *request = mtl.start_own::<true>(
                     communicator,
                     #[inline(always)]
-                    |owner| {
-                        engine.with_tagged(
-                            #[inline(always)]
-                            |tagged, transport| tagged.receive(transport, pattern, room.into(), owner),
-                        )
-                    },
+                    |owner| engine.receive(pattern, room.into(), owner),
                 )?;
                 Ok(SUCCESS)
             },

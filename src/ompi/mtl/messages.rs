@@ -87,7 +87,7 @@ impl Mtl {
     ) -> Option<(MpiStatus, Id)> {
         // SAFETY: the caller's promise.
         let pattern = pattern_of(unsafe { self.context(communicator) }, source, tag);
-        let look = || engine.enter().tagged.probe(&pattern, claims);
+        let look = || engine.probe(&pattern, claims);
         let (envelope @ Envelope { len, .. }, id) = look().or_else(|| {
             self.library.progress();
             look()
@@ -173,7 +173,7 @@ pub unsafe extern "C" fn irecv(
         let pattern = pattern_of(mtl.context(communicator), source, tag);
         mtl.run(|engine| {
             mtl.start(request, convertor, Data::to_receive(&mtl.library, engine, convertor)?, |buffer, owner| {
-                engine.with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer, owner))
+                engine.receive(pattern, buffer, owner)
             })
         })
     }
@@ -247,8 +247,7 @@ pub unsafe extern "C" fn imrecv(
         mtl.library.forget_fortran_index(mtl.library.fortran_messages, handle.fortran_index);
         mtl.run(|engine| {
             mtl.start(request, convertor, Data::to_receive(&mtl.library, engine, convertor)?, |buffer, owner| {
-                engine
-                    .with_tagged(|tagged, transport| tagged.receive_claimed(transport, Id(handle.ours), buffer, owner))
+                engine.receive_claimed(Id(handle.ours), buffer, owner)
             })
         })
     }
@@ -258,7 +257,7 @@ impl Mtl {
     /// A request that has ended, or cannot be cancelled, goes on as it would have.
     pub(super) fn cancel(&self, id: Id) -> c_int {
         self.run(|engine| {
-            if engine.enter().tagged.cancel(id).unwrap_or(false) {
+            if engine.cancel(id).unwrap_or(false) {
                 engine.progress();
             }
             Ok(SUCCESS)

@@ -15,7 +15,7 @@ use super::layout::ERROR;
 use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::span::Span;
-use crate::engine::Engine;
+use crate::engine::{Engine, Notification};
 use crate::ffi::shared::Member;
 use crate::tagged::{Envelope, Id, Notify, Owner, Pattern, Report, Space, Started, Tag};
 use std::ffi::c_int;
@@ -84,18 +84,14 @@ impl Mtl {
 
     #[inline(never)]
     fn receive_and_wait(&self, engine: &Engine, pattern: Pattern, buffer: Span) -> Result<Report> {
-        self.finish(
-            engine,
-            engine
-                .with_tagged(|tagged, transport| tagged.receive(transport, pattern, buffer.into(), self.owner(None)))?,
-        )
+        self.finish(engine, engine.receive(pattern, buffer.into(), self.owner(None))?)
     }
 
     fn wait_for(&self, engine: &Engine, id: Id) -> Result<Report> {
         for turn in 0usize.. {
             for _ in 0..polls_per_turn() {
                 engine.progress();
-                if let Some(report) = engine.enter().tagged.take_report(id)? {
+                if let Some(report) = engine.take_report(id)? {
                     return Ok(report);
                 }
             }
@@ -124,8 +120,8 @@ impl Kind {
     }
 }
 
-fn complete_all(ended: &[(Notify, Report)]) {
-    for (name, report) in ended {
+fn complete_all(ended: &[Notification]) {
+    for (_, name, report) in ended {
         let request = std::ptr::with_exposed_provenance_mut::<u8>(name.get() & !3);
         // SAFETY: each name is from `naming`, and its request ends once.
         unsafe {

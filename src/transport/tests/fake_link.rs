@@ -1,7 +1,7 @@
 //! A link that is a pair of short queues, and a clock that the test moves.
 
 use crate::base::clock::Clock;
-use crate::base::error::Result;
+use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
@@ -33,6 +33,8 @@ pub struct FakeLink {
     pub fetches: bool,
     pub notices: VecDeque<Notice>,
     pub nudges: usize,
+    /// Addresses with a higher id than this are refused.
+    pub last_reached: Option<u64>,
 }
 
 fn view(bytes: &[u8]) -> Span {
@@ -118,8 +120,8 @@ impl RemoteMemory for FakeLink {
 }
 
 impl Lifecycle for FakeLink {
-    fn reaches(&mut self, _: &Address) -> Result<bool> {
-        Ok(true)
+    fn reaches(&mut self, address: &Address) -> Result<bool> {
+        if self.last_reached.is_some_and(|last| address.id > last) { Err(Status::Unreachable.into()) } else { Ok(true) }
     }
 
     fn knows(&self, _: PeerIndex) -> bool {

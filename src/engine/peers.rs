@@ -1,0 +1,36 @@
+//! Adding and deleting peers.
+
+use super::{Engine, Platform};
+use crate::base::error::Result;
+use crate::link::address::Address;
+use crate::transport::Endpoint;
+
+impl<P: Platform> Engine<P> {
+    /// Asks the links about every unsettled address in each round, so that all hosts are probed together.
+    /// `pause` lets time pass between two rounds. No callback runs.
+    pub fn add_peers_with(&self, addresses: &[Address], mut pause: impl FnMut()) -> Vec<Result<Endpoint>> {
+        let mut outcomes = vec![Ok(Endpoint::default()); addresses.len()];
+        let mut unsettled = Vec::from_iter(0..addresses.len());
+        loop {
+            // The gate opens after each address, so that the service thread can take the answers to earlier probes.
+            unsettled.retain(|&at| {
+                let outcome = self.enter().add_peer(&addresses[at]).transpose();
+                outcome.map(|outcome| outcomes[at] = outcome).is_none()
+            });
+            if unsettled.is_empty() {
+                return outcomes;
+            }
+            pause();
+            self.maintain();
+        }
+    }
+
+    /// Does the service thread's housekeeping, for a call that waits for its result.
+    pub(super) fn maintain(&self) {
+        self.enter_and_wake(|state| state.maintain());
+    }
+
+    pub fn delete_peer(&self, peer: Endpoint) -> Result<()> {
+        self.enter().delete_peer(peer)
+    }
+}

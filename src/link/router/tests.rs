@@ -1,0 +1,63 @@
+use super::*;
+use crate::link::address::tests::example;
+use crate::transport::tests::fake_link::{FakeClock, FakeLink, Queues};
+use std::convert::Infallible;
+
+impl Routable for FakeLink {
+    type Receipt = Infallible;
+
+    fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
+        self.receive(Lane::Messages).filter(|fragment| is_wanted(fragment.tag))
+    }
+}
+
+/// Peer 0 is on this host, and each other one has a host to itself.
+fn address(id: u64) -> Address {
+    Address { place: Place { boot: id, ..example(id).place }, ..example(id) }
+}
+
+/// The link at each index reaches the peers up to that index. Also gives each one's outgoing and incoming queues.
+fn three_links() -> (impl Routable, [(Queues, Queues); 3]) {
+    let links = [0, 1, 2].map(|last| FakeLink { capacity: 9, last_reached: Some(last), ..FakeLink::default() });
+    let queues = links.each_ref().map(|link| (link.outgoing.clone(), link.incoming.clone()));
+    let ([first, second, third], place) = (links, address(0).place);
+    let two = Router::new(first, Ok(second), place, FakeClock::default());
+    (Router::new(two, Ok(third), place, FakeClock::default()), queues)
+}
+
+fn add_and_send(router: &mut impl Routable, peer: PeerIndex, id: u64) {
+    assert!(router.reaches(&address(id)).unwrap());
+    router.condense(peer, &[]);
+    assert!(
+        router.send(Destination { peer, address: &address(id), lane: Lane::Messages }, id as u16, 0, drop).unwrap()
+    );
+}
+
+#[test]
+fn each_peer_goes_to_the_first_of_three_links_that_reaches_it() {
+    let (mut router, queues) = three_links();
+    // Indices are used again for peers of other links.
+    for (peer, id) in [(0, 2), (1, 1), (2, 0), (0, 1), (1, 2), (1, 0)] {
+        add_and_send(&mut router, peer, id);
+    }
+    let sent = queues.map(|(outgoing, _)| Vec::from_iter(outgoing.borrow()[0].iter().map(|&(tag, _)| tag)));
+    assert_eq!(sent, [[0, 0], [1, 1], [2, 2]]);
+    assert_eq!(router.reaches(&address(3)).unwrap_err().status(), Status::Unreachable);
+}
+
+#[test]
+fn none_of_three_links_starves_another() {
+    let (mut router, queues) = three_links();
+    for (id, (_, incoming)) in queues.iter().enumerate() {
+        add_and_send(&mut router, id, id as u64);
+        assert!(matches!(router.poll_for_single(), Polled::NoChores));
+        incoming.borrow_mut()[Lane::OneSided as usize].push_back((0, Vec::new()));
+        assert!(matches!(router.poll_for_single(), Polled::Chores));
+        incoming.borrow_mut()[Lane::OneSided as usize].clear();
+        incoming.borrow_mut()[Lane::Messages as usize].extend(vec![(id as u16, Vec::new()); 4]);
+    }
+    let next =
+        || router.receive(Lane::Messages).map(|fragment| fragment.tag).inspect(|_| router.release(Lane::Messages));
+    let tags: Vec<_> = std::iter::from_fn(next).collect();
+    assert!(tags.len() == 12 && (0..3).all(|id| tags[..4].contains(&id)), "{tags:?}");
+}
