@@ -1,6 +1,7 @@
 /* A libcuda for tests. It is compiled against NVIDIA's header, and ends the process at any call that the driver API's
  * documentation forbids. Copies happen only when their event is asked for the third time. The second half of its memory
- * belongs to no context and has no SYNC_MEMOPS attribute, like memory from cuMemCreate. */
+ * belongs to no context and refuses the SYNC_MEMOPS attribute, like memory from cuMemCreate. With STAND_IN_CUDA_IS_OLD
+ * set, a context's flags cannot be changed, as before CUDA 12.1. */
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <string.h>
@@ -13,8 +14,10 @@ struct copy {
     size_t size;
 };
 struct CUctx_st {
-    int unused;
-} contexts[2];
+    unsigned flags;
+    /* The application's last copy to the device, if that has returned and not landed. */
+    struct copy late;
+} contexts[2] = {{.flags = CU_CTX_SCHED_YIELD}, {.flags = CU_CTX_SCHED_YIELD}};
 struct CUstream_st {
     CUcontext context;
     struct copy last;
@@ -34,6 +37,21 @@ char *stand_in_memory(void) { return device = device ? device : map_device(); }
 
 static bool has_context(CUdeviceptr address) { return (char *)address < device + DEVICE_BYTES / 2; }
 
+static void land(CUcontext context) {
+    if (context->late.size) memcpy(context->late.to, context->late.from, context->late.size);
+    context->late.size = 0;
+}
+
+/* The application's cudaMemcpy from pageable memory, which returns early unless SYNC_MEMOPS is set. */
+void stand_in_memcpy(char *to, char *from, size_t size) {
+    CUcontext context = contexts + !has_context((CUdeviceptr)to);
+    land(context);
+    context->late = (struct copy){bytes_of(device, to), from, size};
+    if (context->flags & CU_CTX_SYNC_MEMOPS || (context == contexts && synchronizes)) land(context);
+}
+
+int stand_in_waits;
+
 static struct copy *pin_of(const char *address) {
     for (struct copy *each = pinned; each < pinned + COUNT(pinned); each++)
         if (each->to == address) return each;
@@ -51,6 +69,9 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *names, void
             case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *(unsigned *)values[at] = is_ours ? CU_MEMORYTYPE_DEVICE : 0; break;
             case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(bool *)values[at] = is_ours && has_context(address) && synchronizes; break;
             case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)values[at] = is_ours ? 1 : -2; break;
+            case CU_POINTER_ATTRIBUTE_BUFFER_ID: *(unsigned long long *)values[at] = is_ours; break;
+            case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: *(char **)values[at] = device; break;
+            case CU_POINTER_ATTRIBUTE_RANGE_SIZE: *(size_t *)values[at] = DEVICE_BYTES / (has_context(address) ? 2 : 1); break;
             default: FAIL("attribute %d", names[at]);
         }
     return CUDA_SUCCESS;
@@ -80,6 +101,26 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
     return current = NULL, CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetCurrent(CUcontext *context) { return *context = current, CUDA_SUCCESS; }
+
+CUresult cuCtxGetFlags(unsigned *flags) {
+    CHECK(current);
+    return *flags = current->flags, CUDA_SUCCESS;
+}
+
+/* It overwrites all flags, so the application's must be among the new ones. */
+CUresult cuCtxSetFlags(unsigned flags) {
+    CHECK(current && flags == (CU_CTX_SCHED_YIELD | CU_CTX_SYNC_MEMOPS));
+    if (getenv("STAND_IN_CUDA_IS_OLD")) return CUDA_ERROR_NOT_SUPPORTED;
+    return current->flags = flags, CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    CHECK(current && (stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD));
+    if (stream == CU_STREAM_LEGACY) land(current), stand_in_waits++;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     CHECK(flags == CU_STREAM_NON_BLOCKING && ((*stream = calloc(1, sizeof **stream))->context = current));
     return CUDA_SUCCESS;
@@ -105,7 +146,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     CUdeviceptr there = is_on(device, (void *)to) ? to : from;
     struct copy *pin = pin_of((char *)(there == to ? from : to));
     CHECK(current == stream->context && current == contexts + !has_context(there) && !stream->last.size);
-    CHECK(pin && size <= pin->size && (synchronizes || !has_context(there)));
+    CHECK(pin && size <= pin->size);
     stream->last = (struct copy){bytes_of(device, (void *)to), bytes_of(device, (void *)from), size};
     return CUDA_SUCCESS;
 }

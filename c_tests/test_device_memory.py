@@ -1,13 +1,15 @@
 """Device memory with a stand-in libcuda, and under Open MPI. The C harness has the cases with a plain stand-in."""
 
+import pytest
 from support import SERIES, harness, harness_cases, run, stand_in_cuda, total
 
 MIB = 1 << 20
 
 
-def test_cuda():
-    (case,) = harness_cases("cuda")
-    assert run(harness(), case, LD_LIBRARY_PATH=stand_in_cuda().parent).stderr == ""
+@pytest.mark.parametrize("driver", [{}, {"STAND_IN_CUDA_IS_OLD": 1}], ids=["new", "old"])
+@pytest.mark.parametrize("case", harness_cases("cuda"))
+def test_cuda(case, driver):
+    assert run(harness(), case, LD_LIBRARY_PATH=stand_in_cuda().parent, **driver).stderr == ""
 
 
 def test_the_btl_leaves_device_buffers_to_the_convertor(mpi):

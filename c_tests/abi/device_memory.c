@@ -105,6 +105,30 @@ CASE(cuda_is_used_once_the_application_has_loaded_it, 2, "cuda") {
     finish();
 }
 
+/* The first buffer takes the SYNC_MEMOPS attribute, and the second refuses it. */
+CASE(a_send_after_cudamemcpy_has_the_new_bytes, 2, "cuda") {
+    void *cuda = dlopen("libcuda.so.1", RTLD_NOW);
+    void (*copy_to_device)(char *, char *, size_t) = dlsym(cuda, "stand_in_memcpy");
+    device = ((char *(*)(void))dlsym(cuda, "stand_in_memory"))();
+    start(SETTINGS);
+    OK(ferrule_use_cuda(engine));
+    for (int step = 0; step < 6; step++) {
+        char *buffer = device + step / 3 * DEVICE_BYTES / 2;
+        ferrule_request_t request;
+        if (rank) {
+            OK(ferrule_tagged_irecv(engine, peers[0], ANY_TAG, ANY_TAG, host, 9000, &request));
+            GIVES(ferrule_tagged_wait(engine, request, -1, NULL), 1);
+            CHECK(holds(host, 9000, step));
+        } else {
+            copy_to_device(buffer, fill(host, 9000, step), 9000);
+            OK(ferrule_tagged_send(engine, peers[1], ANY_TAG, buffer, 9000, 0));
+        }
+    }
+    /* Only the first use of each buffer waits for the application's stream, where the driver allows. */
+    CHECK(rank || getenv("STAND_IN_CUDA_IS_OLD") || *(int *)dlsym(cuda, "stand_in_waits") == 2);
+    finish();
+}
+
 CASE(a_copy_that_fails_is_an_error_and_leaks_nothing, 2, "valgrind") {
     ferrule_request_t request;
     start_with_a_device();

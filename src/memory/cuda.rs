@@ -24,6 +24,10 @@ const MEMORY_TYPE_DEVICE: u64 = 2;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const HOST_REGISTER_PORTABLE: c_uint = 1;
+const CONTEXT_MAP_HOST: c_uint = 8;
+const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+/// The legacy default stream, and the calling thread's own.
+const DEFAULT_STREAMS: [Handle; 2] = [1, 2];
 const HANDLE_TYPE_DMA_BUF: c_int = 1;
 
 macro_rules! driver {
@@ -48,6 +52,9 @@ driver! {
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxGetFlags(*mut c_uint);
+    cuStreamSynchronize(Handle);
     cuStreamCreate(*mut Handle, c_uint);
     cuEventCreate(*mut Handle, c_uint);
     cuEventRecord(Handle, Handle);
@@ -58,23 +65,25 @@ driver! {
 }
 
 type Export = unsafe extern "C" fn(*mut c_int, u64, usize, c_int, u64) -> c_int;
+type SetFlags = unsafe extern "C" fn(c_uint) -> c_int;
 
-/// They last as long as their context, which the application may destroy before ferrule ends.
+/// The streams and events of one context. They last as long as their context, which the application may destroy before ferrule ends.
 #[derive(Default)]
 struct Queues {
-    /// One for each direction, so that the two overlap. 0 until it is needed.
+    /// A stream for each direction, so that the two overlap. Each is 0 until it is needed.
     streams: [Handle; 2],
     idle_events: Vec<Handle>,
 }
 
 pub struct Cuda {
     driver: Driver,
-    /// From CUDA 11.7.
+    /// The driver has this call from CUDA 11.7 on, and the next from 12.1 on.
     export: Option<Export>,
+    set_flags: Option<SetFlags>,
     queues: HashMap<Handle, Queues>,
-    /// By the device's ordinal, for memory that belongs to no context.
+    /// The primary context of each device by its ordinal, for memory that belongs to no context.
     primary_contexts: HashMap<u64, Handle>,
-    /// Each with its context and its event.
+    /// The context and the event of each copy that is under way.
     copies: Slab<(Handle, Handle)>,
     /// Staging buffers, with the context in which they were pinned, if that worked.
     pinned: HashMap<usize, Option<Handle>>,
@@ -111,11 +120,13 @@ impl Cuda {
         let driver = Driver::find(&library).map_err(|error| Status::System.because(error))?;
         // SAFETY: that is the symbol's type.
         let export = unsafe { library.get(b"cuMemGetHandleForAddressRange\0") }.ok().map(|symbol| *symbol);
+        // SAFETY: as above.
+        let set_flags = unsafe { library.get(b"cuCtxSetFlags\0") }.ok().map(|symbol| *symbol);
         let (queues, primary_contexts, copies, pinned) = Default::default();
-        Ok(Self { driver, export, queues, primary_contexts, copies, pinned, _library: library })
+        Ok(Self { driver, export, set_flags, queues, primary_contexts, copies, pinned, _library: library })
     }
 
-    /// All are 0 for memory that CUDA does not know.
+    /// The attributes are all 0 for memory that CUDA does not know.
     fn attributes<const N: usize>(&self, mut names: [c_int; N], memory: Span) -> [u64; N] {
         let mut values = [0; N];
         let mut places = values.each_mut().map(|value| std::ptr::from_mut(value).cast());
@@ -155,6 +166,44 @@ impl Cuda {
         outcome
     }
 
+    /// The application's cudaMemcpy may return before its bytes have landed, where neither our streams nor an adapter
+    /// would wait for them. SYNC_MEMOPS ends that for later copies, and this call waits for earlier ones.
+    #[cold]
+    fn synchronize(&mut self, memory: Span) -> Result<()> {
+        let (own, mut current) = (self.context_of(memory)?, 0);
+        // SAFETY: the value is a boolean of any width, and the output is ours.
+        let has_attribute = unsafe {
+            check((self.driver.cuCtxGetCurrent)(&mut current), "cuCtxGetCurrent")?;
+            (self.driver.cuPointerSetAttribute)((&raw const ON).cast(), ATTRIBUTE_SYNC_MEMOPS, address_of(memory)) == 0
+        };
+        // The application may have copied in the memory's context, or in that of its thread.
+        for context in std::iter::once(own).chain(Some(current).filter(|&other| other != 0 && other != own)) {
+            self.within(context, |cuda| {
+                // Memory from cuMemCreate refuses the attribute, and needs the flag of the whole context instead.
+                if !has_attribute && cuda.set_context_flag() {
+                    return Ok(());
+                }
+                // SAFETY: every context has these streams.
+                let wait = |stream| check(unsafe { (cuda.driver.cuStreamSynchronize)(stream) }, "cuStreamSynchronize");
+                DEFAULT_STREAMS.into_iter().try_for_each(wait)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Gives the current context the flag SYNC_MEMOPS if the driver can, and returns whether it had that already.
+    fn set_context_flag(&self) -> bool {
+        let mut flags = 0;
+        // SAFETY: the output is ours.
+        unsafe {
+            if (self.driver.cuCtxGetFlags)(&mut flags) == 0 && flags & CONTEXT_SYNC_MEMOPS == 0 {
+                // The call overwrites all flags. MAP_HOST is always in effect, and is not among those that it takes.
+                self.set_flags.map(|set| set(flags & !CONTEXT_MAP_HOST | CONTEXT_SYNC_MEMOPS));
+            }
+        }
+        flags & CONTEXT_SYNC_MEMOPS != 0
+    }
+
     /// The context must be current.
     fn enqueue(&mut self, context: Handle, Copy { device, staging, is_to_device }: Copy) -> Result<CopyId> {
         let (driver, queues) = (&self.driver, self.queues.entry(context).or_default());
@@ -185,12 +234,7 @@ impl Accelerator for Cuda {
     fn holds(&mut self, memory: Span) -> bool {
         let [kind, synchronizes] = self.attributes([ATTRIBUTE_MEMORY_TYPE, ATTRIBUTE_SYNC_MEMOPS], memory);
         if kind == MEMORY_TYPE_DEVICE && synchronizes == 0 {
-            // Otherwise the application's cudaMemcpy may return before its bytes are there for our stream or an adapter.
-            // Memory from the virtual memory calls has no such attribute, and refuses it.
-            // SAFETY: the value is a boolean of any width.
-            unsafe {
-                (self.driver.cuPointerSetAttribute)((&raw const ON).cast(), ATTRIBUTE_SYNC_MEMOPS, address_of(memory))
-            };
+            self.synchronize(memory).unwrap_or_else(|error| log::warn!("a cudaMemcpy may not have ended: {error}"));
         }
         kind == MEMORY_TYPE_DEVICE
     }
