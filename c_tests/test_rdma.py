@@ -49,7 +49,7 @@ def test_the_emulator_leaves_no_stray_flags(rig):
 
 @on_both
 def test_the_device_and_the_kernels_watcher(rig):
-    assert "2 passed" in rig.run(unit_tests(), "an_adapter_conforms", "the_kernel_reports").stdout
+    assert "3 passed" in rig.run(unit_tests(), "an_adapter_conforms", "the_kernel_reports", "the_query_and").stdout
 
 
 @on_both
@@ -157,6 +157,16 @@ def test_the_cache_never_goes_stale(rig):
     mpi = NEW if rig.device == "rxe" else OLD
     found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls", "replaced_by_a_move").counters
     assert all(each["pins_reused"] >= 9 for each in found)
+
+
+@only_rxe
+@pytest.mark.quick("4.1-rxe")
+def test_the_cache_of_a_rank_with_one_thread(rig, mpi):
+    reserve = "echo {0} >/proc/sys/vm/nr_hugepages; rsh b 'echo {0} >/proc/sys/vm/nr_hugepages'"
+    cases = ["released", "released_by_raw_calls", "huge_pages", "shared_until_a_fork", "truncated_file"]
+    rig.run("bash", "-ec", reserve.format(4))
+    carried(rig, mpi, 2, "memory", *cases, "unpinned_while_computing", "asks_the_kernel_only_beside_a_thread")
+    rig.run("bash", "-ec", reserve.format(0))
 
 
 @only_rxe

@@ -3,7 +3,9 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdatomic.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
@@ -182,6 +184,91 @@ static void threads(void) {
     for (size_t each = 0; each < COUNT(all); each++) pthread_join(all[each], NULL);
 }
 
+/* The cache asks about a mapping at each miss, and may ask userfaultfd at each lookup whether a report is on its way. */
+static atomic_int misses, questions;
+
+int ioctl(int file, unsigned long request, ...) {
+    va_list rest;
+    va_start(rest, request);
+    void *argument = va_arg(rest, void *);
+    va_end(rest);
+    misses += _IOC_TYPE(request) == 'f' && _IOC_NR(request) == 17;
+    questions += _IOC_TYPE(request) == 0xaa && _IOC_NR(request) == 6;
+    return syscall(SYS_ioctl, file, request, argument);
+}
+
+/* The first passes may miss, while further rails come up or the watcher reads an event. */
+static bool comes_to_hit(char *buffer) {
+    for (int step = 0; step < 4; step++) pass(buffer, SIZE);
+    misses = questions = 0;
+    pass(buffer, SIZE);
+    return !misses;
+}
+
+static void *sleep_for_good(void *) {
+    for (;;) pause();
+}
+
+static void asks_the_kernel_only_beside_a_thread(void) {
+    char *buffer = map(NULL, SIZE, 0);
+    CHECK(comes_to_hit(buffer) && !questions);
+    CHECK(!pthread_create(&(pthread_t){0}, NULL, sleep_for_good, NULL));
+    CHECK(comes_to_hit(buffer) && questions);
+}
+
+/* Each rank needs two free huge pages. */
+static void huge_pages(void) {
+    for (int is_shared = 0; is_shared < 2; is_shared++) {
+        int flags = MAP_ANONYMOUS | MAP_HUGETLB | (is_shared ? MAP_SHARED : MAP_PRIVATE);
+        char *buffer = mmap(NULL, 2 * MIB, WRITABLE, flags, -1, 0);
+        CHECK(buffer != MAP_FAILED && comes_to_hit(buffer) && !madvise(buffer, 2 * MIB, is_shared ? MADV_REMOVE : MADV_DONTNEED));
+        pass(buffer, SIZE);
+        CHECK(!munmap(buffer, 2 * MIB) && mmap(buffer, 2 * MIB, WRITABLE, flags | MAP_FIXED, -1, 0) == buffer);
+        pass(buffer, SIZE);
+        CHECK(!munmap(buffer, 2 * MIB));
+    }
+}
+
+/* It must come before any other fork. */
+static void shared_until_a_fork(void) {
+    char *buffer = mmap(NULL, SIZE, WRITABLE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(comes_to_hit(buffer) && !madvise(buffer, SIZE, MADV_REMOVE) && comes_to_hit(buffer));
+    for (int step = 0, status; step < 2; step++) {
+        pid_t child = fork();
+        if (!child) _exit(madvise(buffer, SIZE, MADV_REMOVE));
+        CHECK(waitpid(child, &status, 0) == child && !status);
+        pass(buffer, SIZE);
+    }
+}
+
+static void truncated_file(void) {
+    int file = memfd_create("buffer", 0);
+    char *buffer = mmap(NULL, SIZE, WRITABLE, MAP_SHARED, file, 0);
+    for (int step = 0; step < 2; step++) {
+        CHECK(!ftruncate(file, 0) && !ftruncate(file, SIZE));
+        pass(buffer, SIZE);
+    }
+}
+
+static long pinned_mib(void) {
+    char text[4096] = "";
+    FILE *status = fopen("/proc/self/status", "r");
+    CHECK(fread(text, 1, sizeof text - 1, status) && !fclose(status));
+    return atol(strstr(text, "VmPin:") + 6) / KIB;
+}
+
+static void unpinned_while_computing(void) {
+    char *memory = map(NULL, 16 * MIB, 0);
+    MPI_Win window;
+    MPI_Win_create(memory, 16 * MIB, 1, MPI_INFO_NULL, WORLD, &window);
+    MPI_Win_free(&window);
+    /* The service thread's timer stops. */
+    usleep(1500000);
+    long pinned = pinned_mib();
+    CHECK(!munmap(memory, 16 * MIB));
+    for (int looks = 0; pinned_mib() > pinned - 16; usleep(50000)) CHECK(++looks < 200);
+}
+
 /* Checks a word in each page, as the guests are slow. */
 static void mark(uint64_t *words, size_t size, uint64_t seed, bool check) {
     for (size_t at = 0; at < size / 8; at += 511) {
@@ -216,6 +303,8 @@ int main(int, char **names) {
         NAMED(reused),    NAMED(released), NAMED(released_by_raw_calls), NAMED(released_while_a_part_is_in_flight),
         NAMED(read_only), NAMED(forked),   NAMED(threads),               NAMED(larger_than_may_be_pinned),
         NAMED(replaced_by_a_move), NAMED(trimmed), NAMED(reused_on_the_heap), NAMED(patched_over),
+        NAMED(asks_the_kernel_only_beside_a_thread), NAMED(huge_pages), NAMED(shared_until_a_fork), NAMED(truncated_file),
+        NAMED(unpinned_while_computing),
     };
     if (names[1] && !strcmp(names[1], "--without-userfaultfd")) forbid(SYS_userfaultfd, EPERM), names++;
     return run_cases(names, cases, COUNT(cases));

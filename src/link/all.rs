@@ -37,7 +37,7 @@ impl Links {
         let rdma = device.map(|(device, alarm)| {
             alarms.push(alarm);
             address.mode = Mode::read(settings);
-            RdmaLink::open(device, config, watcher_for(settings), address)
+            RdmaLink::open(device, config, watcher_for(settings, ticker.clone()), address)
         });
         let shm = ShmLink::open(address, settings, Budget::DEFAULT, ticker)?;
         Ok((Router::new(shm, rdma, address.place, clock), alarms))

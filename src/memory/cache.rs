@@ -1,14 +1,16 @@
 //! Registrations, kept after use until their memory is released or the budget needs their room.
+#![allow(unsafe_code)]
 
+use super::index::{Index, contains};
+use super::lru::Lru;
 use super::{Watcher, WatcherSource};
 use crate::base::span::Span;
 use crate::device::{Device, LOCAL_WRITE, Registration};
 use slab::Slab;
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-/// Adapters have room for a limited number too.
-const MOST_IDLE: usize = 2048;
+/// Adapters have room for a limited number of registrations, whatever their size.
+const MOST_IDLE: usize = 16 << 10;
 
 /// Keeps a registration alive until it is given back.
 #[must_use]
@@ -19,18 +21,23 @@ pub struct CachedRegistration {
 
 struct Entry {
     addresses: Range<usize>,
-    adapter: usize,
-    access: u8,
     registration: Registration,
     references: u32,
-    last_used: u64,
+    /// The group whose index has this entry. An entry in none is deregistered when its last reference is given back.
+    group: Option<usize>,
 }
 
-impl Entry {
-    /// Peers get exactly the rights that were asked for. For local use any rights beyond do no harm.
-    fn serves(&self, adapter: usize, addresses: &Range<usize>, access: u8) -> bool {
-        let rights_fit = access & !LOCAL_WRITE == 0 || access | LOCAL_WRITE == self.access;
-        self.adapter == adapter && self.addresses.end >= addresses.end && rights_fit
+/// The registrations that can be used again, on one adapter and with one set of rights.
+struct Group {
+    adapter: usize,
+    access: u8,
+    index: Index,
+}
+
+impl Group {
+    /// Peers get exactly the rights that were asked for. For local use, further rights do no harm.
+    fn serves(&self, adapter: usize, access: u8) -> bool {
+        self.adapter == adapter && (access & !LOCAL_WRITE == 0 || access | LOCAL_WRITE == self.access)
     }
 }
 
@@ -38,30 +45,37 @@ pub struct Cache {
     source: Option<WatcherSource>,
     watcher: Option<Box<dyn Watcher>>,
     entries: Slab<Entry>,
-    /// The entries that can be used again, by first address. The others end with their last registration.
-    current: BTreeSet<(usize, usize)>,
-    /// No current entry is longer.
-    longest: usize,
-    /// Those without a registration, by last use.
-    idle: BTreeMap<u64, usize>,
-    uses: u64,
-    /// Idle entries go when all together hold more.
+    groups: Vec<Group>,
+    /// The entries without a reference.
+    idle: Lru,
+    /// Idle entries are evicted while all entries together hold more bytes than this.
     budget: usize,
-    /// Nothing is registered beyond this.
+    /// The entries never hold more bytes than this.
     limit: usize,
     pub bytes: usize,
     pub hits: u64,
     pub misses: u64,
 }
 
+fn addresses_of(memory: Span) -> Range<usize> {
+    memory.start().addr()..memory.start().addr() + memory.len()
+}
+
 impl Cache {
     pub fn new(source: WatcherSource, budget: usize, limit: usize) -> Self {
-        let (watcher, entries, current, longest, idle, uses, bytes, hits, misses) = Default::default();
-        let (source, budget) = (Some(source), budget.min(limit));
-        Self { source, watcher, entries, current, longest, idle, uses, budget, limit, bytes, hits, misses }
+        let (watcher, entries, groups, bytes, hits, misses) = Default::default();
+        let (source, idle, budget) = (Some(source), Lru::new(), budget.min(limit));
+        Self { source, watcher, entries, groups, idle, budget, limit, bytes, hits, misses }
     }
 
-    /// `None` if the memory cannot be pinned, even after making room.
+    fn watcher(&mut self) -> Option<&mut Box<dyn Watcher>> {
+        if let Some(find) = self.source.take() {
+            self.watcher = find();
+        }
+        self.watcher.as_mut()
+    }
+
+    /// Gives `None` if the memory cannot be pinned, even after making room.
     pub fn acquire(
         &mut self,
         device: &mut impl Device,
@@ -69,36 +83,85 @@ impl Cache {
         memory: Span,
         access: u8,
     ) -> Option<CachedRegistration> {
-        if let Some(find) = self.source.take() {
-            self.watcher = find();
-        }
-        let addresses = memory.start().addr()..memory.start().addr() + memory.len();
-        let is_settled = !self.current.is_empty() && self.watcher.as_mut().is_some_and(|watcher| watcher.is_settled());
+        let (addresses, is_settled) = (addresses_of(memory), self.watcher().is_some_and(|each| each.is_settled()));
         self.forget_released(device);
-        let serves = |&entry: &usize| self.entries[entry].serves(adapter, &addresses, access);
-        let found = is_settled.then(|| self.reaching(addresses.start, addresses.start + 1).find(serves)).flatten();
-        self.hits += u64::from(found.is_some());
-        let entry = found.or_else(|| self.register(device, adapter, memory, addresses, access))?;
-        let Entry { references, last_used, registration, .. } = &mut self.entries[entry];
-        self.idle.remove(last_used);
-        *references += 1;
-        Some(CachedRegistration { entry, registration: *registration })
+        let mut groups = self.groups.iter().filter(|group| is_settled && group.serves(adapter, access));
+        match groups.find_map(|group| group.index.covering(&addresses)) {
+            Some(entry) => Some(self.reuse(entry)),
+            None => self.register(device, adapter, memory, access, is_settled),
+        }
     }
 
-    /// The current entries that start before `before` and end after `after`.
-    fn reaching(&self, after: usize, before: usize) -> impl Iterator<Item = usize> {
-        let candidates = self.current.range((after.saturating_sub(self.longest), 0)..(before.max(after), 0));
-        candidates.rev().map(|&(_, entry)| entry).filter(move |&entry| self.entries[entry].addresses.end > after)
+    fn reuse(&mut self, entry: usize) -> CachedRegistration {
+        let Entry { references, registration, .. } = &mut self.entries[entry];
+        if *references == 0 {
+            self.idle.remove(entry);
+        }
+        (*references, self.hits) = (*references + 1, self.hits + 1);
+        CachedRegistration { entry, registration: *registration }
     }
 
+    /// A new registration covers no byte that nobody has asked for. Another thread may be releasing such a byte, and
+    /// the report of that can come before its page goes.
+    #[inline(never)]
     fn register(
         &mut self,
         device: &mut impl Device,
         adapter: usize,
         memory: Span,
-        addresses: Range<usize>,
-        mut access: u8,
-    ) -> Option<usize> {
+        access: u8,
+        may_merge: bool,
+    ) -> Option<CachedRegistration> {
+        // Pages that are pinned only for reading can be replaced by the next store to them.
+        let (addresses, group) = (addresses_of(memory), self.group(adapter, access | LOCAL_WRITE));
+        let merged = self.groups[group].index.merged(addresses.clone());
+        if may_merge && merged != addresses && merged.len() <= self.budget && self.watch(&merged) {
+            // SAFETY: the span is only registered. Each of its bytes is in `memory` or in an entry that is not released.
+            let merged = unsafe { Span::new(memory.start().with_addr(merged.start), merged.len()) };
+            if let cached @ Some(_) = self.pin_into(device, group, merged) {
+                return cached;
+            }
+        }
+        // An entry covers the memory here only if a release may be on its way.
+        if self.groups[group].index.covering(&addresses).is_none() && self.watch(&addresses) {
+            return self.pin_into(device, group, memory);
+        }
+        self.pin(device, adapter, memory, access)
+    }
+
+    /// It must come before pinning, so that no release goes unseen.
+    fn watch(&mut self, addresses: &Range<usize>) -> bool {
+        self.watcher().is_some_and(|watcher| watcher.watch(addresses.clone()))
+    }
+
+    fn group(&mut self, adapter: usize, access: u8) -> usize {
+        self.groups.iter().position(|group| (group.adapter, group.access) == (adapter, access)).unwrap_or_else(|| {
+            self.groups.push(Group { adapter, access, index: Index::default() });
+            self.groups.len() - 1
+        })
+    }
+
+    /// Pins watched memory, in place of the group's entries that lie within it.
+    fn pin_into(&mut self, device: &mut impl Device, group: usize, memory: Span) -> Option<CachedRegistration> {
+        let (addresses, Group { adapter, access, .. }) = (addresses_of(memory), &self.groups[group]);
+        let (adapter, access) = (*adapter, *access);
+        let within = self.groups[group].index.overlapping(addresses.clone());
+        for (_, entry) in within.filter(|(other, _)| contains(&addresses, other)).collect::<Vec<_>>() {
+            self.retire(device, entry);
+        }
+        let cached = self.pin(device, adapter, memory, access)?;
+        self.groups[group].index.insert(&addresses, cached.entry);
+        self.entries[cached.entry].group = Some(group);
+        Some(cached)
+    }
+
+    fn pin(
+        &mut self,
+        device: &mut impl Device,
+        adapter: usize,
+        memory: Span,
+        access: u8,
+    ) -> Option<CachedRegistration> {
         if memory.len() > self.limit {
             return None;
         }
@@ -106,56 +169,39 @@ impl Cache {
         if self.bytes + memory.len() > self.limit {
             return None;
         }
-        // Watching starts first, so that no release goes unseen.
-        let is_watched = self.watcher.as_mut().is_some_and(|watcher| watcher.watch(addresses.clone()));
-        if is_watched {
-            // Pages pinned only for reading can be replaced by the next store to them.
-            access |= LOCAL_WRITE;
-        }
         let registration = device.register(adapter, memory, access).ok();
         let retry = || self.evict_all(device).then(|| device.register(adapter, memory, access).ok()).flatten();
         let registration = registration.or_else(retry)?;
+        let cached = self.adopt(registration);
+        self.entries[cached.entry].addresses = addresses_of(memory);
         (self.bytes, self.misses) = (self.bytes + memory.len(), self.misses + 1);
-        let start = addresses.start;
-        let entry =
-            self.entries.insert(Entry { addresses, adapter, access, registration, references: 0, last_used: 0 });
-        if is_watched {
-            self.longest = if self.current.is_empty() { memory.len() } else { self.longest.max(memory.len()) };
-            self.current.insert((start, entry));
-        }
-        Some(entry)
+        Some(cached)
     }
 
-    /// Holds a registration that is never used again.
+    /// Holds a registration that is in no index.
     pub fn adopt(&mut self, registration: Registration) -> CachedRegistration {
-        let entry = Entry { addresses: 0..0, adapter: 0, access: 0, registration, references: 1, last_used: 0 };
-        CachedRegistration { entry: self.entries.insert(entry), registration }
+        let entry = self.entries.insert(Entry { addresses: 0..0, registration, references: 1, group: None });
+        CachedRegistration { entry, registration }
     }
 
     pub fn give_back(&mut self, device: &mut impl Device, CachedRegistration { entry, .. }: CachedRegistration) {
-        let Entry { references, last_used, addresses, .. } = &mut self.entries[entry];
+        let Entry { references, group, .. } = &mut self.entries[entry];
         *references -= 1;
         if *references > 0 {
             return;
-        } else if !self.current.contains(&(addresses.start, entry)) {
-            return self.remove(device, entry);
+        } else if group.is_none() {
+            return self.deregister(device, entry);
         }
-        self.uses += 1;
-        *last_used = self.uses;
-        self.idle.insert(self.uses, entry);
+        self.idle.push(entry);
         while self.bytes > self.budget && self.evict_oldest(device) {}
     }
 
-    /// Also frees the pages that such registrations keep from the kernel.
+    /// Drops the registrations of released memory, which keep its pages from the kernel.
     pub fn forget_released(&mut self, device: &mut impl Device) {
         let Some(mut watcher) = self.watcher.take() else { return };
         watcher.drain(&mut |released| {
-            for entry in self.reaching(released.start, released.end).collect::<Vec<_>>() {
-                match &self.entries[entry] {
-                    Entry { references: 0, .. } => self.remove(device, entry),
-                    in_use => _ = self.current.remove(&(in_use.addresses.start, entry)),
-                }
-            }
+            let stale = self.groups.iter().flat_map(|group| group.index.overlapping(released.clone()));
+            stale.collect::<Vec<_>>().into_iter().for_each(|(_, entry)| self.retire(device, entry));
         });
         self.watcher = Some(watcher);
     }
@@ -166,13 +212,21 @@ impl Cache {
     }
 
     fn evict_oldest(&mut self, device: &mut impl Device) -> bool {
-        self.idle.pop_first().map(|(_, entry)| self.remove(device, entry)).is_some()
+        self.idle.oldest().map(|entry| self.retire(device, entry)).is_some()
     }
 
-    fn remove(&mut self, device: &mut impl Device, entry: usize) {
-        let Entry { addresses, registration, last_used, .. } = self.entries.remove(entry);
-        self.current.remove(&(addresses.start, entry));
-        self.idle.remove(&last_used);
+    /// Takes an entry out of its index, and deregisters it unless it is in use.
+    fn retire(&mut self, device: &mut impl Device, entry: usize) {
+        let Entry { addresses, references, group, .. } = &mut self.entries[entry];
+        self.groups[group.take().expect("it is in an index")].index.remove(addresses);
+        if *references == 0 {
+            self.idle.remove(entry);
+            self.deregister(device, entry);
+        }
+    }
+
+    fn deregister(&mut self, device: &mut impl Device, entry: usize) {
+        let Entry { addresses, registration, .. } = self.entries.remove(entry);
         self.bytes -= addresses.len();
         device.deregister(registration);
     }

@@ -1,10 +1,13 @@
 //! Releases as the host's memory hooks report them, before they happen.
 
 use super::hook_trial::Trial;
+use super::mappings::Mappings;
 use super::releases::{Reader, Releases};
-use super::{Watcher, mappings};
+use super::{Watcher, threads};
+use crate::base::ticker::Ticker;
 use parking_lot::Mutex;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -26,10 +29,12 @@ pub fn offer_hooks(install: Install) {
     }
 }
 
-/// Ends one offer. An engine that outlives the last one caches no more.
+/// Ends one offer. With the last one the host ends, so an engine that outlives it relies on neither its hooks nor its
+/// count of threads.
 pub fn withdraw_hooks() {
     let mut offers = OFFERS.lock();
     if offers.pop().is_some() && offers.is_empty() {
+        threads::set_runtime_threads(0);
         distrust();
     }
 }
@@ -39,7 +44,7 @@ fn distrust() {
     RELEASES.report_everything();
 }
 
-/// Safe in any hook.
+/// It neither allocates nor waits, so any hook may call it.
 pub fn report_release(start: usize, len: usize) {
     // The kernel works in whole pages.
     let page = rustix::param::page_size();
@@ -48,6 +53,7 @@ pub fn report_release(start: usize, len: usize) {
 
 pub struct Hooks {
     reader: Reader,
+    mappings: Mappings,
     trial: Option<Trial>,
 }
 
@@ -59,10 +65,15 @@ impl Hooks {
         install.map_or(promised, |install| install()).then_some(())?;
         ARE_PATCHES.store(install.is_some(), SeqCst);
         ARE_TRUSTED.store(true, SeqCst);
-        let mut hooks = Self { reader, trial: None };
+        let mut hooks = Self { reader, mappings: Mappings::default(), trial: None };
         // Now is the best time for a trial, as only the main thread's blocks come from the heap.
         hooks.is_settled();
         Some(hooks)
+    }
+
+    pub fn arming(mut self, ticker: Arc<Ticker>) -> Self {
+        self.reader.set_ticker(Some(ticker));
+        self
     }
 }
 
@@ -75,7 +86,7 @@ impl Drop for Hooks {
 impl Watcher for Hooks {
     fn watch(&mut self, addresses: Range<usize>) -> bool {
         self.is_settled()
-            && mappings::private_around(&addresses, self.trial.as_ref().is_none_or(|trial| trial.sees_heap)).is_some()
+            && self.mappings.around(&addresses, self.trial.as_ref().is_none_or(|trial| trial.sees_heap)).is_some()
     }
 
     fn is_settled(&mut self) -> bool {
@@ -91,6 +102,7 @@ impl Watcher for Hooks {
     }
 
     fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
+        self.mappings.drain(released);
         self.reader.drain(released);
     }
 }

@@ -1,6 +1,7 @@
 //! The cache against a model, and the watchers against the kernel.
 #![allow(unsafe_code)]
 
+use super::mappings::{Kind, Mapping, query, scan};
 use super::releases::{Reader, Releases};
 use super::*;
 use crate::base::span::Span;
@@ -13,6 +14,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A multiple of every page size.
 const PAGE: usize = 64 << 10;
+
+const WRITABLE: i32 = libc::PROT_READ | libc::PROT_WRITE;
 
 struct Told(Reader);
 
@@ -48,15 +51,41 @@ fn touch(cache: &mut Cache, device: &mut Sim, memory: Span) -> bool {
     cache.hits > hits
 }
 
+/// A watcher thread that has just read an event makes the cache miss for a moment.
+fn comes_to_hit(cache: &mut Cache, device: &mut Sim, memory: Span) -> bool {
+    (0..100).any(|_| {
+        touch(cache, device, memory) || {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            false
+        }
+    })
+}
+
+fn ticker() -> Arc<Ticker> {
+    Arc::new(Ticker::new().unwrap())
+}
+
+fn watched_by_the_kernel() -> Cache {
+    let settings = Settings::parse("registration_cache=userfaultfd").unwrap();
+    Cache::new(watcher_for(&settings, ticker()), usize::MAX, usize::MAX)
+}
+
+/// Addresses that no test touches.
+fn untouched(len: usize) -> Span {
+    // SAFETY: the simulated device reads no memory that it only registers.
+    unsafe { Span::new(std::ptr::without_provenance(1 << 40), len) }
+}
+
 proptest! {
     #![proptest_config(crate::base::seeded(300))]
 
     #[test]
-    fn a_lease_is_never_stale_short_or_too_generous(
+    fn a_registration_is_never_stale_short_or_too_generous(
         budget in 0..200usize,
         steps in prop::collection::vec((0..4u8, 0..64usize, 1..32usize, prop::sample::select(&[0, REMOTE_READ, REMOTE_WRITE | LOCAL_WRITE][..])), 1..200),
     ) {
-        let ((mut cache, releases), mut device, (_words, memory)) = (told(budget), device(None), Span::zeroed(96));
+        let ((mut cache, releases), fabric, (_words, memory)) = (told(budget), Default::default(), Span::zeroed(96));
+        let (mut device, mut asked_at) = (Sim::new(&fabric, Traits::roomy(false)), [[0; 96]; 16]);
         let (mut released_at, mut made, mut held) = ([0; 96], HashMap::new(), Vec::new());
         for (time, (step, start, len, access)) in (1..).zip(steps) {
             match step {
@@ -67,7 +96,14 @@ proptest! {
                 1 if !held.is_empty() => cache.give_back(&mut device, held.swap_remove(start % held.len())),
                 _ => {
                     let cached = cache.acquire(&mut device, 0, memory.skip(start).take(len), access).unwrap();
-                    let (made_at, extent, rights) = made.entry(cached.registration.id).or_insert((time, start..start + len, access));
+                    let (made_at, extent, rights) = made.entry(cached.registration.id).or_insert_with(|| {
+                        let pinned = fabric.borrow().regions[&cached.registration.id].memory;
+                        let first = pinned.start().addr() - memory.start().addr();
+                        (time, first..first + pinned.len(), access)
+                    });
+                    asked_at[usize::from(access)][start..start + len].fill(time);
+                    // Merging adds only bytes that have been asked for with these rights, and not released since.
+                    prop_assert!(extent.clone().all(|at| asked_at[usize::from(*rights)][at] > released_at[at]));
                     prop_assert!(extent.start <= start && start + len <= extent.end && (access == 0 || access == *rights));
                     prop_assert!(released_at[extent.clone()].iter().all(|at| at < made_at));
                     held.push(cached);
@@ -92,6 +128,57 @@ fn the_least_recently_used_goes_first_and_a_refusal_evicts() {
 }
 
 #[test]
+fn a_sliding_window_ends_in_a_few_registrations_that_were_cheap_to_make() {
+    for (window, step) in [(1000, 8), (1000, 500), (1000, 999)] {
+        let (steps, fabric) = (4096, Default::default());
+        let (array, mut device) = (untouched(window + steps * step), Sim::new(&fabric, Traits::roomy(false)));
+        let (mut cache, mut registered) = (told(array.len() + 20 * window).0, 0);
+        for at in 0..steps {
+            let cached = cache.acquire(&mut device, 0, array.skip(at * step).take(window), REMOTE_READ).unwrap();
+            registered += fabric.borrow().regions[&cached.registration.id].memory.len();
+            cache.give_back(&mut device, cached);
+        }
+        assert!(device.registrations() <= 12 && registered <= 12 * steps * window, "{registered}");
+        assert!((0..steps).all(|at| touch(&mut cache, &mut device, array.skip(at * step).take(window))));
+        let between = (0..steps - 1).map(|at| array.skip(at * step + step / 2).take(window));
+        assert!(between.filter(|&window| !touch(&mut cache, &mut device, window)).count() <= 12);
+    }
+}
+
+#[test]
+fn a_merge_that_cannot_be_pinned_gives_way_to_the_buffer_alone() {
+    let (mut cache, mut device, array) = (told(100).0, device(Some(25)), untouched(100));
+    let hits = [0, 10, 10].map(|at| touch(&mut cache, &mut device, array.skip(at).take(20)));
+    assert_eq!((hits, cache.bytes), ([false, false, true], 20));
+}
+
+#[test]
+fn by_default_a_working_set_of_2_gib_stays_registered_for_both_directions() {
+    let (mut cache, mut device) = (told(Settings::default().size(Key::RegistrationBudget)).0, device(None));
+    let (array, buffer) = (untouched(2 << 30), 1 << 20);
+    for access in [REMOTE_READ, REMOTE_WRITE | LOCAL_WRITE].repeat(2) {
+        for at in (0..array.len()).step_by(buffer) {
+            let cached = cache.acquire(&mut device, 0, array.skip(at).take(buffer), access).unwrap();
+            cache.give_back(&mut device, cached);
+        }
+    }
+    assert_eq!([cache.misses, cache.hits], [4096; 2]);
+}
+
+#[test]
+fn releasing_much_memory_arms_the_ticker() {
+    let (releases, ticker) = (Box::leak(Box::new(Releases::new())), ticker());
+    let mut reader = releases.only_reader().unwrap();
+    reader.set_ticker(Some(ticker.clone()));
+    releases.report(0..10 << 20);
+    reader.drain(&mut |_| ());
+    releases.report(0..10 << 20);
+    assert!(!ticker.is_armed());
+    releases.report(0..10 << 20);
+    assert!(ticker.is_armed());
+}
+
+#[test]
 fn more_releases_than_slots_empty_the_cache() {
     let ((mut cache, releases), mut device, (_words, memory)) = (told(100), device(None), Span::zeroed(8));
     assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
@@ -110,7 +197,7 @@ fn a_second_cache_gets_no_reports_until_the_first_has_gone() {
 #[test]
 fn hooks_are_installed_at_the_start_and_trusted_only_if_they_report() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
-    let start = || watcher_for(&Settings::parse("registration_cache=hooks").unwrap());
+    let start = || watcher_for(&Settings::parse("registration_cache=hooks").unwrap(), ticker());
     let (mut device, (_words, memory)) = (device(None), Span::zeroed(8));
     let mut hits = |cache: &mut Cache| [0, 1].map(|_| touch(cache, &mut device, memory));
     let mut promised = Cache::new(start(), 100, 100);
@@ -130,6 +217,42 @@ fn map(at: *mut u8, pages: usize, rights: i32, flags: i32) -> *mut u8 {
     unsafe { libc::mmap(at.cast(), pages * PAGE, rights, flags | libc::MAP_ANONYMOUS, -1, 0).cast() }
 }
 
+fn map_file(at: *mut u8, flags: i32) -> *mut u8 {
+    use std::os::fd::AsRawFd;
+    let file = rustix::fs::memfd_create("a file", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    // SAFETY: as in `map`.
+    unsafe { libc::mmap(at.cast(), PAGE, WRITABLE, flags, file.as_raw_fd(), 0).cast() }
+}
+
+#[test]
+fn the_query_and_the_text_tell_the_same_kinds_of_mapping() {
+    use libc::*;
+    let start = map(null_mut(), 12, PROT_NONE, MAP_PRIVATE);
+    let at = |page: usize| start.wrapping_add(page * PAGE);
+    let mappings = [
+        (map(at(1), 1, WRITABLE, MAP_PRIVATE | MAP_FIXED), Kind::Private),
+        (map(at(3), 1, WRITABLE, MAP_SHARED | MAP_FIXED), Kind::Shared),
+        (map(at(5), 1, PROT_READ, MAP_PRIVATE | MAP_FIXED), Kind::Uncacheable),
+        (map_file(at(7), MAP_PRIVATE | MAP_FIXED), Kind::Uncacheable),
+        (map_file(at(9), MAP_SHARED | MAP_FIXED), Kind::Uncacheable),
+    ];
+    let mut text = std::io::BufReader::new(std::fs::File::open("/proc/self/maps").unwrap());
+    for (start, kind) in mappings {
+        let (expected, inside) = (Some(Mapping { extent: start.addr()..start.addr() + PAGE, kind }), start.addr() + 9);
+        assert_eq!(scan(&mut text, inside), expected);
+        // The rig's kernel has the query.
+        let queried = query(text.get_ref(), inside);
+        assert!(queried == expected || (queried.is_none() && std::env::var_os("RIG_DEVICE").is_none()));
+    }
+    let kinds = [
+        "rw-p 0 00:10 7   /anon_hugepage (deleted)",
+        "rw-s 0 00:01 0   /SYSV00000000 (deleted)",
+        "rw-p 0 00:00 0 [heap]",
+    ]
+    .map(|rest| scan(&mut format!("1000-2000 {rest}").as_bytes(), 0x1000).unwrap().kind);
+    assert_eq!(kinds, [Kind::Private, Kind::Uncacheable, Kind::Heap]);
+}
+
 fn mappings_within(start: *mut u8, pages: usize) -> usize {
     let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let starts = maps.lines().map(|line| usize::from_str_radix(line.split('-').next().unwrap(), 16).unwrap());
@@ -140,11 +263,9 @@ fn mappings_within(start: *mut u8, pages: usize) -> usize {
 #[test]
 fn the_kernel_reports_every_kind_of_release() {
     use libc::*;
-    const WRITABLE: i32 = PROT_READ | PROT_WRITE;
     let is_allowed = kernel_reports_releases();
     assert!(is_allowed || std::env::var_os("RIG_DEVICE").is_none());
-    let settings = Settings::parse("registration_cache=userfaultfd").unwrap();
-    let (mut cache, mut device) = (Cache::new(watcher_for(&settings), usize::MAX, usize::MAX), device(None));
+    let (mut cache, mut device) = (watched_by_the_kernel(), device(None));
     // Guard pages keep other tests' memory out of the watched mapping.
     let start = map(null_mut(), 20, PROT_NONE, MAP_PRIVATE).wrapping_add(PAGE);
     let (middle, elsewhere) = (start.wrapping_add(3 * PAGE), start.wrapping_add(12 * PAGE));
@@ -161,14 +282,7 @@ fn the_kernel_reports_every_kind_of_release() {
             ],
         )
     };
-    let mut settles_as_hit = |cache: &mut Cache| {
-        (0..100).any(|_| {
-            touch(cache, &mut device, memory) || {
-                std::thread::sleep(std::time::Duration::from_millis(1));
-                false
-            }
-        })
-    };
+    let mut settles_as_hit = |cache: &mut Cache| comes_to_hit(cache, &mut device, memory);
     for release in releases {
         map(start, 8, WRITABLE, MAP_PRIVATE | MAP_FIXED);
         assert_eq!(settles_as_hit(&mut cache), is_allowed);
@@ -178,8 +292,10 @@ fn the_kernel_reports_every_kind_of_release() {
         settles_as_hit(&mut cache);
         assert!(cache.misses > misses);
     }
-    for (rights, flags) in [(WRITABLE, MAP_SHARED), (PROT_READ, MAP_PRIVATE)] {
-        map(middle, 1, rights, flags | MAP_FIXED);
-        assert!(!settles_as_hit(&mut cache), "only private, writable memory is cached");
+    map(middle, 1, PROT_READ, MAP_PRIVATE | MAP_FIXED);
+    assert!(!settles_as_hit(&mut cache), "read-only memory is not cached");
+    for flags in [MAP_SHARED, MAP_PRIVATE] {
+        map_file(middle, flags | MAP_FIXED);
+        assert!(!settles_as_hit(&mut cache), "a file is not cached");
     }
 }

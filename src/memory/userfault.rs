@@ -5,14 +5,18 @@
 //! read the event, so the watcher lasts as long as the process, and neither allocates nor takes a lock.
 #![allow(unsafe_code)]
 
+use super::Watcher;
+use super::mappings::Mappings;
 use super::releases::{Reader, Releases};
-use super::{Watcher, mappings};
+use super::threads::Threads;
 use crate::base::thread;
+use crate::base::ticker::Ticker;
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::mm::{MapFlags, ProtFlags, UserfaultfdFlags, mmap_anonymous, munmap, userfaultfd};
 use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -40,22 +44,28 @@ struct Watch {
 pub struct Userfault {
     watch: &'static Watch,
     reader: Reader,
+    mappings: Mappings,
+    /// It is `None` once memory has been watched while the application had several threads. That memory may be a
+    /// thread's stack, which glibc can unmap from a thread that it no longer counts.
+    threads: Option<Threads>,
 }
 
-/// With the process that it belongs to, as a forked child inherits neither the thread nor the watch.
+/// The watch and the process that it belongs to, as a forked child inherits neither the thread nor the watch.
 static CURRENT: Mutex<Option<(u32, Option<&'static Watch>)>> = Mutex::new(None);
 
-/// It leaves nothing behind.
+/// Tries userfaultfd, and leaves no thread or file behind.
 pub fn kernel_reports_releases() -> bool {
     Watch::open().map(Watch::close).is_some()
 }
 
 impl Userfault {
-    pub fn of_this_process() -> Option<Self> {
+    pub fn of_this_process(ticker: Arc<Ticker>) -> Option<Self> {
         let (mut current, pid) = (CURRENT.lock(), std::process::id());
         current.take_if(|(owner, _)| *owner != pid);
         let watch = current.get_or_insert_with(|| (pid, Watch::start())).1?;
-        Some(Self { watch, reader: watch.releases.only_reader()? })
+        let mut reader = watch.releases.only_reader()?;
+        reader.set_ticker(Some(ticker));
+        Some(Self { watch, reader, mappings: Mappings::default(), threads: Threads::find() })
     }
 }
 
@@ -80,7 +90,7 @@ impl Watch {
         None
     }
 
-    /// Only before `start`.
+    /// Ends a watch whose thread was never started.
     fn close(self) {
         let page = rustix::param::page_size();
         // Unmapping a watched page would wait for a reader. Closing does not end the watch if a fork has shared the file.
@@ -143,14 +153,19 @@ fn released_by(event: &[u8; 32]) -> Range<usize> {
 
 impl Watcher for Userfault {
     fn watch(&mut self, addresses: Range<usize>) -> bool {
-        mappings::private_around(&addresses, true).is_some_and(|mappings| self.watch.register(mappings))
+        self.threads.take_if(|threads| !threads.is_application_single());
+        self.mappings.around(&addresses, true).is_some_and(|mappings| self.watch.register(mappings))
     }
 
+    /// A call that releases memory returns only once its event has been read. So the addresses can be in use again
+    /// before that only if another thread made the call, and only then must the kernel be asked.
     fn is_settled(&mut self) -> bool {
-        self.watch.nothing_is_in_flight() && !self.watch.is_reading.load(SeqCst)
+        let is_single = self.threads.as_ref().is_some_and(Threads::is_application_single);
+        (is_single || self.watch.nothing_is_in_flight()) && !self.watch.is_reading.load(SeqCst)
     }
 
     fn drain(&mut self, released: &mut dyn FnMut(Range<usize>)) {
+        self.mappings.drain(released);
         self.reader.drain(released);
     }
 }

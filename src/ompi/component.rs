@@ -93,6 +93,7 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
         settings.set(Key::Threads, "threads", "on")?;
     }
     memory::offer_hooks(hooks::install);
+    memory::set_runtime_threads(host.runtime_threads());
     // SAFETY: the caller's promise.
     let member = unsafe { Member::join(settings) }.inspect_err(|_| memory::withdraw_hooks())?;
     let published = member.run(|engine| host.modex.publish(Topic::Address(family), &engine.address.encode()));

@@ -60,6 +60,16 @@ impl Host {
         self.series == Series::V5 && state().is_ok_and(|state| state != INIT_STARTED)
     }
 
+    /// How many threads Open MPI runs in a rank: PMIx's, and in 4.1 also OPAL's. It gives 0 unless the application has
+    /// promised to have a single thread, so that no thread of the application's is ever taken for one of these.
+    pub fn runtime_threads(&self) -> usize {
+        const THREAD_SINGLE: i32 = 0;
+        // SAFETY: the symbol is an int.
+        let level = unsafe { Symbols::open().find::<*const i32>(c"ompi_mpi_thread_requested").map(|level| *level) };
+        let is_single = level.is_ok_and(|level| level == THREAD_SINGLE) && !self.is_started_by_a_session();
+        if is_single { [2, 1][self.series as usize] } else { 0 }
+    }
+
     pub fn has_selected_ob1(&self) -> bool {
         // SAFETY: the symbol is a component.
         unsafe {

@@ -160,8 +160,8 @@ settings! {
         "Whether the processor or the adapter applies atomics to memory that is registered here. auto means the adapter if the host has one port and its adapter supports atomics";
     RegistrationCache "registration_cache" = "auto", Kind::Choice(&["auto", "userfaultfd", "hooks", "off"]),
         "How the registration cache learns that memory has been released. auto means userfaultfd if the kernel allows it, and otherwise Open MPI's memory hooks";
-    RegistrationBudget "registration_budget" = "1g", Kind::Bytes { least: 0, most: 1 << 50 },
-        "The most application memory that stays pinned for reuse while no operation needs it";
+    RegistrationBudget "registration_budget" = "64g", Kind::Bytes { least: 0, most: 1 << 50 },
+        "The most application memory that stays pinned for reuse while no operation needs it. A buffer counts once for each adapter that has it";
 }
 
 /// The settings that a site may need, which the reference lists first. The rest are for tuning.
