@@ -74,6 +74,8 @@ pub enum Notice {
     Closed(PeerIndex),
     /// The peer died or broke the protocol.
     Failed(PeerIndex, Error),
+    /// The peer broke the protocol and may still be running. The transport answers with `give_up`.
+    Violation(PeerIndex, Error),
     /// The link holds nothing more for the peer.
     Forgotten(PeerIndex),
     /// This engine has something to say about connecting. `answer` must follow.

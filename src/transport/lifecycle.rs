@@ -95,6 +95,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 }
                 Notice::Closed(peer) => self.lose_peer(peer, &Error::peer_finalized(), false),
                 Notice::Failed(peer, error) => self.lose_peer(peer, &error, !self.peers[peer].dismissed),
+                Notice::Violation(peer, error) => self.fail_peer(peer, &error),
                 Notice::Forgotten(peer) => self.retire_if_unused(peer),
             }
         }

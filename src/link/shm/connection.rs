@@ -3,6 +3,7 @@
 
 use super::life::Life;
 use super::mailbox::Mailbox;
+use super::segment::Pair;
 use super::single_copy;
 use super::socket::Dialler;
 use crate::base::span::Span;
@@ -22,6 +23,8 @@ pub enum Presence {
 pub struct Connection {
     /// The peer's, once it has greeted us.
     pub mailbox: Option<Mailbox>,
+    /// The lines that the peer keeps for us in its segment, which that greeting names.
+    pub pair: Option<Pair>,
     pub address: Address,
     /// The peer's PID as we see it, for as long as single copy may work.
     pub pid: Option<libc::pid_t>,
@@ -36,8 +39,8 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(address: Address) -> Self {
-        let (mailbox, pid, owes_notice, is_greeted, nudged_at) = Default::default();
-        Self { mailbox, address, pid, presence: Presence::Alive, owes_notice, is_greeted, nudged_at }
+        let (mailbox, pair, pid, owes_notice, is_greeted, nudged_at) = Default::default();
+        Self { mailbox, pair, address, pid, presence: Presence::Alive, owes_notice, is_greeted, nudged_at }
     }
 
     pub fn life(&self) -> Life {
@@ -83,7 +86,8 @@ impl Connection {
     }
 
     pub fn fetch_directly(&mut self, room: Span, from: u64) -> bool {
-        self.mailbox.as_ref().is_some_and(Mailbox::honours_loans) && self.copy(Direction::Get, room, from)
+        let is_allowed = self.mailbox.as_ref().zip(self.pair).is_some_and(|(theirs, pair)| theirs.allows_fetches(pair));
+        is_allowed && self.copy(Direction::Get, room, from)
     }
 
     fn copy(&mut self, way: Direction, local: Span, at: u64) -> bool {

@@ -17,8 +17,6 @@ pub const RETURNED: u16 = 0x800;
 
 /// More than this would not stay in a core's own cache.
 const MOST_BORROWED: u32 = 272 << 10;
-/// A buffer that has lain unused for between one and two such periods goes back.
-const IDLE_POLLS_PER_PERIOD: u32 = 16384;
 
 /// The buffers of ours that peers hold.
 #[derive(Default)]
@@ -76,7 +74,7 @@ impl Lent {
 struct Loan {
     owner: PeerIndex,
     extent: Extent,
-    /// Whether it was here when the present period began.
+    /// Whether it was here at the last call of `age`.
     is_old: bool,
 }
 
@@ -85,7 +83,6 @@ struct Loan {
 pub struct Borrowed {
     loans: VecDeque<Loan>,
     bytes: u32,
-    idle_polls: u32,
 }
 
 impl Borrowed {
@@ -106,17 +103,8 @@ impl Borrowed {
         Some(start)
     }
 
-    /// Returns whether it is time for `age`.
-    #[inline(always)]
-    pub fn note_idle_poll(&mut self) -> bool {
-        self.bytes != 0 && {
-            self.idle_polls += 1;
-            self.idle_polls >= IDLE_POLLS_PER_PERIOD
-        }
-    }
-
+    /// Sends back the buffers that have lain unused since the last call.
     pub fn age(&mut self, send_back: impl Fn(PeerIndex, u32)) {
-        self.idle_polls = 0;
         while self.loans.front().is_some_and(|loan| loan.is_old) {
             self.drop_oldest(&send_back);
         }

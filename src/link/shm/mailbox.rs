@@ -5,7 +5,7 @@ use super::doorbell::Doorbell;
 use super::memory::{Backing, current_node};
 use super::pool::Buffer;
 use super::ring::Extent;
-use super::segment::{MAILBOX_BYTES, Segment};
+use super::segment::{MAILBOX_BYTES, Pair, Segment};
 use crate::base::error::Result;
 use crate::link::Lane;
 use crate::link::region::RegionHandle;
@@ -21,7 +21,7 @@ const SLEEPERS: u32 = 16;
 const WAKE_COUNT: u32 = 20;
 /// These four rarely change, and have a line of their own.
 const CLOSED: u32 = 128;
-const LOANS_ENDED: u32 = 132;
+const ACCESS_REVOKED: u32 = 132;
 const LIFE: u32 = 136;
 /// The owner's NUMA node plus one, or 0.
 const NODE: u32 = 140;
@@ -133,13 +133,10 @@ impl Mailbox {
         self.0.u32_at(CLOSED).load(Acquire) != 0
     }
 
-    /// The owner has failed puts that it could not call back, and their buffers may be reused. No peer may fetch any more.
-    pub fn end_loans(&self) {
-        self.0.u32_at(LOANS_ENDED).store(1, SeqCst);
-    }
-
-    pub fn honours_loans(&self) -> bool {
-        self.0.u32_at(LOANS_ENDED).load(SeqCst) == 0 && !self.is_closed()
+    /// Whether the peer that has this pair in the owner's segment may read the data of the owner's puts.
+    pub fn allows_fetches(&self, pair: Pair) -> bool {
+        let is_forbidden = self.0.u32_at(ACCESS_REVOKED).load(SeqCst) | pair.fetches_forbidden(&self.0).load(SeqCst);
+        is_forbidden == 0 && !self.is_closed()
     }
 
     fn seal(&self, index: u32) -> Option<&AtomicU64> {
@@ -154,7 +151,7 @@ impl Mailbox {
 
     /// No peer may copy to or from the owner's memory any more.
     pub fn revoke_access(&self) {
-        self.end_loans();
+        self.0.u32_at(ACCESS_REVOKED).store(1, SeqCst);
         (0..).map_while(|index| self.seal(index)).for_each(|seal| seal.store(0, SeqCst));
     }
 

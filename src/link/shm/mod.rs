@@ -47,6 +47,7 @@ use std::time::Duration;
 
 /// The least time between two reviews of the budget. It is a little less than the ticker's period.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(200);
+const POLLS_BETWEEN_CHORES: u32 = 16384;
 
 pub struct ShmLink {
     pollers: [Poller; 2],
@@ -62,8 +63,9 @@ pub struct ShmLink {
     watcher: life::Watcher,
     /// Whether peers have come or gone since the watcher was last given them.
     is_watch_stale: bool,
-    /// Each time this wraps, the life of the peers from `next_looked_at` is checked.
-    idle_polls: u16,
+    /// How many more idle polls it takes until the next `do_idle_chores`.
+    polls_until_chores: u32,
+    /// The peer at which the next search for missed deaths begins.
     next_looked_at: PeerIndex,
     ticker: Arc<Ticker>,
     next_review: Duration,
@@ -96,7 +98,7 @@ impl ShmLink {
             dialler: Dialler::new()?,
             watcher: life::Watcher::new(ticker.clone()),
             is_watch_stale: false,
-            idle_polls: 0,
+            polls_until_chores: POLLS_BETWEEN_CHORES,
             next_looked_at: 0,
             ticker,
             next_review: Duration::ZERO,
@@ -172,6 +174,13 @@ impl ShmLink {
         }
     }
 
+    #[cold]
+    fn do_idle_chores(&mut self) {
+        self.polls_until_chores = POLLS_BETWEEN_CHORES;
+        self.sender.age_borrowed();
+        self.look_at_next_peers();
+    }
+
     fn review(&mut self) {
         for (peer, lane) in self.sender.review() {
             let bell = self.sender.bell(peer, lane);
@@ -215,9 +224,9 @@ impl Messaging for ShmLink {
             self.end_turn(Lane::Messages);
         }
         self.sender.use_idle_moment();
-        self.idle_polls = self.idle_polls.wrapping_add(1);
-        if self.idle_polls == 0 {
-            self.look_at_next_peers();
+        self.polls_until_chores -= 1;
+        if self.polls_until_chores == 0 {
+            self.do_idle_chores();
         }
     }
 
@@ -356,7 +365,7 @@ impl Lifecycle for ShmLink {
     }
 
     fn give_up(&mut self, peer: PeerIndex, address: &Address) {
-        self.mailbox.end_loans();
+        self.sender.forbid_fetches(peer);
         self.entry(peer, address).owes_notice = address.id != self.address.id;
         self.ticker.arm();
     }
@@ -378,10 +387,7 @@ impl Lifecycle for ShmLink {
             let poller = &mut self.pollers[lane as usize];
             poller.sweep();
             let damaged =
-                |peer| Notice::Failed(peer, Status::Protocol.because("it sent a fragment with a damaged header"));
-            if !poller.faults.is_empty() {
-                self.mailbox.end_loans();
-            }
+                |peer| Notice::Violation(peer, Status::Protocol.because("it sent a fragment with a damaged header"));
             self.notices.extend(poller.faults.drain(..).map(damaged));
         }
         let is_review_due = now >= self.next_review;

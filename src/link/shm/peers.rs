@@ -48,7 +48,8 @@ impl ShmLink {
         for (poller, lane) in self.pollers.iter_mut().zip(LANES) {
             poller.add(Inbox::new(mailbox.segment().clone(), pair, peer, lane, self.taking));
         }
-        self.entry(peer, address).mailbox = Some(mailbox);
+        let connection = self.entry(peer, address);
+        (connection.mailbox, connection.pair) = (Some(mailbox), Some(pair));
     }
 
     /// Tries to give the peer our segment, and returns whether it has it.
@@ -119,7 +120,6 @@ impl ShmLink {
     }
 
     /// A few at a time, so that a poll stays short.
-    #[cold]
     pub(super) fn look_at_next_peers(&mut self) {
         let first = if self.next_looked_at < self.connections.len() { self.next_looked_at } else { 0 };
         self.next_looked_at = first + PEERS_PER_LOOK;

@@ -65,6 +65,11 @@ impl Pair {
         segment.u32_at(self.0 + 3 * LINE + 8 + 4 * lane as u32)
     }
 
+    /// It is not 0 once the sender has given up on the receiver, which must then leave the sender's memory alone.
+    pub fn fetches_forbidden(self, segment: &Segment) -> &AtomicU32 {
+        segment.u32_at(self.0 + 3 * LINE + 16)
+    }
+
     pub fn short_ring(self, lane: Lane) -> Geometry {
         let (first_line, slots) = [(4, 4), (1, 2)][lane as usize];
         let (first_slot, consumed) = (self.0 + first_line * LINE, self.0 + 4 * lane as u32);

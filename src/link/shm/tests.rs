@@ -135,9 +135,12 @@ fn both_ends_agree_on_who_is_out_of_reach() {
 }
 
 #[test]
-fn nothing_is_fetched_from_an_engine_that_has_given_up_or_closed() {
-    let endings: [fn(&mut TwoEngines); 2] =
-        [|ends| ends.0.link.give_up(0, &ends.1.address), |ends| ends.0.link.mailbox.mark_closed()];
+fn nothing_is_fetched_from_an_engine_that_has_given_up_closed_or_panicked() {
+    let endings: [fn(&mut TwoEngines); 3] = [
+        |ends| ends.0.link.give_up(0, &ends.1.address),
+        |ends| ends.0.link.mailbox.mark_closed(),
+        |ends| ends.0.link.mailbox.revoke_access(),
+    ];
     for end_it in endings {
         let mut ends = <TwoEngines>::default();
         assert!(ends.0.link.greet(0, &ends.1.address).unwrap());

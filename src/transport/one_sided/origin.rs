@@ -197,7 +197,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
             (Reply::Done { status: Status::Unreachable, .. }, _) if oldest.is_lent => {
                 (oldest.way, oldest.is_lent, oldest.turn) = (Way::Direct, false, None);
                 (origin.by_message, origin.returned) = (origin.by_message - 1, origin.returned + 1);
-                origin.is_shuffled = true;
+                (origin.is_shuffled, origin.lap) = (true, None);
+                origin.race.stop_sharing();
                 return true;
             }
             (Reply::Done { status, .. }, _) => status,

@@ -42,8 +42,8 @@ impl Load {
     }
 
     /// A get is never shared: the target would write to the origin's memory, perhaps after the get had failed.
-    fn methods(self) -> &'static [Method] {
-        if self.is_put && self.len >= SMALLEST_SHARED { &METHODS } else { &METHODS[..2] }
+    fn methods(self, target_can_fetch: bool) -> &'static [Method] {
+        if target_can_fetch && self.is_put && self.len >= SMALLEST_SHARED { &METHODS } else { &METHODS[..2] }
     }
 }
 
@@ -83,25 +83,34 @@ impl Class {
     }
 }
 
-/// It takes no memory until something has been timed.
+/// The timings for one peer.
 #[derive(Default)]
-pub struct Race(Option<Box<[Class; 2 * CLASSES]>>);
+pub struct Race {
+    /// They are allocated when the first operation has been timed.
+    classes: Option<Box<[Class; 2 * CLASSES]>>,
+    has_declined_a_fetch: bool,
+}
 
 impl Race {
+    /// Starts the race again without shared puts, because the target cannot read our memory.
+    pub fn stop_sharing(&mut self) {
+        *self = Self { classes: None, has_declined_a_fetch: true };
+    }
+
     /// Only an operation that will be `timed` may be a trial.
     pub fn choose(&self, load: Load, timed: bool) -> Method {
-        let Some(class) = self.0.as_ref().map(|classes| &classes[load.class()]) else { return Method::default() };
+        let Some(class) = self.classes.as_ref().map(|classes| &classes[load.class()]) else { return Method::default() };
         class.trial.filter(|_| timed).map_or(class.leader, |(method, _)| method)
     }
 
     /// For the last timed operation that `choose` was asked about.
     pub fn record(&mut self, load: Load, took: Duration) {
-        let class = &mut self.0.get_or_insert_default()[load.class()];
+        let class = &mut self.classes.get_or_insert_default()[load.class()];
         let cost = ((took.as_nanos().min(1 << 36) as u64) << 20) / load.len.max(1) as u64 + 1;
         match class.trial {
             Some((method, left)) => class.record_trial(cost, method, left),
             None if class.is_cold => class.is_cold = false,
-            None => class.record_leader(cost, load.methods()),
+            None => class.record_leader(cost, load.methods(!self.has_declined_a_fetch)),
         }
         if class.trial.is_none() {
             for method in METHODS {

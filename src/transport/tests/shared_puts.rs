@@ -41,13 +41,18 @@ fn each_end_copies_a_half_and_it_completes_only_after_both() {
 }
 
 #[test]
-fn a_half_that_the_target_cannot_fetch_is_copied_by_the_origin() {
+fn a_half_that_the_target_cannot_fetch_is_copied_by_the_origin_and_none_is_offered_again() {
     let (mut rig, data) = (sharing(8, REGION, REGION), pattern(REGION, 2));
     rig.submit(0, Action::Put, Span::leak(&data), 0, false);
     assert!(asks_to_fetch(&rig));
     rig.settle();
     assert_eq!((rig.completed.take(), rig.origin.counters.single_copy_bytes), (vec![(0, Status::Ok)], REGION as u64));
     assert!(rig.memory.to_vec() == data);
+    for serial in 1..100 {
+        rig.submit(serial, Action::Put, Span::leak(&data), 0, false);
+        assert!(!asks_to_fetch(&rig));
+        rig.settle();
+    }
 }
 
 #[test]

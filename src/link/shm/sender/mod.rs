@@ -17,6 +17,7 @@ use crate::base::span::Span;
 use crate::link::{LANES, Lane, PeerIndex};
 use slab::Slab;
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::SeqCst;
 
 /// Claims for more queues than this would only evict one another from the cache.
 const MOST_CLAIMANTS: usize = 8;
@@ -135,6 +136,13 @@ impl Sender {
         known(&mut self.receivers, peer).mailbox = Some(mailbox);
     }
 
+    /// Stops the peer from reading the data of puts from our memory. They have failed, so their buffers may be reused.
+    pub fn forbid_fetches(&mut self, peer: PeerIndex) {
+        if let Some(receiver) = receiver(&mut self.receivers, peer) {
+            receiver.pair.fetches_forbidden(self.mailbox.segment()).store(1, SeqCst);
+        }
+    }
+
     /// Frees all that was kept for a peer that has ended.
     pub fn forget(&mut self, peer: PeerIndex) {
         let Some(mut receiver) = self.receivers.get_mut(peer).and_then(Option::take) else { return };
@@ -230,9 +238,6 @@ impl Sender {
     pub fn use_idle_moment(&mut self) {
         if !self.claimants.is_empty() {
             self.claim_some_room();
-        }
-        if self.borrowed.note_idle_poll() {
-            self.age_borrowed();
         }
     }
 

@@ -212,3 +212,23 @@ fn a_death_whose_wake_up_was_lost_is_found_by_a_host_that_waits() {
         assert!(ticker.is_armed());
     }
 }
+
+#[test]
+fn a_damaged_header_ends_the_fetches_of_that_peer_alone() {
+    use crate::transport::{Transport, tests::fake_link::FakeClock};
+    let mut crowd = Crowd::new(3, TINY);
+    for peer in [1, 2] {
+        crowd.send(0, peer, LANE, &[]).unwrap();
+        crowd.attend(peer);
+        crowd.attend(0);
+    }
+    let to = Destination { peer: 0, address: &crowd.addresses[0], lane: LANE };
+    assert!(crowd.ends[1].link.send(to, 0x4000, 0, drop).unwrap() && crowd.receive(0, LANE).is_none());
+    let mut origin = Transport::new(crowd.ends.remove(0).link, FakeClock::default(), 0);
+    crowd.addresses.iter().for_each(|address| _ = origin.add_peer(address).unwrap());
+    origin.maintain();
+    assert_eq!(origin.next_error().unwrap().error.status(), Status::Protocol);
+    let (from, room) = (Span::leak(&[1]).start().expose_provenance() as u64, Span::leak(&[0]));
+    let fetched: Vec<_> = crowd.ends.iter_mut().map(|end| end.link.fetch_directly(0, room, from)).collect();
+    assert_eq!(fetched, [false, true]);
+}
