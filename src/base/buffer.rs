@@ -33,6 +33,7 @@ impl Buffer {
 
     /// # Safety
     /// While the buffer or any part of it is in use, the packer must stay where it is, and nothing else may use it.
+    /// The packer must not keep the spans that it is given, or write to the data that it unpacks.
     pub unsafe fn scattered(packer: &mut (dyn Packer + 'static), len: usize) -> Self {
         Self::Scattered(Scattered { packer: packer.into(), len })
     }

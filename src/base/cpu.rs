@@ -6,7 +6,7 @@ pub const CACHE_LINE: usize = 64;
 /// Copies `len` bytes.
 ///
 /// # Safety
-/// As for `std::ptr::copy_nonoverlapping`.
+/// As for `std::ptr::copy`. If the two overlap, the bytes that arrive are unspecified.
 #[inline(always)]
 pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     /// Two moves of `T`, which may overlap, cover any length from one `T` to two.
@@ -40,7 +40,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
         } else if len > PIECE && to.addr().wrapping_sub(from.addr() + 1) % 4096 < 31 {
             copy_in_pieces(from, to, len);
         } else {
-            std::ptr::copy_nonoverlapping(from, to, len);
+            std::ptr::copy(from, to, len);
         }
     }
 }
@@ -66,7 +66,7 @@ const PIECE: usize = 2048;
 unsafe fn copy_in_pieces(from: *const u8, to: *mut u8, len: usize) {
     for at in (0..len).step_by(PIECE) {
         // SAFETY: the caller's promise, and the piece lies within `len`.
-        unsafe { std::ptr::copy_nonoverlapping(from.add(at), to.add(at), PIECE.min(len - at)) };
+        unsafe { std::ptr::copy(from.add(at), to.add(at), PIECE.min(len - at)) };
     }
 }
 

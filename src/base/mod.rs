@@ -8,12 +8,12 @@ pub mod clock;
 pub mod cpu;
 pub mod error;
 pub mod gate;
+mod heap;
 pub mod layout;
 pub mod peer;
 pub mod pool;
 pub mod settings;
 pub mod span;
-#[allow(dead_code)]
 pub mod storage;
 pub mod thread;
 pub mod ticker;

@@ -2,9 +2,9 @@
 #![allow(unsafe_code)]
 
 use super::error::{Result, Status};
+use super::heap::Heap;
 use super::span::Span;
 use slab::Slab;
-use std::alloc::{self, Layout};
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
@@ -13,13 +13,15 @@ const HEADROOM: usize = 144;
 const SMALLEST: usize = 64;
 const CLASSES: usize = 12;
 const LARGEST: usize = SMALLEST << (CLASSES - 1);
-/// What a class keeps for reuse. The rest of a burst goes back to the allocator.
+/// What a class keeps for reuse. The rest of a burst goes back to the heap.
 const IDLE_BYTES: usize = 256 << 10;
 const FEWEST_IDLE_BLOCKS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Holder {
-    Pool,
+    /// It is zero, so that a free block whose page has gone back to the kernel still says so.
+    Pool = 0,
     Host,
     Engine,
 }
@@ -32,7 +34,7 @@ struct Prefix {
     holder: Holder,
 }
 
-/// A block of some pool. It is valid until the pool takes it back or is dropped.
+/// A block of some pool. Its memory only ever holds blocks of its class, so a stale copy of this handle is harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Block(NonNull<Prefix>);
 
@@ -41,7 +43,7 @@ unsafe impl Send for Block {}
 
 impl Block {
     /// # Safety
-    /// `headroom` must have come from `Block::headroom` of a block that is still valid.
+    /// `headroom` must have come from `Block::headroom`.
     #[inline(always)]
     pub unsafe fn from_headroom<T>(headroom: NonNull<T>) -> Self {
         Self(headroom.cast())
@@ -62,7 +64,7 @@ impl Block {
 
     #[inline(always)]
     pub fn holder(self) -> Holder {
-        // SAFETY: the block is valid, and the host has no business past its headroom.
+        // SAFETY: a prefix stays mapped for ever, is valid when zeroed, and no span reaches it.
         unsafe { (*self.0.as_ptr()).holder }
     }
 
@@ -83,8 +85,8 @@ const fn capacity(class: usize) -> usize {
     SMALLEST << class
 }
 
-fn layout(class: usize) -> Layout {
-    Layout::from_size_align(size_of::<Prefix>() + capacity(class), align_of::<Prefix>()).expect("a class is small")
+fn heap(class: usize) -> Heap {
+    Heap::Blocks(size_of::<Prefix>() + capacity(class))
 }
 
 #[derive(Default)]
@@ -113,12 +115,10 @@ impl Pool {
 
     #[cold]
     fn allocate(&mut self, class: usize) -> Result<Block> {
-        // SAFETY: the layout is not empty.
-        let memory = unsafe { alloc::alloc(layout(class)) };
-        let prefix = NonNull::new(memory.cast::<Prefix>()).ok_or(Status::NoMemory)?;
+        let prefix = NonNull::new(heap(class).take()?.cast::<Prefix>()).ok_or(Status::NoMemory)?;
         let key = self.all.insert(Block(prefix));
         self.bytes += capacity(class);
-        // SAFETY: the allocation is new and begins with room for a prefix.
+        // SAFETY: the piece begins with room for a prefix, whose alignment divides the size of a piece.
         unsafe {
             prefix.write(Prefix { headroom: MaybeUninit::uninit(), key, class: class as u8, holder: Holder::Pool })
         };
@@ -133,10 +133,19 @@ impl Pool {
             block.hand_to(Holder::Pool);
             idle.push(block);
         } else {
-            self.bytes -= block.payload().len();
-            // SAFETY: the block is valid, and leaves `all`, so it is freed only here.
-            unsafe { free(self.all.remove((*block.0.as_ptr()).key)) };
+            self.free(block);
         }
+    }
+
+    #[cold]
+    fn free(&mut self, block: Block) {
+        // SAFETY: see `Block::holder`.
+        let key = unsafe { (*block.0.as_ptr()).key };
+        assert!(self.all.try_remove(key) == Some(block), "a block was given back to another pool");
+        self.bytes -= block.payload().len();
+        block.hand_to(Holder::Pool);
+        // SAFETY: `allocate` took the block from this heap, and it has just left `all`, so this happens once.
+        unsafe { heap(block.class()).give_back(block.0.as_ptr().cast()) };
     }
 
     /// What the pool has allocated for payload, of which at most a few MiB are idle.
@@ -149,17 +158,9 @@ impl Pool {
     }
 }
 
-/// # Safety
-/// The block must be valid, and is not afterwards.
-unsafe fn free(block: Block) {
-    // SAFETY: it was allocated with its class's layout.
-    unsafe { alloc::dealloc(block.0.as_ptr().cast(), layout(block.class())) }
-}
-
 impl Drop for Pool {
     fn drop(&mut self) {
-        // SAFETY: `all` holds each valid block once.
-        self.all.drain().for_each(|block| unsafe { free(block) });
+        self.all.clone().into_iter().for_each(|(_, block)| self.free(block));
     }
 }
 

@@ -1,6 +1,8 @@
 //! A bounds-checked view of memory that Rust does not own: a host's buffer, or a ring that a peer also maps.
 //!
-//! Such memory can change at any time, so no reference to it is ever made.
+//! Such memory can change at any time, so no reference to it is ever made. A span has no lifetime, because an
+//! operation outlasts the call that starts it. So a safe function may make one only over memory from `heap.rs`, where
+//! a stale span is harmless. Every other span comes from an `unsafe` call, whose caller says how long it lasts.
 #![allow(unsafe_code)]
 
 use super::cpu::{self, BLOCK};
@@ -22,10 +24,19 @@ impl Span {
 
     /// # Safety
     /// While this span or any part of it is in use, the bytes must stay mapped and readable, and writable if the
-    /// span is given as a destination. A source must not overlap its destination.
+    /// span is given as a destination.
     #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start: start.cast_mut(), len }
+    }
+
+    /// Views these items as a source of bytes.
+    ///
+    /// # Safety
+    /// Nothing may write through the span, or use it once the borrow has ended.
+    #[inline(always)]
+    pub unsafe fn of<Item: zerocopy::IntoBytes>(items: &[Item]) -> Self {
+        Self { start: items.as_ptr().cast_mut().cast(), len: size_of_val(items) }
     }
 
     #[inline(always)]
@@ -110,21 +121,18 @@ impl Span {
     /// The first two words, as they are at this moment.
     #[inline(always)]
     pub fn read_words(self) -> Option<[u64; 2]> {
-        // SAFETY: the span was vouched for and holds two aligned words.
-        self.holds_words(2).then(|| unsafe { [0, 1].map(|at| self.start.cast::<u64>().add(at).read_volatile()) })
+        /// A peer chooses where its fragment lies, so the words may be unaligned.
+        #[repr(C, packed)]
+        struct Word(u64);
+        // SAFETY: the span was vouched for and holds two words.
+        (self.len >= BLOCK).then(|| unsafe { [0, 1].map(|at| self.start.cast::<Word>().add(at).read_volatile().0) })
     }
 
     #[inline(always)]
     pub fn load_word(self) -> u64 {
-        assert!(self.holds_words(1));
+        assert!(self.take(8).is_word(8));
         // SAFETY: the span was vouched for and holds an aligned word.
         unsafe { AtomicU64::from_ptr(self.start.cast()) }.load(std::sync::atomic::Ordering::Acquire)
-    }
-
-    #[inline(always)]
-    fn holds_words(self, count: usize) -> bool {
-        debug_assert!(self.start.cast::<u64>().is_aligned());
-        self.len >= 8 * count
     }
 
     #[inline(always)]
@@ -157,12 +165,6 @@ impl Span {
         bytes
     }
 
-    /// Lets `reader` use these items as a source. It must not keep the span.
-    #[inline(always)]
-    pub fn lend<Item: Into<u64>, T>(items: &[Item], reader: impl FnOnce(Span) -> T) -> T {
-        reader(Self { start: items.as_ptr().cast_mut().cast(), len: size_of_val(items) })
-    }
-
     #[inline(always)]
     pub fn copy_to(self, bytes: &mut [u8]) {
         Self { start: bytes.as_mut_ptr(), len: bytes.len() }.append(self);
@@ -176,7 +178,9 @@ impl Span {
     }
 
     pub fn to_vec(self) -> Vec<u8> {
-        Self::filled(self.len, |room| _ = room.append(self))
+        let mut bytes = Vec::new();
+        self.push_onto(&mut bytes);
+        bytes
     }
 
     /// 8-aligned bytes that last as long as the vector, as does `aligned_copy`.
@@ -203,6 +207,7 @@ impl Span {
         self.is_word(4).then(|| unsafe { AtomicU32::from_ptr(self.start.cast()) })
     }
 
+    #[inline(always)]
     fn is_word(self, size: usize) -> bool {
         self.len == size && self.start.addr().is_multiple_of(size)
     }
@@ -233,13 +238,6 @@ impl Span {
     pub fn aliased(self) -> Self {
         Self { start: self.start.map_addr(|address| address ^ 1 << 62), len: self.len }
     }
-
-    /// An 8-aligned copy of `bytes` that lives for ever.
-    pub fn leak(bytes: &[u8]) -> Self {
-        let (words, span) = Self::aligned_copy(bytes);
-        std::mem::forget(words);
-        span
-    }
 }
 
 #[cfg(test)]
@@ -264,6 +262,13 @@ mod tests {
             memory.skip(distance).append(memory.take(5000));
             assert!(memory.skip(distance - 1).take(5002).to_vec() == [&[0], &bytes[..], &[0]].concat());
         }
+    }
+
+    #[test]
+    fn a_source_may_overlap_its_destination_and_words_may_be_unaligned() {
+        let memory = Span::leak(&(0..=255).collect::<Vec<u8>>());
+        memory.skip(1).append(memory.take(255));
+        assert_eq!(memory.skip(1).read_words(), Some([0x0706_0504_0302_0100, 0x0f0e_0d0c_0b0a_0908]));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 
 use super::failure;
 use crate::base::error::Result;
-use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::link::Direction;
 use crate::link::shm::single_copy;
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
@@ -63,7 +63,8 @@ pub fn pass_signals_to(child: u32) {
 
 /// Whether a process may read one that is not its child, as ranks must.
 pub fn single_copy_works() -> bool {
-    let ((_memory, word), parent, mut status) = (Span::zeroed(8), std::process::id() as i32, 1);
+    let memory = Storage::zeroed(8);
+    let (word, parent, mut status) = (memory.span(), std::process::id() as i32, 1);
     // SAFETY: the child makes only system calls.
     unsafe {
         match libc::fork() {

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use arrayvec::ArrayVec;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
@@ -131,7 +132,7 @@ pub struct Loopback {
     pub alarm: Arc<OwnedFd>,
     adapters: [Adapter; 1],
     ports: [Port; 1],
-    allocations: HashMap<usize, Vec<u64>>,
+    allocations: HashMap<usize, Storage>,
 }
 
 impl Loopback {
@@ -212,9 +213,8 @@ impl Device for Loopback {
     }
 
     fn allocate(&mut self, len: usize) -> Result<Span> {
-        let (words, memory) = Span::zeroed(len);
-        self.allocations.insert(memory.start().addr(), words);
-        Ok(memory)
+        let memory = Storage::try_zeroed(len)?;
+        Ok(self.allocations.entry(memory.span().start().addr()).or_insert(memory).span())
     }
 
     fn free(&mut self, memory: Span) {

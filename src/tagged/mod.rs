@@ -130,7 +130,6 @@ pub struct Tagged {
     unexpected: unexpected::Unexpected,
     receives: Table<receive::Receive>,
     sends: Table<send::Send>,
-    unfinished_sends: usize,
     flows: Vec<Option<Box<Flow>>>,
     /// The peers that have sends waiting.
     busy: Vec<PeerIndex>,
@@ -150,8 +149,7 @@ impl Tagged {
             [false, true].map(|is_remote| Limits::read(settings, is_remote)),
             credit::Pool::new(settings.size(Key::UnexpectedLimit)),
         );
-        let (posted, unexpected, receives, sends, unfinished_sends, flows, busy, started, notifications) =
-            Default::default();
+        let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
         let (staging, overdraft) = (staging::Staging::new(settings), overdraft::Overdraft::new(settings));
         let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
         Self {
@@ -160,7 +158,6 @@ impl Tagged {
             unexpected,
             receives,
             sends,
-            unfinished_sends,
             flows,
             busy,
             pool,
@@ -207,13 +204,17 @@ impl Tagged {
     }
 
     pub fn has_unfinished_sends(&self) -> bool {
-        self.unfinished_sends > 0
+        self.awaited_receivers().next().is_some()
     }
 
     /// See `Lifecycle::await_peer`.
     pub fn await_peers(&self, link: &mut impl Link) {
-        let flows = self.flows.iter().take_while(|_| self.has_unfinished_sends()).flatten();
-        flows.filter(|flow| flow.unfinished_sends > 0).for_each(|flow| link.await_peer(flow.endpoint.index()));
+        self.awaited_receivers().for_each(|peer| link.await_peer(peer));
+    }
+
+    fn awaited_receivers(&self) -> impl Iterator<Item = PeerIndex> {
+        let flows = self.flows.iter().take_while(|_| !self.sends.is_empty()).flatten();
+        flows.filter(|flow| flow.unfinished_sends > 0).map(|flow| flow.endpoint.index())
     }
 
     #[inline(always)]

@@ -131,6 +131,7 @@ impl Tagged {
     }
 
     #[inline(never)]
+    #[allow(unsafe_code)]
     fn receive_arrival(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -144,7 +145,8 @@ impl Tagged {
             Body::Long(terms, held) => (terms, held, terms.cost()),
             Body::Tiny(_, bytes) if owner.is_on_device => (Terms::whole(envelope.len), bytes[..envelope.len].into(), 0),
             Body::Tiny(_, bytes) => {
-                Span::lend(&bytes[..envelope.len], |data| buffer.unpack(data));
+                // SAFETY: unpacking only reads the span, and does not keep it.
+                buffer.unpack(unsafe { Span::of(&bytes[..envelope.len]) });
                 return Started::Ended(Report::of_receive(envelope, buffer.len()));
             }
         };
@@ -171,7 +173,8 @@ impl Tagged {
             }
             None => self.pool.take_back(cost),
         }
-        Span::lend(&held[..], |held| self.start_filling(transport, receive, envelope, terms, held));
+        // SAFETY: `start_filling` copies these bytes before it returns, and keeps no span of them.
+        self.start_filling(transport, receive, envelope, terms, unsafe { Span::of(&held) });
         if let Stage::Ended(report) = self.receives[receive].stage {
             self.receives.remove(receive);
             return Started::Ended(report);

@@ -60,6 +60,7 @@ pub fn count(counters: &mut Counters, protocol: Protocol, len: usize) {
 impl Tagged {
     /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub fn send_tiny(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -67,13 +68,11 @@ impl Tagged {
         tag: Tag,
         data: Span,
     ) -> bool {
+        // SAFETY: `send_quickly` copies its parts before it returns, and keeps neither.
+        let header = unsafe { Span::of(&tag.0) };
         let sent = data.len() <= self.limits[0].tiny
             && self.busy.is_empty()
-            && Span::lend(
-                &tag.0,
-                #[inline(always)]
-                |header| transport.send_quickly(to, HEADED, [header, data]),
-            );
+            && transport.send_quickly(to, HEADED, [header, data]);
         if sent {
             count(&mut transport.counters, Protocol::Tiny, data.len());
         }
@@ -150,7 +149,6 @@ impl Tagged {
             self.staging.requests += 1;
             self.stage_early(transport, entry);
         }
-        self.unfinished_sends += 1;
         let flow = self.flow(message.to);
         flow.unfinished_sends += 1;
         flow.unbegun.push_back(entry);
@@ -181,7 +179,6 @@ impl Tagged {
             transport.counters.dmabuf_bytes += if was_pulled { message.data.len() as u64 } else { 0 };
         }
         if let Send { ended: None, message: Message { to, .. }, .. } = self.sends[entry] {
-            self.unfinished_sends -= 1;
             self.known_flow(to).into_iter().for_each(|flow| flow.unfinished_sends -= 1);
         }
         let send = &mut self.sends[entry];

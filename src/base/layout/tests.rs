@@ -79,12 +79,12 @@ proptest! {
         let lowest = places.iter().copied().min().unwrap_or(0) - 1;
         let places: Vec<usize> = places.iter().map(|place| (place - lowest) as usize).collect();
         let bytes: Vec<u8> = (0..places.iter().max().unwrap_or(&0) + 2).map(|at| (at % 251 + 1) as u8).collect();
-        let ((_from, from), (_to, to)) = (Span::aligned_copy(&bytes), Span::zeroed(bytes.len()));
+        let (from, to) = (Span::leak(&bytes), Span::leak(&vec![0; bytes.len()]));
         // SAFETY: both pieces of memory hold every place.
         let [mut source, mut sink] = [from, to].map(|memory| unsafe {
             Cursor::new(steps.clone(), memory.start().wrapping_offset(-lowest), count, extent)
         });
-        let (_packed, packed) = Span::zeroed(places.len() + 3);
+        let packed = Span::leak(&vec![0; places.len() + 3]);
         let in_pieces = |first: usize, transfer: &mut dyn FnMut(Span)| {
             let (mut rest, mut sizes) = (packed, pieces.iter().cycle().skip(first));
             while let size = *sizes.next().unwrap() && rest.len() > 0 {

@@ -2,6 +2,7 @@
 
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::command::failure;
 use crate::command::orders::Row;
 use crate::engine::Engine;
@@ -105,8 +106,9 @@ impl Pair<'_> {
 /// Both ranks call it. The leader's figures count.
 pub fn measure(engine: &Engine, peer: Endpoint, leads: bool, bytes: usize) -> Result<Row> {
     let window = (WINDOW_BYTES / bytes.max(1)).clamp(1, LONGEST_WINDOW);
-    let memory = [(); 2].map(|()| Span::zeroed((window * bytes).max(8)));
-    let mut pair = Pair { engine, peer, leads, buffers: [memory[0].1, memory[1].1], serial: 0, pending: Vec::new() };
+    let memory = [(); 2].map(|()| Storage::zeroed((window * bytes).max(8)));
+    let mut pair =
+        Pair { engine, peer, leads, buffers: memory.each_ref().map(Storage::span), serial: 0, pending: Vec::new() };
     let mut row = || {
         let round_trip = pair.time(|pair| pair.pass(true, 1, bytes).and_then(|()| pair.pass(false, 1, bytes)))?;
         let stream = pair.time(|pair| pair.pass(true, window, bytes).and_then(|()| pair.pass(false, 1, 0)))?;

@@ -4,6 +4,7 @@
 use crate::base::callback::Callback;
 use crate::base::error::Result;
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::command::failure;
 use crate::engine::Engine;
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
@@ -49,8 +50,7 @@ impl Server {
 
 /// It goes on until the process ends. The engine must allow threads.
 pub fn start_echoing(engine: &Arc<Engine>) -> Result<()> {
-    let (memory, region) = Span::zeroed(REGION_BYTES);
-    memory.leak();
+    let region = std::mem::ManuallyDrop::new(Storage::zeroed(REGION_BYTES)).span();
     let server: &'static Server = Box::leak(Box::new(Server { engine: engine.clone(), region }));
     for tag in [ECHO, LEND] {
         // SAFETY: the server lasts for ever, and callbacks run one at a time.

@@ -7,6 +7,7 @@ use crate::base::callback::Callback;
 use crate::base::error::Result;
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::base::wire::digest;
 use crate::command::bench::relax;
 use crate::command::failure;
@@ -192,7 +193,7 @@ pub fn try_link(mut settings: Settings, port: Option<String>, peer: &Address, se
         settings.set(key, key.setting().name, text)?;
     }
     // These are dropped after the engine.
-    let (books, memory) = (Arc::new(Books::default()), [(); 2].map(|()| Span::zeroed(REGION_BYTES)));
+    let (books, memory) = (Arc::new(Books::default()), [(); 2].map(|()| Storage::zeroed(REGION_BYTES)));
     let opened = Opened::new(settings)?;
     let (engine, peer) = (&opened.engine, opened.engine.add_peer(peer)?);
     books.ledger.lock().peer = peer;
@@ -202,7 +203,7 @@ pub fn try_link(mut settings: Settings, port: Option<String>, peer: &Address, se
         // SAFETY: the books outlast the engine.
         engine.set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
     }
-    let (buffers, deadline) = ([memory[0].1, memory[1].1], Instant::now() + Duration::from_secs(seconds));
+    let (buffers, deadline) = (memory.each_ref().map(Storage::span), Instant::now() + Duration::from_secs(seconds));
     let measures = Trial { engine, peer, books: &books, buffers, deadline }.run()?;
     engine.close().map(|()| measures)
 }

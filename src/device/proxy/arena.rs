@@ -6,8 +6,9 @@
 use super::ring::{Consumer, Producer, RING_BYTES};
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
+use crate::base::storage::MappedFile;
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::Advice;
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 
@@ -20,7 +21,7 @@ const ARMING: usize = 384;
 const RINGS: usize = 64 << 10;
 const BUFFERS: usize = RINGS + 2 * RING_BYTES;
 
-pub struct Arena(Span);
+pub struct Arena(MappedFile);
 
 impl Arena {
     pub fn create(buffer_bytes: usize) -> Result<(Self, OwnedFd)> {
@@ -38,18 +39,14 @@ impl Arena {
         if len < BUFFERS {
             return Err(Status::Protocol.because("its shared memory is too short"));
         }
-        // SAFETY: the kernel picks a free address, and the mapping lasts until it is dropped.
-        unsafe {
-            let rights = ProtFlags::READ | ProtFlags::WRITE;
-            let start =
-                rustix::mm::mmap(std::ptr::null_mut(), len, rights, MapFlags::SHARED, file, 0).map_err(failed)?;
-            let _ = rustix::mm::madvise(start, len, Advice::LinuxDontFork);
-            Ok(Self(Span::new(start.cast(), len)))
-        }
+        let mapped = MappedFile::new(file, len)?;
+        // SAFETY: the pages are ours, and keep their contents.
+        let _ = unsafe { rustix::mm::madvise(mapped.span().start().cast(), len, Advice::LinuxDontFork) };
+        Ok(Self(mapped))
     }
 
     fn word(&self, at: usize) -> Span {
-        self.0.skip(at).take(8)
+        self.0.span().skip(at).take(8)
     }
 
     /// Not 0 while the daemon must be woken for a request.
@@ -65,13 +62,16 @@ impl Arena {
     /// The ends that the client has, or the daemon.
     pub fn rings(&self, is_daemon: bool) -> (Producer, Consumer) {
         let ring = |at: usize| {
-            (self.0.skip(RINGS + at * RING_BYTES).take(RING_BYTES), self.word([REQUESTS_TAKEN, ANSWERS_TAKEN][at]))
+            (
+                self.0.span().skip(RINGS + at * RING_BYTES).take(RING_BYTES),
+                self.word([REQUESTS_TAKEN, ANSWERS_TAKEN][at]),
+            )
         };
         (Producer::new(ring(is_daemon.into())), Consumer::new(ring((!is_daemon).into())))
     }
 
     pub fn buffers(&self) -> Span {
-        self.0.skip(BUFFERS)
+        self.0.span().skip(BUFFERS)
     }
 
     /// Has the pages placed near the caller.
@@ -86,13 +86,6 @@ impl Arena {
         if unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxRemove) }.is_err() {
             pages.zero_blocks();
         }
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        // SAFETY: it was mapped by `attach`, and its users have gone.
-        let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
     }
 }
 

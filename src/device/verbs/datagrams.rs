@@ -60,7 +60,7 @@ pub struct Datagrams {
 impl Datagrams {
     pub fn open(context: Arc<Context>, wiring: Wiring, mtu: u8) -> Result<Self> {
         let memory = Pages::map((RECEIVE_SLOTS + SEND_SLOTS) * (ROUTING_HEADER + (128 << mtu)))?;
-        let region = context.register(memory.0, LOCAL_WRITE)?;
+        let region = context.register(memory.span(), LOCAL_WRITE)?;
         let (send_cq, receive_cq) = (context.create_cq(SEND_SLOTS)?, context.create_cq(RECEIVE_SLOTS)?);
         let (max_send_wr, max_recv_wr) = (SEND_SLOTS as u32, RECEIVE_SLOTS as u32);
         let (qp, _) = context.create_qp(ibv_qp_init_attr {
@@ -122,8 +122,8 @@ impl Datagrams {
     }
 
     fn slot(&self, slot: usize) -> Span {
-        let size = self.memory.0.len() / (RECEIVE_SLOTS + SEND_SLOTS);
-        self.memory.0.skip(slot * size).take(size)
+        let size = self.memory.span().len() / (RECEIVE_SLOTS + SEND_SLOTS);
+        self.memory.span().skip(slot * size).take(size)
     }
 
     fn sge(&self, memory: Span) -> Sge {

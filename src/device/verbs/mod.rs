@@ -19,12 +19,13 @@ use super::options::Options;
 use super::port::{Contact, Gid, Port, Protocol, Route};
 use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Qp, QpSpec, Sge};
 use super::{Receiver, Receives, Registration, Srq, Verb, Work};
-use crate::base::error::{Error, Result};
+use crate::base::error::Result;
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use bindings::*;
 use context::{Context, Owned, Wiring};
 use host::{pin_limit, too_little_may_be_pinned};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{Advice, madvise};
 use slab::Slab;
 use std::collections::{HashMap, VecDeque};
 use std::net::UdpSocket;
@@ -39,27 +40,33 @@ const RECEIVER_NOT_READY_RETRIES: u8 = 6;
 /// 0.64 ms.
 const RECEIVER_NOT_READY_TIMER: u8 = 12;
 
-/// Memory of its own mapping.
-struct Pages(Span);
+/// Zeroed memory that shares no page with any other, and that a forked child does not inherit. Before Linux 5.12, a
+/// fork would leave the adapter with the child's copy.
+struct Pages {
+    storage: Storage,
+    len: usize,
+}
 
 impl Pages {
     fn map(len: usize) -> Result<Self> {
-        // SAFETY: the mapping is new, and lasts until it is dropped.
-        unsafe {
-            let start =
-                mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
-            let start = start.map_err(|errno| Error::system("allocate memory for an adapter", errno))?;
-            // Before Linux 5.12, a fork would leave the adapter with the child's copy.
-            let _ = madvise(start, len, Advice::LinuxDontFork);
-            Ok(Self(Span::new(start.cast(), len)))
-        }
+        let pages = Self { storage: Storage::try_zeroed(len.next_multiple_of(rustix::param::page_size()))?, len };
+        pages.advise(Advice::LinuxDontFork);
+        Ok(pages)
+    }
+
+    fn span(&self) -> Span {
+        self.storage.span().take(self.len)
+    }
+
+    fn advise(&self, advice: Advice) {
+        // SAFETY: the pages are ours, and advice about forks leaves their contents alone.
+        let _ = unsafe { madvise(self.span().start().cast(), self.len, advice) };
     }
 }
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: it was mapped by `map`, and its users have gone.
-        let _ = unsafe { munmap(self.0.start().cast(), self.0.len()) };
+        self.advise(Advice::LinuxDoFork);
     }
 }
 
@@ -166,7 +173,7 @@ impl Device for Verbs {
 
     fn allocate(&mut self, len: usize) -> Result<Span> {
         let pages = Pages::map(len)?;
-        Ok(self.pages.entry(pages.0.start().addr()).or_insert(pages).0)
+        Ok(self.pages.entry(pages.span().start().addr()).or_insert(pages).span())
     }
 
     fn free(&mut self, memory: Span) {

@@ -4,6 +4,7 @@
 use super::ring::Extent;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
+use crate::base::storage::MappedFile;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -16,7 +17,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 #[derive(Clone)]
 pub struct Mapping<const LEN: usize> {
     start: *mut u8,
-    _unmap: Arc<Unmap>,
+    _file: Arc<MappedFile>,
 }
 
 // SAFETY: the memory is reached only through atomics and spans.
@@ -46,15 +47,13 @@ impl<const LEN: usize> Mapping<LEN> {
         if !sealed || !rustix::fs::fstat(file).is_ok_and(|status| status.st_size == LEN as i64) {
             return Err(Status::Protocol.because("its shared memory has the wrong size or is not sealed"));
         }
-        let rights = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel picks a free address.
-        let start = unsafe { rustix::mm::mmap(std::ptr::null_mut(), LEN, rights, MapFlags::SHARED, file, 0) };
-        let start = start.map_err(|errno| Error::system("map shared memory", errno))?;
+        let mapped = MappedFile::new(file, LEN)?;
+        let start = mapped.span().start().cast();
         // SAFETY: the pages are ours. A core dump would otherwise fill every peer's sparse file.
         let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxDontDump) };
         // SAFETY: as above. Where shared memory gets huge pages by default, each touched page would take 2 MiB.
         let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxNoHugepage) };
-        Ok(Self { start: start.cast(), _unmap: Arc::new(Unmap { address: start.addr(), len: LEN }) })
+        Ok(Self { start: start.cast(), _file: Arc::new(mapped) })
     }
 
     /// Has the kernel allocate a range that holds no data yet, so that a shortage is an error now, not SIGBUS later.
@@ -75,10 +74,9 @@ impl<const LEN: usize> Mapping<LEN> {
         })
     }
 
-    /// Valid while the mapping lives.
     #[inline(always)]
     pub fn span(&self) -> Span {
-        // SAFETY: the bytes are mapped for reading and writing, and spans of a link end before its mappings do.
+        // SAFETY: this is the span of a `MappedFile`, with its length as a constant.
         unsafe { Span::new(self.start, LEN) }
     }
 
@@ -161,17 +159,5 @@ fn touch_in_kernel(page: Span) -> rustix::io::Result<()> {
     match futex::wait(word, futex::Flags::PRIVATE, u32::MAX, Some(&futex::Timespec::default())) {
         Err(Errno::FAULT) => Err(Errno::FAULT),
         _ => Ok(()),
-    }
-}
-
-struct Unmap {
-    address: usize,
-    len: usize,
-}
-
-impl Drop for Unmap {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole of a mapping that nothing refers to any more. It cannot fail.
-        let _ = unsafe { rustix::mm::munmap(std::ptr::without_provenance_mut(self.address), self.len) };
     }
 }

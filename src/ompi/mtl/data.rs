@@ -3,8 +3,9 @@
 use super::datatype::Typed;
 use super::library::Library;
 use crate::base::buffer::Buffer;
-use crate::base::error::{Result, Status};
+use crate::base::error::Result;
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::engine::Engine;
 use crate::memory::cuda::Cuda;
 use crate::ompi::convertor::pack;
@@ -27,9 +28,8 @@ pub enum Data {
     Flat(Span),
     OnDevice(Span),
     Scattered(Typed),
-    /// Only Open MPI's convertor can copy scattered device memory, and only on the host's threads. The span is the
-    /// vector's spare room.
-    Packed(Span, #[allow(dead_code)] Vec<u8>),
+    /// Only Open MPI's convertor can copy scattered device memory, and only on the host's threads.
+    Packed(Storage),
 }
 
 /// Whether the engine can copy this memory by itself, and so overlap the copying with the sending.
@@ -57,17 +57,9 @@ impl Data {
                 (Some(span), false) => Ok(Self::Flat(span)),
                 (None, false) => Ok(Self::Scattered(Typed::new(library, base, count, datatype))),
                 (Some(span), true) if can_stage(engine, span) => Ok(Self::OnDevice(span)),
-                (_, true) => Self::room_for(total),
+                (_, true) => Storage::try_new(total).map(Self::Packed),
             }
         }
-    }
-
-    fn room_for(len: usize) -> Result<Self> {
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(len)
-            .map_err(|_| Status::NoMemory.because(format!("no memory to pack {len} bytes in")))?;
-        // SAFETY: the room lasts as long as the vector.
-        Ok(Self::Packed(unsafe { Span::new(copy.as_mut_ptr(), len) }, copy))
     }
 
     /// # Safety
@@ -84,7 +76,8 @@ impl Data {
                 return Ok(if is_on_device { Self::OnDevice(span) } else { Self::Flat(span) });
             }
             let data = Self::to_receive(library, engine, convertor)?;
-            if let Self::Packed(room, _) = data {
+            if let Self::Packed(copy) = &data {
+                let room = copy.span();
                 assert!(pack(library.host, convertor, room) == room.len(), "Open MPI packed a part of a message");
             }
             Ok(data)
@@ -101,7 +94,8 @@ impl Data {
     #[inline(always)]
     pub unsafe fn buffer(&mut self) -> Buffer {
         match self {
-            Self::Flat(span) | Self::OnDevice(span) | Self::Packed(span, _) => Buffer::Flat(*span),
+            Self::Flat(span) | Self::OnDevice(span) => Buffer::Flat(*span),
+            Self::Packed(copy) => Buffer::Flat(copy.span()),
             // SAFETY: the caller's promise.
             Self::Scattered(typed) => unsafe { typed.buffer() },
         }
@@ -113,8 +107,8 @@ impl Data {
     /// `convertor` must be the one that the data was made for.
     #[inline(always)]
     pub unsafe fn unpack(&self, library: &Library, convertor: *mut Convertor, mut len: usize) {
-        if let (Self::Packed(span, _), 1..) = (self, len) {
-            let mut vector = libc::iovec { iov_base: span.start().cast(), iov_len: len };
+        if let (Self::Packed(copy), 1..) = (self, len) {
+            let mut vector = libc::iovec { iov_base: copy.span().start().cast(), iov_len: len };
             // SAFETY: the caller's promise.
             unsafe { (library.unpack)(convertor, &mut vector, &mut 1, &mut len) };
         }

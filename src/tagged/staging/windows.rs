@@ -2,6 +2,7 @@
 
 use crate::base::error::{Error, Result};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::memory::{Accelerator, Copy, CopyId};
 
 const BOUNCE_BYTES: usize = 16 << 10;
@@ -10,7 +11,7 @@ const BUDGET: usize = 32 << 20;
 
 /// Whole pages, as accelerators pin them.
 struct Buffer {
-    _memory: Vec<u64>,
+    _memory: Storage,
     pages: Span,
 }
 
@@ -68,8 +69,8 @@ impl Pool {
         let page = rustix::param::page_size();
         let size = if len > BOUNCE_BYTES { self.window_bytes.next_multiple_of(page) } else { BOUNCE_BYTES };
         let buffer = self.idle[usize::from(size > BOUNCE_BYTES)].pop().unwrap_or_else(|| {
-            let (_memory, bytes) = Span::zeroed(size.next_multiple_of(page) + page);
-            Buffer { _memory, pages: bytes.skip(bytes.start().align_offset(page)).take(size) }
+            let _memory = Storage::new(size.next_multiple_of(page));
+            Buffer { pages: _memory.span().take(size), _memory }
         });
         (self.in_use, self.bytes_in_use) = (self.in_use + 1, self.bytes_in_use + size);
         Window { buffer, offset, len, copy: None }

@@ -4,6 +4,7 @@ use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::WordOp;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 /// The numbers are part of the C ABI and of the wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,9 +61,9 @@ impl Atomic {
             return apply(op);
         }
         loop {
-            let (_memory, word) = Span::aligned_copy(&guess.to_ne_bytes());
-            self.apply(word);
-            match apply(WordOp::CompareSwap { compare: guess, swap: word.load_word() })? {
+            let word = AtomicU64::new(guess);
+            self.apply_to_u64(&word);
+            match apply(WordOp::CompareSwap { compare: guess, swap: word.into_inner() })? {
                 old if old == guess => return Ok(old),
                 old => guess = old,
             }
@@ -71,9 +72,20 @@ impl Atomic {
 
     /// Returns the old value, or `None` if `word` is not an aligned word.
     pub fn apply(&self, word: Span) -> Option<u64> {
-        macro_rules! apply {
-            ($word:expr, $unsigned:ty, $signed:ty) => {{
-                let (word, operand) = ($word, self.operand as $unsigned);
+        Some(match self.width {
+            4 => self.apply_to_u32(word.as_atomic_u32()?).into(),
+            _ => self.apply_to_u64(word.as_atomic_u64()?),
+        })
+    }
+}
+
+/// Defines a method that applies the operation to a word of one width, and returns the old value.
+macro_rules! apply_to {
+    ($name:ident, $atomic:ty, $unsigned:ty, $signed:ty) => {
+        impl Atomic {
+            #[inline(always)]
+            fn $name(&self, word: &$atomic) -> $unsigned {
+                let operand = self.operand as $unsigned;
                 let update =
                     |new: &dyn Fn($unsigned) -> $unsigned| word.fetch_update(SeqCst, SeqCst, |old| Some(new(old)));
                 let (Ok(old) | Err(old)) = match self.op {
@@ -90,11 +102,10 @@ impl Atomic {
                     AtomicOp::CompareSwap => word.compare_exchange(self.compare as $unsigned, operand, SeqCst, SeqCst),
                 };
                 old
-            }};
+            }
         }
-        Some(match self.width {
-            4 => apply!(word.as_atomic_u32()?, u32, i32).into(),
-            _ => apply!(word.as_atomic_u64()?, u64, i64),
-        })
-    }
+    };
 }
+
+apply_to!(apply_to_u32, AtomicU32, u32, i32);
+apply_to!(apply_to_u64, AtomicU64, u64, i64);

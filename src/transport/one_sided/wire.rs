@@ -95,15 +95,13 @@ impl Message {
 
     /// See `Messaging::send_quickly`. It pays where the kind of message is a constant.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub fn send_quickly(self, link: &mut impl Link, peer: PeerIndex) -> bool {
         self.encode(
             #[inline(always)]
             |tag, head, data| {
-                Span::lend(
-                    head,
-                    #[inline(always)]
-                    |head| link.send_quickly(peer, Lane::OneSided, tag, [head, data]),
-                )
+                // SAFETY: a link copies the parts before it returns, and keeps neither.
+                link.send_quickly(peer, Lane::OneSided, tag, [unsafe { Span::of(head) }, data])
             },
         )
     }

@@ -113,7 +113,7 @@ fn what_the_proxy_adds() {
         );
     }
     let bytes: Vec<u8> = (0..LARGE).map(|at| (at % 251) as u8).collect();
-    let ((_source, source), (_sink, sink)) = (Span::aligned_copy(&bytes), Span::aligned_copy(&bytes));
+    let (source, sink) = (Span::leak(&bytes), Span::leak(&bytes));
     let (copy, through) =
         (time(rounds, 1, || _ = sink.append(source)), large_write(&mut running.client().unwrap(), source, rounds));
     println!("large: {:.1} GB/s, {:.2} of memcpy's", LARGE as f64 / through / 1e9, copy / through);
