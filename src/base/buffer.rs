@@ -8,7 +8,8 @@ use std::ptr::NonNull;
 #[derive(Clone, Copy)]
 pub enum Buffer {
     Flat(Span),
-    /// The bytes can only be moved in order, each once, because the packer keeps the place.
+    /// Non-contiguous memory. Its bytes must be moved in order and only once, because the packer remembers its
+    /// position.
     Scattered(Scattered),
 }
 

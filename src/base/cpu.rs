@@ -45,8 +45,8 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// The same word, which the compiler can no longer load together with its neighbour. One wide load of two fresh
-/// stores stalls until both have reached the cache.
+/// Returns the word unchanged, but stops the compiler from merging its load with its neighbour's. One wide load of two
+/// recent stores stalls until both have reached the cache.
 #[inline(always)]
 pub fn apart(mut word: std::mem::MaybeUninit<u64>) -> std::mem::MaybeUninit<u64> {
     // SAFETY: there are no instructions.
@@ -54,7 +54,7 @@ pub fn apart(mut word: std::mem::MaybeUninit<u64>) -> std::mem::MaybeUninit<u64>
     word
 }
 
-/// Above this, glibc copies with `rep movsb`.
+/// glibc copies anything longer than this with `rep movsb`.
 const PIECE: usize = 2048;
 
 /// On AMD's Zen 3, `rep movsb` is 20 times slower when the target lies 1 to 31 bytes further into its page than the
@@ -121,7 +121,7 @@ pub fn prefetch_for_write(address: *const u8) {
     }
 }
 
-/// The maker's first four letters, the family and the model, on x86-64.
+/// Returns the first four letters of the vendor's name, the family and the model. Only x86-64 has them.
 fn processor() -> Option<([u8; 4], u32, u32)> {
     #[cfg(target_arch = "x86_64")]
     {
@@ -135,17 +135,18 @@ fn processor() -> Option<([u8; 4], u32, u32)> {
     None
 }
 
-/// Whether it pays to take many lines from another core ahead of a long copy into them. It does on Intel's mesh. On
-/// AMD's Zen the copy is slower afterwards, and other processors have not been measured.
+/// Whether it pays to prefetch many cache lines for writing before a long copy into them. It does on Intel's servers.
+/// On AMD's Zen the copy is slower afterwards, and other processors have not been measured.
 pub fn gains_from_long_claims() -> bool {
     processor().is_some_and(|(vendor, ..)| vendor == *b"Genu")
 }
 
-/// For which messages a receiver stores to the lines that it has read, which removes them from the sender's cache.
+/// A receiver can store to each cache line that it has read, which removes the line from the sender's cache. This says
+/// for which fragments it does so.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LineTaking {
     None,
-    /// And one-sided fragments of any length, whose receiver has time to spare.
+    /// Short messages, and one-sided fragments of any length, because their receiver has time to spare.
     Short,
     All,
 }

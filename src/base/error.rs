@@ -66,7 +66,7 @@ impl Status {
     }
 }
 
-/// Boxed, so that a `Result` on the hot path fits a register.
+/// A status with its cause in words. It is boxed, so that a `Result` on the hot path fits a register.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.text)]
 pub struct Error(Box<Cause>);
@@ -89,12 +89,12 @@ impl Error {
         Self(Box::new(Cause { status: Status::PeerLost, text: "it has finalized".into(), is_orderly: true }))
     }
 
-    /// Whether it goes back to `peer_finalized`.
+    /// Whether the error began as `peer_finalized`, whatever context has been added since.
     pub fn is_orderly_loss(&self) -> bool {
         self.0.is_orderly
     }
 
-    /// A failed system call; `doing` completes "cannot ...".
+    /// Describes a failed system call. `doing` completes the sentence "cannot ...".
     #[cold]
     pub fn system(doing: &str, errno: rustix::io::Errno) -> Self {
         use rustix::io::Errno;

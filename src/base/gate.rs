@@ -1,8 +1,9 @@
 //! A lock that is free for the one thread that normally holds it.
 //!
 //! The host's thread enters with a plain store and load. A visitor (the service thread) pays for both sides: it
-//! announces itself, has the kernel run a memory barrier on every thread of the process, and waits for the host to
-//! step out. While any visitor is announced, everyone uses a real mutex. Threaded hosts are a visit that never ends.
+//! announces itself, has the kernel run a memory barrier on every thread of the process, and waits for the host to step
+//! out. While any visitor is announced, everyone uses a real mutex. A host with many threads is treated as a visit that
+//! never ends.
 #![allow(unsafe_code)]
 
 use parking_lot::RawMutex;
@@ -14,7 +15,7 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
 use std::time::Duration;
 
-/// The two words and two barriers of the hand-over, apart so that loom can stand in for them.
+/// The protocol between host and visitor. Its two words and two barriers are methods so that loom can replace them.
 trait Handover {
     fn inside(&self, order: Ordering) -> bool;
     fn set_inside(&self, inside: bool, order: Ordering);
@@ -26,7 +27,7 @@ trait Handover {
 
     #[inline(always)]
     fn try_enter_unlocked(&self) -> bool {
-        // Threaded hosts stop here, and so never write `inside`. So does a host that is inside already.
+        // A host with many threads returns here, and so never writes `inside`. So does a host that is already inside.
         if self.visitors(Relaxed) | u32::from(self.inside(Relaxed)) != 0 {
             return false;
         }
@@ -94,7 +95,8 @@ impl Handover for Words {
 
     fn visitor_barrier(&self) {
         if !self.always_locked.load(Acquire) && membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-            // A sandbox took the call away after start-up. No store stays unseen for a scheduler tick.
+            // A sandbox has forbidden the call since start-up. Waiting works too, because no store stays unseen for a
+            // scheduler tick.
             std::thread::sleep(Duration::from_millis(20));
         }
     }
@@ -108,7 +110,7 @@ impl Handover for Words {
 pub struct Gate<T> {
     words: Words,
     mutex: RawMutex,
-    /// It is read and written under the mutex.
+    /// This flag is read and written only under the mutex.
     is_poisoned: AtomicBool,
     value: UnsafeCell<T>,
 }
@@ -141,7 +143,7 @@ impl<T> Gate<T> {
         }
     }
 
-    /// A thread that is inside already panics, or waits for ever if it holds the mutex.
+    /// Calling this twice on one thread panics, or deadlocks if the first call took the mutex.
     #[inline(always)]
     pub fn enter(&self) -> Guard<'_, T> {
         let locked = !self.words.try_enter_unlocked();
@@ -151,7 +153,7 @@ impl<T> Gate<T> {
         Guard { gate: self, locked }
     }
 
-    /// Succeeds only where no lock is needed.
+    /// Enters only if that needs no mutex.
     #[inline(always)]
     pub fn enter_if_free(&self) -> Option<Guard<'_, T>> {
         self.words.try_enter_unlocked().then(|| Guard { gate: self, locked: false })
@@ -179,7 +181,7 @@ impl<T> Gate<T> {
         self.unwind_if_poisoned();
     }
 
-    /// The caller holds the mutex, and loses it if this unwinds. The first panic has had its message, so this has none.
+    /// The caller holds the mutex, which is released if this unwinds. It prints nothing, because the first panic has.
     fn unwind_if_poisoned(&self) {
         if self.is_poisoned.load(Relaxed) {
             drop(Guard { gate: self, locked: true });
@@ -187,7 +189,7 @@ impl<T> Gate<T> {
         }
     }
 
-    /// Makes every later attempt to enter unwind, on any thread. The first call gives the last guard that there will be.
+    /// Makes every later attempt to enter unwind, on any thread. Only the first call returns a guard.
     pub fn poison(&self) -> Option<Guard<'_, T>> {
         self.allow_threads();
         self.mutex.lock();
@@ -195,7 +197,7 @@ impl<T> Gate<T> {
         (!self.is_poisoned.swap(true, Relaxed)).then_some(guard)
     }
 
-    /// Takes the host's privilege away until the visit is dropped. Any thread may call it, outside a guard.
+    /// Makes the host use the mutex until the visit is dropped. Any thread that holds no guard may call this.
     pub fn visit(&self) -> Visit<'_, T> {
         self.words.begin_visit();
         Visit(self)
@@ -214,7 +216,8 @@ impl<T> Visit<'_, T> {
 
 impl<T> Drop for Visit<'_, T> {
     fn drop(&mut self) {
-        // Under the mutex, so that the host's next unlocked entry follows everything done under it.
+        // The visit ends under the mutex, so that the host's next entry without it sees everything that was done under
+        // it.
         self.0.mutex.lock();
         let _guard = Guard { gate: self.0, locked: true };
         self.0.words.end_visit();

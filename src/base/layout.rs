@@ -37,7 +37,8 @@ pub trait Description {
     unsafe fn step(&self, index: usize) -> Step;
 }
 
-/// Each call goes on where the last one stopped. Bytes past the end of the data are left alone.
+/// Copies non-contiguous data to or from contiguous pieces. Each call continues where the last one stopped, and bytes
+/// past the end of the data are left alone.
 pub trait Packer {
     fn pack(&mut self, room: Span);
     fn unpack(&mut self, data: Span);
@@ -49,12 +50,12 @@ const LARGEST_RECORD: usize = 512;
 /// Records are copied field by field, this many at a time, so that each pass finds their lines in the first cache.
 const RECORDS_PER_BATCH: usize = 64;
 
-/// A loop that is under way.
+/// The state of a loop that the cursor is inside.
 #[derive(Clone, Copy)]
 struct Frame {
     first: usize,
     end: usize,
-    /// The passes still to finish, with the present one.
+    /// How many passes are still to finish, including the present one.
     left: usize,
     stride: isize,
     /// The origin before the loop began.
@@ -69,14 +70,14 @@ pub struct Cursor<D> {
     frame: Frame,
     /// The loops around `frame`. Only a description with loops allocates.
     outer: Vec<Frame>,
-    /// The next byte: its step, its block within that, and its place in the block.
+    /// The position of the next byte: its step, its block within that step, and its offset in the block.
     step: usize,
     block: usize,
     within: usize,
 }
 
 impl<D: Description> Cursor<D> {
-    /// For `count` elements that lie `extent` bytes apart.
+    /// Makes a cursor over `count` elements that lie `extent` bytes apart.
     ///
     /// # Safety
     /// The description's loops must nest. While the cursor is in use, every block of every element must be readable,
@@ -221,7 +222,8 @@ unsafe fn copy<const PACKS: bool>(place: *mut u8, packed: *mut u8, len: usize) {
 unsafe fn copy_strided<const PACKS: bool>(place: (*mut u8, isize), packed: (*mut u8, usize), count: usize, len: usize) {
     let pairs = (0..count)
         .map(|block| (place.0.wrapping_offset(block as isize * place.1), packed.0.wrapping_add(block * packed.1)));
-    /// A length that is a constant makes each block a few moves, where a call would cost several times as much.
+    /// With a constant length each block takes a few moves, whereas a call of `memcpy` would cost several times as
+    /// much.
     macro_rules! by_length {
         ($($fixed:literal)*) => {
             match len {

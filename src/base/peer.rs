@@ -8,16 +8,9 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 pub fn credentials(socket: &impl AsFd) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, room) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: the buffer has the length given.
-    let failed = unsafe {
-        libc::getsockopt(
-            socket.as_fd().as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut len,
-        )
-    };
+    let failed = unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, room, &mut len) };
     (failed == 0).then_some(peer)
 }
 

@@ -8,15 +8,16 @@ use slab::Slab;
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
-/// Holds Open MPI's descriptor (104 bytes) and its two segments.
+/// The headroom holds Open MPI's descriptor (104 bytes) and its two segments.
 const HEADROOM: usize = 144;
 const SMALLEST: usize = 64;
 const CLASSES: usize = 12;
 const LARGEST: usize = SMALLEST << (CLASSES - 1);
-/// What a class keeps for reuse. The rest of a burst goes back to the heap.
+/// How many idle bytes each size class keeps for reuse. The rest of a burst goes back to the heap.
 const IDLE_BYTES: usize = 256 << 10;
 const FEWEST_IDLE_BLOCKS: usize = 4;
 
+/// Who may use a block at the moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Holder {
@@ -148,7 +149,7 @@ impl Pool {
         unsafe { heap(block.class()).give_back(block.0.as_ptr().cast()) };
     }
 
-    /// What the pool has allocated for payload, of which at most a few MiB are idle.
+    /// How many bytes the pool has allocated for payload. At most a few MiB of them are idle.
     pub fn bytes(&self) -> usize {
         self.bytes
     }

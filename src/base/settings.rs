@@ -23,7 +23,7 @@ impl Key {
         Self::named_after("", name)
     }
 
-    /// `prefix` is what the user has put before the name.
+    /// As `named`. `prefix` is what the user typed before the name, such as `btl_ferrule_`, and appears in the error.
     pub fn named_after(prefix: &str, name: &str) -> Result<Self> {
         let wanted = name.trim().to_ascii_lowercase().replace('-', "_");
         KEYS.into_iter().find(|key| key.setting().name == wanted).ok_or_else(|| {
@@ -40,7 +40,7 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|text| text.to_string_lossy().into())
 }
 
-/// A warning for each `FERRULE_` variable that is nearly a setting. Others may be a script's own.
+/// Returns a warning for each `FERRULE_` variable whose name is close to a setting's. Others may belong to a script.
 pub fn misspelt_variables() -> impl Iterator<Item = String> {
     std::env::vars_os().filter_map(|(name, _)| {
         let (name, variables) = (name.into_string().ok()?, KEYS.map(|key| key.setting().name));
@@ -86,7 +86,7 @@ impl Kind {
                 let word = switch.map_or(text, |is_on| ["off", "on"][is_on as usize]);
                 return words.iter().position(|&each| each == word).map(|at| at as u64);
             }
-            // People write verbose=true.
+            // A number also takes the words of a switch, because people write verbose=true.
             Kind::Number { least, most } => (parse_number(text).or(switch)?, least, most),
             Kind::Bytes { least, most } => (parse_bytes(text)?, least, most),
         };
@@ -180,7 +180,7 @@ impl Settings {
         Ok(())
     }
 
-    /// The error for a text that its user cannot parse, with the rule that it breaks, if that adds anything.
+    /// Makes the error for a text setting that cannot be parsed. `rule` says what is wrong with it, and may be empty.
     pub fn refuse(&self, key: Key, rule: &str) -> Error {
         let spelling = self.spelling(key).unwrap_or(key.setting().name);
         Status::Setting.because(refusal(key, spelling, self.text(key)) + if rule.is_empty() { "" } else { ": " } + rule)
@@ -200,7 +200,7 @@ impl Settings {
         Ok(self)
     }
 
-    /// The name under which the user has set it.
+    /// The name under which the user set this setting, if they did.
     pub fn spelling(&self, key: Key) -> Option<&str> {
         self.0[key as usize].as_ref().map(|(_, spelling)| &**spelling)
     }
@@ -233,7 +233,8 @@ impl Settings {
     pub fn get(&self, key: Key) -> u64 {
         let setting = key.setting();
         let default = || setting.kind.parse_as_number(setting.default).expect("defaults are allowed values");
-        // Whichever of the two fragment sizes was left alone gives way to the other.
+        // `eager_limit` must not exceed `max_send_size`, so if the user sets only one, the other's default moves to
+        // fit.
         self.chosen(key).unwrap_or_else(|| match key {
             Key::EagerLimit => default().min(self.chosen(Key::MaxSendSize).unwrap_or(u64::MAX)),
             Key::MaxSendSize => default().max(self.chosen(Key::EagerLimit).unwrap_or(0)),
@@ -252,7 +253,7 @@ impl Settings {
     }
 }
 
-/// In Markdown.
+/// The tables of docs/settings.md, in Markdown.
 pub fn reference_table() -> String {
     let table = |keys: &[Key]| {
         let rows = keys.iter().map(|key| key.setting()).map(|Setting { name, kind, default, help }| {

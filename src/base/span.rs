@@ -73,7 +73,8 @@ impl Span {
         Self { start: self.start, len: count.min(self.len) }
     }
 
-    /// Zeroes the first byte, and one for every cache line after it.
+    /// Writes to each cache line of the span, which takes the lines out of other cores' caches and destroys the
+    /// contents.
     #[inline(always)]
     pub fn spoil_lines(self) {
         for at in (0..self.len).step_by(cpu::CACHE_LINE) {
@@ -91,7 +92,8 @@ impl Span {
         self.skip(source.len)
     }
 
-    /// As `append`, for a header that has just been written. One of two words goes word by word.
+    /// As `append`, for a header that has just been written. A header of two words is copied word by word; see
+    /// `cpu::apart`.
     #[inline(always)]
     pub fn append_header(self, source: Span) -> Self {
         if source.len != cpu::BLOCK {
@@ -142,7 +144,8 @@ impl Span {
         unsafe { self.start.cast::<[u64; 2]>().write_unaligned(words) }
     }
 
-    /// Of its whole blocks, as is `zero_blocks`. Both are for few of them, where a call or unrolling would not pay.
+    /// Iterates over the span's whole blocks of 16 bytes. Like `zero_blocks`, it is meant for a few of them, where a
+    /// call or an unrolled loop would cost more than it saves.
     #[inline(always)]
     pub fn blocks(self) -> impl DoubleEndedIterator<Item = [u64; 2]> + ExactSizeIterator {
         // SAFETY: the span was vouched for and holds the block.
@@ -234,7 +237,7 @@ impl<const LEN: usize> FixedSpan<LEN> {
 
 #[cfg(test)]
 impl Span {
-    /// The same bytes under an address that faults, as a device's does, or the other way round.
+    /// Flips a high bit of the address, so that it faults as device memory does. A second call undoes the first.
     pub fn aliased(self) -> Self {
         Self { start: self.start.map_addr(|address| address ^ 1 << 62), len: self.len }
     }

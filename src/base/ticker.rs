@@ -54,7 +54,7 @@ impl Ticker {
     }
 }
 
-/// It is readable once a tick has come.
+/// The descriptor becomes readable when a tick has come.
 impl AsFd for Ticker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.timer.as_fd()

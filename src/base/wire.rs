@@ -18,7 +18,7 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// The fields one after another, then zeros.
+/// Concatenates the fields, and fills the rest with zeros.
 #[inline(always)]
 pub fn join<const N: usize>(fields: &[&[u8]]) -> [u8; N] {
     let mut bytes = [0; N];

@@ -13,7 +13,8 @@ use crate::base::span::Span;
 use crate::link::Link;
 use crate::transport::{Counters, Endpoint, Transport};
 
-/// One that fits its entry among the unexpected is free.
+/// The credit that a message in one fragment takes. A tiny one takes none, as it fits its entry in the unexpected
+/// queue.
 #[inline(always)]
 pub fn cost_of_whole(len: usize) -> usize {
     if len > LARGEST_TINY { len } else { 0 }
@@ -44,7 +45,7 @@ impl Tagged {
         }
     }
 
-    /// Copies a whole message that is in hand to the buffer that it has matched.
+    /// Copies a message that came in one fragment to the buffer that it has matched.
     #[inline(always)]
     pub fn deliver_whole(
         &mut self,
@@ -196,7 +197,7 @@ impl Tagged {
         let target = matched.unwrap_or(named);
         let fits = match self.find_receive(target).map(|receive| (receive.stage, receive.buffer.len())) {
             Some((Stage::Filling { envelope, missing, .. }, capacity)) => {
-                // Data that was asked for before its match comes whole, however little of it fits the buffer.
+                // If the data was asked for before the match, all of it comes, even if the buffer is shorter.
                 let end = if matched.is_some() { envelope.len } else { envelope.len.min(capacity) };
                 if matched.is_some() && len == missing {
                     self.flow(from).matched.remove(&named);

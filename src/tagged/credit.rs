@@ -1,19 +1,20 @@
 //! Byte credits, which bound the data that a receiver may have to hold for unexpected messages.
 //!
-//! Every sender starts with a little. The rest of the limit is a pool: a share grows with use, or when its sender asks,
-//! and shrinks as the pool runs low. A sender that has asked in vain sends requests without data.
+//! Every sender starts with a little credit. The rest of `unexpected_limit` is a pool. A sender's share of it grows
+//! with use or when the sender asks, and shrinks as the pool runs low. A sender that is refused credit falls back on
+//! rendezvous, and sends no data until the receive is posted.
 
 /// An eighth of the limit is kept back for the first credits of this many senders, unless more are expected.
 const FEWEST_SENDERS: usize = 512;
 const LARGEST_FIRST_CREDIT: usize = 16 << 10;
-/// More than this is never in flight to a receiver that keeps up.
+/// The most that a share grows to without being asked. A receiver that keeps up never has more than this in flight.
 const LARGEST_IDLE_SHARE: usize = 1 << 20;
 
 pub struct Pool {
     first_credit: usize,
     kept_back: usize,
     size: usize,
-    /// Negative while first credits reach into what was kept back.
+    /// What no sender has been given. It is negative while initial credits reach into `kept_back`.
     spare: isize,
     /// What has been lent beyond `size`. Credit that comes back pays this off first.
     overdrawn: usize,
@@ -21,9 +22,11 @@ pub struct Pool {
 
 /// A receiver's account of one sender.
 pub struct Share {
-    /// The sender's credit, its data in flight and held, and what is due.
+    /// The sum of the sender's unused credit, its data in flight, its data that we hold, and `due`.
     total: usize,
+    /// Credit that is free again, but has not been sent back yet.
     due: usize,
+    /// The bytes of the sender's unexpected messages.
     pub held: usize,
 }
 
@@ -47,7 +50,7 @@ impl Pool {
         Share { total: self.first_credit, due: 0, held: 0 }
     }
 
-    /// What is still held comes back by `take_back`.
+    /// Returns a lost sender's share to the pool. The part that unexpected messages hold follows through `take_back`.
     pub fn close_share(&mut self, share: &Share) {
         self.take_back(share.total.saturating_sub(share.held));
     }
@@ -86,7 +89,7 @@ impl Pool {
         (share.total, share.due) = (share.total + bytes, share.due + bytes);
     }
 
-    /// Notes data that needs no more holding. Returns whether it is time for `settle`.
+    /// Notes that this much of a sender's data has been delivered. Returns whether it is time for `settle`.
     #[inline(always)]
     pub fn release(share: &mut Share, bytes: usize) -> bool {
         share.due += bytes;
@@ -97,7 +100,7 @@ impl Pool {
     #[must_use]
     pub fn settle(&mut self, share: &mut Share) -> usize {
         let fair = self.fair_share();
-        // A sender whose limit is larger than ours starts with more than we think.
+        // A sender with a larger `unexpected_limit` than ours starts with more credit than its share shows.
         share.due = share.due.min(share.total);
         if share.total > fair {
             let surplus = share.due.min(share.total - fair);
@@ -124,6 +127,6 @@ impl Pool {
 pub enum Standing {
     MayAsk,
     Waiting,
-    /// Until the receiver shows that it is receiving again.
+    /// The sender has been refused, and does not ask again until the receiver shows that it is receiving.
     Refused,
 }

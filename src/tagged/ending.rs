@@ -14,7 +14,7 @@ fn unknown(id: Id) -> crate::base::error::Error {
 }
 
 impl Tagged {
-    /// The report of a request without notification, once it has ended. That is the end of its id.
+    /// Returns the report of a request that has no notification, once it has ended. The id is invalid afterwards.
     #[inline]
     pub fn take_report(&mut self, id: Id) -> Result<Option<Report>> {
         if let Some(receive) = self.find_receive(id) {
@@ -32,7 +32,7 @@ impl Tagged {
         Id::new(Kind::Receive, self.receives.insert(Receive::ended(user, order, report)), order as u32)
     }
 
-    /// Ends a receive that has not been matched, and returns whether it was one. Anything else goes on.
+    /// Cancels a receive that has not been matched, and returns whether it did. Any other request carries on.
     pub fn cancel(&mut self, id: Id) -> Result<bool> {
         let Some(receive) = self.find_receive(id) else {
             return self.find_send(id).map(|_| false).ok_or_else(|| unknown(id));
@@ -51,7 +51,7 @@ impl Tagged {
         for news in std::mem::take(&mut transport.events.news) {
             match news {
                 News::Ended(entry, status) => self.take_pulled(transport, entry, status),
-                // A peer's last words come first.
+                // The messages that a peer sent are delivered before its loss ends any request.
                 News::Lost(peer) if transport.holds_message_from(peer) => {
                     transport.events.news.push(news);
                     continue;
@@ -64,7 +64,7 @@ impl Tagged {
         count
     }
 
-    /// Returns whether any request ended.
+    /// Fails the requests that need a lost peer. Returns whether there were any.
     fn lose(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) -> bool {
         self.close_flow(peer);
         let sends = self.sends.iter().filter(|(_, send)| send.message.to == peer && send.ended.is_none());
@@ -107,7 +107,7 @@ impl Tagged {
     pub fn forsake(&mut self, transport: &mut Transport<impl Link, impl Clock>, user: User) {
         let is_theirs = |entry: usize| self.sends[entry].owner.user == user;
         for flow in self.flows.iter_mut().flatten() {
-            flow.unbegun.retain(|&entry| !is_theirs(entry));
+            flow.unstarted.retain(|&entry| !is_theirs(entry));
             flow.cleared.retain(|&entry| !is_theirs(entry));
             flow.outgoing.take_if(|(entry, _)| is_theirs(*entry));
         }

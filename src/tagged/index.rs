@@ -1,7 +1,7 @@
-//! A hash table of queues: entries with equal patterns wait in the order of their coming.
+//! A hash table of queues. Entries with equal patterns form one queue, oldest first.
 //!
-//! Entries are numbers, and their owner says what pattern each has. Only the first of a queue is in a bucket's chain,
-//! so a long queue slows nobody else.
+//! Entries are indexes into the caller's table, and the caller says what pattern each has. Only the head of a queue is
+//! in its bucket's chain, so a long queue does not slow the search for another pattern.
 
 use super::tag::Pattern;
 
@@ -11,12 +11,12 @@ const FIRST_BUCKETS: usize = 64;
 #[derive(Clone, Copy, Default)]
 struct Links {
     next_queue: u32,
-    /// A queue is a circle.
+    /// Each queue is a circular, doubly linked list.
     earlier: u32,
     later: u32,
 }
 
-/// Where a pattern's queue is, or would be. It holds until the index changes.
+/// Where a pattern's queue is, or would be. It is valid until the index changes.
 #[derive(Clone, Copy)]
 pub struct Place {
     bucket: usize,
@@ -74,7 +74,7 @@ impl Index {
         };
     }
 
-    /// The entry must be in that place's queue.
+    /// Removes an entry, which must be in the queue at `place`.
     #[inline(always)]
     pub fn remove(&mut self, place: Place, entry: usize) {
         let Links { next_queue, earlier, later } = self.links[entry];

@@ -1,6 +1,11 @@
 //! Tagged messages: matching, and the four protocols that carry them over the transport's fragments.
 //!
-//! Like the transport, it makes no system call and runs no callback. Its calls are given the transport to work with.
+//! A *tiny* or *short* message goes whole in one fragment. An *eager* one goes in several without waiting for its
+//! receive. A *rendezvous* sends its first bytes, and the rest once the receiver has matched it and answered `Clear`
+//! (clear to send), unless the receiver reads the rest itself with a get. Every message but a tiny one needs `credit`.
+//!
+//! Like the transport, this layer makes no system call and runs no callback. Its methods take the transport as an
+//! argument.
 
 mod arrive;
 mod credit;
@@ -36,7 +41,8 @@ use table::Table;
 
 const SMALLEST_FLOOD: usize = 4096;
 
-/// Names a send, a receive or a claimed message: a serial number, which of the three (2 bits), and a place (30).
+/// Names a send, a receive or an unexpected message. From the top bit down it holds a serial number (32 bits), the
+/// `Kind` (2) and an index in that kind's table (30).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(transparent)]
 pub struct Id(pub u64);
@@ -70,61 +76,62 @@ pub struct Report {
     pub status: Status,
 }
 
-/// What its owner knows a request by, when it is told that it has ended.
+/// The host's own name for a request, which it gets back when the request ends.
 pub type Notify = std::num::NonZeroUsize;
 
 #[derive(Clone, Copy)]
 pub struct Owner {
     pub user: User,
-    /// Without it, the report is kept for `take_report`.
+    /// If this is `None`, the host is not notified, and the report is kept for `take_report`.
     pub notify: Option<Notify>,
     /// Whether the request's memory is the accelerator's, as `Tagged::is_on_device` has said.
     pub is_on_device: bool,
 }
 
 impl Owner {
-    /// With host memory, and no notification.
+    /// An owner whose request is in host memory, and who wants no notification.
     pub const fn silent(user: User) -> Self {
         Self { user, notify: None, is_on_device: false }
     }
 }
 
 pub enum Started {
-    /// Nobody will be notified.
+    /// The request has ended at once, and there will be no notification.
     Ended(Report),
     Pending(Id),
 }
 
-/// Where a peer's bare data goes.
+/// Where a peer's next fragments without a header (`BARE`) go.
 #[derive(Clone, Copy)]
 struct Incoming {
-    /// A receive or an arrival. If that has gone, the data is dropped.
+    /// A receive or an unexpected message. If that no longer exists, the data is dropped.
     target: Id,
     offset: usize,
     left: usize,
 }
 
-/// Both directions with one peer. Tiny messages need none.
+/// The state of the traffic to and from one peer. It is not made for a peer that only exchanges tiny messages.
 struct Flow {
     endpoint: Endpoint,
     credit: usize,
     standing: credit::Standing,
-    /// Sends that have not begun, in order.
-    unbegun: VecDeque<usize>,
-    /// Sends that have been cleared, which take turns.
+    /// The sends whose first fragment has not gone, in order.
+    unstarted: VecDeque<usize>,
+    /// The rendezvous sends whose receivers have asked for their data. They take turns.
     cleared: VecDeque<usize>,
-    /// The send whose bare data is going, and where that stops.
+    /// The send whose data is going now, and the offset at which its turn ends.
     outgoing: Option<(usize, usize)>,
     is_listed: bool,
     unfinished_sends: usize,
     share: credit::Share,
     incoming: Incoming,
-    /// The receive that has matched each arrival whose data has been asked for, and has not all begun to come.
+    /// Maps an unexpected message to the receive that has matched it, if its data was asked for before the match (see
+    /// `overdraft.rs`) and the sender still uses the message's id.
     matched: HashMap<Id, Id>,
 }
 
 pub struct Tagged {
-    /// For peers on this host, and for others.
+    /// The limits for peers on this host, and those for other hosts.
     limits: [Limits; 2],
     posted: posted::Posted,
     unexpected: unexpected::Unexpected,
@@ -135,11 +142,11 @@ pub struct Tagged {
     busy: Vec<PeerIndex>,
     pool: credit::Pool,
     overdraft: overdraft::Overdraft,
-    /// As many unexpected messages without data as the limit holds.
+    /// How many unexpected messages make a flood: as many as `unexpected_limit` could hold if they had no data.
     flood: usize,
     started: u64,
     staging: staging::Staging,
-    /// For the engine to hand over, outside its gate.
+    /// The ended requests that the engine must report to their hosts, outside its gate.
     pub notifications: Vec<(User, Notify, Report)>,
 }
 
@@ -174,12 +181,14 @@ impl Tagged {
         &self.limits[usize::from(peer.is_remote())]
     }
 
-    /// Shrinks first credits so that those of so many senders keep to the limit. Every engine of a job must be told.
+    /// Shrinks each sender's initial credit so that this many senders together keep to the limit. Every engine of a job
+    /// must be given the same count.
     pub fn expect_senders(&mut self, count: usize) {
         self.pool.expect_senders(count);
     }
 
-    /// Whether so many messages wait for a receive that only the host should take in more. Tiny ones need no credit.
+    /// Whether so many messages are unexpected that the service thread should stop taking more in. Credits do not
+    /// prevent this, because tiny messages need none.
     pub fn is_flooded(&self) -> bool {
         self.unexpected.arrivals.len() >= self.flood
     }
@@ -223,7 +232,7 @@ impl Tagged {
         self.started
     }
 
-    /// The endpoint must be one of the transport's.
+    /// Returns the peer's flow, and makes it if need be. The endpoint must be one that the transport knows.
     #[inline(always)]
     fn flow(&mut self, peer: Endpoint) -> &mut Flow {
         if self.known_flow(peer).is_none() {
@@ -240,7 +249,7 @@ impl Tagged {
     #[cold]
     fn open_flow(&mut self, endpoint: Endpoint) {
         self.flows.resize_with(self.flows.len().max(endpoint.index() + 1), || None);
-        // The news of an earlier peer at this index ends its requests.
+        // An earlier peer had this index. Its `News::Lost` will end its requests.
         if let Some(earlier) = self.flows[endpoint.index()].as_ref().map(|flow| flow.endpoint) {
             self.close_flow(earlier);
         }
@@ -248,7 +257,7 @@ impl Tagged {
             endpoint,
             credit: self.pool.first_credit(),
             standing: credit::Standing::MayAsk,
-            unbegun: VecDeque::new(),
+            unstarted: VecDeque::new(),
             cleared: VecDeque::new(),
             outgoing: None,
             is_listed: false,

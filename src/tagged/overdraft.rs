@@ -1,7 +1,8 @@
-//! Lending credit beyond `unexpected_limit`, so that a program that leans on buffering does not deadlock.
+//! Lending credit beyond `unexpected_limit`, so that a program that relies on buffering does not deadlock.
 //!
-//! A sender without credit announces its message and waits for the receive. If the receiver is itself waiting for a
-//! later message, neither moves. So a receiver that polls and gets nowhere asks for the data of such messages.
+//! A sender without credit announces its message and waits for the receive. We call such a message *starved*. If the
+//! receiver is itself waiting for a later message, neither moves. So a receiver that polls without progress asks for
+//! the data of starved messages.
 
 use super::unexpected::Body;
 use super::wire::{HEADED, Note, Terms};
@@ -12,24 +13,24 @@ use crate::link::Link;
 use crate::transport::Transport;
 use std::time::Duration;
 
-/// The host is getting nowhere once it has polled so often, and for so long, with nothing sent or received.
+/// The host counts as stalled once it has polled this often, and for `STALL`, with nothing sent or received.
 const POLLS_IN_A_STALL: u32 = 64;
 const STALL: Duration = Duration::from_millis(100);
-/// While other traffic goes on, it must have left the held-back messages alone for this long.
+/// While other traffic goes on, the host counts as stalled only if it has received no starved message for this long.
 const STALL_BESIDE_TRAFFIC: Duration = Duration::from_secs(1);
-/// A wait for a third rank looks the same as a deadlock, so a short one is not worth a line.
+/// A wait for a third rank looks the same as a deadlock, so only a stall of this length earns a warning.
 const STALL_WORTH_A_LINE: Duration = Duration::from_secs(2);
 
 /// A stretch of polls in which a count has stood still.
 #[derive(Clone, Copy, Default)]
-struct Lull {
+struct Standstill {
     count: u64,
     since: Duration,
     polls: u32,
 }
 
-impl Lull {
-    /// Gives its length, once it has had enough polls.
+impl Standstill {
+    /// Counts a poll. Returns for how long `count` has not changed, or zero if there have been too few polls to tell.
     fn note_poll(&mut self, count: u64, now: Duration) -> Duration {
         if self.polls == 0 || self.count != count {
             *self = Self { count, since: now, polls: 0 };
@@ -40,14 +41,14 @@ impl Lull {
 }
 
 pub struct Overdraft {
-    /// How many unexpected messages have senders that wait only for lack of credit, and how many have ceased to.
+    /// How many unexpected messages are starved now, and how many starved ones have been received or asked for.
     pub starved: usize,
     served: u64,
     limit: usize,
     /// A limit that the user has set is never passed.
     is_hard: bool,
-    in_traffic: Lull,
-    in_serving: Lull,
+    in_traffic: Standstill,
+    in_serving: Standstill,
     next_attempt: Duration,
     has_warned: bool,
 }
@@ -96,7 +97,7 @@ impl Tagged {
         self.overdraft.starved > 0
     }
 
-    /// For each poll by the host itself, not by the service thread. Returns how many messages it has asked for.
+    /// This is called for each poll by the host, but not by the service thread. Returns how many messages it asked for.
     #[inline(always)]
     pub fn note_host_poll(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
         if self.overdraft.starved == 0 { 0 } else { self.lend_if_stalled(transport) }
@@ -108,7 +109,8 @@ impl Tagged {
         let Some(stall) = self.overdraft.note_poll(activity, transport.now()) else { return 0 };
         let mut asked = self.ask_for_starved_data(transport);
         if self.overdraft.starved > 0 && !self.overdraft.is_hard {
-            // A fixed step, so that a flood at a rank that waits long for another one takes memory slowly.
+            // The limit grows by a fixed step, so that a flood takes memory only slowly while its receiver waits for
+            // another rank.
             self.pool.overdraw(self.overdraft.limit / 4);
             asked += self.ask_for_starved_data(transport);
             transport.events.warnings.extend(self.overdraft.warning());
@@ -122,7 +124,8 @@ impl Tagged {
         asked
     }
 
-    /// As far as the pool goes. Each such message is from then on an eager one whose data is still on its way.
+    /// Asks for the data of as many starved messages as the pool has credit for. Each then counts as an eager message
+    /// whose data is still on its way.
     fn ask_for_starved_data(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
         let before = self.overdraft.starved;
         for (entry, arrival) in &mut self.unexpected.arrivals {

@@ -1,6 +1,7 @@
-//! The receives that wait for a message. A message costs one look-up for each shape in use, and MPI has four.
+//! The posted receives. Matching a message costs one look-up for each `Shape` in use. MPI has four: with or without
+//! MPI_ANY_TAG, and with or without MPI_ANY_SOURCE.
 //!
-//! Most messages are for the oldest receive, so receives are indexed only once one is not.
+//! Most messages match the oldest receive, so receives are put in the index only when a message does not.
 
 use super::index::{Index, Place};
 use super::receive::Receive;
@@ -11,10 +12,10 @@ use std::collections::VecDeque;
 
 #[derive(Default)]
 pub struct Posted {
-    /// Those of the indexed receives, each with how many have it.
+    /// The shapes of the indexed receives, each with the number of receives that have it.
     shapes: Vec<(Shape, usize)>,
     index: Index,
-    /// The receives that came after those, oldest first.
+    /// The receives that were posted after the indexed ones, oldest first.
     recent: VecDeque<u32>,
 }
 
@@ -38,7 +39,7 @@ impl Posted {
         self.take_indexed(receives, tag.0[0], tag.0[1], source)
     }
 
-    /// The tag comes in two registers.
+    /// The tag is passed as two words, so that it stays in registers.
     #[inline(never)]
     fn take_indexed(&mut self, receives: &Table<Receive>, low: u64, high: u64, source: Endpoint) -> Option<usize> {
         if !self.recent.is_empty() {

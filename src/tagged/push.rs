@@ -1,4 +1,4 @@
-//! Moving a peer's waiting sends: each one's first fragment in order, and the data of those that have been cleared.
+//! Moving a peer's waiting sends: the first fragment of each, in order, and the data that receivers have asked for.
 
 use super::credit::Standing;
 use super::limits::{Protocol, Traffic};
@@ -12,7 +12,7 @@ use crate::link::Link;
 use crate::link::region::REMOTE_READ;
 use crate::transport::{Endpoint, Transport, User};
 
-/// So that a long message does not keep progress from receiving.
+/// The limit keeps a long message from starving the receiving side of progress.
 const FRAGMENTS_PER_PUMP: usize = 64;
 /// A cleared send pushes this much before other sends get a turn.
 const WINDOW: usize = 1 << 20;
@@ -25,7 +25,7 @@ impl Flow {
     }
 
     fn is_idle(&self) -> bool {
-        self.unbegun.is_empty() && self.cleared.is_empty() && self.outgoing.is_none()
+        self.unstarted.is_empty() && self.cleared.is_empty() && self.outgoing.is_none()
     }
 }
 
@@ -48,17 +48,18 @@ impl Tagged {
             let flow = self.flow(peer);
             if flow.is_idle() {
                 flow.is_listed = false;
-                flow.unbegun.shrink_to(FRAGMENTS_PER_PUMP);
+                flow.unstarted.shrink_to(FRAGMENTS_PER_PUMP);
                 self.busy.swap_remove(at);
             }
         }
-        // Peers can be waiting for the same buffers, so each is first in turn.
+        // Peers can be waiting for the same buffers, so they take turns at being first.
         let shift = self.busy.len().min(1);
         self.busy.rotate_right(shift);
         moved
     }
 
-    /// An error means that the peer is lost, and the news of that ends its sends.
+    /// Returns how many fragments went. An error is dropped: it means that the peer is lost, and `News::Lost` ends its
+    /// sends.
     fn pump(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) -> usize {
         (0..FRAGMENTS_PER_PUMP).take_while(|_| self.step(transport, peer).unwrap_or(false)).count()
     }
@@ -69,7 +70,7 @@ impl Tagged {
         let flow = self.flow(peer);
         if let Some((entry, stop)) = flow.outgoing {
             return self.put_data(transport, entry, stop);
-        } else if let Some(&entry) = flow.unbegun.front()
+        } else if let Some(&entry) = flow.unstarted.front()
             && self.begin(transport, entry)?
         {
             return Ok(true);
@@ -110,7 +111,7 @@ impl Tagged {
         let Send { message: Message { to, data, .. }, owner, sent, until, .. } = self.sends[entry];
         let mut rest = data.skip(sent);
         if owner.is_on_device {
-            // Only a send that need not take turns looks past its turn, so those that wait hold no buffers.
+            // A send stages data beyond its turn only if it is alone, so that sends that wait hold no staging buffers.
             let is_alone = self.flow(to).cleared.iter().all(|&other| other == entry);
             let end = if is_alone { until } else { stop };
             let Some(ready) = self.staged_data(transport, entry, end)? else { return Ok(false) };
@@ -145,7 +146,7 @@ impl Tagged {
         let mut protocol = limits.protocol(data.len(), is_blocking);
         let is_whole = data.len() <= limits.short && !is_synchronous && !is_on_device;
         let unasked = match protocol {
-            // The request need not wait for a copy.
+            // The rendezvous request carries no device data, so that it need not wait for a copy to the host.
             Protocol::Rendezvous if is_on_device => 0,
             Protocol::Rendezvous => limits.first_data().min(data.len()),
             _ => data.len(),
@@ -172,7 +173,7 @@ impl Tagged {
         } else if is_whole {
             let sent = self.put_whole(transport, to, tag, data)?;
             if sent {
-                self.flow(to).unbegun.pop_front();
+                self.flow(to).unstarted.pop_front();
                 self.end_send(transport, entry, Status::Ok);
             }
             return Ok(sent);
@@ -188,7 +189,7 @@ impl Tagged {
         let send = &mut self.sends[entry];
         let offered = offered.filter(|_| terms.has_handle);
         if let Some(data) = offered.filter(|_| is_on_device) {
-            // One try is enough, however often the request has to wait for room.
+            // The dma-buf is registered only once, however often the request has to wait for room.
             if !std::mem::replace(&mut send.has_tried_dmabuf, true) {
                 send.region = self.staging.register(transport, data, REMOTE_READ, to).map(Box::new);
             }
@@ -215,13 +216,14 @@ impl Tagged {
         count(&mut transport.counters, protocol, data.len());
         transport.counters.starved_messages += u64::from(is_starved);
         let flow = self.flow(to);
-        flow.unbegun.pop_front();
+        flow.unstarted.pop_front();
         flow.credit -= terms.cost();
         self.note_sent(transport, entry, first.len(), terms.unasked as usize);
         Ok(true)
     }
 
-    /// Takes `Clear` or `Done`. Returns whether it makes sense. One for a send that has been given up is dropped.
+    /// Handles `Clear` or `Done`, and returns whether it is valid. An answer for a send that has been given up is
+    /// ignored.
     pub(super) fn take_answer(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,

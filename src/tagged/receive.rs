@@ -16,7 +16,8 @@ use crate::transport::{Action, Completion, Counters, Endpoint, Request, Transpor
 #[derive(Clone, Copy)]
 pub enum Stage {
     Posted,
-    /// `missing` counts the bytes that are still to come as bare data. `pulled` is the send that a get is reading.
+    /// The receive is matched. `missing` counts the bytes that the sender has yet to push. While a get is reading the
+    /// data instead, `pulled` is the send's id.
     Filling {
         envelope: Envelope,
         missing: usize,
@@ -83,20 +84,20 @@ impl Tagged {
         let order = self.take_order();
         let (entry, new) = self.receives.occupy(|| Receive::ended(User::ENGINE, 0, Report::default()));
         (new.pattern, new.order, new.buffer, new.stage) = (pattern, order, buffer, Stage::Posted);
-        // Field by field, as one wide load of several fresh stores would stall.
+        // The owner is copied field by field, because one wide load of several recent stores would stall.
         (new.owner.user, new.owner.notify, new.owner.is_on_device) = (owner.user, owner.notify, owner.is_on_device);
         self.staging.requests += usize::from(owner.is_on_device);
         self.posted.insert(entry);
         Ok(Started::Pending(Id::new(Kind::Receive, entry, order as u32)))
     }
 
-    /// Whether the next message that matches this pattern would be for a receive that was posted now.
+    /// Whether both queues are empty, so that the next matching message would go to a receive that was posted now.
     #[inline(always)]
     pub fn has_no_rival(&self) -> bool {
         self.posted.is_empty() && self.unexpected.is_empty()
     }
 
-    /// With `claims`, no receive but `receive_claimed` with the id can have the message any more.
+    /// Finds the oldest matching message. With `claims`, as for MPI_Mprobe, only `receive_claimed` can then receive it.
     pub fn probe(&mut self, pattern: &Pattern, claims: bool) -> Option<(Envelope, Id)> {
         let entry = self.unexpected.find(pattern)?;
         if claims {
@@ -119,7 +120,7 @@ impl Tagged {
         Ok(self.receive_arrival(transport, message.entry(), buffer, owner))
     }
 
-    /// Drops the unexpected messages that match. Their senders are let go.
+    /// Drops the unexpected messages that match, and lets their senders complete.
     pub fn discard(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
         while let Some(entry) = self.unexpected.find(pattern) {
             self.unexpected.claim(entry);
@@ -184,7 +185,7 @@ impl Tagged {
         Started::Pending(id)
     }
 
-    /// Gives back the credit for data that needs no holding.
+    /// Frees the credit of data that has been delivered, and sends the peer a grant once enough has gathered.
     #[inline(always)]
     pub fn release(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint, cost: usize) {
         if cost > 0 && Pool::release(&mut self.flow(peer).share, cost) {
@@ -201,7 +202,8 @@ impl Tagged {
         }
     }
 
-    /// Gives a receive its message, of which `held` is the handle and the data so far, and asks for the rest.
+    /// Starts a matched receive, and asks for the rest of its message. `held` is what has arrived: the registration
+    /// handle, if there is one, and then the first data.
     pub(super) fn start_filling(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -228,7 +230,7 @@ impl Tagged {
         if is_on_device {
             self.stage_receive(entry, unasked, send);
         }
-        // The answer goes before the copy, which hides its way.
+        // The answer is sent before the first data is copied, so that it travels during the copy.
         let is_pulled = get.is_some_and(|get| match is_on_device || terms.is_on_device {
             true => self.pull_by_adapter(transport, (entry, envelope.peer), unasked, get),
             false => transport.submit(envelope.peer, get).is_ok(),
@@ -270,7 +272,7 @@ impl Tagged {
         buffer.skip(offset).unpack(data);
     }
 
-    /// Takes the end of a receive's get.
+    /// Handles the completion of a receive's get.
     pub(super) fn take_pulled(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -292,7 +294,7 @@ impl Tagged {
             Status::Ok => self.end_if_full(entry),
             _ => self.end_receive(entry, Report { envelope, delivered: 0, status }),
         }
-        // The news of a loss passes over a receive whose get has not ended.
+        // `lose` skips a receive whose get has not ended, so a loss must be announced again.
         transport.repeat_loss(envelope.peer);
     }
 
@@ -309,14 +311,14 @@ impl Tagged {
         }
     }
 
-    /// It must not be among the posted.
+    /// Ends a receive, which must already have been taken out of the posted queue.
     #[inline(always)]
     pub(super) fn end_receive(&mut self, entry: usize, report: Report) {
         if self.receives[entry].owner.is_on_device {
             self.unstage_receive(entry);
         }
         let receive = &mut self.receives[entry];
-        // Field by field, as copying a struct that has just been written stalls.
+        // The report is copied field by field, because copying a struct that has just been written stalls.
         let Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, status } = report;
         let report = || Report { envelope: Envelope { tag: Tag([low, high]), peer, len }, delivered, status };
         match receive.owner.notify {

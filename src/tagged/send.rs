@@ -17,7 +17,7 @@ pub struct Message {
     pub to: Endpoint,
     pub tag: Tag,
     pub data: Buffer,
-    /// It ends only once it has been matched.
+    /// Whether the send ends only once it has been matched, as MPI_Ssend does.
     pub is_synchronous: bool,
     pub is_blocking: bool,
 }
@@ -34,12 +34,12 @@ pub struct Send {
     pub owner: Owner,
     pub serial: u32,
     pub sent: usize,
-    /// How far the data is to go, as things stand.
+    /// The offset up to which data may be sent. The receiver's `Clear` raises it.
     pub until: usize,
     pub awaits_answer: bool,
     /// Whether it is among its flow's `cleared`.
     pub is_cleared: bool,
-    /// Its receive, once that has cleared it.
+    /// The id of the matching receive, once its `Clear` has come.
     pub receive: Id,
     pub region: Option<Box<RegionHandle>>,
     pub has_tried_dmabuf: bool,
@@ -58,7 +58,7 @@ pub fn count(counters: &mut Counters, protocol: Protocol, len: usize) {
 }
 
 impl Tagged {
-    /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
+    /// The fast path of `send`. It may return `false` for any reason, and the caller then uses `send`.
     #[inline(always)]
     #[allow(unsafe_code)]
     pub fn send_tiny(
@@ -89,7 +89,7 @@ impl Tagged {
         data: Buffer,
     ) -> Result<bool> {
         transport.check_alive(to)?;
-        let may_go = data.len() <= self.limits(to).short && self.flow(to).unbegun.is_empty();
+        let may_go = data.len() <= self.limits(to).short && self.flow(to).unstarted.is_empty();
         Ok(may_go && self.put_whole(transport, to, tag, data)?)
     }
 
@@ -151,9 +151,9 @@ impl Tagged {
         }
         let flow = self.flow(message.to);
         flow.unfinished_sends += 1;
-        flow.unbegun.push_back(entry);
-        // Those before it have just found no room, and the next poll tries again.
-        if flow.unbegun.len() == 1 {
+        flow.unstarted.push_back(entry);
+        // If earlier sends are waiting, they have just found no room, and the next poll tries again.
+        if flow.unstarted.len() == 1 {
             self.start_pumping(transport, message.to);
         }
         if let Some(status) = self.sends[entry].ended {
@@ -169,7 +169,7 @@ impl Tagged {
         self.sends.get_mut(id.entry()).filter(|send| Id::new(Kind::Send, id.entry(), send.serial) == id)
     }
 
-    /// It must be in none of its flow's queues.
+    /// Ends a send, which must already have been taken out of its flow's queues.
     pub(super) fn end_send(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize, status: Status) {
         if std::mem::take(&mut self.sends[entry].owner.is_on_device) {
             self.unstage_send(entry);

@@ -1,9 +1,9 @@
-//! Numbered entries that are reused. Unlike a slab's, a new one is written straight into its place.
+//! A table whose entries are numbered and reused. Unlike `Slab`, it lets a new entry be written in place.
 
 use std::ops::{Index, IndexMut};
 
 pub struct Table<T> {
-    /// Each with whether it is in use. A vacant one keeps its last value.
+    /// Each value comes with whether it is in use. A vacant entry keeps its last value.
     entries: Vec<(bool, T)>,
     vacant: Vec<u32>,
 }
@@ -15,7 +15,7 @@ impl<T> Default for Table<T> {
 }
 
 impl<T> Table<T> {
-    /// The caller sets each field that it will read.
+    /// Takes a vacant entry, which still holds an old value. The caller must set each field that it will read.
     #[inline(always)]
     pub fn occupy(&mut self, blank: impl FnOnce() -> T) -> (usize, &mut T) {
         let entry = self.vacant.pop().map_or_else(|| self.grow(blank), |entry| entry as usize);

@@ -9,11 +9,11 @@ pub enum Space {
     OpenMpi,
 }
 
-/// The host's 96 bits, and above them the space.
+/// A tag: the host's 96 bits, and above them the `Space`.
 #[derive(Clone, Copy, Debug, Default, Eq)]
 pub struct Tag(pub [u64; 2]);
 
-/// Word by word: a vector load of two words that have just been stored stalls.
+/// Tags are compared word by word, because a vector load of two words that have just been stored stalls.
 impl PartialEq for Tag {
     #[inline(always)]
     fn eq(&self, other: &Self) -> bool {
@@ -44,7 +44,8 @@ pub struct Envelope {
     pub len: usize,
 }
 
-/// What a pattern leaves open. For each shape, exactly one pattern matches a given message.
+/// The wildcards of a pattern. Of all patterns with one shape, exactly one matches a given message, so it can be looked
+/// up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shape {
     pub ignore: Tag,

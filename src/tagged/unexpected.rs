@@ -1,6 +1,6 @@
 //! The messages that wait for a receive.
 //!
-//! Most receives are for the oldest message. For the others there is an index for each shape of pattern, so that no
+//! Most receives match the oldest message. For the others there is an index for each `Shape` of pattern, so that no
 //! receive looks at a message that cannot match. An index takes in new messages only when its shape is asked for, so
 //! one wildcard does not slow the specific receives that follow it.
 
@@ -11,12 +11,12 @@ use crate::transport::Endpoint;
 use slab::Slab;
 
 const NONE: u32 = u32::MAX;
-/// MPI needs six at most. While so many hold messages, a pattern of yet another shape searches in order.
+/// The most indexes. MPI needs six at most. While all are in use, a pattern of another shape searches linearly.
 const MOST_SHAPES: usize = u8::BITS as usize;
 
 pub enum Body {
     Tiny(u8, [u8; LARGEST_TINY]),
-    /// With what has come so far, which begins with the handle if there is one.
+    /// The bytes are what has arrived so far. They begin with the registration handle, if there is one.
     Long(Terms, Vec<u8>),
 }
 
@@ -25,9 +25,9 @@ pub struct Arrival {
     pub source: Endpoint,
     pub body: Body,
     pub serial: u32,
-    /// A probe has taken it out of matching.
+    /// Whether a matched probe or a receive has taken the message out of matching.
     pub is_claimed: bool,
-    /// A bit for each index that holds it.
+    /// This has a bit for each index that holds the message.
     indexed_in: u8,
     earlier: u32,
     later: u32,

@@ -8,13 +8,13 @@ use crate::link::region::HANDLE_BYTES;
 
 /// The link's tag for fragments that begin with a header.
 pub const HEADED: u16 = 0xff;
-/// And for bare data, which goes on from the peer's last `Begin` or `Resume`.
+/// The link's tag for data without a header. It continues the message of the peer's last `Begin` or `Resume`.
 pub const BARE: u16 = 0x1ff;
 
 pub const HEADER_BYTES: usize = 16;
 pub const BEGIN_BYTES: usize = 48;
 pub const LARGEST_TINY: usize = LARGEST_QUICK_FRAGMENT - HEADER_BYTES;
-/// Of a message, at most this much comes before the receiver has asked for it.
+/// The most bytes of a message that are sent before the receiver has asked for them.
 pub const MOST_UNASKED: usize = 16 << 20;
 const KIND_SHIFT: u32 = 56;
 
@@ -23,19 +23,21 @@ pub fn is_tagged(link_tag: u16) -> bool {
     link_tag & HEADED == HEADED
 }
 
-/// How a message that is not whole in one fragment goes on.
+/// The contents of a `Begin` header, which starts any message that is not tiny or short and says how the rest will
+/// come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, packed)]
 pub struct Terms {
     pub len: usize,
     /// The send that waits for `Clear` or `Done`, or `Id::NONE`.
     pub send: Id,
+    /// How many bytes the sender sends without waiting for `Clear`.
     pub unasked: u32,
     /// A registration handle lies before the data, and the receiver may get the rest with it.
     pub has_handle: bool,
     /// The sender's buffer is device memory, so only an adapter can serve that get.
     pub is_on_device: bool,
-    /// With credit, all of it would have come unasked, and its send would have ended.
+    /// The message would have been eager if its sender had had credit; see `overdraft.rs`.
     pub is_starved: bool,
 }
 
@@ -59,6 +61,7 @@ impl Terms {
     }
 }
 
+/// A control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Note {
     /// The message is matched, and its receiver wants the bytes up to `until`.
@@ -66,21 +69,18 @@ pub enum Note {
         send: Id,
         receive: Id,
         until: usize,
-        /// Otherwise it will ask for more.
+        /// If this is `false`, another `Clear` will ask for more.
         is_last: bool,
     },
-    /// It is matched, and its receiver needs nothing more.
+    /// The message is matched, and its receiver needs nothing more.
     Done(Id),
     /// The next `len` bytes of bare data are for this receive.
-    Resume {
-        receive: Id,
-        offset: usize,
-        len: usize,
-    },
+    Resume { receive: Id, offset: usize, len: usize },
     /// The sender is waiting for this much more credit.
     Ask(usize),
-    /// Without credit, it is a refusal.
+    /// The reply to `Ask`: more credit, or `None` for a refusal.
     Answer(Option<usize>),
+    /// Credit that the receiver returns without being asked.
     Grant(usize),
 }
 
@@ -110,7 +110,7 @@ pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
     Some((Tag(words), bytes.skip(HEADER_BYTES)))
 }
 
-/// Also gives the handle and the first data.
+/// Returns the tag, the terms, and the rest of the fragment: the handle, if any, and the first data.
 pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
     let [low, high] = bytes.read_words().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
     let ([len, send], [unasked, flags]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);

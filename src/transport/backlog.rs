@@ -10,14 +10,14 @@ use std::collections::VecDeque;
 #[derive(Clone, Copy)]
 pub struct Outgoing {
     pub block: Block,
-    /// They arrive as one piece. The second may be the host's own memory.
+    /// The two parts arrive as one fragment. The second may be the host's own memory.
     pub parts: [Span; 2],
     pub tag: u16,
-    /// It must not overtake the one-sided operations submitted before it.
+    /// Whether the send must wait for the one-sided operations submitted before it.
     pub ordered: bool,
-    /// The block goes back to the pool, not to the host.
+    /// Whether the block goes back to the pool afterwards, and not to the host.
     pub engine_frees: bool,
-    /// Call back even if it leaves at once.
+    /// Whether the callback runs even if the fragment leaves at once.
     pub always_call_back: bool,
     pub completion: Completion,
 }

@@ -2,7 +2,8 @@
 
 use crate::link::PeerIndex;
 
-/// A peer's index, with a generation above it so that a stale number is caught, and then `REMOTE`. Never 0, and always below 2^62.
+/// The low 32 bits are the peer's index. Above them lie a generation, so that a stale endpoint is caught, and the
+/// `REMOTE` bit. An endpoint is never 0, and always below 2^62.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Endpoint(pub u64);
 

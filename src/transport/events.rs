@@ -17,7 +17,8 @@ pub struct Batch {
     pub endpoint: Endpoint,
     pub tag: u16,
     pub messages: Run,
-    /// How many the receiver has handled. If it leaves this short, the tag's receiver is looked up for the rest.
+    /// How many messages the callback has handled. If it stops early, the tag's callback is looked up again for the
+    /// rest.
     pub delivered: Cell<usize>,
 }
 
@@ -37,7 +38,7 @@ impl Batch {
     }
 }
 
-/// For the tagged engine, which takes it under the gate.
+/// An event for the tagged layer, which handles it inside the gate: one of its gets has ended, or a peer is lost.
 #[derive(Clone, Copy)]
 pub enum News {
     Ended(usize, Status),
@@ -77,15 +78,25 @@ pub struct Finished {
 #[derive(Clone, Copy)]
 enum Receiver {
     Missing,
-    /// Its user has left, or a fragment with no receiver has been reported already.
+    /// Fragments are dropped silently, because their user has left or the missing callback has already been reported.
     Discard,
     Host(User, ReceiveCallback),
 }
 
+/// The receiver of each tag.
+struct Receivers(Box<[Receiver; TAGS]>);
+
+impl Default for Receivers {
+    fn default() -> Self {
+        Self(Box::new([Receiver::Missing; TAGS]))
+    }
+}
+
+#[derive(Default)]
 pub struct Events {
     finished: VecDeque<Finished>,
     errors: VecDeque<(Option<Endpoint>, Error)>,
-    receivers: Box<[Receiver; TAGS]>,
+    receivers: Receivers,
     error_handlers: Vec<(User, ErrorHandler)>,
     /// For each user and peer, the first failure since the last flush.
     pub failures: Vec<(User, Outcome)>,
@@ -94,27 +105,8 @@ pub struct Events {
     pub changes: Vec<String>,
     pub completions_queued: u64,
     pub completions_run: u64,
-    /// The one-sided operations that are queued for all peers.
+    /// How many one-sided operations are queued, for all peers together.
     pub operations: usize,
-}
-
-impl Default for Events {
-    fn default() -> Self {
-        let receivers = Box::new([Receiver::Missing; TAGS]);
-        Self {
-            finished: VecDeque::new(),
-            errors: VecDeque::new(),
-            receivers,
-            error_handlers: Vec::new(),
-            failures: Vec::new(),
-            news: Vec::new(),
-            warnings: Vec::new(),
-            changes: Vec::new(),
-            completions_queued: 0,
-            completions_run: 0,
-            operations: 0,
-        }
-    }
 }
 
 impl Events {
@@ -180,7 +172,7 @@ impl ErrorEvent {
 impl<L: Link, C: Clock> Transport<L, C> {
     /// Returns whether it replaced a callback, as does `set_error_handler`.
     pub fn set_receiver(&mut self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<bool> {
-        let receiver = &mut self.events.receivers[usize::from(tag)];
+        let receiver = &mut self.events.receivers.0[usize::from(tag)];
         if matches!(receiver, Receiver::Host(owner, _) if *owner != user) {
             return Err(Status::Invalid.because(format!("tag {tag} belongs to another user of the engine")));
         }
@@ -196,7 +188,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     /// From now on, fragments for the user's tags are dropped.
     pub fn stop_receiving(&mut self, user: User) {
-        for receiver in self.events.receivers.iter_mut() {
+        for receiver in self.events.receivers.0.iter_mut() {
             if matches!(receiver, Receiver::Host(owner, _) if *owner == user) {
                 *receiver = Receiver::Discard;
             }
@@ -242,7 +234,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// Starts a batch anew with the next message, if there is one. `release_messages` must follow.
+    /// Refills the batch with the next message, if there is one. `release_messages` must follow.
     #[inline(always)]
     pub fn next_message(&mut self, batch: &mut Batch) -> bool {
         let Some(fragment) = self.link.receive(Lane::Messages) else { return false };
@@ -252,7 +244,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(always)]
     pub fn receiver_of(&mut self, &Batch { endpoint, tag, .. }: &Batch) -> Option<ReceiveCallback> {
-        match self.events.receivers[usize::from(tag) % TAGS] {
+        match self.events.receivers.0[usize::from(tag) % TAGS] {
             Receiver::Host(_, callback) => Some(callback),
             _ => {
                 self.drop_messages(endpoint, tag);
@@ -263,7 +255,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[cold]
     fn drop_messages(&mut self, endpoint: Endpoint, tag: u16) {
-        if let Receiver::Missing = std::mem::replace(&mut self.events.receivers[usize::from(tag)], Receiver::Discard) {
+        if let Receiver::Missing = std::mem::replace(&mut self.events.receivers.0[usize::from(tag)], Receiver::Discard)
+        {
             let sender = &self.peers[endpoint.index()].address;
             let cause = format!("dropping fragments with tag {tag}, first from {sender}: it has no receive callback");
             self.events.report(Some(endpoint), Status::NoReceiver.because(cause));
@@ -279,7 +272,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     pub fn next_error(&mut self) -> Option<ErrorEvent> {
         let (endpoint, error) = self.events.errors.front()?;
-        // A peer's last words come before the news of its death.
+        // The messages that a peer sent are delivered before its death is reported.
         if error.status() == Status::PeerLost && endpoint.is_some_and(|each| self.link.holds_message_from(each.index()))
         {
             return None;

@@ -7,7 +7,7 @@ use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
 use crate::link::{LANES, Link, PeerIndex, Waiter};
 
-/// One user's work for one peer or all, up to a moment.
+/// Names the work that one user has submitted so far, for one peer or for all.
 #[derive(Clone, Copy)]
 pub struct Fence {
     user: User,
@@ -16,7 +16,7 @@ pub struct Fence {
 }
 
 impl Fence {
-    /// Sizes of what the fence still waits for in this work.
+    /// The remaining size of each send and operation in `work` that the fence waits for.
     fn outstanding(self, work: &Work) -> impl Iterator<Item = usize> {
         let sends = work.backlog.iter().map(|each| (each.ticket, each.outgoing.completion.user, each.outgoing.len()));
         let operations = work.origin.operations.iter();
@@ -47,12 +47,12 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.work_behind(fence).next().is_none()
     }
 
-    /// A number that falls whenever the fence comes nearer.
+    /// A number that falls whenever the fence's work makes progress.
     pub fn distance_to(&self, fence: Fence) -> usize {
         self.work_behind(fence).flat_map(|(_, work)| fence.outstanding(work)).map(|bytes| bytes + 1).sum()
     }
 
-    /// Fails the work that holds a fence up. One-sided operations cannot be called back, so their peer goes with them.
+    /// Fails the work that a fence waits for. A one-sided operation cannot be cancelled, so its peer is failed too.
     pub fn abandon(&mut self, fence: Fence, cause: &Error) {
         for peer in self.peers_behind(fence) {
             self.fail_backlog(peer, Some(fence.user), cause.status());
@@ -70,9 +70,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
             *user == fence.user && fence.only.is_none_or(|only| only == outcome.endpoint)
         });
         let Some((_, outcome)) = failures.reduce(|first, _| first) else { return Ok(()) };
-        let fate = self.peers.get(outcome.endpoint).ok().and_then(|peer| peer.fate.as_ref());
-        Err(match fate {
-            Some(fate) if fate.error.status() == outcome.status => fate.error.clone(),
+        let loss = self.peers.get(outcome.endpoint).ok().and_then(|peer| peer.loss.as_ref());
+        Err(match loss {
+            Some(loss) if loss.error.status() == outcome.status => loss.error.clone(),
             _ => Error::from(outcome.status).within("an earlier operation failed"),
         })
     }

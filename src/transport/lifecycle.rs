@@ -1,7 +1,7 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
 use super::endpoint::Endpoint;
-use super::peers::Fate;
+use super::peers::Loss;
 use super::{News, Transport};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
@@ -9,7 +9,8 @@ use crate::link::address::Address;
 use crate::link::{Link, Notice, PeerIndex};
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    /// Costs a table entry and no more: connections are made at first use. After `None`, maintain and ask again.
+    /// Adding a peer costs only a table entry, as connections are made at first use. `None` means that the link is
+    /// still finding out whether it reaches the peer: call `maintain`, and try again.
     pub fn add_peer(&mut self, address: &Address) -> Result<Option<Endpoint>> {
         if !self.link.reaches(address).map_err(|error| error.within(format_args!("cannot reach {address}")))? {
             return Ok(None);
@@ -40,13 +41,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.living_peer(endpoint).map(drop)
     }
 
-    /// One that has been forgotten counts too.
+    /// A peer that has already been removed from the table counts as lost too.
     #[inline]
     pub fn is_lost(&self, endpoint: Endpoint) -> bool {
-        self.peers.find(endpoint).is_none_or(|peer| peer.fate.is_some())
+        self.peers.find(endpoint).is_none_or(|peer| peer.loss.is_some())
     }
 
-    /// For whoever has begun to wait for a peer that may be lost already.
+    /// Queues `News::Lost` again if the peer is lost, for a request that began to wait for it after the first notice.
     #[inline]
     pub fn repeat_loss(&mut self, endpoint: Endpoint) {
         self.events.news.extend(self.is_lost(endpoint).then_some(News::Lost(endpoint)));
@@ -61,7 +62,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.peers[peer].endpoint
     }
 
-    /// Lets the link take in a peer that called, whether or not it was added.
+    /// Lets the link accept a peer that has contacted us, whether or not the host has added it.
     pub fn admit(&mut self, address: &Address, attach: impl FnOnce(&mut L, PeerIndex) -> Result<()>) {
         let peer = self.peers.find_or_insert(address, false);
         if let Err(error) = attach(&mut self.link, peer) {
@@ -69,13 +70,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// Returns how many operations that ended.
+    /// Does the link's housekeeping. Returns how many operations ended as a result.
     pub fn maintain(&mut self) -> usize {
         self.link.maintain(self.clock.now());
         self.take_notices()
     }
 
-    /// Returns how many were news for the host.
+    /// Handles the link's notices. Returns how many of them were completed transfers.
     #[inline(never)]
     pub(super) fn take_notices(&mut self) -> usize {
         let mut count = 0;
@@ -90,7 +91,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 Notice::Caller(address) => {
                     let peer = self.peers.find_or_insert(&address, true);
                     let known = &self.peers[peer];
-                    self.link.answer(peer, known.fate.is_none().then_some(&known.address));
+                    self.link.answer(peer, known.loss.is_none().then_some(&known.address));
                     self.retire_if_unused(peer);
                 }
                 Notice::Closed(peer) => self.lose_peer(peer, &Error::peer_finalized(), false),
@@ -108,15 +109,16 @@ impl<L: Link, C: Clock> Transport<L, C> {
         self.lose_peer(peer, cause, true);
     }
 
-    /// Fails all that is queued for a peer. A loss that is not `notable` is reported only once it costs something.
+    /// Fails all that is queued for a peer. Unless the loss is `notable`, the host hears of it only when some work
+    /// fails.
     fn lose_peer(&mut self, index: PeerIndex, cause: &Error, notable: bool) {
         let peer = &mut self.peers[index];
-        let (is_news, endpoint) = (peer.fate.is_none(), peer.endpoint);
-        let fate = peer.fate.get_or_insert_with(|| Fate {
+        let (is_news, endpoint) = (peer.loss.is_none(), peer.endpoint);
+        let loss = peer.loss.get_or_insert_with(|| Loss {
             error: cause.within(format_args!("lost {}", peer.address)),
             reported: false,
         });
-        let status = fate.error.status();
+        let status = loss.error.status();
         let failed = self.fail_operations(index, status) + self.fail_backlog(index, None, status);
         self.events.news.extend(is_news.then_some(News::Lost(endpoint)));
         if notable || failed > 0 {
@@ -128,19 +130,19 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[cold]
     pub(super) fn report_loss(&mut self, index: PeerIndex) -> Error {
         let peer = &mut self.peers[index];
-        let fate = peer.fate.as_mut().expect("the peer is lost");
-        if !std::mem::replace(&mut fate.reported, true) {
-            log::warn!("{}", fate.error);
+        let loss = peer.loss.as_mut().expect("the peer is lost");
+        if !std::mem::replace(&mut loss.reported, true) {
+            log::warn!("{}", loss.error);
             self.counters.peers_lost += 1;
-            self.events.report(Some(peer.endpoint), fate.error.clone());
+            self.events.report(Some(peer.endpoint), loss.error.clone());
         }
-        fate.error.clone()
+        loss.error.clone()
     }
 
     /// The peer behind an endpoint, if it can still be sent to.
     #[inline(always)]
     pub(super) fn living_peer(&mut self, endpoint: Endpoint) -> Result<PeerIndex> {
-        match self.peers.get(endpoint)?.fate {
+        match self.peers.get(endpoint)?.loss {
             None => Ok(endpoint.index()),
             Some(_) => Err(self.report_loss(endpoint.index())),
         }
@@ -157,8 +159,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// The peer's name and the path to it.
     pub fn describe(&self, endpoint: Endpoint) -> Result<String> {
         let peer = self.peers.get(endpoint)?;
-        let mut text = match &peer.fate {
-            Some(fate) => fate.error.to_string(),
+        let mut text = match &peer.loss {
+            Some(loss) => loss.error.to_string(),
             None => format!("{}: {}", peer.address, self.link.describe(endpoint.index(), &peer.address)),
         };
         if let Some(work) = peer.work.as_ref().filter(|work| !work.is_idle()) {

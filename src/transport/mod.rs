@@ -31,22 +31,23 @@ use peers::Peers;
 use regions::Regions;
 use std::time::Duration;
 
-/// About how many idle polls it takes a polling target to answer.
+/// A target that is polling answers within about this many of our idle polls.
 const POLLS_FOR_AN_ANSWER: u8 = 14;
-/// No answer can come during the first polls. They start and check the wait for a nudge, for a host that polls rarely.
+/// The first polls after a request still visit its peer. No answer can have come yet, and they start and check the
+/// timer for a nudge, which matters if the host polls rarely.
 const EARLY_LOOKS: u8 = 2;
 
-/// One of those who opened the engine.
+/// One of the engine's users, such as the BTL, the MTL or a C program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct User(pub u32);
 
 impl User {
-    /// The layer above, for work of its own whose failure is no news.
+    /// The engine itself, for work whose failure need not be reported to any user.
     pub const ENGINE: Self = Self(0);
     /// Those who open the engine are numbered from 1 to this.
     pub const LAST: u32 = (1 << 31) - 1;
 
-    /// The work of such a user ends as `News::Ended` with this number, and needs no callback.
+    /// A stand-in user for the tagged layer. Its work ends as `News::Ended` with this number, and not in a callback.
     pub fn for_news(number: usize) -> Self {
         Self(Self::LAST + 1 + number as u32)
     }
@@ -58,8 +59,9 @@ pub struct Transport<L, C> {
     pub peers: Peers,
     /// The peers that have work queued. An idle poll visits no others.
     busy: Vec<PeerIndex>,
-    /// So many more polls pass them by, as they only await one answer, which a short poll sees sooner.
-    polls_at_ease: u8,
+    /// For this many more polls the busy peers are not visited. They only await one answer, which shorter polls see
+    /// sooner.
+    polls_to_skip: u8,
     pub events: Events,
     pub pool: Pool,
     regions: Regions,
@@ -75,7 +77,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             clock,
             peers: Peers::default(),
             busy: Vec::new(),
-            polls_at_ease: 0,
+            polls_to_skip: 0,
             events: Events::default(),
             pool: Pool::default(),
             regions: Regions::new(seed),
@@ -106,8 +108,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     pub fn has_queued_work(&mut self) -> bool {
         let needs_a_look = !self.busy.is_empty() && {
-            let before = self.polls_at_ease;
-            self.polls_at_ease = before.saturating_sub(1);
+            let before = self.polls_to_skip;
+            self.polls_to_skip = before.saturating_sub(1);
             !(1..=POLLS_FOR_AN_ANSWER).contains(&before)
         };
         needs_a_look | self.events.are_waiting()
@@ -146,7 +148,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 self.link.nudge(peer);
             }
         }
-        // Peers can be waiting for the same buffers, so each is first in turn.
+        // Peers can be waiting for the same buffers, so they take turns at being first.
         if self.busy.len() > 1 {
             self.busy.rotate_right(1);
         }
@@ -163,7 +165,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         })
     }
 
-    /// Lists a peer that has just been given work, and starts on it.
+    /// Starts on a peer's new work, and lists the peer as busy if some is left.
     #[inline]
     fn start_work(&mut self, peer: PeerIndex) {
         self.pump(peer);
@@ -174,7 +176,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(always)]
     fn list_as_busy(&mut self, peer: PeerIndex) {
-        self.polls_at_ease = 0;
+        self.polls_to_skip = 0;
         if !std::mem::replace(&mut self.peers[peer].listed, true) {
             self.busy.push(peer);
             self.link.request_maintenance();

@@ -29,7 +29,7 @@ impl Work {
         !self.backlog.is_empty() || self.origin.has_unsent() || !self.target.replies.is_empty()
     }
 
-    /// Gives back what a burst made the queues grow to.
+    /// Frees the memory that a burst has left in the queues.
     #[inline]
     pub fn shrink(&mut self) {
         const KEPT: usize = 64;
@@ -39,7 +39,7 @@ impl Work {
 }
 
 /// Why nothing more can be sent to a peer.
-pub struct Fate {
+pub struct Loss {
     pub error: Error,
     pub reported: bool,
 }
@@ -49,10 +49,10 @@ pub struct Peer {
     pub work: Option<Box<Work>>,
     /// Whether the peer is in `Transport::busy`, as it is whenever it has work.
     pub listed: bool,
-    pub fate: Option<Fate>,
-    /// How often it was added and not deleted. A peer that called first starts at 0.
+    pub loss: Option<Loss>,
+    /// How many more times the peer was added than deleted. A peer that contacted us first starts at 0.
     pub references: u32,
-    /// It was deleted, so nobody minds if it dies.
+    /// The host has deleted the peer, so its death is not an error.
     pub dismissed: bool,
     pub address: Address,
 }
@@ -68,7 +68,7 @@ impl Peer {
         Destination { peer: self.endpoint.index(), address: &self.address, lane }
     }
 
-    /// The peer's work, if it has any, beside what the link needs for sending it.
+    /// The peer's work, if it has any, together with the destination that the link needs for sending it.
     #[inline(always)]
     pub fn work_for(&mut self, lane: Lane) -> Option<(&mut Work, Destination<'_>)> {
         Some((self.work.as_deref_mut()?, Destination { peer: self.endpoint.index(), address: &self.address, lane }))
@@ -109,20 +109,12 @@ impl Peers {
         *self.by_id.entry(address.id).or_insert_with(|| {
             let endpoint = Endpoint::new(self.table.vacant_key(), self.added, is_remote);
             self.added += 1;
-            // Doubling would cost a large job as much again as its peers do.
+            // The table grows by an eighth, because doubling could waste as much memory as a large job's peers take.
             if self.table.len() == self.table.capacity() {
                 self.table.reserve_exact(4 + self.table.len() / 8);
             }
-            let address = address.clone();
-            self.table.insert(Peer {
-                endpoint,
-                work: None,
-                listed: false,
-                fate: None,
-                references: 0,
-                dismissed: false,
-                address,
-            })
+            let (address, (work, listed, loss, references, dismissed)) = (address.clone(), Default::default());
+            self.table.insert(Peer { endpoint, work, listed, loss, references, dismissed, address })
         })
     }
 

@@ -67,7 +67,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
         handle
     }
 
-    /// For the engine's own use with one peer, if an adapter takes it. No request by message reaches it.
+    /// Registers device memory for the engine's own use with one peer, if an adapter accepts it. Requests by message
+    /// cannot reach it.
     pub fn register_dmabuf(
         &mut self,
         memory: Span,

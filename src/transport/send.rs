@@ -19,7 +19,7 @@ pub enum Sent {
     Pending,
 }
 
-/// So that a long backlog does not keep progress from receiving.
+/// The limit keeps a long backlog from starving the receiving side of progress.
 const FRAGMENTS_PER_PUMP: usize = 64;
 
 impl Work {
@@ -41,10 +41,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(())
     }
 
-    /// The commonest case of `send_now`, with nothing else in its code. It may decline for any reason.
+    /// The fast path of `send_now`. It copies the parts, or returns `false` for any reason, and the caller then uses
+    /// `send_now`.
     #[inline(always)]
     pub fn send_quickly(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
-        let clear = self.peers.find(to).is_some_and(|peer| peer.fate.is_none() && !peer.listed);
+        let clear = self.peers.find(to).is_some_and(|peer| peer.loss.is_none() && !peer.listed);
         let sent = clear && self.link.send_quickly(to.index(), Lane::Messages, tag, parts);
         if sent {
             self.counters.count_sent(parts[0].len() + parts[1].len());
@@ -101,15 +102,15 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(Sent::Done)
     }
 
-    /// Sends a few words of the engine's own, now or from the backlog. For a peer that has gone they are dropped.
+    /// Sends a control message of the engine's own, now or through the backlog. It is dropped if the peer has gone.
     pub fn send_note<const N: usize>(&mut self, to: Endpoint, tag: u16, words: [u64; N]) {
         let bytes = words.map(u64::to_le_bytes);
         let (len, write) = (size_of_val(&bytes), |room: Span| _ = room.append_bytes(bytes.as_flattened()));
-        let Some(peer) = self.peers.find(to).filter(|peer| peer.fate.is_none()) else { return };
+        let Some(peer) = self.peers.find(to).filter(|peer| peer.loss.is_none()) else { return };
         let is_held_up = peer.work.as_ref().is_some_and(|work| work.holds_up_new_send(false));
         match (!is_held_up).then(|| self.link.send(peer.destination(Lane::Messages), tag, len, write)) {
             Some(Ok(true)) => return self.counters.count_sent(len),
-            // Nothing of the host's is lost with a note, and the link tells whether the end was orderly.
+            // No data of the host's is lost with a control message, and the link reports later how the peer ended.
             Some(Err(error)) if error.status() == Status::PeerLost => return,
             _ => {}
         }
@@ -141,7 +142,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(sent)
     }
 
-    /// Fails one user's queued sends, or everyone's. Returns how many were not mere notes.
+    /// Fails one user's queued sends, or everyone's. Returns how many of them were not the engine's control messages.
     pub(super) fn fail_backlog(&mut self, peer: PeerIndex, only: Option<User>, status: Status) -> usize {
         let outcome = Outcome { endpoint: self.peers[peer].endpoint, status };
         let Some(work) = &mut self.peers[peer].work else { return 0 };
@@ -158,7 +159,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 }
 
-/// Sends the first of the backlog, perhaps together with more. Returns how many went.
+/// Sends the backlog's first fragment, coalesced with later ones if the link can. Returns how many went.
 #[inline]
 fn send_next(link: &mut impl Link, to: Destination<'_>, work: &Work) -> Result<usize> {
     let oldest_operation = work.origin.operations.front().map_or(Ticket::MAX, |oldest| oldest.ticket);

@@ -14,7 +14,7 @@ pub enum Kind {
         most: u64,
     },
     Choice(&'static [&'static str]),
-    /// Whoever uses it parses it. This says what is allowed.
+    /// Text that is parsed by the code that uses it. The string describes what is allowed.
     Text(&'static str),
 }
 

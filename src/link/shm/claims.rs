@@ -1,11 +1,13 @@
-//! Using idle polls to take the lines of the next burst out of the receiver's cache. The burst's stores then hit ours,
-//! instead of each waiting for the other core. It pays only on some processors.
+//! Claiming cache lines: prefetching them for writing, which takes them out of the receiver's cache.
+//!
+//! A sender does this in idle polls for the room that its next burst will use. The burst's stores then hit its own
+//! cache instead of each waiting for the other core. It pays only on some processors.
 
 use super::ring::Extent;
 use super::segment::Segment;
 use crate::base::cpu;
 
-/// How much an idle sender claims for its next burst at most, and in each poll.
+/// The most that an idle sender claims for one burst, and the most that it claims in one poll.
 const LONGEST_CLAIM: u32 = 69 << 10;
 const CLAIM_PER_POLL: u32 = 1 << 10;
 const UNFINISHED_CLAIM: u32 = 8 << 10;
@@ -38,7 +40,8 @@ impl Claims {
     /// Claims a few lines of the next burst, which is expected to be like the last. Returns whether there are more.
     pub fn claim_some(&mut self, segment: &Segment, room_for: impl FnOnce(Burst) -> Extent) -> bool {
         if let burst @ Burst { bytes: 1.., .. } = std::mem::take(&mut self.burst) {
-            // A pause too short to claim much in, as for a handshake, has not ended the burst before it.
+            // If the last pause was too short to claim much, as in a handshake, the bursts on either side of it count
+            // as one.
             let before = std::mem::replace(&mut self.last_burst, burst);
             let before = if self.unclaimed.len >= UNFINISHED_CLAIM { before } else { Burst::default() };
             let (bytes, longest) = ((burst.bytes + before.bytes).min(LONGEST_CLAIM), burst.longest.max(before.longest));

@@ -1,5 +1,7 @@
-//! What the link knows of one peer, apart from the queues. Each end greets the other once, with its own segment, so
-//! there is no race between the two directions and a sender never waits for its receiver.
+//! What the link knows of one peer, apart from the queues.
+//!
+//! Each end sends the other one greeting, which carries its own segment. So the two directions cannot race, and a
+//! sender never waits for its receiver.
 
 use super::life::Life;
 use super::mailbox::Mailbox;
@@ -14,14 +16,14 @@ use crate::link::{Direction, Lane, Waiter};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Presence {
     Alive,
-    /// It has ended, but its last greeting or replies may not have been read.
+    /// The peer has ended, but its last greeting or replies may not have been read.
     Gone,
-    /// The transport has been told.
-    Mourned,
+    /// The transport has been told of the end.
+    Reported,
 }
 
 pub struct Connection {
-    /// The peer's, once it has greeted us.
+    /// The peer's mailbox, once its greeting has arrived.
     pub mailbox: Option<Mailbox>,
     /// The lines that the peer keeps for us in its segment, which that greeting names.
     pub pair: Option<Pair>,
@@ -33,7 +35,7 @@ pub struct Connection {
     pub owes_notice: bool,
     /// Whether the peer has been given our segment.
     pub is_greeted: bool,
-    /// The messages that were unread when the peer was last nudged to take them.
+    /// The range of our messages that were unread when we last woke the peer to read them.
     pub nudged_at: Option<[u32; 2]>,
 }
 
@@ -60,7 +62,8 @@ impl Connection {
     pub fn ring(&self, lane: Lane, bit: u32, dialler: &Dialler) {
         match &self.mailbox {
             Some(mailbox) => mailbox.ring(lane, bit),
-            // Its greeting is still on the way. Its service thread sweeps all inboxes when woken.
+            // Without the peer's greeting we have no doorbell to ring. Its service thread checks all inboxes when
+            // woken.
             None => dialler.ring_bell(self.address.id),
         }
     }
@@ -80,7 +83,7 @@ impl Connection {
     }
 
     pub fn copy_directly(&mut self, way: Direction, local: Span, at: u64, region: &RegionHandle) -> bool {
-        // A stale, altered or foreign handle goes by message, and the owner refuses it.
+        // An operation with a stale, altered or foreign handle goes by message instead, and the owner refuses it.
         let vouched = self.mailbox.as_ref().is_some_and(|mailbox| mailbox.vouches_for(region) && !mailbox.is_closed());
         vouched && self.copy(way, local, at)
     }

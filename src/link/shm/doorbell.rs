@@ -1,4 +1,5 @@
-//! The one word on which all of a receiver's cold senders say that they have written, and the word that it sleeps on.
+//! The doorbell: one word in which senders whose queues are not being polled set a bit to say that they have written.
+//! Beside it is the count of the receiver's sleeping threads.
 //!
 //! Ringing is a single atomic step, so a sender that stops or dies at any moment leaves nothing half done.
 
@@ -26,12 +27,12 @@ pub trait Doorbell {
         self.bits(Relaxed) != 0
     }
 
-    /// The caller then sees all that was written before these rings.
+    /// Takes and clears the bits. The caller then sees all that the senders wrote before they set them.
     fn take_rings(&self) -> u64 {
         self.clear_bits(Acquire)
     }
 
-    /// A sender that rings after the caller's next look at the bits sees that it must wake sleepers.
+    /// Counts the caller as asleep. Either its next look at the bits sees a ring, or that ring's sender wakes it.
     fn add_sleeper(&self) {
         self.add_sleepers(1, Relaxed);
         self.fence();

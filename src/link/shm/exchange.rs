@@ -1,8 +1,8 @@
-//! Sending an answer in the buffer that the question came in.
+//! Sending a reply in the buffer that the peer's message came in.
 //!
-//! The lines of a buffer that has just been read are in the reader's cache, so it can refill them without asking the
-//! other core for each. So a sender that expects bulk data back lends its buffer, and gets it back with that data in
-//! it. Lines then cross once a message, not twice.
+//! The cache lines of a buffer that has just been read are in the reader's cache, so the reader can refill them without
+//! asking the other core for each. A sender that expects bulk data back therefore lends its buffer, and gets it back
+//! with that data in it. Each line then crosses between the cores once a message instead of twice.
 
 use super::mailbox::Mailbox;
 use super::pool::{Buffer, Pool};
@@ -10,12 +10,12 @@ use super::ring::Extent;
 use crate::link::PeerIndex;
 use std::collections::VecDeque;
 
-/// Flags in a record's tag. The receiver may keep the buffer:
+/// A flag in a record's tag: the receiver may keep the buffer, and send its own data back in it.
 pub const LENT: u16 = 0x400;
-/// The buffer lies in the receiver's segment, and is the receiver's again.
+/// A flag in a record's tag: the data is in a buffer that the receiver lent, and the offset is in its segment.
 pub const RETURNED: u16 = 0x800;
 
-/// More than this would not stay in a core's own cache.
+/// The most bytes of borrowed buffers that are kept. More would not stay in a core's own cache.
 const MOST_BORROWED: u32 = 272 << 10;
 
 /// The buffers of ours that peers hold.
@@ -26,7 +26,8 @@ pub struct Lent {
 }
 
 impl Lent {
-    /// Returns whether the buffer may be lent. Borrowers can fall asleep, so together they get a third of the pool.
+    /// Records a loan, or returns `false` if there are too many. A borrower can fall asleep, so all borrowers together
+    /// get at most a third of the pool.
     pub fn lend(&mut self, peer: PeerIndex, buffer: Buffer, pool: &mut Pool, mailbox: &Mailbox) -> bool {
         let (Extent { start, len }, most) = (buffer.extent(), pool.budget_bytes() / 3);
         if self.bytes + len > most {
@@ -40,7 +41,7 @@ impl Lent {
         may_lend
     }
 
-    /// For a `RETURNED` fragment that has been read. One that names no loan of this peer's frees nothing.
+    /// Frees the buffer of a `RETURNED` fragment that has been read. An offset that is no loan to this peer is ignored.
     pub fn take_back(&mut self, peer: PeerIndex, offset: u32, pool: &mut Pool) {
         if let Some(at) = self.buffers.iter().position(|&(to, buffer)| to == peer && buffer.extent().start == offset) {
             let (_, buffer) = self.buffers.swap_remove(at);
@@ -56,9 +57,9 @@ impl Lent {
         }
     }
 
-    /// The peer must have ended.
+    /// Takes back all that was lent to a peer that has ended.
     pub fn forget(&mut self, peer: PeerIndex, pool: &mut Pool, mailbox: &Mailbox) {
-        // Otherwise its last marks would end later loans of the same buffers.
+        // The peer's last returns are collected first, or they would later end new loans of the same buffers.
         self.collect(pool, mailbox);
         self.end_loans(pool, |borrower, _| borrower == peer);
     }
@@ -94,7 +95,7 @@ impl Borrowed {
         }
     }
 
-    /// Of the peer's buffers with at least this size, the one that was read last.
+    /// Takes the most recently read of the peer's buffers that have at least this size, and returns its offset.
     #[inline]
     pub fn take(&mut self, owner: PeerIndex, size: u32) -> Option<u32> {
         let at = self.loans.iter().rposition(|loan| loan.owner == owner && loan.extent.len >= size)?;

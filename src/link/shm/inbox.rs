@@ -8,6 +8,7 @@ use crate::base::span::Span;
 use crate::link::{Lane, PeerIndex, Run, TAGS};
 use std::sync::atomic::Ordering::Relaxed;
 
+/// The longest message to which `LineTaking::Short` applies.
 const LONGEST_SHORT_TAKING: u32 = (8 << 10) + 128;
 /// The receiver starts fetching this much of a fragment while the host is still reading its header.
 const PREFETCH_BYTES: u32 = 1024 + 64;
@@ -15,18 +16,19 @@ const PREFETCH_BYTES: u32 = 1024 + 64;
 const PREFETCH_SLOTS: u32 = 4;
 
 pub struct Inbox {
-    /// The sender's.
+    /// The sender's segment.
     segment: Segment,
     consumer: Consumer,
     pair: Pair,
-    /// The first line that the next fragment will take if it is like the last, which overflowed its slot; or 0.
+    /// The offset at which the next fragment's data will begin if, like the last, it is too long for its slot. Idle
+    /// polls prefetch that line. It is 0 when there is no such guess.
     watched: u32,
-    /// The longest fragment whose lines it takes.
+    /// The longest fragment whose cache lines are taken from the sender after reading; see `LineTaking`.
     longest_taken: u32,
-    /// The latest stretch that has been read, and whose lines are still to be taken.
+    /// The latest range that has been read, and whose cache lines have not been taken yet.
     read: Extent,
     pub peer: PeerIndex,
-    /// Whether it has been read from since the poller last asked.
+    /// Whether the inbox has been read from since the poller last looked for idle ones.
     pub used: bool,
     /// Whether the sender has been told to ring the doorbell.
     has_bell: bool,
@@ -71,7 +73,7 @@ impl Inbox {
         Some(data)
     }
 
-    /// The lines of such a buffer are not taken, as this engine is the next to fill it.
+    /// Takes a fragment in a lent or returned buffer. Its cache lines are left alone, as this engine fills it next.
     #[inline(never)]
     fn take_exchanged(&mut self, record: Record, own: &Segment) -> Option<Span> {
         let segment = match record.tag & !(TAGS as u16 - 1) {
@@ -86,7 +88,7 @@ impl Inbox {
         Some(data)
     }
 
-    /// Goes on in the ring that the `MOVE` from `peek` names, if there is such a ring. A report must follow.
+    /// Switches to the ring that a `MOVE` record names. Returns `false` if there is none. `report` must follow.
     pub fn follow(&mut self, lane: Lane, record: Record) -> bool {
         self.take_lines();
         self.watched = 0;
@@ -101,15 +103,15 @@ impl Inbox {
             cpu::prefetch(segment.address_of(record.offset + PREFETCH_SLOTS * LINE));
             run.push(segment.span().skip(record.offset as usize).take(record.len as usize));
         });
-        // The sender is well ahead, so the next run can cross while this one is delivered.
+        // A full run means that the sender is well ahead, so the next run is prefetched while this one is delivered.
         if run.is_full() {
             let coming = self.consumer.coming_slots(PREFETCH_SLOTS..run.len() as u32);
             coming.for_each(|slot| cpu::prefetch(segment.address_of(slot)));
         }
     }
 
-    /// Polls the watched line along with the slot, so that the two cross together and not one after the other.
-    /// With more lines than one, this only takes them from a sender that is still writing.
+    /// Prefetches the watched line while the slot is polled, so that the two arrive together and not one after the
+    /// other. Prefetching more lines would only take them from a sender that is still writing.
     #[inline(always)]
     pub fn watch(&self) {
         if self.watched != 0 {
@@ -117,7 +119,7 @@ impl Inbox {
         }
     }
 
-    /// Only while no fragment is in hand, as it spoils those that have been read.
+    /// Takes the cache lines that have been read. That overwrites them, so the caller must hold no fragment.
     #[inline(always)]
     pub fn take_lines(&mut self) {
         if self.read.len > 0 {
@@ -131,13 +133,14 @@ impl Inbox {
         self.consumer.owes_report()
     }
 
-    /// An idle moment reports early, so that the report does not fall due just ahead of an answer.
+    /// Whether an idle poll should report early, so that the report does not fall due just when a reply is to be sent.
     #[inline(always)]
     pub fn is_worth_a_report(&self) -> bool {
         self.consumer.is_worth_a_report()
     }
 
-    /// Frees what has been taken. Gives the sender's `Waiter`s that asked to be woken, which they must do anew each time.
+    /// Tells the sender that the fragments taken so far are free. Returns the bits of the sender's `Waiter`s that asked
+    /// to be woken, and clears them.
     pub fn report(&mut self, lane: Lane) -> u32 {
         self.take_lines();
         if self.longest_taken > 0 {
@@ -149,7 +152,7 @@ impl Inbox {
         if stalled.load(Relaxed) == 0 { 0 } else { stalled.swap(0, Relaxed) }
     }
 
-    /// Tells the sender which doorbell bit to ring, or that it need not. Returns whether that is news to it.
+    /// Tells the sender which doorbell bit to ring, or that it need not ring. Returns whether that is a change.
     pub fn set_bell(&mut self, lane: Lane, bit: Option<u32>) -> bool {
         let is_news = std::mem::replace(&mut self.has_bell, bit.is_some()) != bit.is_some();
         if is_news {

@@ -56,7 +56,7 @@ pub struct Lifeline {
 }
 
 impl Lifeline {
-    /// It replaces the C library's list for the calling thread, which must not use robust mutexes.
+    /// This replaces the C library's robust list for the calling thread, which must therefore not use robust mutexes.
     pub fn hold(mailbox: Mailbox) -> Self {
         let mut list = Box::new(RobustList { first: std::ptr::null(), futex_offset: 0, pending: 0, entry: 0 });
         (list.first, list.entry) = (&raw const list.entry, (&raw const *list).addr());
@@ -86,7 +86,7 @@ fn wake_watchers(mailbox: &Mailbox) {
 /// What one watching thread is to do.
 #[derive(Default)]
 struct Orders {
-    /// `None` ends the thread.
+    /// The peers to watch. `None` ends the thread.
     peers: Mutex<Option<Vec<Mailbox>>>,
     version: AtomicU32,
     has_failed: AtomicBool,
@@ -108,7 +108,7 @@ impl Orders {
                 (wait.val, wait.uaddr, wait.flags) = (value.into(), WaitPtr::new(word.as_ptr().cast()), flags);
                 wait
             };
-            // A word that is marked already differs from this value, so the wait ends at once.
+            // If a peer has already died, its word differs from this value, so the wait ends at once.
             let alive =
                 |peer: &Mailbox| waiting_for(peer.life(), peer.life().load(Relaxed) & !OWNER_DIED, WaitFlags::SIZE_U32);
             let own = waiting_for(&self.version, version, WaitFlags::SIZE_U32 | WaitFlags::PRIVATE);
@@ -118,10 +118,11 @@ impl Orders {
                 self.has_failed.store(true, Release);
                 return ticker.arm();
             }
-            // The kernel has woken only one of the peer's watchers, and it may be this one.
+            // The kernel wakes only one of a dead peer's watchers, so this one wakes the others.
             if peers.into_iter().filter(|peer| Life::of(peer) == Life::Ended).inspect(wake_watchers).count() > 0 {
                 ticker.arm();
-                // New orders follow the tick, so a job's end wakes each watcher once, not once for each peer.
+                // The thread waits for the new list that follows the tick. So at the end of a job it wakes once, and
+                // not once for each peer.
                 let _ = futex::wait(&self.version, Flags::PRIVATE, version, None);
             }
         }
@@ -141,12 +142,12 @@ impl Watcher {
         Self { ticker, threads: Vec::new(), is_possible: !is_under_valgrind("core") }
     }
 
-    /// If not, as before Linux 5.16, the peers' words must be looked at from time to time.
+    /// Whether the threads can wait for deaths. Before Linux 5.16 they cannot, and the peers' words must be polled.
     pub fn works(&self) -> bool {
         self.is_possible && !self.threads.iter().any(|(orders, _)| orders.has_failed.load(Acquire))
     }
 
-    /// Watches these peers, whose life must be known, and no others.
+    /// Replaces the list of watched peers. None of them may be `Life::Unknown`.
     pub fn watch(&mut self, peers: &[Mailbox]) {
         while self.works() && self.threads.len() * PEERS_PER_THREAD < peers.len() {
             let orders = Arc::new(Orders { peers: Mutex::new(Some(Vec::new())), ..Orders::default() });

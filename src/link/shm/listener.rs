@@ -1,4 +1,4 @@
-//! What the service thread sleeps on: greetings at the door, and the bell.
+//! The listening side of an engine's two sockets, on which the service thread sleeps. See `socket.rs`.
 
 use super::segment::Pair;
 use super::socket::{Dialler, FILES_SPACE, SOCKET_FLAGS, Socket, process_if_same_user};
@@ -15,14 +15,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The most greetings, or wake-ups, taken in one go. It bounds the files held open.
+/// The most connections or wake-ups that are taken in one call. It bounds the descriptors held open.
 const BATCH: usize = 16;
 const LONGEST_GREETING: usize = 4096;
 
+/// A peer's first and only message over the socket.
 pub struct Greeting {
     pub from: Address,
     pub pid: libc::pid_t,
-    /// The caller's segment, and our pair in it. Without them, the caller has given up on this engine.
+    /// The peer's segment, and our `Pair` in it. A greeting without them says that the peer has given up on us.
     pub offer: Option<(Temporary, Pair)>,
 }
 
@@ -49,7 +50,8 @@ impl Listener {
         [self.door.as_raw_fd(), self.bell.as_raw_fd()]
     }
 
-    /// Sleeps until a peer calls or rings, another file is readable, or the time is up. Returns whether the bell rang.
+    /// Sleeps until a peer connects or sends a wake-up, another descriptor is readable, or the time is up. Returns
+    /// whether a wake-up came.
     pub fn wait<'a>(&'a self, longest: Option<Duration>, others: impl Iterator<Item = BorrowedFd<'a>>) -> bool {
         let callers = self.callers.iter().map(|(socket, _)| socket.as_fd());
         let files = [self.bell.as_fd(), self.door.as_fd()].into_iter().chain(others).chain(callers);
@@ -89,7 +91,8 @@ impl Listener {
         let is_called =
             || rustix::event::poll(&mut [PollFd::new(&self.door, PollFlags::IN)], Some(&Timespec::default()));
         for _ in (0..BATCH).take_while(|_| is_called() != Ok(0)) {
-            // Two spares stay, for a caller's file and for the host's own calls.
+            // Two spare descriptors are kept back: one for the peer's segment, and one for the host thread's own
+            // greetings.
             let socket = match self.spares.with_room(2, || net::accept_with(&self.door, SOCKET_FLAGS)) {
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => break,
                 other => self.spares.adopt(other?),
@@ -107,7 +110,8 @@ impl Listener {
         let mut bytes = [0; LONGEST_GREETING];
         let mut space = [MaybeUninit::uninit(); FILES_SPACE];
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        // Only peek: with no free descriptor, a real read would destroy the segment and the fragments in it.
+        // The message is only peeked at. With no descriptor free, a real read would drop the segment, and with it the
+        // fragments that the peer has already sent.
         let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
         let message = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?;
         let mut file = None;

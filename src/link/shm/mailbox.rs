@@ -1,5 +1,6 @@
-//! The first page of an engine's segment, which all its peers use: doorbells, the word that it sleeps on, the word that
-//! shows that it lives, and its regions' seals. The owner touches it first, so it lies in the owner's NUMA domain.
+//! The first page of an engine's segment, which all its peers use. It holds the doorbells, the futex that the owner
+//! sleeps on, the futex that shows that it is alive, and a seal (a digest of the handle) for each registered region.
+//! The owner touches the page first, so it lies in the owner's NUMA domain.
 
 use super::doorbell::Doorbell;
 use super::memory::{Backing, current_node};
@@ -15,11 +16,11 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
-/// One u64 for each lane.
+/// The offset of the doorbells, one u64 for each lane.
 const DOORBELLS: u32 = 0;
 const SLEEPERS: u32 = 16;
 const WAKE_COUNT: u32 = 20;
-/// These four rarely change, and have a line of their own.
+/// The next four words rarely change, so they have a cache line of their own.
 const CLOSED: u32 = 128;
 const ACCESS_REVOKED: u32 = 132;
 const LIFE: u32 = 136;
@@ -28,7 +29,7 @@ const NODE: u32 = 140;
 /// For each of the pool's first slabs, a u64 with a bit for each lent buffer that has come back unused.
 const RETURNED: u32 = 192;
 const RETURNABLE_SLABS: usize = 8;
-/// One u64 for each of the first regions. Later regions are reached by message only.
+/// The offset of the seals, one u64 for each region. Regions whose seal does not fit are reached only by message.
 const SEALS: u32 = 256;
 
 #[derive(Clone)]
@@ -77,7 +78,7 @@ impl Mailbox {
         }
     }
 
-    /// A test of whether the buffer at an offset has come back since the last call, unless none has.
+    /// Clears the marks of returned buffers. If there were any, it returns a test of whether an offset was among them.
     pub fn take_returned(&self) -> Option<impl Fn(u32) -> bool + use<>> {
         let marks: [u64; RETURNABLE_SLABS] = std::array::from_fn(|slab| {
             let word = self.0.u64_at(RETURNED + 8 * slab as u32);
@@ -98,7 +99,8 @@ impl Mailbox {
         }
     }
 
-    /// The caller looks for work once more after this, and then sleeps or drops the sleeper.
+    /// Says that this thread is about to sleep. The caller must look for work once more, and then sleep or drop the
+    /// result.
     pub fn announce_sleeper(&self) -> Sleeper<'_> {
         let wake_count = self.wake_count().load(SeqCst);
         self.doorbell(Lane::Messages).add_sleeper();
@@ -110,12 +112,12 @@ impl Mailbox {
         self.0.u32_at(SLEEPERS).load(SeqCst) != 0
     }
 
-    /// Safe in a signal handler.
+    /// This is safe to call in a signal handler.
     #[inline]
     pub fn wake_sleepers(&self) {
         if self.has_sleepers() {
             self.wake_count().fetch_add(1, SeqCst);
-            // A wake that the kernel refuses is made up for by the end of the sleeper's nap.
+            // If the kernel refuses, the sleeper still wakes when its time is up.
             let _ = futex::wake(self.wake_count(), futex::Flags::empty(), i32::MAX as u32);
         }
     }
@@ -149,19 +151,19 @@ impl Mailbox {
         }
     }
 
-    /// No peer may copy to or from the owner's memory any more.
+    /// Stops all peers from copying to or from the owner's memory.
     pub fn revoke_access(&self) {
         self.0.u32_at(ACCESS_REVOKED).store(1, SeqCst);
         (0..).map_while(|index| self.seal(index)).for_each(|seal| seal.store(0, SeqCst));
     }
 
-    /// Whether the owner has this very region registered now.
+    /// Whether the owner has a region with exactly this handle registered now.
     pub fn vouches_for(&self, region: &RegionHandle) -> bool {
         self.seal(region.key.index).is_some_and(|seal| seal.load(Acquire) == region.seal())
     }
 }
 
-/// The lanes share their sleepers.
+/// Each lane has its own bits, but both share the count of sleepers.
 struct LaneDoorbell<'a> {
     bits: &'a AtomicU64,
     sleepers: &'a AtomicU32,
@@ -203,7 +205,7 @@ impl Sleeper<'_> {
     /// Returns at once if anyone has woken sleepers since the announcement.
     pub fn sleep(self, longest: Duration) {
         let limit = futex::Timespec::try_from(longest).expect("naps are short");
-        // Woken, timed out or interrupted: the caller looks for work in any case.
+        // The outcome does not matter, because the caller looks for work in any case.
         let _ = futex::wait(self.mailbox.wake_count(), futex::Flags::empty(), self.wake_count, Some(&limit));
     }
 }

@@ -1,4 +1,4 @@
-//! Shared memory with no name: it reaches a peer only as a file descriptor, and goes when its last user does.
+//! Shared memory that has no name. It reaches a peer only as a file descriptor, and is freed with its last user.
 #![allow(unsafe_code)]
 
 use super::ring::Extent;
@@ -26,7 +26,7 @@ unsafe impl<const LEN: usize> Send for Mapping<LEN> {}
 unsafe impl<const LEN: usize> Sync for Mapping<LEN> {}
 
 impl<const LEN: usize> Mapping<LEN> {
-    /// New zeroed memory, of which only `commit`ted ranges may be touched.
+    /// Creates zeroed memory. Only ranges that have been passed to `commit` may be touched.
     pub fn create() -> Result<(Self, Backing)> {
         // Past this limit the kernel would send SIGXFSZ.
         if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < LEN as u64) {
@@ -64,7 +64,8 @@ impl<const LEN: usize> Mapping<LEN> {
         // SAFETY: the pages are ours, and populating leaves their contents alone.
         let populated = unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxPopulateWrite) };
         let outcome = match populated {
-            // Before Linux 5.14. A read by the kernel allocates a shared page too, and reports failure as EFAULT.
+            // Before Linux 5.14 the advice is unknown. A read by the kernel also allocates a shared page, and reports
+            // failure as EFAULT.
             Err(Errno::INVAL) => (0..pages.len()).step_by(page).try_for_each(|at| touch_in_kernel(pages.skip(at))),
             other => other,
         };
@@ -98,18 +99,15 @@ impl<const LEN: usize> Mapping<LEN> {
     }
 }
 
-/// The file behind a mapping, in its creator's hands. Both calls are hints, so their failures cost only memory or speed.
+/// The file behind a mapping, which only its creator keeps. Both methods are hints, so a failure costs only memory or
+/// speed.
 pub struct Backing(OwnedFd);
 
 impl Backing {
-    /// Frees the memory behind bytes that nobody uses. They must be committed anew.
+    /// Gives unused pages back to the kernel. They must be committed again before their next use.
     pub fn discard(&self, Extent { start, len }: Extent) {
-        let _ = rustix::fs::fallocate(
-            self,
-            FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-            start.into(),
-            len.into(),
-        );
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        let _ = rustix::fs::fallocate(self, flags, start.into(), len.into());
     }
 
     /// Asks for the pages that are committed next in this extent to come from a NUMA node, or else from any.
@@ -120,20 +118,12 @@ impl Backing {
         let nodes: u64 = node.and_then(|node| 1u64.checked_shl(node)).unwrap_or(0);
         // SAFETY: the mapping is new and unused. The file keeps the policy, so the lasting mapping need not be split for it.
         unsafe {
-            if let Ok(start) =
-                rustix::mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, self, first as u64)
-            {
-                libc::syscall(
-                    libc::SYS_mbind,
-                    start,
-                    len,
-                    libc::MPOL_PREFERRED,
-                    &raw const nodes,
-                    u64::BITS as usize + 1,
-                    0,
-                );
-                let _ = rustix::mm::munmap(start, len);
-            }
+            let mapped =
+                rustix::mm::mmap(std::ptr::null_mut(), len, ProtFlags::READ, MapFlags::SHARED, self, first as u64);
+            let Ok(start) = mapped else { return };
+            let bits = u64::BITS as usize + 1;
+            libc::syscall(libc::SYS_mbind, start, len, libc::MPOL_PREFERRED, &raw const nodes, bits, 0);
+            let _ = rustix::mm::munmap(start, len);
         }
     }
 }
@@ -151,7 +141,7 @@ pub fn current_node() -> Option<u32> {
     (unsafe { libc::syscall(libc::SYS_getcpu, 0usize, &raw mut node, 0usize) } == 0).then_some(node)
 }
 
-/// A futex wait for a value that is not there reads the word and returns at once.
+/// Has the kernel read a page: a futex wait for a value that is not there reads the word and returns at once.
 fn touch_in_kernel(page: Span) -> rustix::io::Result<()> {
     use rustix::thread::futex;
     let word = page.take(4);

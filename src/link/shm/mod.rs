@@ -1,4 +1,8 @@
 //! The shared-memory link, between engines on one host and from an engine to itself.
+//!
+//! Each engine writes what it sends into its own `segment`. `sender` has an `outbox` for each peer and lane, and
+//! `poller` an `inbox`; they are the two ends of a `ring`. Peers exchange segments through `socket` and `listener`, and
+//! learn of one another's deaths through `life`.
 
 mod claims;
 mod connection;
@@ -52,7 +56,7 @@ const POLLS_BETWEEN_CHORES: u32 = 16384;
 pub struct ShmLink {
     pollers: [Poller; 2],
     sender: Sender,
-    /// For fragments up to this size, lines are claimed just before an answer is likely.
+    /// Just before a fragment of up to this size is likely to be sent, its cache lines are prefetched for writing.
     longest_claimed: usize,
     taking: LineTaking,
     single_copy_min: Option<usize>,
@@ -114,12 +118,12 @@ impl ShmLink {
         &self.dialler
     }
 
-    /// Whether this kernel cannot wake us when a peer ends, so that `maintain` must look now and then.
+    /// Whether this kernel cannot wake us when a peer ends, so that `maintain` must be called now and then to check.
     pub fn must_look_for_deaths(&self) -> bool {
         !self.connections.is_empty() && !self.watcher.works()
     }
 
-    /// After `prepare_to_sleep`: whether a sender may have missed that it must wake us, so that the sleep must be short.
+    /// Asked after `prepare_to_sleep`. If a sender may not have seen that it must wake us, the sleep must be short.
     pub fn may_miss_a_wake_up(&self) -> bool {
         self.pollers.iter().any(Poller::may_miss_a_fragment)
     }
@@ -147,7 +151,7 @@ impl ShmLink {
         room
     }
 
-    /// Tells the peer of a record just sent, if it has asked for that by naming a doorbell bit.
+    /// Rings the peer's doorbell after a send, if the peer has stopped polling this queue and so has named a bit.
     #[inline(always)]
     fn announce(&self, peer: PeerIndex, lane: Lane, bell: Option<u32>) {
         #[cold]
@@ -167,6 +171,7 @@ impl ShmLink {
         self.tell_of_room(lane);
     }
 
+    /// Wakes the senders that were waiting for the room that the poller has just freed.
     #[inline(always)]
     fn tell_of_room(&mut self, lane: Lane) {
         while let Some((peer, waiters)) = self.pollers[lane as usize].wakes.pop() {
@@ -309,15 +314,15 @@ impl RemoteMemory for ShmLink {
 impl Lifecycle for ShmLink {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let (here, there) = (self.address.place, address.place);
+        let is_another_user = || match here.user_namespace == there.user_namespace {
+            true => here.user != there.user,
+            false => self.dialler.belongs_to_another_user(address.id),
+        };
         let obstacle = if here.boot != there.boot {
             "it is on another host"
         } else if here.network_namespace != there.network_namespace {
             "it is in another network namespace"
-        } else if if here.user_namespace == there.user_namespace {
-            here.user != there.user
-        } else {
-            self.dialler.belongs_to_another_user(address.id)
-        } {
+        } else if is_another_user() {
             "it belongs to another user"
         } else {
             return Ok(true);
@@ -343,7 +348,7 @@ impl Lifecycle for ShmLink {
         }
     }
 
-    /// The peer's host may be computing, with a receive posted that its service thread can serve.
+    /// Wakes the peer's service thread if our messages lie unread, as its host may be computing with a receive posted.
     fn await_peer(&mut self, peer: PeerIndex) {
         if let Some(Some(connection)) = self.connections.get_mut(peer)
             && let unread @ Some(_) = self.sender.unread(peer)

@@ -10,31 +10,31 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::compiler_fence;
 
-/// The sender of a run of short fragments claims the slot so far after the next.
+/// After a short fragment, the sender prefetches the slot that lies this far ahead, for writing.
 const CLAIM_AHEAD: u32 = 3;
 
-/// The private ring that a queue holds, by its number.
+/// Whether a queue holds a private ring, and that ring's number.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Tenure {
+pub enum PrivateRing {
     None,
     Open(u32),
-    /// The queue has left it, but the receiver may still be reading there.
+    /// The sender has left the ring, but the receiver may still be reading there.
     Closing(u32),
 }
 
-/// A fragment that lies outside the ring.
+/// A fragment that lies in a buffer outside the ring, and has not been consumed.
 struct InFlight {
-    /// The queue's sequence once it had been sent.
+    /// The queue's sequence number just after the fragment was sent.
     sequence: u32,
     size: u32,
-    /// Unless it is lent or borrowed.
+    /// The buffer to free once the fragment is consumed. A lent or borrowed one is not freed here.
     buffer: Option<Buffer>,
 }
 
 pub struct Outbox {
     pair: Pair,
     lane: Lane,
-    tenure: Tenure,
+    private_ring: PrivateRing,
     producer: Producer,
     in_flight: VecDeque<InFlight>,
     bytes_in_flight: u32,
@@ -43,17 +43,17 @@ pub struct Outbox {
 impl Outbox {
     pub fn new(pair: Pair, lane: Lane) -> Self {
         let producer = Producer::new(pair.short_ring(lane));
-        Self { pair, lane, tenure: Tenure::None, producer, in_flight: VecDeque::new(), bytes_in_flight: 0 }
+        Self { pair, lane, private_ring: PrivateRing::None, producer, in_flight: VecDeque::new(), bytes_in_flight: 0 }
     }
 
     #[inline(always)]
-    pub fn tenure(&self) -> Tenure {
-        self.tenure
+    pub fn private_ring(&self) -> PrivateRing {
+        self.private_ring
     }
 
     #[inline(always)]
     pub fn has_private_ring(&self) -> bool {
-        matches!(self.tenure, Tenure::Open(_))
+        matches!(self.private_ring, PrivateRing::Open(_))
     }
 
     /// Whether a fragment of this length needs no buffer.
@@ -77,13 +77,13 @@ impl Outbox {
         self.producer.free_slots()
     }
 
-    /// The sequences between which records are not known to have been consumed, if there are any.
+    /// The range of sequence numbers that are not known to have been consumed, unless it is empty.
     pub fn unread(&self) -> Option<[u32; 2]> {
         let count = self.producer.in_flight();
         (count > 0).then(|| [self.sequence().wrapping_sub(count), self.sequence()])
     }
 
-    /// Sends a fragment that fits a slot, if one of a private ring is known to be free.
+    /// Sends a fragment that fits a slot, if the queue has a private ring with a slot that is known to be free.
     #[inline(always)]
     pub fn send_inline(&mut self, segment: &Segment, tag: u16, parts: [Span; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
@@ -92,12 +92,12 @@ impl Outbox {
         let record = Record { tag, len: len as u32, offset };
         own_bytes(segment, record.extent()).append_header(parts[0]).append(parts[1]);
         self.publish(segment, record);
-        // In a stream, each store to a slot would otherwise wait for its line before the next could ask for its own.
+        // Without this, a stream would wait for each slot's cache line in turn, instead of fetching several at once.
         self.claim_slot(segment, CLAIM_AHEAD);
         true
     }
 
-    /// The offset for a fragment that the ring holds, if there is room. `publish` must follow.
+    /// Returns the offset for a fragment that needs no buffer, if there is room. `publish` must follow.
     #[inline(always)]
     pub fn reserve(&mut self, segment: &Segment, len: u32) -> Option<u32> {
         self.producer.reserve(segment, len).inspect(|_| self.claim_slot(segment, 0))
@@ -123,7 +123,7 @@ impl Outbox {
         }
     }
 
-    /// The receiver must have ended.
+    /// Frees all buffers in flight. The receiver must have ended.
     pub fn free_all(&mut self, pool: &mut Pool) {
         while !self.in_flight.is_empty() {
             self.free_oldest(pool);
@@ -139,29 +139,29 @@ impl Outbox {
 
     /// Whether `open` would succeed.
     pub fn can_open(&self) -> bool {
-        self.tenure == Tenure::None && self.free_slots() > 0
+        self.private_ring == PrivateRing::None && self.free_slots() > 0
     }
 
     pub fn open(&mut self, segment: &Segment, number: u32) {
         let has_moved = self.can_open() && self.producer.move_to(segment, self.pair.private_ring(self.lane, number));
         assert!(has_moved, "a queue without a private ring has left its last one");
-        self.tenure = Tenure::Open(number);
+        self.private_ring = PrivateRing::Open(number);
     }
 
     /// Goes back to the short ring, if it can now. Returns whether it did.
     pub fn close(&mut self, segment: &Segment) -> bool {
-        let Tenure::Open(number) = self.tenure else { return false };
+        let PrivateRing::Open(number) = self.private_ring else { return false };
         self.producer.look_for_room(segment);
         let has_moved = self.producer.move_to(segment, self.pair.short_ring(self.lane));
-        self.tenure = if has_moved { Tenure::Closing(number) } else { self.tenure };
+        self.private_ring = if has_moved { PrivateRing::Closing(number) } else { self.private_ring };
         has_moved
     }
 
-    /// Gives up the ring that it has closed, once the receiver has left that too.
+    /// Returns the number of the ring that `close` left, once the receiver has left it too.
     pub fn take_closed_ring(&mut self, segment: &Segment) -> Option<u32> {
-        let Tenure::Closing(number) = self.tenure else { return None };
+        let PrivateRing::Closing(number) = self.private_ring else { return None };
         self.producer.look_for_room(segment);
-        self.producer.has_left_last_ring().then(|| self.tenure = Tenure::None).map(|()| number)
+        self.producer.has_left_last_ring().then(|| self.private_ring = PrivateRing::None).map(|()| number)
     }
 
     /// Starts taking the line of a coming slot from the receiver, so that a store soon afterwards need not wait.
@@ -172,7 +172,7 @@ impl Outbox {
         }
     }
 
-    /// Up to `bytes` of the room that the next fragments of this length would get.
+    /// Predicts where the next fragments of this length will lie, up to `bytes` of them, for prefetching.
     #[inline(always)]
     pub fn room_ahead(&mut self, segment: &Segment, pool: &Pool, len: u32, bytes: u32) -> Extent {
         match self.ring_holds(len) {

@@ -23,7 +23,7 @@ impl ShmLink {
         })
     }
 
-    /// Takes in what a peer left at the door.
+    /// Handles a peer's greeting: maps its segment, and answers with ours.
     pub fn admit(&mut self, peer: PeerIndex, greeting: Greeting) -> Result<()> {
         let has_greeted = self.entry(peer, &greeting.from).mailbox.is_some();
         let Some((file, pair)) = greeting.offer else {
@@ -77,8 +77,8 @@ impl ShmLink {
         }
     }
 
-    /// Takes a peer that has gone one step further, from noticing to telling to forgetting. With `may_probe`, one whose
-    /// mailbox cannot tell is asked at its socket.
+    /// Moves a peer that has ended one step on: it is noticed, then reported, then forgotten. With `may_probe`, a peer
+    /// whose mailbox does not show whether it lives is probed at its socket.
     pub(super) fn check_presence(&mut self, peer: PeerIndex, may_probe: bool) {
         let Some(connection) = &mut self.connections[peer] else { return };
         let has_ended = || match connection.life() {
@@ -86,13 +86,13 @@ impl ShmLink {
             life => life == Life::Ended,
         };
         match connection.presence {
-            // The verdict waits for the next call: the door is emptied in between.
+            // The report waits for the next call, because the peer's last greeting may be read in between.
             Presence::Alive if has_ended() => {
                 (connection.presence, connection.pid, self.is_watch_stale) = (Presence::Gone, None, true)
             }
             Presence::Alive => self.send_what_is_owed(peer),
             Presence::Gone if !self.pollers[Lane::OneSided as usize].holds_fragment_from(peer) => {
-                (connection.presence, connection.pid) = (Presence::Mourned, None);
+                (connection.presence, connection.pid) = (Presence::Reported, None);
                 self.notices.push_back(if connection.mailbox.as_ref().is_some_and(Mailbox::is_closed) {
                     Notice::Closed(peer)
                 } else {
@@ -100,7 +100,7 @@ impl ShmLink {
                 });
             }
             Presence::Gone => {}
-            Presence::Mourned => {
+            Presence::Reported => {
                 if self.pollers.iter_mut().all(|poller| !poller.holds_fragment_from(peer) && poller.try_remove(peer)) {
                     self.connections[peer] = None;
                     self.sender.forget(peer);
@@ -110,8 +110,8 @@ impl ShmLink {
         }
     }
 
-    /// The kernel wakes one watcher of a peer that has ended, and that one wakes the others, unless it is being killed
-    /// too. So a host that waits also looks at these peers' words itself.
+    /// The kernel wakes one watcher of a dead peer, and that one wakes the others, unless it is being killed too. So a
+    /// host that waits also checks these peers' futexes itself.
     pub(super) fn look_for_missed_deaths(&self, peers: std::ops::Range<PeerIndex>) {
         let has_ended = |each: &Connection| each.presence == Presence::Alive && each.life() == Life::Ended;
         if peers.filter_map(|peer| self.connection(peer)).any(has_ended) {
@@ -119,14 +119,14 @@ impl ShmLink {
         }
     }
 
-    /// A few at a time, so that a poll stays short.
+    /// Checks only a few peers in each call, so that a poll stays short.
     pub(super) fn look_at_next_peers(&mut self) {
         let first = if self.next_looked_at < self.connections.len() { self.next_looked_at } else { 0 };
         self.next_looked_at = first + PEERS_PER_LOOK;
         self.look_for_missed_deaths(first..self.next_looked_at);
     }
 
-    /// Gives the watcher the peers that live now.
+    /// Gives the watcher the list of peers that are alive now.
     pub(super) fn renew_watch(&mut self) {
         let (mut watched, mut has_unknown) = (Vec::new(), false);
         let is_watched = |each: &&Connection| each.presence == Presence::Alive && each.address.id != self.address.id;

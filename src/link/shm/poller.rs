@@ -1,8 +1,9 @@
 //! Finds the next fragment on one lane, at a cost that does not grow with the number of idle peers.
 //!
-//! The inbox that spoke last is read first. Others in recent use are hot: each poll reads their next slot too. The rest
-//! are cold: their senders ring a doorbell, which is one word for all of them. A fragment sent just as its inbox cools
-//! can miss both. It is visible microseconds later, so those inboxes are looked at again soon, and by `sweep`.
+//! The inbox that had the last fragment is read first. Others in recent use are *hot*: each poll reads their next slot
+//! too. The rest are *cold*: their senders ring the doorbell, which is one word for all of them. A fragment that is
+//! sent just as its inbox turns cold can be missed by both ways. It is visible microseconds later, so such inboxes are
+//! checked again soon, and also by `sweep`.
 
 use super::doorbell::Doorbell;
 use super::inbox::Inbox;
@@ -14,26 +15,26 @@ use std::collections::VecDeque;
 use std::sync::atomic::{Ordering, fence};
 
 const BELLS: usize = u64::BITS as usize;
-/// Inboxes age after this many looks in all, so the more of them are hot, the sooner the idle ones cool.
+/// Idle inboxes turn cold after this many checks of all hot ones together. So the more are hot, the sooner that is.
 const LOOKS_PER_AGEING: usize = 4096;
-/// An engine that has slept or cooled an inbox takes stock after this many more turns.
+/// `settle` acts this many calls of `take_turns` after the engine last slept or an inbox turned cold.
 const TURNS_TO_SETTLE: u32 = 64;
 
 pub struct Poller {
     current: Option<Inbox>,
-    /// Whether the caller holds fragments. `current` stays meanwhile.
-    on_loan: bool,
-    /// The fragment in hand or last released, if it lay in a buffer of the pool's.
+    /// Whether the caller holds fragments that it has not released. `current` must not change meanwhile.
+    holds_fragment: bool,
+    /// The fragment that the caller holds or released last, if it lay in a pool buffer.
     bulk: Option<Record>,
     mailbox: Mailbox,
     lane: Lane,
-    /// In the order of their turns.
+    /// The hot inboxes, in the order in which they will be served.
     hot: VecDeque<Inbox>,
-    /// The bells of the inboxes that have cooled lately, and may have missed a fragment.
+    /// The doorbell bits of the inboxes that turned cold lately, and so may hide a missed fragment.
     cooling: u64,
     looks: usize,
-    /// While this runs down, inboxes that turn hot keep their bells: an engine that soon sleeps again then needs no
-    /// second look, as its senders have been ringing all along.
+    /// Until this reaches 0, senders keep ringing even if their inbox turns hot. An engine that soon sleeps again then
+    /// cannot miss a fragment, and needs no second look.
     turns_to_settle: u32,
     cold: Box<[Vec<Inbox>; BELLS]>,
     /// Senders that asked to be woken now that there is room, each with its `Waiter`s.
@@ -45,25 +46,25 @@ pub struct Poller {
 // The inlined functions are given the lane again, so that it is a constant there.
 impl Poller {
     pub fn new(lane: Lane, mailbox: Mailbox) -> Self {
-        let (current, on_loan, bulk, hot, cooling, looks, turns_to_settle, wakes, faults) = Default::default();
+        let (current, holds_fragment, bulk, hot, cooling, looks, turns_to_settle, wakes, faults) = Default::default();
         let cold = Box::new(std::array::from_fn(|_| Vec::new()));
-        Self { current, on_loan, bulk, mailbox, lane, hot, cooling, looks, turns_to_settle, cold, wakes, faults }
+        Self { current, holds_fragment, bulk, mailbox, lane, hot, cooling, looks, turns_to_settle, cold, wakes, faults }
     }
 
     pub fn add(&mut self, inbox: Inbox) {
         self.hot.push_back(inbox);
     }
 
-    /// Whether there is a record, which is nearly always a fragment.
+    /// Whether a record is waiting. It is a fragment, except for the rare `MOVE`.
     #[inline(always)]
     pub fn has_fragment(&mut self, lane: Lane) -> bool {
         self.current.as_ref().is_some_and(|inbox| inbox.peek().is_some())
             || (self.has_others(lane) && self.take_turns())
     }
 
-    /// Of what `receive` would give.
+    /// The tag of the fragment that `receive` would return.
     pub fn next_tag(&mut self) -> Option<u16> {
-        while !self.on_loan && self.has_fragment(self.lane) {
+        while !self.holds_fragment && self.has_fragment(self.lane) {
             match self.current.as_ref()?.peek()? {
                 record @ Record { tag: MOVE, .. } => self.follow_or_reject(record),
                 Record { tag, .. } => return Some(tag % TAGS as u16),
@@ -90,7 +91,7 @@ impl Poller {
                 if lane == Lane::Messages && record.len > LARGEST_SMALL {
                     self.bulk = Some(record);
                 }
-                self.on_loan = true;
+                self.holds_fragment = true;
                 return Some(Fragment { peer: inbox.peer, tag: record.tag % TAGS as u16, data });
             }
             if !(self.has_others(lane) && self.take_turns()) {
@@ -105,7 +106,7 @@ impl Poller {
         self.wakes.len() | self.faults.len() != 0
     }
 
-    /// For a record of the current inbox that is no fragment.
+    /// Handles a record that is not a fragment: follows a `MOVE`, and drops the inbox for anything else.
     #[cold]
     fn follow_or_reject(&mut self, record: Record) {
         let Some(inbox) = &mut self.current else { return };
@@ -131,11 +132,12 @@ impl Poller {
     /// Returns whether `end_turn` must follow.
     #[inline(always)]
     pub fn release(&mut self) -> bool {
-        self.on_loan = false;
+        self.holds_fragment = false;
         self.current.as_ref().is_some_and(Inbox::owes_report)
     }
 
-    /// Frees what has been read from the current inbox. Gives its last fragment, if that was bulk data.
+    /// Frees what has been read from the current inbox, and moves on to the next. Returns the last fragment's sender
+    /// and record if it was bulk data.
     pub fn end_turn(&mut self) -> Option<(PeerIndex, Record)> {
         let bulk = self.current.as_ref().map(|inbox| inbox.peer).zip(self.bulk.take());
         self.report();
@@ -166,7 +168,7 @@ impl Poller {
             self.cool(|inbox| !std::mem::take(&mut inbox.used));
         }
         let ready = self.hot.iter().position(|inbox| inbox.peek().is_some());
-        let Some(at) = ready.filter(|_| !self.on_loan) else { return false };
+        let Some(at) = ready.filter(|_| !self.holds_fragment) else { return false };
         self.hot.rotate_left(at);
         if let Some(mut last) = std::mem::replace(&mut self.current, self.hot.pop_front()) {
             last.used = true;
@@ -183,6 +185,7 @@ impl Poller {
         }
     }
 
+    /// Counts down, then checks the lately cooled inboxes once more and lets the senders of hot ones stop ringing.
     fn settle(&mut self) {
         self.turns_to_settle -= 1;
         if self.turns_to_settle == 0 {
@@ -191,7 +194,7 @@ impl Poller {
         }
     }
 
-    /// Makes hot those inboxes behind these bells that hold a record.
+    /// Makes each cold inbox with one of these doorbell bits hot, if it holds a record.
     fn warm(&mut self, mut bells: u64) {
         while bells != 0 {
             let cold = &mut self.cold[bells.trailing_zeros() as usize];
@@ -220,7 +223,7 @@ impl Poller {
             }
         }
         if bells != 0 {
-            // Senders that look after this see their bell; what the others sent before it, we see.
+            // After this fence, a sender either sees that it must ring, or we see what it has sent.
             fence(Ordering::SeqCst);
             self.warm(bells);
         }
@@ -229,7 +232,7 @@ impl Poller {
     /// Returns whether `end_turn` should follow.
     #[inline(always)]
     pub fn use_idle_moment(&mut self) -> bool {
-        let Some(inbox) = self.current.as_mut().filter(|_| !self.on_loan) else { return false };
+        let Some(inbox) = self.current.as_mut().filter(|_| !self.holds_fragment) else { return false };
         inbox.watch();
         inbox.take_lines();
         inbox.is_worth_a_report()
@@ -239,9 +242,9 @@ impl Poller {
         self.warm(u64::MAX);
     }
 
-    /// Makes every sender ring. Returns whether there is nothing to receive.
+    /// Turns every inbox cold, before a sleep. Returns whether there is nothing to receive.
     pub fn cool_all(&mut self) -> bool {
-        if self.on_loan {
+        if self.holds_fragment {
             // Another thread is delivering, and wakes sleepers when it is done.
             return true;
         }
@@ -252,7 +255,7 @@ impl Poller {
         self.hot.is_empty()
     }
 
-    /// After `cool_all`: whether a sender has only just been told to ring, and may have missed that.
+    /// Asked after `cool_all`: whether a sender has only just been told to ring, and may not have seen that.
     pub fn may_miss_a_fragment(&self) -> bool {
         self.cooling != 0
     }
@@ -262,14 +265,14 @@ impl Poller {
         inboxes.any(|inbox| inbox.peer == peer && inbox.peek().is_some())
     }
 
-    /// Returns `false` if it has to wait for a fragment to be released.
+    /// Removes a peer's inbox. Returns `false`, and does nothing, while the caller holds a fragment.
     pub fn try_remove(&mut self, peer: PeerIndex) -> bool {
-        if !self.on_loan {
+        if !self.holds_fragment {
             self.current.take_if(|inbox| inbox.peer == peer);
             self.hot.retain(|inbox| inbox.peer != peer);
             self.cold[peer % BELLS].retain(|inbox| inbox.peer != peer);
         }
-        !self.on_loan
+        !self.holds_fragment
     }
 }
 

@@ -7,11 +7,11 @@ use super::ring::{Extent, LINE};
 use super::segment::{POOL_START, SEGMENT_BYTES};
 use crate::base::settings::LARGEST_FRAGMENT;
 
-/// One line more than a KiB, so that a power of two of bytes fits with its header.
+/// A unit is one cache line more than a KiB, so that a payload of a power of two of bytes fits with its header.
 const UNIT: u32 = 17 * LINE;
 pub const SLAB_BYTES: u32 = u64::BITS * UNIT;
 const MOST_SLABS: usize = (SEGMENT_BYTES - POOL_START as usize) / SLAB_BYTES as usize;
-/// For runs of 1, 2, 4 and more units, the bits at which one may begin.
+/// For runs of 1, 2, 4 and more units, a mask of the bits at which such a run may begin.
 const ALIGNED: [u64; 7] =
     [!0, 0x5555_5555_5555_5555, 0x1111_1111_1111_1111, 0x0101_0101_0101_0101, 0x0001_0001_0001_0001, 1 << 32 | 1, 1];
 
@@ -54,7 +54,7 @@ pub struct Pool {
     bytes_in_use: u32,
     /// The largest buffer that was refused to a queue that had none, unless one as large has been taken since.
     starved_of: u32,
-    /// Whether that was so at the last review already.
+    /// Whether a queue was already starved at the last review.
     was_starved: bool,
 }
 
@@ -102,7 +102,8 @@ impl Pool {
         (self.free[slab], self.bytes_in_use) = (self.free[slab] | bits, self.bytes_in_use - buffer.extent().len);
     }
 
-    /// Up to `bytes` of the room that the next buffers of this size would get, as far as that is in one piece.
+    /// Predicts where the next buffers of this size will lie, for prefetching. The range is contiguous and at most
+    /// `bytes` long.
     pub fn room_ahead(&self, size: u32, bytes: u32) -> Extent {
         let Some(first) = self.find(size) else { return Extent::default() };
         let is_free = |unit: &usize| self.free.get(unit / 64).is_some_and(|word| word >> (unit % 64) & 1 == 1);
@@ -122,8 +123,9 @@ impl Pool {
         self.is_overdrawn() || self.starved_of > 0 || self.was_starved
     }
 
-    /// Called a few times a second. Peers that sleep or are stopped may each hold one buffer, and enough of them hold
-    /// the whole budget. So a queue that has starved since the last call gets slabs beyond it, until they are idle again.
+    /// This is called a few times a second. Peers that sleep or are stopped may each hold one buffer, and enough of
+    /// them can hold the whole budget. So if a queue has had no buffer since the last call, the pool grows beyond the
+    /// budget, until the extra slabs are idle again.
     pub fn review(&mut self) {
         let is_starved = std::mem::take(&mut self.starved_of) > 0;
         if std::mem::replace(&mut self.was_starved, is_starved) && is_starved {

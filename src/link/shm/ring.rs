@@ -1,13 +1,14 @@
 //! The queue from one sender to one receiver: which bytes a fragment gets, and when they are free again.
 //!
 //! Every fragment takes one slot of one cache line, which begins with a header word. A fragment that fits follows its
-//! header in the same line; a longer one goes to the ring's circular area, or to a buffer that the caller has found.
-//! The consumer never writes a header and payload never lands on one, so a header's lap bit alone says whether it is new.
+//! header in the same line. A longer one goes to the ring's circular area, or to a buffer that the caller has found.
+//! Each header has a lap bit, which flips each time the ring wraps. The consumer never writes a header and payload
+//! never lands on one, so that bit alone says whether a header is new.
 //!
 //! A queue can move from one ring to another. The producer says so in a slot of the old ring, which the consumer reads
 //! in its turn, so order holds without any handshake.
 //!
-//! This file computes offsets only. The memory is behind `Memory`, which is also how loom gets in.
+//! This file only computes offsets. It reaches the memory through the `Memory` trait, so that loom can check it.
 
 use crate::base::cpu::CACHE_LINE;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
@@ -19,7 +20,7 @@ const MOST_SLOTS: usize = 128;
 /// The consumer reports what it has consumed once an eighth of the slots, or this many bytes, have gathered.
 const REPORT_BYTES: u32 = 4096;
 
-/// The tag of a record that is no fragment: the queue goes on in the ring whose first slot lies at its offset.
+/// The tag of a record that is not a fragment, but says that the queue continues in the ring at the record's offset.
 pub const MOVE: u16 = 0x200;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,13 +39,13 @@ impl Extent {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
     pub first_slot: u32,
-    /// A power of two, up to `MOST_SLOTS`.
+    /// The number of slots, which is a power of two up to `MOST_SLOTS`.
     pub slots: u32,
-    /// The word in which the consumer reports how many records of the queue it has consumed.
+    /// The offset of the word in which the consumer reports how many of the queue's records it has consumed.
     pub consumed: u32,
     /// The longest fragment that the ring itself has room for.
     pub largest: u32,
-    /// For those that outgrow their slot. It is shorter than 32 KiB.
+    /// The circular area, for fragments that are too long for their slot. It is shorter than 32 KiB.
     pub area: Extent,
 }
 
@@ -59,14 +60,14 @@ impl Geometry {
         self.first_slot + (position & (self.slots - 1)) * LINE
     }
 
-    /// Differs from the lap before, and on the first lap from the zero that a ring starts with.
+    /// The lap bit for this position. It is 1 on the first lap, because a ring starts as zeros.
     #[inline(always)]
     fn lap(&self, position: u32) -> u64 {
         u64::from(position & self.slots == 0)
     }
 
-    /// Whether an area always finds room for a fragment of `largest` once the consumer has caught up: wrapping
-    /// can waste as much again, and the same goes for what the consumer has not yet reported.
+    /// Whether an area always has room for a fragment of `largest` once the consumer has caught up. It must hold that
+    /// fragment and what the consumer has not yet reported, twice over because wrapping can waste as much again.
     pub const fn suffices(area_len: u32, largest: u32) -> bool {
         area_len >= 2 * (largest + LINE + REPORT_BYTES)
     }
@@ -141,7 +142,7 @@ impl Area {
 
 pub struct Producer {
     ring: Geometry,
-    /// How many records have been written to this ring, and how many can be before its slots are known to run out.
+    /// `position` counts the records written to this ring. Slots are known to be free until it reaches `limit`.
     position: u32,
     limit: u32,
     area: Area,
@@ -151,7 +152,7 @@ pub struct Producer {
     consumed: u32,
     /// Whether that count includes a record of this ring.
     has_followed: bool,
-    /// For each slot, the area's `taken` as of its fragment: what is free once that is consumed.
+    /// For each slot, the area's `taken` just after its fragment. The area is free up to there once that is consumed.
     taken_by: [u16; MOST_SLOTS],
 }
 
@@ -189,7 +190,7 @@ impl Producer {
         self.limit.wrapping_sub(self.position)
     }
 
-    /// The offset for the bytes of a fragment that the ring holds, if there is room. `publish` must follow.
+    /// Returns the offset for the bytes of a fragment that needs no buffer, if there is room. `publish` must follow.
     #[inline(always)]
     pub fn reserve(&mut self, memory: &impl Memory, len: u32) -> Option<u32> {
         if let Some(offset) = self.reserve_known_room(len) {
@@ -205,7 +206,7 @@ impl Producer {
         if len <= LARGEST_INLINE { Some(slot + HEADER_BYTES) } else { self.area.take(self.ring.area, len) }
     }
 
-    /// The offset of the slot so far after the next, if it is known to be free.
+    /// The offset of the slot that lies `ahead` slots after the next, if it is known to be free.
     #[inline(always)]
     pub fn free_slot(&self, ahead: u32) -> Option<u32> {
         (ahead < self.free_slots()).then(|| self.ring.slot_offset(self.position.wrapping_add(ahead)))
@@ -228,7 +229,7 @@ impl Producer {
         }
     }
 
-    /// A slot must be free.
+    /// Makes a record visible to the consumer. A slot must be free.
     #[inline(always)]
     pub fn publish(&mut self, memory: &impl Memory, record: Record) {
         let position = self.position;
@@ -243,8 +244,8 @@ impl Producer {
         self.has_followed || self.consumed == self.before
     }
 
-    /// Goes on in a ring that no consumer is reading. Returns `false` if it must wait for a slot, or for the consumer
-    /// to follow the last move.
+    /// Moves the queue to a ring that no consumer is reading. Returns `false` if it must wait for a slot, or for the
+    /// consumer to follow the previous move.
     pub fn move_to(&mut self, memory: &impl Memory, ring: Geometry) -> bool {
         let may_move = self.free_slots() > 0 && self.has_left_last_ring();
         if may_move {
@@ -255,7 +256,8 @@ impl Producer {
         may_move
     }
 
-    /// Up to `bytes` of the area's free room that further fragments of `len` would get, as far as the area's end.
+    /// Predicts where the next fragments of `len` will lie, for prefetching: at most `bytes`, and not past the area's
+    /// end.
     pub fn room_ahead(&mut self, memory: &impl Memory, len: u32, bytes: u32) -> Extent {
         let area = self.ring.area;
         if self.area.room(area) < bytes + len {
@@ -274,7 +276,8 @@ pub struct Consumer {
     reported: u32,
     /// How many records earlier rings had.
     before: u32,
-    /// Bytes consumed and not reported, and what each fragment counts for at least.
+    /// The bytes consumed since the last report. Each fragment counts as at least `least_weight`, so that slots are
+    /// reported in time too.
     unreported: u32,
     least_weight: u32,
 }
@@ -289,7 +292,7 @@ impl Consumer {
         &self.ring
     }
 
-    /// The oldest record that has not been taken. Its fields are the peer's word and need checking.
+    /// The oldest record that has not been taken. The peer wrote its fields, so they must be checked.
     #[inline(always)]
     pub fn peek(&self, memory: &impl Memory) -> Option<Record> {
         let header = memory.header(self.ring.slot_offset(self.position), Acquire);
@@ -339,7 +342,7 @@ impl Consumer {
         self.unreported >= REPORT_BYTES / 4
     }
 
-    /// The offsets of the slots that lie so far after the next.
+    /// The offsets of the slots at these distances after the next.
     #[inline(always)]
     pub fn coming_slots(&self, ahead: std::ops::Range<u32>) -> impl Iterator<Item = u32> {
         ahead.map(|at| self.ring.slot_offset(self.position.wrapping_add(at)))

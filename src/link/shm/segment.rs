@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 pub type Segment = Mapping<SEGMENT_BYTES>;
 
 const KIB: u32 = 1024;
-/// A slot's header has 24 bits for an offset.
+/// A segment cannot be larger, because a slot's header has 24 bits for an offset.
 pub const SEGMENT_BYTES: usize = 1 << 24;
 pub const MAILBOX_BYTES: u32 = 4 * KIB;
 
@@ -33,7 +33,7 @@ pub const POOL_START: u32 = PAIRS_START + MOST_PAIRS * PAIR_BYTES;
 
 const _: () = assert!(Geometry::suffices(RING_BYTES[0] - RING_SLOTS[0] * LINE, LARGEST_SMALL));
 
-/// The eight cache lines that a sender keeps for one receiver, named by their offset.
+/// The eight cache lines that a sender keeps for one receiver, and so for one pair of engines. It holds their offset.
 ///
 /// Line 0 has the receiver's counts, and line 3 the words that the sender reads after every send. They lie apart, so
 /// that fetching one never fetches the other. The remaining lines are the slots of the two short rings.
@@ -53,13 +53,13 @@ impl Pair {
         Extent { start: self.0, len: PAIR_BYTES }
     }
 
-    /// 0 while the receiver polls the ring, otherwise 1 + the doorbell bit that the sender must ring.
+    /// This word is 0 while the receiver polls the ring. Otherwise it is 1 more than the doorbell bit to ring.
     #[inline(always)]
     pub fn bell(self, segment: &Segment, lane: Lane) -> &AtomicU32 {
         segment.u32_at(self.0 + 3 * LINE + 4 * lane as u32)
     }
 
-    /// The `Waiter`s of the sender that want to be woken when there is room.
+    /// This word has a bit for each of the sender's `Waiter`s that wants to be woken when there is room.
     #[inline(always)]
     pub fn stalled(self, segment: &Segment, lane: Lane) -> &AtomicU32 {
         segment.u32_at(self.0 + 3 * LINE + 8 + 4 * lane as u32)
@@ -101,7 +101,7 @@ impl Segment {
         self.span().part(start as usize, len as usize)
     }
 
-    /// For hints to the processor, which need no valid address.
+    /// The offset is not checked, because the address is only for prefetching.
     #[inline(always)]
     pub fn address_of(&self, offset: u32) -> *const u8 {
         self.span().start().wrapping_add(offset as usize)

@@ -1,8 +1,8 @@
 //! The two UNIX sockets of an engine, and the calls that peers make to them.
 //!
-//! Both have abstract names, so they vanish with the process. Peers hand over shared memory at the *door*, in a
-//! connection that lasts for one greeting, so no file descriptor is kept for a peer. Empty datagrams to the *bell*
-//! wake the service thread, and the bell's absence shows that a process has gone whose mailbox cannot.
+//! Both have abstract names, so they vanish with the process. The *door* is a listening socket: a peer connects, sends
+//! one greeting with its segment, and hangs up, so no descriptor is kept for a peer. The *bell* is a datagram socket,
+//! and an empty datagram wakes the service thread. If the bell is missing, its process has ended.
 
 use super::segment::Pair;
 use super::spares::{Spares, Temporary};
@@ -36,7 +36,7 @@ impl Socket {
         net::socket_with(AddressFamily::UNIX, kind, SOCKET_FLAGS, None)
     }
 
-    /// Each socket type has its own space of names.
+    /// The door and the bell have the same name, because each socket type has its own namespace.
     fn name(id: u64) -> SocketAddrUnix {
         SocketAddrUnix::new_abstract_name(format!("ferrule-{id:016x}").as_bytes()).expect("the name is short")
     }
@@ -65,7 +65,8 @@ impl Dialler {
 
     /// Wakes an engine's service thread. A failure means that it is gone or has wake-ups waiting already.
     pub fn ring_bell(&self, id: u64) {
-        // A socket of its own each time, or datagrams that a stopped peer never reads would block those to others.
+        // Each call uses a new socket. Otherwise datagrams that a stopped peer never reads would block those to other
+        // peers.
         let _ = self.connect(Socket::Bell, id).and_then(|socket| net::send(socket, &[], SendFlags::NOSIGNAL));
     }
 
@@ -78,8 +79,8 @@ impl Dialler {
         self.connect(Socket::Door, id).is_ok_and(|socket| process_if_same_user(&socket).is_none())
     }
 
-    /// Leaves a greeting at a peer's door, where it outlives this process. It offers our segment and the peer's pair in
-    /// that, or says that we have given up on the peer. `false` asks for another try later.
+    /// Sends a greeting, which the peer can read even after this process has ended. It offers our segment and the
+    /// peer's `Pair` in it. With no offer, it says that we have given up on the peer. `false` means try again later.
     pub fn greet(&self, to: &Address, from: &Address, offer: Option<(BorrowedFd<'_>, Pair)>) -> Result<bool> {
         let outcome = self.connect(Socket::Door, to.id).map(|socket| (process_if_same_user(&socket), socket));
         let sent = match outcome {
@@ -97,7 +98,8 @@ impl Dialler {
         };
         match sent {
             Ok(_) => Ok(true),
-            // The door's queue is full, or the user has too many files in flight. Both pass as greetings are read.
+            // The listen queue is full, or the user has too many descriptors in flight. Both clear as greetings are
+            // read.
             Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => Ok(false),
             Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => Err(Status::PeerLost.because("it has ended")),
             Err(errno) => Err(Error::system("connect to it", errno)),

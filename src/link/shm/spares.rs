@@ -6,11 +6,12 @@ use rustix::io::{DupFlags, Errno};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-/// The host's greeting, and the service thread's caller, its file and the answer.
+/// One for the host thread's greeting, and three for the service thread: a caller's socket, its segment, and our
+/// answer.
 const SPARES: usize = 4;
 
 pub struct Spares {
-    /// The spares are duplicates of it.
+    /// The spares are duplicates of this descriptor.
     original: OwnedFd,
     held: Mutex<Vec<OwnedFd>>,
 }
@@ -22,7 +23,8 @@ impl Spares {
         Ok(Arc::new(Self { original, held: Mutex::new(held) }))
     }
 
-    /// Runs a call that makes a descriptor, and frees spares for it while there are more than `kept`.
+    /// Runs a call that makes a descriptor. Each time it finds none free, a spare is closed, until only `kept` are
+    /// left.
     pub fn with_room<T>(&self, kept: usize, mut call: impl FnMut() -> rustix::io::Result<T>) -> rustix::io::Result<T> {
         loop {
             match call() {

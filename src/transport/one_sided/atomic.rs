@@ -18,7 +18,7 @@ pub enum AtomicOp {
     LogicalOr = 6,
     LogicalXor = 7,
     Swap = 8,
-    /// Of signed values.
+    /// `Min` and `Max` compare signed values.
     Min = 9,
     Max = 10,
     CompareSwap = 11,
@@ -36,15 +36,16 @@ impl AtomicOp {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Atomic {
     pub op: AtomicOp,
-    /// 4 or 8.
+    /// The size of the word in bytes: 4 or 8.
     pub width: u8,
     pub operand: u64,
-    /// Only for `CompareSwap`.
+    /// The expected value, which only `CompareSwap` uses.
     pub compare: u64,
 }
 
 impl Atomic {
-    /// As an adapter can do it. No adapter is asked for 32 bits, so the owner's CPU does all of those.
+    /// The same operation as one verbs atomic, if there is one. Verbs has no 32-bit atomics, so the owner's CPU does
+    /// those.
     pub fn in_one_step(&self) -> Option<WordOp> {
         match self.op {
             AtomicOp::Add if self.width == 8 => Some(WordOp::Add(self.operand)),
@@ -55,7 +56,8 @@ impl Atomic {
         }
     }
 
-    /// On 64 bits, by an adapter's operations, starting from a guess at the word. Returns the old value.
+    /// Applies a 64-bit operation through an adapter, by a loop of compare-and-swap if it has no such atomic. `guess`
+    /// is the word's likely value. Returns the old value.
     pub fn apply_in_steps(&self, mut guess: u64, mut apply: impl FnMut(WordOp) -> Result<u64>) -> Result<u64> {
         if let Some(op) = self.in_one_step() {
             return apply(op);

@@ -30,9 +30,9 @@ const CHUNK: usize = 16 << 10;
 /// Any link has room for this much data in a fragment.
 const SMALL_CHUNK: usize = 128;
 const FRAGMENTS_PER_POLL: usize = 64;
-/// A direct copy holds the engine, so a long one is made a slice for each poll.
+/// A direct copy keeps the engine busy, so a long one is cut into slices of this size, one for each poll.
 const DIRECT_SLICE: usize = 4 << 20;
-/// Nor does a poll start another copy once it has copied this much.
+/// A poll starts no further copy once it has copied this many bytes.
 const COPIED_PER_POLL: u64 = DIRECT_SLICE as u64 / 2;
 
 /// How many of `len` bytes go in the next fragment, after fixed fields of `head` bytes.
@@ -45,7 +45,7 @@ fn chunk(link: &mut impl Link, peer: PeerIndex, head: usize, len: usize) -> usiz
 pub enum Action {
     Put,
     Get,
-    /// For device memory at either end. If no adapter can do it, it ends as `Unreachable`, and nothing has moved.
+    /// A get with device memory at either end. If no adapter can do it, it ends as `Unreachable` with nothing moved.
     GetByAdapter,
     Atomic(Atomic),
 }
@@ -53,9 +53,9 @@ pub enum Action {
 #[derive(Clone, Copy)]
 pub struct Request {
     pub action: Action,
-    /// The data; for an atomic, where the old value goes, or nothing.
+    /// The local buffer. For an atomic it receives the old value, and may be empty.
     pub local: Span,
-    /// The index of a registration that may hold it.
+    /// The index of a local registration that may cover `local`.
     pub local_region: Option<u32>,
     pub address: u64,
     pub region: RegionHandle,
@@ -89,10 +89,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
 
     #[inline(always)]
     fn handle(&mut self, Fragment { peer, tag, data }: Fragment) {
-        // A request gets a reply, and a reply often leads to the next request.
+        // We will probably send next, since a request gets a reply and a reply often leads to the next request.
         self.link.expect_to_send(peer, Lane::OneSided, 0);
         // Nothing is done for a peer that has been given up, and its replies are for operations that have failed.
-        if self.peers[peer].fate.is_none() {
+        if self.peers[peer].loss.is_none() {
             let understood = match Message::decode(tag, data) {
                 Some(Message::Request(place, demand)) => self.serve(peer, place, demand),
                 Some(Message::Reply(reply)) => self.take_reply(peer, reply),

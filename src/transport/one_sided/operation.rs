@@ -6,27 +6,29 @@ use crate::base::error::{Result, Status};
 use crate::link::region::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
 use crate::link::{Destination, Direction, Link, Movement, PeerIndex, Start, Ticket, Transfer};
 
-/// The first two fall back on messages.
+/// How an operation moves its data. `Direct` (single copy) and `Adapter` (RDMA) fall back on `Messages`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Way {
     Direct,
     Adapter,
     Messages,
-    /// It moves nothing, but follows the pieces of a list, and ends with their status when they have ended.
+    /// A marker that is queued after the parts of a list. It completes the list, with their status, once they have
+    /// ended.
     EndOfList(Status),
 }
 
 pub struct Operation {
     pub request: Request,
     pub ticket: Ticket,
-    /// Bytes of a put sent, or of a get received.
+    /// How many bytes of a put have been sent, or of a get received.
     pub moved: usize,
     pub way: Way,
     pub is_in_list: bool,
-    /// Its place in the order of issuing, which replies follow. `None` until then, and after the link has given it back.
+    /// The operation's number in the order of issue, which is the order of replies. It is `None` before the operation
+    /// is issued, and again while it waits to be reissued.
     pub turn: Option<std::num::NonZeroU64>,
-    /// A put by message that only says where its data lies.
-    pub is_lent: bool,
+    /// Whether this is a put by message that sends only the address of its data, for the target to fetch.
+    pub is_fetched: bool,
 }
 
 pub enum Step {
@@ -40,7 +42,7 @@ pub enum Step {
 impl Operation {
     #[inline(always)]
     pub fn new(request: Request, ticket: Ticket, way: Way) -> Self {
-        Self { request, ticket, moved: 0, way, is_in_list: false, turn: None, is_lent: false }
+        Self { request, ticket, moved: 0, way, is_in_list: false, turn: None, is_fetched: false }
     }
 
     pub fn remaining(&self) -> usize {
@@ -62,7 +64,7 @@ impl Operation {
         let Request { action, local, address, region, .. } = &self.request;
         let (rest, place) = (local.skip(self.moved), Place { key: region.key, address: address + self.moved as u64 });
         let (demand, sent, step) = match *action {
-            Action::Put if self.is_lent => (
+            Action::Put if self.is_fetched => (
                 Demand::Fetch { from: rest.start().expose_provenance() as u64, len: rest.len() as u64 },
                 0,
                 Step::Issued,
@@ -82,7 +84,7 @@ impl Operation {
         Ok(step)
     }
 
-    /// `None` if the target must help after all.
+    /// Takes a step by single copy or RDMA. Returns `None` if the operation must go by message after all.
     #[inline(never)]
     fn step_unaided(&mut self, link: &mut impl Link, to: Destination<'_>, copied: &mut u64) -> Result<Option<Step>> {
         let Request { action, local, local_region, address, ref region, .. } = self.request;
@@ -106,15 +108,12 @@ impl Operation {
                 None => return Ok(None),
             },
         };
-        Ok(
-            match link
-                .start_transfer(to, &Transfer { ticket: self.ticket, movement, local, local_region, address, region })?
-            {
-                Start::Started => Some(Step::Issued),
-                Start::Blocked => Some(Step::Blocked),
-                Start::Declined => None,
-            },
-        )
+        let transfer = Transfer { ticket: self.ticket, movement, local, local_region, address, region };
+        Ok(match link.start_transfer(to, &transfer)? {
+            Start::Started => Some(Step::Issued),
+            Start::Blocked => Some(Step::Blocked),
+            Start::Declined => None,
+        })
     }
 }
 

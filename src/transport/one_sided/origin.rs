@@ -1,4 +1,4 @@
-//! The side that asks: issuing operations in order, and ending them as replies and notices come.
+//! The origin's side of one-sided operations: issuing them in order, and ending them as replies and notices come.
 
 use super::operation::{Operation, Step, Way};
 use super::race::{Load, Race};
@@ -14,12 +14,12 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 const STEPS_PER_PUMP: usize = 64;
-/// A polling target answers far sooner than this. One that does not is computing, and its service thread must.
+/// How long we wait before waking the target's service thread. A target that is polling answers far sooner.
 const FIRST_NUDGE: Duration = Duration::from_micros(20);
 const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
 
-/// The operation that is being timed for the race.
-pub(super) struct Lap {
+/// The operation that is being timed; see `race.rs`.
+pub(super) struct Timing {
     pub ticket: Ticket,
     pub load: Load,
     pub started: Duration,
@@ -27,19 +27,20 @@ pub(super) struct Lap {
 
 #[derive(Default)]
 pub struct Origin {
-    /// Oldest first. The first `issued` are under way.
+    /// The queued operations, oldest first. The first `issued` of them are under way.
     pub operations: VecDeque<Operation>,
     pub(super) issued: usize,
     /// How many of them go by message, and so need the target's attention.
     pub(super) by_message: usize,
-    /// How many the link or the target has given back, and whether any may since have gone by message out of order.
+    /// `returned` counts the operations that the link or the target has handed back to be reissued. After that, the
+    /// order of issue may differ from the queue's, which `is_shuffled` records.
     returned: usize,
     is_shuffled: bool,
     pub(super) turns: u64,
-    /// When the target is to be nudged, and the delay that led there. Any movement clears it.
+    /// When the target's service thread is to be woken next, and the present back-off. Any progress clears it.
     pub(super) nudge: Option<(Duration, Duration)>,
     pub(super) race: Race,
-    pub(super) lap: Option<Lap>,
+    pub(super) timing: Option<Timing>,
 }
 
 impl Origin {
@@ -68,12 +69,8 @@ impl Origin {
     fn end(&mut self, at: usize, outcome: Outcome, events: &mut Events, clock: &impl Clock) {
         let Operation { ref request, way, is_in_list, ticket, .. } = self.operations[at];
         events.finish_operation(request.completion, outcome);
-        self.end_lap(ticket, clock);
-        if at == 0 {
-            self.operations.pop_front()
-        } else {
-            self.operations.remove(at)
-        };
+        self.end_timing(ticket, clock);
+        _ = if at == 0 { self.operations.pop_front() } else { self.operations.remove(at) };
         self.issued -= usize::from(at < self.issued);
         self.by_message -= usize::from(way == Way::Messages);
         if is_in_list
@@ -86,9 +83,9 @@ impl Origin {
     }
 
     #[inline(always)]
-    fn end_lap(&mut self, ticket: Ticket, clock: &impl Clock) {
-        if let Some(lap) = self.lap.take_if(|lap| lap.ticket == ticket) {
-            self.race.record(lap.load, clock.now() - lap.started);
+    fn end_timing(&mut self, ticket: Ticket, clock: &impl Clock) {
+        if let Some(timing) = self.timing.take_if(|timing| timing.ticket == ticket) {
+            self.race.record(timing.load, clock.now() - timing.started);
         }
     }
 
@@ -100,7 +97,7 @@ impl Origin {
             events.finish_operation(request.completion, Outcome { endpoint, status });
             self.operations.pop_front();
             self.issued -= 1;
-            self.end_lap(ticket, clock);
+            self.end_timing(ticket, clock);
         }
     }
 }
@@ -127,7 +124,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             let way = next.way;
             let step = next.step(&mut self.link, to, &mut self.counters.single_copy_bytes);
             origin.by_message += usize::from(next.way != way && next.way == Way::Messages);
-            // Another way's progress says nothing of whether the target is answering earlier requests.
+            // Progress by single copy or RDMA does not show that the target is answering earlier requests.
             let is_answering = next.way == Way::Messages || origin.issued == 0;
             match step? {
                 Step::Blocked => break,
@@ -152,7 +149,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(steps)
     }
 
-    /// They keep their places, so fences and lists still wait for them.
+    /// Marks the peer's RDMA transfers to be reissued. They keep their places in the queue, so fences and lists still
+    /// wait for them.
     pub(in crate::transport) fn take_back_transfers(&mut self, peer: PeerIndex) {
         let Some(origin) = self.peers[peer].work.as_mut().map(|work| &mut work.origin) else { return };
         for operation in origin.operations.range_mut(..origin.issued).filter(|each| each.way == Way::Adapter) {
@@ -169,7 +167,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
-    /// Returns whether the reply fits the oldest operation that went by message.
+    /// Applies a reply to the oldest operation that went by message. Returns `false` if it does not fit that operation.
     #[inline]
     pub(super) fn take_reply(&mut self, peer: PeerIndex, reply: Reply) -> bool {
         let endpoint = self.peers[peer].endpoint;
@@ -194,10 +192,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 result.append_bytes(&value.to_le_bytes()[..result.len()]);
                 Status::Ok
             }
-            (Reply::Done { status: Status::Unreachable, .. }, _) if oldest.is_lent => {
-                (oldest.way, oldest.is_lent, oldest.turn) = (Way::Direct, false, None);
+            (Reply::Done { status: Status::Unreachable, .. }, _) if oldest.is_fetched => {
+                (oldest.way, oldest.is_fetched, oldest.turn) = (Way::Direct, false, None);
                 (origin.by_message, origin.returned) = (origin.by_message - 1, origin.returned + 1);
-                (origin.is_shuffled, origin.lap) = (true, None);
+                (origin.is_shuffled, origin.timing) = (true, None);
                 origin.race.stop_sharing();
                 return true;
             }

@@ -1,19 +1,21 @@
 //! Finding out which way moves a put or get fastest on one host.
 //!
-//! Each can win by a factor of three. It depends on the processor, on how far apart the two cores are, and on
-//! whether the target is polling. So operations that run alone are timed, and each loser gets a trial now and then.
+//! Each method can be three times faster than another, depending on the processor, on how far apart the two cores are,
+//! and on whether the target is polling. So operations that run alone are timed. The fastest method is the *leader*,
+//! and each slower one gets a short *trial* now and then.
 
 use std::time::Duration;
 
 /// Each class of sizes is four times the one before.
 const CLASSES: usize = 6;
 const SMALLEST_CLASS_BITS: u32 = 10;
-/// Below this, the target's system call costs more than its help saves. It is where a class begins.
+/// Shorter puts are not shared, as the target's system call would cost more than it saves. A size class begins here.
 const SMALLEST_SHARED: usize = 16 << 10;
-/// The first operations of a trial also pay for cold caches.
+/// A trial takes the best of this many operations, because the first ones pay for cold caches.
 const TRIAL_LENGTH: u8 = 3;
 const FIRST_TRIAL_AFTER: u64 = 16;
-/// The leader runs for as long as this many of a loser's operations take, so its trials cost about 2%.
+/// Between two trials of a method, the leader runs as long as that method would take for this many operations. Trials
+/// then cost about 2%.
 const BETWEEN_TRIALS: u64 = 256;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,13 +52,13 @@ impl Load {
 #[derive(Clone, Copy, Default)]
 struct Class {
     leader: Method,
-    /// A loser, and how many more operations it gets.
+    /// The method on trial, and how many more operations it gets.
     trial: Option<(Method, u8)>,
     /// Another method ran last, so the leader's next operation will find cold caches.
     is_cold: bool,
-    /// For each method, nanoseconds for a MiB, or 0 before it has run.
+    /// Each method's cost in nanoseconds for a MiB, or 0 before it has run.
     costs: [u64; METHODS.len()],
-    /// For each loser, the sum of the leader's costs since it last ran.
+    /// For each slower method, the sum of the leader's costs since that method last ran.
     waited: [u64; METHODS.len()],
 }
 
@@ -103,7 +105,7 @@ impl Race {
         class.trial.filter(|_| timed).map_or(class.leader, |(method, _)| method)
     }
 
-    /// For the last timed operation that `choose` was asked about.
+    /// Records the time of the last timed operation that `choose` was asked about.
     pub fn record(&mut self, load: Load, took: Duration) {
         let class = &mut self.classes.get_or_insert_default()[load.class()];
         let cost = ((took.as_nanos().min(1 << 36) as u64) << 20) / load.len.max(1) as u64 + 1;
@@ -115,7 +117,7 @@ impl Race {
         if class.trial.is_none() {
             for method in METHODS {
                 if (1..class.costs[class.leader as usize]).contains(&class.costs[method as usize]) {
-                    // It may only have had a bad moment, so its next trial comes early.
+                    // The old leader may only have had a bad moment, so its next trial comes early.
                     let old = class.leader as usize;
                     class.waited[old] = (BETWEEN_TRIALS - FIRST_TRIAL_AFTER) * class.costs[old];
                     (class.leader, class.is_cold) = (method, true);

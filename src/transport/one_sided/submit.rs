@@ -1,7 +1,7 @@
 //! Accepting operations at their origin, and choosing the way that each goes.
 
 use super::operation::{Operation, Way};
-use super::origin::Lap;
+use super::origin::Timing;
 use super::race::{Load, Method};
 use super::{Action, DIRECT_SLICE, Request, WINDOW};
 use crate::base::clock::Clock;
@@ -40,7 +40,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(())
     }
 
-    /// The commonest case on one host. The message goes first, so that it crosses while the books are kept.
+    /// The fast path on one host. The message is sent first, so that it travels while the operation is being recorded.
     #[inline(always)]
     fn issue_at_once(&mut self, to: Endpoint, request: &Request) -> bool {
         let (peer, len) = (to.index(), request.local.len());
@@ -60,11 +60,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
         });
         let is_only_work = self.busy.is_empty();
         self.list_as_busy(peer);
-        self.polls_at_ease = if is_only_work { POLLS_FOR_AN_ANSWER + EARLY_LOOKS } else { 0 };
+        self.polls_to_skip = if is_only_work { POLLS_FOR_AN_ANSWER + EARLY_LOOKS } else { 0 };
         true
     }
 
-    /// The same for a put or get of these local pieces, which lie one after another at the target.
+    /// As `submit`, for a put or get of these local pieces, which lie one after another at the target.
     pub fn submit_list(&mut self, to: Endpoint, request: Request, pieces: &[Span]) -> Result<()> {
         let len = pieces.iter().fold(0usize, |len, piece| len.saturating_add(piece.len()));
         let peer = self.admit_request(to, &request, len)?;
@@ -112,21 +112,23 @@ impl<L: Link, C: Clock> Transport<L, C> {
             self.push(peer, request, way).is_in_list = is_in_list;
         }
         if let Some((load, started)) = timed {
-            self.peers[peer].work().origin.lap = Some(Lap { ticket: self.next_ticket, load, started });
+            self.peers[peer].work().origin.timing = Some(Timing { ticket: self.next_ticket, load, started });
         }
     }
 
-    /// The pieces of a shared put: in turn, one for the target to fetch and one to copy meanwhile.
+    /// Queues the parts of a shared put. They alternate: one for the target to fetch, and one that we copy meanwhile.
     fn queue_halves(&mut self, peer: PeerIndex, whole: Request) {
         let (mut parts, mut rest) = (Parts::of(whole), whole.local);
         while rest.len() > 0 {
             let pair = rest.len().min(2 * (DIRECT_SLICE - CACHE_LINE));
-            // The two must not write to one line.
-            let lent = (pair / 2).saturating_sub((parts.0.address as usize + pair / 2) % CACHE_LINE);
-            for (len, way) in [(lent, Way::Messages), (pair - lent, Way::Direct)].into_iter().filter(|half| half.0 > 0)
+            // The cut falls on a cache line's boundary at the target, so that the two processes never write to the same
+            // line.
+            let fetched = (pair / 2).saturating_sub((parts.0.address as usize + pair / 2) % CACHE_LINE);
+            for (len, way) in
+                [(fetched, Way::Messages), (pair - fetched, Way::Direct)].into_iter().filter(|half| half.0 > 0)
             {
                 let operation = self.push(peer, parts.next(rest.take(len)), way);
-                (operation.is_in_list, operation.is_lent) = (true, way == Way::Messages);
+                (operation.is_in_list, operation.is_fetched) = (true, way == Way::Messages);
                 rest = rest.skip(len);
             }
         }

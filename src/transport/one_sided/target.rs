@@ -1,4 +1,5 @@
-//! The side that is asked: checking each request against the registrations, carrying it out, and replying.
+//! The target's side of one-sided operations: checking each request against the registrations, carrying it out, and
+//! replying.
 
 use super::wire::{Demand, Message, Place, Reply};
 use super::{WINDOW, chunk};
@@ -12,6 +13,7 @@ use std::collections::VecDeque;
 
 const FRAGMENTS_PER_PUMP: usize = 64;
 
+/// A reply that has not been sent yet.
 pub enum Owed {
     Done {
         status: Status,
@@ -27,12 +29,13 @@ pub enum Owed {
 #[derive(Default)]
 pub struct Target {
     pub replies: VecDeque<Owed>,
-    /// Why a part of the put that is arriving was refused. A put that is sent anew can come between its parts.
+    /// The region and the reason, if a part of the arriving put was refused. The region is kept because a reissued put
+    /// can arrive between that put's parts.
     refused: Option<(RegionKey, Status)>,
 }
 
 impl<L: Link, C: Clock> Transport<L, C> {
-    /// Returns `false` if the peer has overrun the window.
+    /// Serves one request. Returns `false` if the peer has more than `WINDOW` requests unanswered.
     #[inline(always)]
     pub(super) fn serve(&mut self, peer: PeerIndex, place: Place, demand: Demand) -> bool {
         let target = &mut self.peers[peer].work().target;

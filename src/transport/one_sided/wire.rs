@@ -93,7 +93,7 @@ impl Message {
         })
     }
 
-    /// See `Messaging::send_quickly`. It pays where the kind of message is a constant.
+    /// As `Messaging::send_quickly`. It is fast only where the compiler knows the kind of message.
     #[inline(always)]
     #[allow(unsafe_code)]
     pub fn send_quickly(self, link: &mut impl Link, peer: PeerIndex) -> bool {

@@ -8,12 +8,13 @@ use crate::link::shm::ring::{Extent, Record};
 use crate::link::shm::segment::LARGEST_SMALL;
 use crate::link::{Lane, PeerIndex, Waiter};
 
-/// The most that one queue has in flight. More would not stay in the two cores' caches.
+/// The most bytes that one queue has in flight. More would not stay in the two cores' caches.
 const WINDOW: u32 = 4 * SLAB_BYTES;
-/// Puts are timed to choose their way, in trials of a few operations. A small window has gone round, and is warm, by then.
+/// The one-sided lane's window is small, so that its buffers are already reused, and warm, during the few puts that are
+/// timed to choose between messages and single copy.
 const ONE_SIDED_WINDOW: u32 = SLAB_BYTES + SLAB_BYTES / 4;
-/// A send that finds no buffer asks this many other queues for theirs, so that it costs little however many there are.
-const DEBTORS_PER_ATTEMPT: usize = 16;
+/// A send that finds no buffer reclaims from only this many other queues, so that it costs little with many peers.
+const QUEUES_PER_ATTEMPT: usize = 16;
 
 impl Sender {
     pub(super) fn reserve_buffer(&mut self, peer: PeerIndex, lane: Lane, len: u32) -> Result<Option<Room>> {
@@ -47,13 +48,13 @@ impl Sender {
         let receiver = known(&mut self.receivers, peer);
         receiver.outboxes[lane as usize].reserve_with(size, (!is_lent).then_some(buffer));
         receiver.bytes_owed = receiver.bytes_owed.saturating_sub(if is_an_answer { size } else { 0 });
-        if !std::mem::replace(&mut receiver.is_debtor[lane as usize], true) {
-            self.debtors.push_back((peer, lane));
+        if !std::mem::replace(&mut receiver.holds_buffers[lane as usize], true) {
+            self.buffer_holders.push_back((peer, lane));
         }
         Ok(Some(Room::in_segment(self.segment(), buffer.extent().start, len, if is_lent { LENT } else { 0 })))
     }
 
-    /// A queue that holds buffers already gets no more than it leaves for the others.
+    /// A queue that already holds buffers gets another only if it leaves at least as much for the other queues.
     #[inline(always)]
     fn take_buffer(&mut self, peer: PeerIndex, lane: Lane, size: u32) -> Option<Buffer> {
         let held = known(&mut self.receivers, peer).outboxes[lane as usize].bytes_in_flight();
@@ -65,7 +66,7 @@ impl Sender {
         let outbox = &mut known(&mut self.receivers, peer).outboxes[lane as usize];
         outbox.reclaim(self.mailbox.segment(), &mut self.pool);
         let holds_none = outbox.bytes_in_flight() == 0;
-        self.reclaim_from_debtors(DEBTORS_PER_ATTEMPT);
+        self.reclaim_from_others(QUEUES_PER_ATTEMPT);
         let buffer = self.take_buffer(peer, lane, size);
         self.is_short_of_buffers |= buffer.is_none();
         if buffer.is_none() && holds_none {
@@ -74,14 +75,14 @@ impl Sender {
         buffer
     }
 
-    fn reclaim_from_debtors(&mut self, most: usize) {
+    fn reclaim_from_others(&mut self, most: usize) {
         self.lent.collect(&mut self.pool, &self.mailbox);
-        for _ in 0..most.min(self.debtors.len()) {
-            let Some((peer, lane)) = self.debtors.pop_front() else { break };
-            let Receiver { outboxes, is_debtor, .. } = known(&mut self.receivers, peer);
+        for _ in 0..most.min(self.buffer_holders.len()) {
+            let Some((peer, lane)) = self.buffer_holders.pop_front() else { break };
+            let Receiver { outboxes, holds_buffers, .. } = known(&mut self.receivers, peer);
             outboxes[lane as usize].reclaim(self.mailbox.segment(), &mut self.pool);
-            is_debtor[lane as usize] = outboxes[lane as usize].bytes_in_flight() > 0;
-            self.debtors.extend(is_debtor[lane as usize].then_some((peer, lane)));
+            holds_buffers[lane as usize] = outboxes[lane as usize].bytes_in_flight() > 0;
+            self.buffer_holders.extend(holds_buffers[lane as usize].then_some((peer, lane)));
         }
     }
 
@@ -94,26 +95,28 @@ impl Sender {
         Ok(())
     }
 
-    /// Asks the peer to wake us once it has made room. If buffers are what is lacking, so are all who hold some.
+    /// Asks the peer to wake us once it has made room. If the pool is short, every peer that holds buffers is asked
+    /// too.
     pub fn wake_on_room(&mut self, peer: PeerIndex, lane: Lane, waiter: Waiter) {
         let is_short = std::mem::take(&mut self.is_short_of_buffers);
-        for &(peer, lane) in self.debtors.iter().take_while(|_| is_short).chain([&(peer, lane)]) {
+        for &(peer, lane) in self.buffer_holders.iter().take_while(|_| is_short).chain([&(peer, lane)]) {
             if let Some(receiver) = receiver(&mut self.receivers, peer) {
                 receiver.outboxes[lane as usize].mark_stalled(self.mailbox.segment(), waiter);
             }
         }
         if is_short {
-            self.reclaim_from_debtors(usize::MAX);
+            self.reclaim_from_others(usize::MAX);
         }
     }
 
-    /// For a long message from the peer that has been read, with its record as it came.
+    /// Notes that a long message from the peer has been read, and keeps or frees its buffer if that was lent or
+    /// returned.
     pub fn note_bulk_read(&mut self, peer: PeerIndex, record: Record) {
         let Some(receiver) = receiver(&mut self.receivers, peer).filter(|receiver| receiver.mailbox.is_some()) else {
             return;
         };
         let size = Buffer::size_for(record.len.min(SLAB_BYTES));
-        // Where idle polls claim lines, a sender that has had time for that already writes to its own cache.
+        // Lending gains nothing if idle polls have already claimed our own buffers, because they are then in our cache.
         if !self.long_claims || receiver.claims[Lane::Messages as usize].are_unfinished() {
             receiver.bytes_owed = (receiver.bytes_owed + size).min(WINDOW);
         }
@@ -130,7 +133,7 @@ impl Sender {
     }
 
     pub(super) fn review_pool(&mut self) {
-        self.reclaim_from_debtors(usize::MAX);
+        self.reclaim_from_others(usize::MAX);
         self.pool.review();
         self.release_idle_slabs();
     }
@@ -138,7 +141,7 @@ impl Sender {
     /// Gives the kernel back what was taken beyond the budget and is idle again.
     pub fn trim(&mut self) {
         if self.pool.is_overdrawn() {
-            self.reclaim_from_debtors(usize::MAX);
+            self.reclaim_from_others(usize::MAX);
             self.pool.shrink();
             self.release_idle_slabs();
         }

@@ -7,7 +7,7 @@ use super::claims::{Burst, Claims};
 use super::exchange::{Borrowed, Lent};
 use super::mailbox::Mailbox;
 use super::memory::Backing;
-use super::outbox::{Outbox, Tenure, own_bytes};
+use super::outbox::{Outbox, PrivateRing, own_bytes};
 use super::pool::{Pool, SLAB_BYTES};
 use super::ring::{Extent, LARGEST_INLINE, Record};
 use super::segment::{MAILBOX_BYTES, MOST_PAIRS, PAIR_BYTES, POOL_START, Pair, RINGS, Segment, ring_extent};
@@ -19,9 +19,9 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
-/// Claims for more queues than this would only evict one another from the cache.
+/// The most queues for which cache lines are claimed (see `claims.rs`). More would only evict one another.
 const MOST_CLAIMANTS: usize = 8;
-/// Just before an answer, at most this much of it is claimed.
+/// The most bytes of a reply that are claimed just before it is written.
 pub const LONGEST_LATE_CLAIM: u32 = 2 << 10;
 const LARGEST_FOR_EARLY_SLOT: u32 = 512;
 
@@ -36,7 +36,7 @@ pub struct Budget {
 impl Budget {
     pub const DEFAULT: Self = Self { slabs: 12, rings: RINGS };
 
-    /// The shared memory of an engine that has used all of this budget, and is in touch with so many peers.
+    /// How much shared memory an engine takes when it has used all of this budget and has this many peers.
     pub fn bytes_with(self, peers: u64) -> u64 {
         let rings: u32 = LANES.iter().map(|&lane| self.rings * ring_extent(lane, 0).len).sum();
         u64::from(MAILBOX_BYTES + rings + self.slabs as u32 * SLAB_BYTES) + peers * u64::from(PAIR_BYTES)
@@ -48,12 +48,12 @@ struct Receiver {
     outboxes: [Outbox; 2],
     claims: [Claims; 2],
     usage: [rings::Usage; 2],
-    /// For each lane, whether it is among the sender's `debtors`.
-    is_debtor: [bool; 2],
-    /// The bulk data that the peer has sent us and that we have not answered with as much.
+    /// For each lane, whether it is among the sender's `buffer_holders`.
+    holds_buffers: [bool; 2],
+    /// By how many bytes the peer's bulk data exceeds ours to it. While this is positive, we lend it our buffers.
     bytes_owed: u32,
     pair: Pair,
-    /// The peer's, once it has greeted us, unless the peer is this engine.
+    /// The peer's mailbox, once its greeting has arrived. It stays `None` if the peer is this engine.
     mailbox: Option<Mailbox>,
 }
 
@@ -72,11 +72,11 @@ pub struct Sender {
     pairs: Slab<()>,
     rings: [rings::Rings; 2],
     pool: Pool,
-    /// The pool has memory behind it up to this offset.
+    /// The pool's pages have been committed up to this offset.
     committed: u32,
-    /// The queues that may hold buffers, in the order in which they are asked for them.
-    debtors: VecDeque<(PeerIndex, Lane)>,
-    /// Whether a send has failed for lack of buffers since the debtors were last asked to wake us.
+    /// The queues that may hold pool buffers, in the order in which we try to reclaim them.
+    buffer_holders: VecDeque<(PeerIndex, Lane)>,
+    /// Whether a send has failed for lack of buffers since the `buffer_holders` were last asked to wake us.
     is_short_of_buffers: bool,
     lent: Lent,
     borrowed: Borrowed,
@@ -95,7 +95,7 @@ impl Sender {
             rings: LANES.map(|_| rings::Rings::new(budget.rings)),
             pool: Pool::new(budget.slabs),
             committed: POOL_START,
-            debtors: VecDeque::new(),
+            buffer_holders: VecDeque::new(),
             is_short_of_buffers: false,
             lent: Lent::default(),
             borrowed: Borrowed::default(),
@@ -113,7 +113,7 @@ impl Sender {
         self.mailbox.segment()
     }
 
-    /// The pair through which the peer is sent to. The first call makes it.
+    /// Returns the lines through which we send to this peer. The first call allocates them.
     pub fn pair_for(&mut self, peer: PeerIndex) -> Result<Pair> {
         if let Some(receiver) = receiver(&mut self.receivers, peer) {
             return Ok(receiver.pair);
@@ -124,14 +124,14 @@ impl Sender {
         own_bytes(self.segment(), pair.extent()).zero_blocks();
         self.pairs.insert(());
         self.receivers.resize_with(self.receivers.len().max(peer + 1), || None);
-        let (claims, usage, is_debtor, bytes_owed, mailbox) = Default::default();
+        let (claims, usage, holds_buffers, bytes_owed, mailbox) = Default::default();
         let outboxes = LANES.map(|lane| Outbox::new(pair, lane));
         self.receivers[peer] =
-            Some(Box::new(Receiver { outboxes, claims, usage, is_debtor, bytes_owed, pair, mailbox }));
+            Some(Box::new(Receiver { outboxes, claims, usage, holds_buffers, bytes_owed, pair, mailbox }));
         Ok(pair)
     }
 
-    /// The peer must have a pair.
+    /// `pair_for` must have been called for the peer.
     pub fn note_mailbox(&mut self, peer: PeerIndex, mailbox: Mailbox) {
         known(&mut self.receivers, peer).mailbox = Some(mailbox);
     }
@@ -148,18 +148,19 @@ impl Sender {
         let Some(mut receiver) = self.receivers.get_mut(peer).and_then(Option::take) else { return };
         for (outbox, rings) in receiver.outboxes.iter_mut().zip(&mut self.rings) {
             outbox.free_all(&mut self.pool);
-            if let Tenure::Open(number) | Tenure::Closing(number) = outbox.tenure() {
+            if let PrivateRing::Open(number) | PrivateRing::Closing(number) = outbox.private_ring() {
                 rings.give_back(number);
             }
         }
         self.pairs.remove(receiver.pair.number() as usize);
-        self.debtors.retain(|&(debtor, _)| debtor != peer);
+        self.buffer_holders.retain(|&(holder, _)| holder != peer);
         self.claimants.retain(|&(claimant, _)| claimant != peer);
         self.lent.forget(peer, &mut self.pool, &self.mailbox);
         self.borrowed.forget(peer);
     }
 
-    /// Sends a fragment that fits a slot, if that needs no thought. Gives the doorbell bit to ring, if any.
+    /// The fast path for a fragment that fits a slot. Returns `None` if it was not sent, and otherwise the doorbell bit
+    /// to ring, if any.
     #[inline(always)]
     pub fn send_inline(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> Option<Option<u32>> {
         let (segment, outbox) =
@@ -189,7 +190,7 @@ impl Sender {
         self.reserve_buffer(peer, lane, len)
     }
 
-    /// Gives the doorbell bit to ring, if any.
+    /// Sends the fragment that has been written to `room`. Returns the doorbell bit to ring, if any.
     #[inline(always)]
     pub fn publish(&mut self, peer: PeerIndex, lane: Lane, tag: u16, room: Room) -> Option<u32> {
         let (segment, receiver, len) =
@@ -211,7 +212,7 @@ impl Sender {
         receiver(&mut self.receivers, peer)?.outboxes[lane as usize].bell(self.mailbox.segment(), lane)
     }
 
-    /// The numbers of the messages that the peer has not consumed, if there are any.
+    /// The range of sequence numbers of the messages that the peer has not consumed, unless it is empty.
     pub fn unread(&mut self, peer: PeerIndex) -> Option<[u32; 2]> {
         let outbox = &mut receiver(&mut self.receivers, peer)?.outboxes[Lane::Messages as usize];
         outbox.reclaim(self.mailbox.segment(), &mut self.pool);
@@ -262,7 +263,8 @@ impl Sender {
         self.pool.needs_review() || self.rings.iter().any(rings::Rings::are_in_demand)
     }
 
-    /// Called a few times a second while it is needed. Gives the queues whose receivers must be told of a new record.
+    /// Rebalances buffers and rings, a few times a second while that is needed. Returns the queues that have been given
+    /// a `MOVE`, whose doorbells must be rung.
     pub fn review(&mut self) -> Vec<(PeerIndex, Lane)> {
         self.review_pool();
         LANES.into_iter().flat_map(|lane| self.review_rings(lane).into_iter().map(move |peer| (peer, lane))).collect()

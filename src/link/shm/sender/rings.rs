@@ -1,14 +1,14 @@
 //! Who gets a private ring, and when it goes back.
 //!
-//! Every queue has a short ring of its own for life. A private ring adds depth, and is given to whoever asks while
-//! one is free. When none is, those that are used far less than the busiest queue without one are closed.
+//! Every queue has a short ring of its own for life. A private ring is deeper, and goes to any queue that asks while
+//! one is free. When none is, a ring is closed if its queue is far less busy than a queue that was refused.
 
 use super::{Sender, known};
 use crate::link::shm::mailbox::Mailbox;
 use crate::link::shm::segment::ring_extent;
 use crate::link::{Lane, PeerIndex};
 
-/// A queue asks for a ring whenever its short ring is about to be full, and after each so many fragments.
+/// A queue asks for a ring whenever its short ring is about to be full, and also once in this many fragments.
 const FRAGMENTS_PER_REQUEST: u32 = 16;
 /// A ring is taken from its queue only for one that is this many times as busy.
 const ADVANTAGE: u32 = 4;
@@ -16,7 +16,7 @@ const ADVANTAGE: u32 = 4;
 /// How much one queue has been used.
 #[derive(Default)]
 pub struct Usage {
-    /// Its sequence at the last review, and when it last asked for a ring.
+    /// The queue's sequence number at the last review, and when it last asked for a ring.
     reviewed_at: u32,
     asked_at: u32,
     /// Whether it has been refused a ring since the last review.
@@ -45,7 +45,7 @@ impl Rings {
 }
 
 impl Sender {
-    /// Before a send on a short ring.
+    /// This is called before each send on a short ring, and may move the queue to a private one.
     #[inline(never)]
     pub(super) fn consider_private_ring(&mut self, peer: PeerIndex, lane: Lane) {
         let receiver = known(&mut self.receivers, peer);
@@ -82,7 +82,8 @@ impl Sender {
         if !outbox.can_open() {
             return;
         }
-        // The receiver polls the ring, so new pages are asked for in its NUMA domain. Without them, the short ring serves.
+        // The receiver polls the ring, so its pages should come from the receiver's NUMA domain. If no pages can be
+        // had, the queue stays on its short ring.
         let extent = ring_extent(lane, number as u32);
         self.backing.discard(extent);
         self.backing.prefer_node(extent, receiver.mailbox.as_ref().and_then(Mailbox::node));
@@ -92,7 +93,7 @@ impl Sender {
         }
     }
 
-    /// Gives the peers whose ring it has closed.
+    /// Closes the rings that busier queues should have, and returns the peers that held them.
     pub(super) fn review_rings(&mut self, lane: Lane) -> Vec<PeerIndex> {
         if !std::mem::take(&mut self.rings[lane as usize].is_in_demand) {
             return Vec::new();
