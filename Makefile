@@ -8,7 +8,7 @@ export PREFIX DESTDIR FERRULE_CACHE OMPI5_PREFIX CARGO_TARGET_DIR
 TOOLS = "$$FERRULE_CACHE/venv/bin"
 HEADER = cargo run --locked -q --profile test --example generate-header
 
-.PHONY: all demo check test lint soak bench install uninstall dist deb header docs abi bindings clean help
+.PHONY: all demo check test lint soak seeds long-tests fuzz asan aarch64 bench install uninstall dist deb header docs abi bindings clean help
 .NOTPARALLEL:
 
 all: ## Build the command, the library and the plugins under build/
@@ -37,10 +37,27 @@ lint:
 	$(TOOLS)/ruff format -q --check
 	$(TOOLS)/mypy
 
-soak: all ## 100,000 seeds of the simulator (FERRULE_SEEDS=FIRST..END picks others), and the longer tests
-	@scripts/setup.sh test
+soak: seeds long-tests fuzz asan aarch64 ## All of the next five, which takes hours
+
+seeds: ## 100,000 seeds of the simulator; FERRULE_SEEDS=FIRST..END picks others
+	@scripts/setup.sh build
 	FERRULE_SEEDS=$${FERRULE_SEEDS:-100000} cargo test --locked --lib _seeds
+
+long-tests: all ## The tests that `make test` has no time for
+	@scripts/setup.sh test
 	$(TOOLS)/pytest -m soak
+
+fuzz: ## Fuzz each parser of peers' bytes for FUZZ_SECONDS (120); ONLY=WORD picks targets
+	@scripts/setup.sh fuzz
+	scripts/fuzz.sh $(or $(FUZZ_SECONDS),120) "$(ONLY)"
+
+asan: ## The C harness and the MPI tests under AddressSanitizer; ONLY=WORD picks tests
+	@scripts/setup.sh asan
+	scripts/test_variant.sh asan -k "$(ONLY)"
+
+aarch64: ## The unit tests and the C harness on emulated aarch64 with 64 KiB pages; ONLY=WORD picks tests
+	@scripts/setup.sh aarch64
+	scripts/test_variant.sh aarch64 -k "$(ONLY)"
 
 bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs a quiet machine
 	@scripts/setup.sh bench
@@ -91,4 +108,4 @@ clean: ## Remove build/ and Cargo's output
 	cargo clean
 
 help: ## Show this list
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-10s %s\n", $$1, $$2 }' Makefile

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from left_out import LEFT_OUT
 from support import SERIES
 from two_hosts import TwoHosts
 
@@ -34,7 +35,10 @@ def rig(request):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if any(name in item.name for name in LEFT_OUT)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
             item.add_marker("soak")

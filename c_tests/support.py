@@ -11,8 +11,10 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
-LIBRARIES = ROOT / "build/lib"
-PROGRAMS = ROOT / "build/tests"
+# `make asan` and `make aarch64` set this, to test another build of the library.
+VARIANT = os.environ.get("FERRULE_VARIANT", "")
+LIBRARIES = ROOT / "build" / VARIANT / "lib"
+PROGRAMS = ROOT / "build" / VARIANT / "tests"
 FERRULE = ROOT / "build/bin/ferrule"
 PLUGINS = LIBRARIES / "ferrule/openmpi"
 CACHE = Path(os.environ.get("FERRULE_CACHE", Path.home() / ".cache/ferrule"))
@@ -24,6 +26,13 @@ CONTRACT_CASES += ["reused_contexts", "intercommunicators", "claimed_on_a_freed_
 WINDOW_CASES = ["created", "allocated", "dynamic", "counters", "sleeping_targets"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("FERRULE_", "OMPI_MCA_"))}
 ENVIRONMENT |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
+if VARIANT == "asan":
+    STRICT += ["-fsanitize=address"]
+    # Open MPI leaks, and valgrind looks for leaks in the C harness. Some tests preload a library ahead of the runtime.
+    ENVIRONMENT |= {"ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0"}
+if VARIANT == "aarch64":
+    # With these pages, QEMU 7.2 leaves a part of the loader unmapped that printing a backtrace reads.
+    ENVIRONMENT |= {"QEMU_LD_PREFIX": "/usr/aarch64-linux-gnu", "QEMU_PAGESIZE": "65536", "RUST_BACKTRACE": "0"}
 
 
 def run(*command, limit=120, check=True, cwd=None, **variables):
@@ -48,7 +57,13 @@ def run(*command, limit=120, check=True, cwd=None, **variables):
 @functools.cache
 def build(name, *arguments, compiler="cc"):
     PROGRAMS.mkdir(exist_ok=True)
-    run(compiler, *STRICT, "-o", PROGRAMS / name, *arguments, "-pthread")
+    if VARIANT == "aarch64":
+        run("aarch64-linux-gnu-gcc", *STRICT, "-o", PROGRAMS / f"{name}.aarch64", *arguments, "-pthread")
+        # The script is the program's argv[0], so the program can start copies of itself without binfmt_misc.
+        (PROGRAMS / name).write_text('#!/bin/sh\nexec qemu-aarch64 -0 "$0" "$0.aarch64" "$@"\n')
+        (PROGRAMS / name).chmod(0o755)
+    else:
+        run(compiler, *STRICT, "-o", PROGRAMS / name, *arguments, "-pthread")
     return PROGRAMS / name
 
 

@@ -7,6 +7,8 @@ pub mod callback;
 pub mod clock;
 pub mod cpu;
 pub mod error;
+#[cfg(test)]
+pub mod fuzz;
 pub mod gate;
 mod heap;
 pub mod layout;

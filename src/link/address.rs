@@ -141,7 +141,6 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use proptest::prelude::*;
 
     pub fn example(id: u64) -> Address {
         let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5 };
@@ -171,20 +170,29 @@ pub mod tests {
         assert!(Address::decode(&bytes).unwrap_err().to_string().contains("speaks protocol 9"));
     }
 
-    proptest! {
-        #![proptest_config(crate::base::seeded(1000))]
-
-        #[test]
-        fn only_the_exact_bytes_decode(id: u64, name: Vec<u8>, at: prop::sample::Index, flip in 1..=255u8) {
-            let address = Address { host_name: printable(&name), listing: name.clone().into(), ..example(id) };
-            let bytes = address.encode();
-            prop_assert_eq!(Address::decode(&bytes).unwrap(), address);
-            let at = at.index(bytes.len());
-            let mut flipped = bytes.clone();
-            flipped[at] ^= flip;
-            for bad in [&bytes[..at], &flipped, &[&bytes[..], &[flip]].concat(), &name] {
-                prop_assert_eq!(Address::decode(bad).unwrap_err().status(), Status::BadAddress);
+    #[test]
+    fn fuzz_addresses() {
+        let mut decoded = 0;
+        crate::base::fuzz::run(2000, |input| {
+            let [name, listing] = [80, 300].map(|most| input.below(most)).map(|len| input.bytes(len));
+            let address = Address { host_name: printable(name), listing: listing.into(), ..example(input.number()) };
+            let (exact, mut bytes) = (address.encode(), address.encode());
+            assert_eq!(Address::decode(&exact).unwrap(), address);
+            input.damage(&mut bytes);
+            assert_eq!(
+                Address::decode(&bytes).err().map(|error| error.status()),
+                (bytes != exact).then_some(Status::BadAddress)
+            );
+            // With the checksum made good, the fields have only their own checks.
+            bytes.truncate(bytes.len().saturating_sub(8));
+            (0..input.below(4)).for_each(|_| input.damage(&mut bytes));
+            bytes.extend(checksum(&bytes).to_le_bytes());
+            if let Ok(other) = Address::decode(&bytes) {
+                assert!(!other.to_string().contains(['%', '\n', '\0']));
+                assert_eq!(Address::decode(&other.encode()).unwrap(), other);
+                decoded += usize::from(other != address);
             }
-        }
+        });
+        assert!(decoded > 100, "{decoded}");
     }
 }

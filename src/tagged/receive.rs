@@ -160,7 +160,8 @@ impl Tagged {
         if terms.is_starved {
             self.overdraft.note_served();
         }
-        match self.known_flow(envelope.peer) {
+        // A peer that was failed but sends on gets a new flow, which knows nothing of what was held before.
+        match self.known_flow(envelope.peer).filter(|flow| flow.share.held >= cost) {
             Some(flow) => {
                 flow.share.held -= cost;
                 let (old_id, mut announced) = (Id::new(Kind::Arrival, entry, arrival.serial), held.len());

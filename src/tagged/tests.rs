@@ -1,5 +1,7 @@
 //! Matching against a reference, and what the protocols promise, over a link that is a pair of short queues.
 
+mod fuzz;
+
 use super::*;
 use crate::base::buffer::Buffer;
 use crate::base::layout::tests::with_gaps;
@@ -50,7 +52,9 @@ impl End {
         let (mut batch, mut done) =
             (Batch::default(), self.transport.advance() + self.tagged.advance(&mut self.transport));
         while self.transport.next_message(&mut batch) {
-            self.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, batch.messages[0]);
+            if wire::is_tagged(batch.tag) {
+                self.tagged.arrive(&mut self.transport, batch.endpoint, batch.tag, batch.messages[0]);
+            }
             self.transport.release_messages(1, 0);
             done += 1;
         }
@@ -134,22 +138,6 @@ proptest! {
         expected.sort();
         prop_assert_eq!(receives.iter().map(|&(step, _, buffer)| (step, buffer.load_word() as usize)).collect::<Vec<_>>(), expected);
     }
-
-    #[test]
-    fn whatever_a_peer_sends_stays_inside_the_buffer(
-        fragments in prop::collection::vec((0..9u64, prop::collection::vec(prop_oneof![0..3u64, 0..60u64, Just(2 << 30 | 1 << 32), any::<u64>()], 0..12)), 1..8),
-    ) {
-        let (mut end, memory) = (End::new(FakeLink { capacity: 99, ..FakeLink::default() }, ""), Span::leak(&[0; 200]));
-        end.receive(Pattern::new(Tag::default(), u64::MAX, 0, None), memory.skip(50).take(30));
-        end.send(0, memory, true);
-        for (kind, mut words) in fragments {
-            words.get_mut(1).into_iter().for_each(|word| *word = kind << 56);
-            let bytes = Span::leak(&words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
-            end.tagged.arrive(&mut end.transport, end.peer, if kind == 8 { wire::BARE } else { HEADED }, bytes);
-            end.poll();
-        }
-        prop_assert_eq!([memory.take(50).to_vec(), memory.skip(80).to_vec()].concat(), [0; 170]);
-    }
 }
 
 #[test]
@@ -211,6 +199,19 @@ fn a_discarded_message_lets_its_sender_go_and_a_lost_peer_ends_what_waits_for_it
     end.poll();
     let statuses = [discarded, waiting, receives[0], receives[1]].map(|id| end.status(id));
     assert_eq!(statuses, [Some(Status::Ok), Some(Status::PeerLost), Some(Status::PeerLost), None]);
+}
+
+#[test]
+fn a_message_can_be_received_after_its_sender_was_failed_and_sent_on() {
+    let (mut ends, data, room) = (pair(""), Span::leak(&[7; 3000]), Span::leak(&[0; 3000]));
+    for len in [3000, 300] {
+        ends[0].send(1, data.take(len), false);
+        settle(&mut ends);
+        ends[1].transport.fail_peer(0, &Status::Protocol.into());
+        settle(&mut ends);
+    }
+    let received = [(); 2].map(|()| ends[1].receive(exactly(1), room));
+    assert_eq!((received.map(|id| ends[1].status(id)), room.to_vec()), ([Some(Status::Ok); 2], data.to_vec()));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub mod fake_link;
+mod fuzz;
 mod shared_puts;
 
 use super::*;
@@ -32,7 +33,7 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(capacity: usize) -> Self {
+    fn connect(capacity: usize) -> (Transport<FakeLink, FakeClock>, Endpoint, Transport<FakeLink, FakeClock>) {
         let (there, back) = (Queues::default(), Queues::default());
         let end = |outgoing: &Queues, incoming: &Queues| {
             let link =
@@ -41,7 +42,12 @@ impl Rig {
             let peer = transport.add_peer(&example(1)).unwrap().unwrap();
             (transport, peer)
         };
-        let ((origin, to), (mut target, _)) = (end(&there, &back), end(&back, &there));
+        let (origin, to) = end(&there, &back);
+        (origin, to, end(&back, &there).0)
+    }
+
+    fn new(capacity: usize) -> Self {
+        let (origin, to, mut target) = Self::connect(capacity);
         let memory = Span::leak(&[0; REGION]);
         memory.start().expose_provenance();
         let region = target.register(USER, memory, 0xf, None);

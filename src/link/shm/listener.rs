@@ -126,7 +126,8 @@ impl Listener {
         };
         let Some((pair, from)) = decode(&bytes[..message.bytes]) else { return Ok(None) };
         if message.flags.contains(ReturnFlags::CTRUNC) {
-            return Err(Errno::MFILE);
+            // If a file did arrive, the caller has sent too many, and no later try would fare better.
+            return if file.is_some() { Ok(None) } else { Err(Errno::MFILE) };
         }
         Ok(Some(Greeting { from, pid: *pid, offer: file.map(|file| (file, pair)) }))
     }

@@ -57,7 +57,7 @@ impl Dialler {
         Spares::new().map(Self).map_err(|errno| Error::system("reserve file descriptors", errno))
     }
 
-    fn connect(&self, kind: Socket, id: u64) -> rustix::io::Result<Temporary> {
+    pub fn connect(&self, kind: Socket, id: u64) -> rustix::io::Result<Temporary> {
         let socket = self.0.adopt(self.0.with_room(0, || kind.open())?);
         net::connect(&socket, &Socket::name(id))?;
         Ok(socket)

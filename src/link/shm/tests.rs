@@ -1,6 +1,7 @@
 //! The link as a whole, with real sockets and no service thread.
 
 mod crowd;
+mod fuzz;
 
 use super::segment::Pair as PairLines;
 use super::*;

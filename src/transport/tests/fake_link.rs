@@ -2,6 +2,7 @@
 
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
+use crate::base::fuzz::Input;
 use crate::base::span::Span;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
@@ -35,6 +36,23 @@ pub struct FakeLink {
     pub nudges: usize,
     /// Addresses with a higher id than this are refused.
     pub last_reached: Option<u64>,
+}
+
+impl FakeLink {
+    /// Damages, repeats, drops, delays or invents a fragment that is on its way to this end.
+    pub fn tamper(&self, input: &mut Input<'_>) {
+        let queue = &mut self.incoming.borrow_mut()[input.below(2)];
+        let at = input.below(queue.len().max(1));
+        let (mut tag, mut bytes) = queue.remove(at).unwrap_or_default();
+        match input.below(8) {
+            7 => return,
+            6 => return queue.push_back((tag, bytes)),
+            5 => queue.push_back((tag, bytes.clone())),
+            4 => tag = input.pick(&[0, 1, 2, 3, 4, 5, 6, 7, 0xff, 0x1ff]),
+            _ => input.damage(&mut bytes),
+        }
+        queue.insert(at, (tag, bytes));
+    }
 }
 
 fn view(bytes: &[u8]) -> Span {

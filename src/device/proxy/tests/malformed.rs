@@ -4,30 +4,20 @@ use super::super::control::Request;
 use super::super::records::{Post, add, add_route, add_sge};
 use super::super::ring::Record;
 use super::*;
-use fastrand::Rng;
-
-/// Mostly small, so that it often names something that is there.
-fn number(random: &mut Rng) -> usize {
-    match random.u8(..8) {
-        0 => random.usize(..),
-        1 => usize::MAX - random.usize(..3),
-        2 => 1 << random.u8(..34),
-        _ => random.usize(..3),
-    }
-}
+use crate::base::fuzz::{self, Input};
 
 /// Its own port, so that nothing leaves the host.
-fn route(random: &mut Rng, proxy: &Proxy) -> Route {
+fn route(input: &mut Input<'_>, proxy: &Proxy) -> Route {
     let port = &proxy.ports()[0];
     let to = Contact { gid: port.gids[0].bytes, lid: port.lid, service: port.service };
-    Route { port: [0, 0, 200][random.usize(..3)], gid: [0, 0, 9][random.usize(..3)], to }
+    Route { port: input.pick(&[0, 0, 200]), gid: input.pick(&[0, 0, 9]), to }
 }
 
-fn request(random: &mut Rng, proxy: &Proxy) -> Request {
-    let [first, second, third, fourth] = [(); 4].map(|()| number(random));
-    let receives = if random.bool() { Receives::Own { depth: fourth } } else { Receives::Shared(Srq(fourth as u32)) };
-    let (route, is_caller) = (route(random, proxy), random.bool());
-    match random.u8(..9) {
+fn request(input: &mut Input<'_>, proxy: &Proxy) -> Request {
+    let [first, second, third, fourth] = [(); 4].map(|()| input.number() as usize);
+    let receives = if input.flag() { Receives::Own { depth: fourth } } else { Receives::Shared(Srq(fourth as u32)) };
+    let (route, is_caller) = (route(input, proxy), input.flag());
+    match input.below(9) {
         0 => Request::Populate { offset: first, len: second },
         1 => Request::Register { adapter: first, offset: second, len: third, access: fourth as u8 },
         2 => Request::Deregister(first as u32),
@@ -50,8 +40,8 @@ fn request(random: &mut Rng, proxy: &Proxy) -> Request {
     }
 }
 
-fn record(random: &mut Rng, proxy: &Proxy) -> Record {
-    let (mut record, at) = (Record::new(), Remote { address: number(random) as u64, key: number(random) as u32 });
+fn record(input: &mut Input<'_>, proxy: &Proxy) -> Record {
+    let (mut record, at) = (Record::new(), Remote { address: input.number(), key: input.number() as u32 });
     let verbs = [
         Verb::Send,
         Verb::Write(at),
@@ -59,57 +49,118 @@ fn record(random: &mut Rng, proxy: &Proxy) -> Record {
         Verb::FetchAdd(at, 1),
         Verb::CompareSwap { at, compare: 0, swap: 1 },
     ];
-    match random.u8(..4) {
-        0 => add_route(&mut record, &route(random, proxy), random.bool()),
-        1 => add(&mut record, &[random.u8(2..4), random.u8(..3), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+    match input.below(4) {
+        0 => add_route(&mut record, &route(input, proxy), input.flag()),
+        1 => add(&mut record, &[input.pick(&[2, 3]), input.below(3) as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
         _ => {
-            let (qp, verb) = (number(random) as u32, verbs[random.usize(..verbs.len())]);
-            Post { qp, id: 0, verb, inline: random.bool(), signalled: random.bool() }.write(&mut record);
+            let (qp, verb) = (input.number() as u32, input.pick(&verbs));
+            Post { qp, id: 0, verb, inline: input.flag(), signalled: input.flag() }.write(&mut record);
         }
     }
-    for _ in 0..[0, 1, 1, 1, 2, 200][random.usize(..6)] {
-        add_sge(
-            &mut record,
-            Sge { address: number(random) as u64, len: number(random) as u32, key: number(random) as u32 },
-        );
+    for _ in 0..input.pick(&[0, 1, 1, 1, 2, 200]) {
+        add_sge(&mut record, Sge { address: input.number(), len: input.number() as u32, key: input.number() as u32 });
     }
-    if random.u8(..6) == 0 {
-        record.truncate(random.usize(..=record.len()));
+    if input.below(6) == 0 {
+        record.truncate(input.below(record.len() + 1));
     }
     record
 }
 
+/// Any byte may change unless the daemon has a real adapter, on which a damaged route could leave the host.
+fn damaged(input: &mut Input<'_>, message: &[u8], uses_adapter: bool) -> Vec<u8> {
+    let mut bytes = message.to_vec();
+    if !uses_adapter && input.below(4) == 3 {
+        input.damage(&mut bytes);
+    }
+    bytes
+}
+
+/// Gives the client an answer that the daemon has not sent.
+fn forge_answer(input: &mut Input<'_>, client: &mut Proxy, cq: Cq) {
+    let completion = records::write_completion(0, &Completion { id: 0, failure: None, len: 0, qp_number: 0 });
+    let news = [&[records::NEWS][..], &serde_json::to_vec(&control::News::PortChanged(0, true)).unwrap()].concat();
+    let mut bytes = input.pick(&[&completion[..], &news, &[records::DATAGRAM, 0, 0]]).to_vec();
+    input.damage(&mut bytes);
+    let (mut answers, _) = client.line.arena.rings(true);
+    answers.next = client.line.answers.next;
+    answers.push(&bytes);
+    client.poll(cq, &mut Completions::new());
+    while client.next_event().is_some() {}
+}
+
 #[test]
-fn malformed_requests_cost_only_their_client() {
-    let (running, seeds) =
-        if has_adapter() { (Running::start(true, QUOTA), 40) } else { (Running::start(false, QUOTA), 2000) };
+fn fuzz_proxy_malformed_requests_cost_only_their_client() {
+    let uses_adapter = !cfg!(fuzzing) && has_adapter();
+    let running = Running::start(uses_adapter, QUOTA);
     let (mut good, mut reasons) = (running.client().unwrap(), std::collections::BTreeSet::new());
-    let pair = Loop::new(&mut good, 64, false);
-    for seed in 0..seeds {
-        let (mut random, mut bad) = (Rng::with_seed(seed), running.client().unwrap());
-        Loop::new(&mut bad, 4096, false);
-        let reason = loop {
-            let outcome = match random.u8(..12) {
-                0 => control::send(&bad.line.socket, &vec![seed; random.usize(..4)], &[]),
-                1..5 => bad.line.ask(&request(&mut random, &bad)).map(drop),
-                _ => bad.line.submit(&record(&mut random, &bad)),
+    let (pair, mut serial) = (Loop::new(&mut good, 64, false), 0u64);
+    fuzz::run(if uses_adapter { 40 } else { 2000 }, |input| {
+        let mut bad = running.client().unwrap();
+        let cq = Loop::new(&mut bad, 4096, false).cq;
+        while !input.is_empty() {
+            let outcome = match input.below(12) {
+                0..4 => bad.line.ask(&request(input, &bad)).map(drop),
+                4 => {
+                    let text = serde_json::to_vec(&request(input, &bad)).unwrap();
+                    // The reply is left for the next request to read.
+                    _ = net::send(&bad.line.socket, &damaged(input, &text, uses_adapter), net::SendFlags::NOSIGNAL);
+                    Ok(())
+                }
+                5 if input.below(4) == 3 => {
+                    forge_answer(input, &mut bad, cq);
+                    break;
+                }
+                5 => {
+                    ring::publish(bad.line.arena.arming(), input.number());
+                    Ok(())
+                }
+                _ => {
+                    let record = record(input, &bad);
+                    bad.line.submit(&damaged(input, &record, uses_adapter))
+                }
             };
             if let Err(error) = outcome.and(bad.line.ask(&Request::Drain))
                 && let Some((_, reason)) = error.to_string().split_once("has failed: ")
             {
-                break reason.to_owned();
+                let is_fair =
+                    ["a request ", "it sent a malformed", "it has ended"].map(|start| reason.starts_with(start));
+                assert!(is_fair.contains(&true), "{reason}");
+                reasons.insert(reason.to_owned());
+                break;
             }
-        };
-        assert!(reason.starts_with("a request ") || reason == "it sent a malformed message", "seed {seed}: {reason}");
-        reasons.insert(reason);
+        }
+        drop(bad);
         running.await_clients(1);
-        pair.memory.append_bytes(&seed.to_ne_bytes());
+        serial += 1;
+        pair.memory.append_bytes(&serial.to_ne_bytes());
         pair.send(&mut good, 8);
         pair.await_completions(&mut good, 2);
-        assert_eq!(pair.memory.skip(8).load_word(), seed);
-    }
-    assert!(reasons.len() >= if seeds > 1000 { 16 } else { 5 }, "{reasons:?}");
+        assert_eq!(pair.memory.skip(8).load_word(), serial);
+    });
+    assert!(reasons.len() >= if uses_adapter { 5 } else { 16 }, "{reasons:?}");
     drop(good);
     running.await_clients(0);
     assert!(running.fabric.lock().is_empty());
+}
+
+#[test]
+fn fuzz_proxy_greetings() {
+    let (running, mut welcomed) = (Running::start(false, QUOTA), 0);
+    fuzz::run(200, |input| {
+        let mut setting = || {
+            let mut value = input.pick(&["1", "mlx5_0:1,mlx5_1", "10.0.0.0/8", "4k", "on"]).as_bytes().to_vec();
+            input.damage(&mut value);
+            (input.pick(&options::DEVICE_KEYS).setting().name.into(), String::from_utf8_lossy(&value).into())
+        };
+        let hello = serde_json::to_vec(&Hello { version: control::VERSION, settings: vec![setting()] }).unwrap();
+        let socket = line::connect(&running.path).unwrap();
+        net::send(&socket, &damaged(input, &hello, false), net::SendFlags::NOSIGNAL).unwrap();
+        match control::receive(&socket).map(|(reply, _)| reply) {
+            Ok(Reply::Refused(why)) => assert_ne!(why, crate::base::error::Error::from(Status::Internal).to_string()),
+            reply => welcomed += usize::from(reply.is_ok()),
+        }
+        drop(socket);
+        running.await_clients(0);
+    });
+    assert!(welcomed > 10, "{welcomed}");
 }
