@@ -205,8 +205,9 @@ static bool comes_to_hit(char *buffer) {
     return !misses;
 }
 
-static void *sleep_for_good(void *) {
-    for (;;) pause();
+static void *sleep_for_good(void *unused) {
+    while (pause()) {}
+    return unused;
 }
 
 static void asks_the_kernel_only_beside_a_thread(void) {
