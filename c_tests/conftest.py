@@ -38,7 +38,8 @@ def rig(request):
 def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if any(name in item.name for name in LEFT_OUT)]
     config.hook.pytest_deselected(items=left_out)
-    items[:] = [item for item in items if item not in left_out]
+    unfit = [item for item in items if (only := item.get_closest_marker("only")) and item.callspec.id not in only.args]
+    items[:] = [item for item in items if item not in left_out + unfit]
     for item in items:
         if (quick := item.get_closest_marker("quick")) and item.callspec.id not in quick.args:
             item.add_marker("soak")

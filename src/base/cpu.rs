@@ -141,6 +141,11 @@ pub fn gains_from_long_claims() -> bool {
     processor().is_some_and(|(vendor, ..)| vendor == *b"Genu")
 }
 
+/// Whether an adapter needs PCIe's relaxed ordering for its full bandwidth, as is reported of AMD's Zen.
+pub fn gains_from_relaxed_ordering() -> bool {
+    matches!(processor(), Some(([b'A', b'u', b't', b'h'], 0x17.., _)))
+}
+
 /// A receiver can store to each cache line that it has read, which removes the line from the sender's cache. This says
 /// for which fragments it does so.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -229,6 +229,13 @@ pub enum Event {
     },
 }
 
+impl Event {
+    /// A queue pair is named by its adapter and its number.
+    fn is_about_qp(&self, name: (usize, u32)) -> bool {
+        matches!(*self, Self::Connected { adapter, number } | Self::QpFailed { adapter, number, .. } if (adapter, number) == name)
+    }
+}
+
 /// Dropping a device frees all that was made through it.
 pub trait Device {
     fn adapters(&self) -> &[Adapter];
@@ -301,6 +308,8 @@ pub trait Device {
     /// Stops the queue pair's access to memory. What was posted completes as flushed.
     fn halt(&mut self, qp: Qp);
 
+    /// Its memory is not touched afterwards, and no event names it. Its completions may be dropped, and those that are
+    /// not are all in their queue by then.
     fn destroy_qp(&mut self, qp: Qp);
 
     /// Sends at most `128 << port.mtu` bytes. It never waits, and the fabric may lose the datagram.
@@ -308,7 +317,7 @@ pub trait Device {
     /// `false` means that the port is busy and has not taken it.
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool;
 
-    /// Replaces the contents of `into` with a datagram, and gives its port. On UD it makes no system call.
+    /// Replaces the contents of `into` with a datagram, if it gives a port. On UD it makes no system call.
     ///
     /// `next_event` gives datagrams too.
     fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8>;

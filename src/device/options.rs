@@ -6,7 +6,7 @@ use crate::base::settings::{Key, Settings, parse_number};
 use std::net::{IpAddr, Ipv6Addr};
 
 /// Those that `Options` is made from.
-pub const DEVICE_KEYS: [Key; 16] = [
+pub const DEVICE_KEYS: [Key; 17] = [
     Key::IfInclude,
     Key::IfExclude,
     Key::IpaddrInclude,
@@ -21,6 +21,7 @@ pub const DEVICE_KEYS: [Key; 16] = [
     Key::Pkey,
     Key::ServiceLevel,
     Key::TrafficClass,
+    Key::RelaxedOrdering,
     Key::IbTimeout,
     Key::IbRetryCount,
 ];
@@ -61,7 +62,9 @@ pub struct Options {
     /// Without the membership bit. 0 takes the table's first.
     pub partition_key: u16,
     pub service_level: u8,
-    pub traffic_class: u8,
+    /// `None` leaves it to the protocol and the site.
+    pub traffic_class: Option<u8>,
+    pub relaxes_ordering: bool,
     pub timeout: Option<u8>,
     pub retries: u8,
 }
@@ -90,7 +93,11 @@ impl Options {
             largest_message: settings.size(Key::MaxHwMsgSize),
             partition_key: settings.get(Key::Pkey) as u16 & 0x7fff,
             service_level: settings.get(Key::ServiceLevel) as u8,
-            traffic_class: settings.get(Key::TrafficClass) as u8,
+            traffic_class: automatic_or(Key::TrafficClass, |text| parse_number(text)?.try_into().ok())?,
+            relaxes_ordering: match settings.choice(Key::RelaxedOrdering) {
+                "auto" => crate::base::cpu::gains_from_relaxed_ordering(),
+                choice => choice == "on",
+            },
             timeout: automatic_or(Key::IbTimeout, |text| {
                 parse_number(text).filter(|code| (1..=31).contains(code)).map(|code| code as u8)
             })?,
@@ -187,10 +194,20 @@ mod tests {
     }
 
     #[test]
+    fn the_traffic_class_is_a_number_or_left_open() {
+        let texts = ["", "traffic_class=auto", "traffic_class=0", "traffic_class=0x60"];
+        assert_eq!(texts.map(|text| read(text).unwrap().traffic_class), [None, None, Some(0), Some(96)]);
+    }
+
+    #[test]
     fn bad_values_are_named() {
-        for (name, value) in
-            [("mtu", "1500"), ("gid_index", "256"), ("if_exclude", "a:b"), ("ipaddr_include", "10.0.0.0/33")]
-        {
+        for (name, value) in [
+            ("mtu", "1500"),
+            ("traffic_class", "256"),
+            ("gid_index", "256"),
+            ("if_exclude", "a:b"),
+            ("ipaddr_include", "10.0.0.0/33"),
+        ] {
             let error = read(&format!("{name}={value}")).err().unwrap().to_string();
             assert!(error.starts_with(&format!("{name} is \"{value}\", but must be ")), "{error}");
         }

@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv6Addr};
 
 pub const MOST_PORTS: usize = 16;
 pub const MOST_GIDS: usize = 8;
+/// A flag in an InfiniBand port's service, above the 24 bits of its queue pair's number.
+pub const NEEDS_ROUTING_HEADER: u32 = 1 << 24;
 
 /// What a port speaks from one address. The numbers are part of the wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -69,7 +71,7 @@ pub fn as_gid(address: IpAddr) -> Ipv6Addr {
     }
 }
 
-/// An active port that takes datagrams. On iWARP each IP address counts as a port.
+/// An active port that takes datagrams. Where they go by UDP, each IP address counts as a port.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
     /// Such as "mlx5_0:1".
@@ -81,7 +83,7 @@ pub struct Port {
     /// From this process, as the kernel counts NUMA distances.
     pub distance: u8,
     pub gigabits: u16,
-    /// The number of its datagram queue pair. On iWARP, a UDP port below the port that rdma_cm listens on.
+    /// The number of its UD queue pair, or its UDP port. On iWARP the upper half is the port that rdma_cm listens on.
     pub service: u32,
     /// Its datagrams go by UDP, as on iWARP and on RoCE without UD.
     pub by_udp: bool,

@@ -123,8 +123,10 @@ settings! {
         "The partition key. With 0, ferrule takes the first key in each port's table that has full membership";
     ServiceLevel "service_level" = "0", Kind::Number { least: 0, most: 15 },
         "The InfiniBand service level";
-    TrafficClass "traffic_class" = "0", Kind::Number { least: 0, most: 255 },
-        "The traffic class. On RoCE v2 and iWARP this is the IP type of service, which switches use to choose a lossless queue";
+    TrafficClass "traffic_class" = "auto", Kind::Text("auto, or a number from 0 to 255"),
+        "The traffic class. On RoCE v2 and iWARP this is the IP type of service, which switches use to choose a lossless queue. On RoCE v2, auto means the class that is set in the driver or for rdma_cm, or else 106 (DSCP 26). Elsewhere it means 0";
+    RelaxedOrdering "relaxed_ordering" = "auto", Kind::Choice(&["auto", "on", "off"]),
+        "Let adapters reorder their writes over PCIe, to memory where only a completion shows that data has come. auto means on for AMD's Zen";
     IbTimeout "ib_timeout" = "auto", Kind::Text("auto, or a number from 1 to 31"),
         "An adapter waits 4.096 microseconds times 2 to this power for an acknowledgement. auto means 16 if the host has several ports, so that failover is quick, and 18 if it has one";
     IbRetryCount "ib_retry_count" = "6", Kind::Number { least: 0, most: 7 },

@@ -4,7 +4,8 @@ use super::arena::Gaps;
 use super::control::{Reply, Request, Welcome};
 use super::line::Line;
 use super::records::{Arming, OWN_RECEIVES, Post, RECEIVES_PER_RECORD, SHARED_RECEIVES, add, add_route, add_sge};
-use super::ring::{Record, publish};
+use super::ring::{RING_BYTES, Record, publish};
+use super::session::DATAGRAM_BUFFERS;
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings, Value};
 use crate::base::span::Span;
@@ -13,6 +14,7 @@ use crate::device::port::{Port, Route};
 use crate::device::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Qp, QpSpec, Sge};
 use crate::device::{Receiver, Registration, Srq, Work};
 use rustix::event::epoll;
+use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -20,6 +22,8 @@ pub struct Proxy {
     pub(super) line: Line,
     gaps: Gaps,
     armings: u32,
+    /// The adapter and the number of each queue pair, by which events name it.
+    names: HashMap<u32, (usize, u32)>,
 }
 
 fn out_of_turn<T>() -> Result<T> {
@@ -38,7 +42,7 @@ impl Proxy {
         let chosen = DEVICE_KEYS.into_iter().filter(|&key| settings.is_chosen(key));
         let line =
             Line::open(settings.text(Key::Proxy), chosen.map(|key| (key.setting().name.into(), text(key))).collect())?;
-        Ok(Self { gaps: Gaps::new(line.arena.buffers().len()), line, armings: 0 })
+        Ok(Self { gaps: Gaps::new(line.arena.buffers().len()), line, armings: 0, names: HashMap::new() })
     }
 
     pub fn welcome(&self) -> &Welcome {
@@ -147,6 +151,7 @@ impl Device for Proxy {
 
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         let Reply::Created(new) = self.line.ask(&Request::CreateQp(spec))? else { return out_of_turn() };
+        self.names.insert(new.qp.0, (self.ports()[usize::from(spec.port)].adapter.into(), new.number));
         Ok(new)
     }
 
@@ -201,6 +206,10 @@ impl Device for Proxy {
         while let Ok(Reply::Whether(false)) = self.line.ask(&Request::Drain) {
             self.line.take_answers();
         }
+        self.line.take_answers();
+        if let Some(name) = self.names.remove(&qp.0) {
+            self.line.events.retain(|event| !event.is_about_qp(name));
+        }
     }
 
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool {
@@ -220,6 +229,12 @@ impl Device for Proxy {
         let Some(Event::Datagram { port, bytes }) = self.line.events.remove(at) else { return None };
         *into = bytes;
         Some(port)
+    }
+
+    /// The ports share the ring of answers, of which datagrams may count on half.
+    fn datagram_buffers(&self, port: u8) -> usize {
+        let fitting = RING_BYTES / 2 / self.ports().len() / (128 << self.ports()[usize::from(port)].mtu);
+        fitting.min(DATAGRAM_BUFFERS)
     }
 
     /// Every datagram wakes the client.

@@ -84,7 +84,7 @@ pub enum Reply {
 }
 
 /// An event other than a datagram, for the ring.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum News {
     PortChanged(u8, bool),
     /// A port and its new LID.

@@ -158,7 +158,13 @@ impl Line {
                 Some(DATAGRAM) => {
                     self.events.extend(reader.read::<u8>().map(|port| Event::Datagram { port, bytes: reader.0.into() }))
                 }
-                Some(NEWS) => self.events.extend(serde_json::from_slice::<News>(reader.0).map(Event::from)),
+                Some(NEWS) => {
+                    let Ok(news) = serde_json::from_slice(reader.0) else { continue };
+                    if let News::Readdressed(port, lid) = news {
+                        self.welcome.ports.get_mut(usize::from(port)).into_iter().for_each(|port| port.lid = lid);
+                    }
+                    self.events.push_back(news.into());
+                }
                 _ => {}
             }
         }

@@ -9,11 +9,12 @@ use super::ring::{Consumer, LONGEST_RECORD, Producer};
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
-use crate::device::{Cq, Device, LOCAL_WRITE, NewQp, Partner, QpSpec, Receives, Registration, Srq};
+use crate::device::{Cq, Device, Event, LOCAL_WRITE, NewQp, Partner, QpSpec, Receives, Registration, Srq};
 use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, STRICT_ORDER};
 use slab::Slab;
 use std::collections::{HashSet, VecDeque};
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 /// What things are charged to the quota, besides pinned memory: about what an adapter takes for them.
 const OBJECT_BYTES: usize = 16 << 10;
@@ -22,6 +23,8 @@ const ENTRY_BYTES: usize = 64;
 /// One thread polls every client's.
 const MOST_CQS: usize = 64;
 pub const LARGEST_INLINE: usize = 1024;
+/// Each port has this many from the start, as the daemon must be woken before it moves a datagram to the ring.
+pub const DATAGRAM_BUFFERS: usize = 128;
 
 pub struct Region {
     pub registration: Registration,
@@ -34,6 +37,14 @@ pub struct Pair {
     pub adapter: usize,
     pub spec: QpSpec,
     pub is_connected: bool,
+}
+
+pub struct Unsent {
+    pub route: Route,
+    pub bytes: Box<[u8]>,
+    pub is_urgent: bool,
+    /// By the device's clock.
+    pub since: Duration,
 }
 
 /// The device comes first, as it must be dropped before the memory that it has registered.
@@ -53,6 +64,8 @@ pub struct Session<D> {
     pub neighbours: HashSet<Route>,
     /// What has not found room in the ring.
     pub news: VecDeque<News>,
+    /// The datagrams that have found their port busy, and those behind them.
+    pub unsent: VecDeque<Unsent>,
     pub last_arming: u64,
     /// Whether the daemon went to sleep with answers that had found no room.
     pub is_backed_up: bool,
@@ -84,10 +97,13 @@ impl<D: Device> Session<D> {
             let memory = device.allocate(LARGEST_INLINE)?;
             inline.push((memory, device.register(adapter, memory, LOCAL_WRITE)?.local_key));
         }
+        for port in 0..device.ports().len() as u8 {
+            device.add_datagram_buffers(port, DATAGRAM_BUFFERS.saturating_sub(device.datagram_buffers(port)));
+        }
         device.arm_for_datagrams(false);
         let ((answers, requests), room, quota_left) =
             (arena.rings(true), Ok(Box::new([0; LONGEST_RECORD])), arena.buffers().len());
-        let (regions, qps, cqs, srqs, neighbours, news, last_arming, is_backed_up) = Default::default();
+        let (regions, qps, cqs, srqs, neighbours, news, unsent, last_arming, is_backed_up) = Default::default();
         Ok(Self {
             device,
             requests,
@@ -100,6 +116,7 @@ impl<D: Device> Session<D> {
             srqs,
             neighbours,
             news,
+            unsent,
             last_arming,
             is_backed_up,
             bell,
@@ -223,7 +240,10 @@ impl<D: Device> Session<D> {
             Request::Join(qp, partner) => return self.connect_qp(qp, &partner),
             Request::Halt(qp) => self.device.halt(self.pair(qp)?.new.qp),
             Request::DestroyQp(qp) => {
-                self.device.destroy_qp(self.pair(qp)?.new.qp);
+                let &Pair { new, adapter, .. } = self.pair(qp)?;
+                self.device.destroy_qp(new.qp);
+                // The next queue pair may get the same number.
+                self.news.retain(|news| !Event::from(news.clone()).is_about_qp((adapter, new.number)));
                 self.quota_left += cost_of_qp(&self.qps.remove(qp as usize).spec);
             }
             Request::Drain => return Ok(Reply::Whether(self.drain_completions())),

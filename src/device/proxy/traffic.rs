@@ -5,18 +5,22 @@ use super::records::{
     self, Arming, COMPLETION_BYTES, Post, RECEIVES_PER_RECORD, read_route, read_sge, write_completion,
 };
 use super::ring::{LONGEST_RECORD, publish};
-use super::session::{Pair, Session, malformed, require};
+use super::session::{Pair, Session, Unsent, malformed, require};
 use crate::base::error::{Result, Status};
 use crate::base::wire::Reader;
 use crate::device::{Completions, Device, Event, MOST_SGES, Receiver, Receives, Sge, Verb, Work};
 use arrayvec::ArrayVec;
 use rustix::net::SendFlags;
 use std::sync::atomic::{Ordering::SeqCst, fence};
+use std::time::Duration;
 
 /// So that one client's flood leaves others their turn.
 pub const REQUESTS_PER_TURN: usize = 32;
 /// A client that takes no news has no use for more.
 const MOST_NEWS: usize = 4096;
+/// The client has been told that its datagram was taken, so a busy port is waited for, within these limits.
+const MOST_UNSENT: usize = 256;
+const LONGEST_HOLD: Duration = Duration::from_millis(10);
 
 fn cut_short() -> crate::base::error::Error {
     Status::Protocol.because("a request is cut short, or of no known kind")
@@ -93,9 +97,24 @@ impl<D: Device> Session<D> {
         };
         let longest = 128 << route.source(self.device.ports()).0.mtu;
         require(reader.0.len() <= longest, "a datagram that is too long")?;
-        // Datagrams may be lost, and one that finds the port busy is.
-        self.device.send_datagram(&route, reader.0, is_urgent);
+        self.send_unsent();
+        let is_sent = self.unsent.is_empty() && self.device.send_datagram(&route, reader.0, is_urgent);
+        if !is_sent && self.unsent.len() < MOST_UNSENT {
+            self.unsent.push_back(Unsent { route, bytes: reader.0.into(), is_urgent, since: self.device.now() });
+        }
         Ok(())
+    }
+
+    /// Returns how many datagrams were waiting, which keeps the daemon awake until there are none.
+    #[inline]
+    fn send_unsent(&mut self) -> usize {
+        let count = self.unsent.len();
+        while let Some(Unsent { route, bytes, is_urgent, since }) = self.unsent.front()
+            && (self.device.send_datagram(route, bytes, *is_urgent) || self.device.now() - *since > LONGEST_HOLD)
+        {
+            self.unsent.pop_front();
+        }
+        count
     }
 
     /// Returns how many there were. An error ends the session.
@@ -216,7 +235,7 @@ impl<D: Device> Session<D> {
     /// Makes no system call in steady state. Returns how much it did.
     #[inline]
     pub fn pump(&mut self) -> Result<usize> {
-        let requests = self.take_requests(REQUESTS_PER_TURN)?;
+        let requests = self.send_unsent() + self.take_requests(REQUESTS_PER_TURN)?;
         if self.arena.arming().load_word() != self.last_arming {
             self.take_arming();
         }

@@ -2,10 +2,11 @@
 
 use super::bindings::ibv_device;
 use super::context::{Context, Wiring, name_of};
-use super::datagrams::Datagrams;
 use super::host::{self, IpAddress};
 use super::iwarp::Manager;
 use super::library::Ibverbs;
+use super::ud::UdPort;
+use super::udp::UdpPort;
 use super::{Endpoint, Verbs};
 use crate::base::error::{Error, Result, Status};
 use crate::device::options::Options;
@@ -79,7 +80,7 @@ impl Verbs {
             return Err(Status::Unreachable.because("it is left out by if_include, if_exclude or the limit of 8"));
         }
         // SAFETY: the caller's promise.
-        let (context, mut adapter, ports) = unsafe { Context::open(calls, device) }?;
+        let (context, mut adapter, ports) = unsafe { Context::open(calls, device, &self.options) }?;
         let (context, ports_before) = (Arc::new(context), self.ports.len());
         context.files().into_iter().try_for_each(|file| self.watch(file))?;
         for number in (1..=ports).filter(|&number| self.options.allows_port(&name, number)).collect::<Vec<_>>() {
@@ -110,35 +111,50 @@ impl Verbs {
         }
         let port = Port { adapter: self.adapters.len() as u8, ..port };
         if !adapter.is_iwarp {
-            let datagrams = Datagrams::open(context.clone(), wiring, port.mtu)?;
-            self.push(Port { service: datagrams.service(), ..port }, wiring, Endpoint::Queue(Box::new(datagrams)));
-            return Ok(());
+            match UdPort::open(context.clone(), wiring, port.mtu, self.waker.clone()) {
+                Ok(ud) => {
+                    self.push(Port { service: ud.service(), ..port }, wiring, Endpoint::Ud(Box::new(ud)));
+                    return Ok(());
+                }
+                Err(error)
+                    if error.status() == Status::Unreachable && port.gids[0].protocol != Protocol::InfiniBand => {}
+                Err(error) => return Err(error),
+            }
         }
-        let mut manager = match self.manager.take() {
+        let before = self.ports.len();
+        for at in addresses.iter().filter(|at| !at.address.is_unicast_link_local()) {
+            let found = match adapter.is_iwarp {
+                true => self.listen(at, &adapter.name, wiring.number)?,
+                false => port.gids.iter().find(|gid| gid.bytes == at.address).map(|&gid| (gid, 0)),
+            };
+            let Some((gid, listening)) = found else { continue };
+            let udp = UdpPort::open(at, port.mtu, wiring.traffic_class(gid.protocol), self.epoll.clone())?;
+            let service = u32::from(listening) << 16 | u32::from(udp.number());
+            let port = Port { service, by_udp: true, gids: vec![gid], ..port.clone() };
+            self.push(port, wiring, Endpoint::Udp(Box::new(udp)));
+        }
+        (self.ports.len() > before)
+            .then_some(())
+            .ok_or_else(|| Status::Unreachable.because("it has no usable IP address"))
+    }
+
+    /// Gives the address as a GID, and the TCP port, if the address is allowed and is on that iWARP port.
+    fn listen(&mut self, at: &IpAddress, adapter: &str, number: u8) -> Result<Option<(Gid, u16)>> {
+        let manager = match self.manager.take() {
             Some(manager) => manager,
             None => Manager::open().and_then(|manager| self.watch(manager.file()).map(|()| manager))?,
         };
-        let before = self.ports.len();
-        let outcome = addresses.iter().try_for_each(|at| {
-            let gid = Gid { bytes: at.address, protocol: Protocol::Iwarp, index: 0, prefix: at.prefix };
-            if !gid.is_link_local()
-                && self.options.allows_gid(&gid)
-                && let Some((socket, service)) = manager.listen(at, &adapter.name, wiring.number)?
-            {
-                self.watch(&socket)?;
-                self.push(Port { service, gids: vec![gid], ..port.clone() }, wiring, Endpoint::Socket(socket));
-            }
-            Ok(())
-        });
-        self.manager = Some(manager);
-        let found = self.ports.len() > before;
-        outcome.and(found.then_some(()).ok_or_else(|| Status::Unreachable.because("it has no usable IP address")))
+        let manager = self.manager.insert(manager);
+        let gid = Gid { bytes: at.address, protocol: Protocol::Iwarp, index: 0, prefix: at.prefix };
+        let listening = if self.options.allows_gid(&gid) { manager.listen(at, adapter, number)? } else { None };
+        Ok(listening.map(|listening| (gid, listening)))
     }
 
     fn push(&mut self, port: Port, wiring: Wiring, endpoint: Endpoint) {
         if self.ports.len() < self.options.most_ports.min(MOST_PORTS) {
             self.ports.push(port);
-            self.endpoints.push((wiring, endpoint));
+            self.wirings.push(wiring);
+            self.endpoints.push(endpoint);
         }
     }
 

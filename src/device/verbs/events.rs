@@ -1,9 +1,8 @@
-//! Collecting what the kernel has to tell: asynchronous events, datagrams and rdma_cm's steps.
+//! Collecting what the kernel has to tell: asynchronous events, wake-ups and rdma_cm's steps.
 
 use super::bindings::*;
 use super::context::Context;
-use super::iwarp::receive_datagrams;
-use super::{Endpoint, Verbs};
+use super::{Endpoint, Verbs, either};
 use crate::base::error::Status;
 use crate::device::{Cq, Event};
 use rustix::event::{Timespec, epoll};
@@ -13,8 +12,7 @@ use std::ptr::null_mut;
 impl Verbs {
     #[cold]
     pub(super) fn note_failed_poll(&mut self, cq: Cq) {
-        // SAFETY: the queue is alive.
-        let owner = unsafe { (*self.cqs[cq.0 as usize].raw()).context };
+        let owner = self.cqs[cq.0 as usize].context();
         let adapter = self.contexts.iter().position(|each| each.context.raw() == owner).expect("it was made on one");
         if !self
             .events
@@ -41,31 +39,29 @@ impl Verbs {
                     self.events.extend(event);
                     continue;
                 };
-                let is_meant = |&at: &usize| {
-                    usize::from(self.ports[at].adapter) == adapter && self.endpoints[at].0.number == number
-                };
+                let is_meant =
+                    |&at: &usize| usize::from(self.ports[at].adapter) == adapter && self.wirings[at].number == number;
                 self.events.extend(
                     (0..self.ports.len()).filter(is_meant).map(|at| Event::PortChanged { port: at as u8, is_up }),
                 );
             }
-            let ports = self.ports.iter_mut().zip(&mut self.endpoints);
-            for (port, (wiring, endpoint)) in
-                ports.filter(|(port, _)| has_stirred && usize::from(port.adapter) == adapter)
-            {
-                if let Endpoint::Queue(datagrams) = endpoint
-                    && context.find_gids_again(name, wiring.number, &mut port.gids)
+            for (at, port) in self.ports.iter_mut().enumerate() {
+                if !has_stirred || usize::from(port.adapter) != adapter {
+                    continue;
+                }
+                let number = self.wirings[at].number;
+                if context.find_gids_again(name, number, &mut port.gids)
+                    && let Endpoint::Ud(ud) = &mut self.endpoints[at]
                 {
-                    datagrams.forget_neighbours();
+                    ud.forget_neighbours();
+                }
+                if let Some(lid) = context.active_lid(number).filter(|&lid| lid != port.lid) {
+                    port.lid = lid;
+                    self.events.push_back(Event::Readdressed { port: at as u8 });
                 }
             }
         }
-        for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
-            let deliver = |bytes| self.events.push_back(Event::Datagram { port: port as u8, bytes });
-            match endpoint {
-                Endpoint::Queue(datagrams) => datagrams.attend(deliver),
-                Endpoint::Socket(socket) => receive_datagrams(socket, deliver),
-            }
-        }
+        self.endpoints.iter_mut().for_each(|endpoint| either!(endpoint, attend()));
         if let Some(manager) = &mut self.manager {
             manager.attend(|event| self.events.push_back(event));
         }

@@ -6,6 +6,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv6Addr};
+use std::path::Path;
 
 pub fn has_adapters() -> bool {
     let entries = std::fs::read_dir("/sys/class/infiniband_verbs").into_iter().flatten().flatten();
@@ -13,7 +14,42 @@ pub fn has_adapters() -> bool {
 }
 
 pub fn attribute(adapter: &str, path: &str) -> Option<String> {
-    Some(std::fs::read_to_string(format!("/sys/class/infiniband/{adapter}/{path}")).ok()?.trim().into())
+    read(format!("/sys/class/infiniband/{adapter}/{path}"))
+}
+
+fn read(file: impl AsRef<Path>) -> Option<String> {
+    Some(std::fs::read_to_string(file).ok()?.trim().into())
+}
+
+/// The traffic class that the site has chosen for RoCE v2 on this port, or else the customary lossless one.
+///
+/// `sys` is where sysfs is mounted.
+pub fn roce_traffic_class(sys: &Path, adapter: &str, port: u8) -> u8 {
+    /// DSCP 26, and able to carry congestion marks.
+    const CUSTOMARY: u8 = 106;
+    // NVIDIA's own driver has this file. Rules for single addresses may follow the first line.
+    let of_driver = read(sys.join(format!("class/infiniband/{adapter}/tc/{port}/traffic_class")))
+        .and_then(|text| text.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok()));
+    // This file says 0 until it is set, and appears with any other setting of rdma_cm's.
+    let of_rdma_cm = read(sys.join(format!("kernel/config/rdma_cm/{adapter}/ports/{port}/default_roce_tos")))
+        .and_then(|text| text.parse().ok().filter(|&class| class != 0));
+    of_driver.or(of_rdma_cm).unwrap_or(CUSTOMARY)
+}
+
+/// Over how many links a network interface spreads its flows. A VLAN has those of the bond below it.
+pub fn bond_members(interface: &Path) -> u8 {
+    let of_bond = |name| read(interface.join("bonding").join(name));
+    let members = match of_bond("mode").as_deref().and_then(|mode| mode.split(' ').next()) {
+        Some("802.3ad") => of_bond("ad_num_ports").and_then(|count| count.parse().ok()),
+        Some("balance-xor") => of_bond("slaves").map(|names| names.split_whitespace().count() as u8),
+        Some(_) => None,
+        None => {
+            let mut entries = std::fs::read_dir(interface).into_iter().flatten().flatten();
+            let lower = entries.find(|entry| entry.file_name().to_string_lossy().starts_with("lower_"));
+            lower.map(|entry| bond_members(&entry.path()))
+        }
+    };
+    members.unwrap_or(1).max(1)
 }
 
 /// From the core that this thread runs on. Unknown counts as local, which is 10.

@@ -1,17 +1,18 @@
-//! iWARP, where only rdma_cm can join two queue pairs, and set-up datagrams go by UDP.
+//! iWARP, where only rdma_cm can join two queue pairs.
 
 use super::bindings::*;
 use super::context::{Owned, name_of};
 use super::host::IpAddress;
 use super::library::{Rdmacm, created, errno, succeeded};
+use super::udp::socket_address;
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::join;
 use crate::device::{Event, Partner};
 use rustix::net::addr::SocketAddrArg;
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::net::Ipv6Addr;
+use std::os::fd::BorrowedFd;
 use std::ptr::{null, null_mut};
 
 const RESOLVE_MS: i32 = 10_000;
@@ -52,10 +53,6 @@ pub struct Manager {
     channel: Channel,
 }
 
-pub fn socket_address(gid: Ipv6Addr, port: u16) -> SocketAddr {
-    SocketAddr::new(gid.to_canonical(), port)
-}
-
 impl Manager {
     pub fn open() -> Result<Self> {
         let calls = Rdmacm::get()?;
@@ -79,10 +76,10 @@ impl Manager {
         }
     }
 
-    /// Starts taking calls and datagrams at an address, if it is on this port. Gives the socket and the service.
-    pub fn listen(&mut self, at: &IpAddress, adapter: &str, port: u8) -> Result<Option<(UdpSocket, u32)>> {
+    /// Starts taking calls at an address, if it is on this port. Gives the TCP port.
+    pub fn listen(&mut self, at: &IpAddress, adapter: &str, port: u8) -> Result<Option<u16>> {
         let (address, mut tries) = (socket_address(at.address, 0), 1..);
-        let (id, listening) = loop {
+        loop {
             let id = self.create_id()?;
             // SAFETY: the id is alive, and once bound to a device it has a context.
             unsafe {
@@ -96,21 +93,11 @@ impl Manager {
                 if result == 0 || errno() != libc::EADDRINUSE || tries.next() == Some(MOST_PORTS_TRIED) {
                     succeeded(result, "listen with rdma_cm")?;
                     let listening = u16::from_be((self.calls.rdma_get_src_port)(id.raw()));
-                    break (id, listening);
+                    self.listeners.push(id);
+                    return Ok(Some(listening));
                 }
             }
-        };
-        let failed = |error| Status::System.because(format!("cannot open a UDP socket: {error}"));
-        let socket = UdpSocket::bind(address).map_err(failed)?;
-        // A probe must take the path that connections will. Old kernels allow this only to root.
-        // SAFETY: the name has the length given.
-        unsafe {
-            let (name, len) = (at.interface.as_ptr().cast(), at.interface.len() as libc::socklen_t);
-            libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name, len)
-        };
-        let service = u32::from(listening) << 16 | u32::from(socket.local_addr().map_err(failed)?.port());
-        self.listeners.push(id);
-        Ok(Some((socket, service)))
+        }
     }
 
     pub fn connect_qp(&mut self, qp: QpName, from: Ipv6Addr, partner: &Partner, mut traffic_class: u8) -> Result<()> {
@@ -225,10 +212,4 @@ impl Manager {
             }
         }
     }
-}
-
-pub fn receive_datagrams(socket: &UdpSocket, mut deliver: impl FnMut(Vec<u8>)) {
-    let mut bytes = [0; 4096];
-    // Bounded, as anyone can send to this socket.
-    (0..256).map_while(|_| socket.recv(&mut bytes).ok().map(|len| deliver(bytes[..len].to_vec()))).for_each(drop);
 }

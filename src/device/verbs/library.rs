@@ -1,15 +1,21 @@
 //! libibverbs and librdmacm, opened at run time. They stay loaded, as their providers cannot be unloaded.
 
 use super::bindings::*;
+use super::host::{pin_limit, too_little_may_be_pinned};
 use crate::base::error::{Error, Result, Status};
 use libc::{c_char, c_int, c_void};
 use once_cell::sync::OnceCell;
 use rustix::io::Errno;
 use std::ptr::NonNull;
 
+/// A call with a question mark is missing from older libraries.
 macro_rules! library {
-    ($table:ident = $file:literal, $package:literal: $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
-        pub struct $table { $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?),* }
+    ($table:ident = $file:literal, $package:literal: $($name:ident($($argument:ty),*) $(-> $result:ty)?;)*
+        $(? $newer:ident($($newer_argument:ty),*) -> $newer_result:ty;)*) => {
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $(pub $newer: Option<unsafe extern "C" fn($($newer_argument),*) -> $newer_result>,)*
+        }
 
         impl $table {
             pub fn get() -> Result<&'static Self> {
@@ -17,7 +23,10 @@ macro_rules! library {
                 // SAFETY: the library's initialisers are harmless, and each field has its symbol's type.
                 let table = TABLE.get_or_init(|| unsafe {
                     let library = &*Box::leak(Box::new(libloading::Library::new($file)?));
-                    Ok(Self { $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?),* })
+                    Ok(Self {
+                        $($name: *library.get(concat!(stringify!($name), "\0").as_bytes())?,)*
+                        $($newer: library.get(concat!(stringify!($newer), "\0").as_bytes()).ok().map(|call| *call),)*
+                    })
                 });
                 table.as_ref().map_err(|error| Status::Unreachable.because(format!("{error}; install {}", $package)))
             }
@@ -54,6 +63,9 @@ library! { Ibverbs = "libibverbs.so.1", "libibverbs":
     ibv_destroy_qp(*mut ibv_qp) -> c_int;
     ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
     ibv_destroy_ah(*mut ibv_ah) -> c_int;
+    ? ibv_qp_to_qp_ex(*mut ibv_qp) -> *mut ibv_qp_ex;
+    ? ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, u32) -> *mut ibv_mr;
+    ? ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 }
 
 library! { Rdmacm = "librdmacm.so.1", "librdmacm":
@@ -76,25 +88,25 @@ library! { Rdmacm = "librdmacm.so.1", "librdmacm":
     rdma_event_str(rdma_cm_event_type) -> *const c_char;
 }
 
-type RegisterDmaBuf = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
-
-/// Older libraries lack it. `Ibverbs::get` must have succeeded.
-pub fn dmabuf_call() -> Option<RegisterDmaBuf> {
-    static CALL: OnceCell<Option<RegisterDmaBuf>> = OnceCell::new();
-    // SAFETY: the library is loaded for good already, and that is the symbol's type.
-    *CALL.get_or_init(|| unsafe {
-        Some(*libloading::Library::new("libibverbs.so.1").ok()?.get(b"ibv_reg_dmabuf_mr\0").ok()?)
-    })
-}
-
 /// `doing` completes "cannot ...". Adapters pin their queues too, so any call can run into the limit on that.
 #[cold]
-fn failed(doing: &str, code: c_int) -> Error {
+pub fn failed(doing: &str, code: c_int) -> Error {
     let errno = Errno::from_raw_os_error(if (1..4096).contains(&code) { code } else { libc::EIO });
-    match super::pin_limit().filter(|_| errno == Errno::NOMEM || errno == Errno::PERM) {
-        Some(limit) => super::too_little_may_be_pinned(limit).within(format_args!("cannot {doing}")),
-        None => Error::system(doing, errno),
+    match (errno, pin_limit()) {
+        (Errno::NOMEM | Errno::PERM, Some(limit)) => {
+            too_little_may_be_pinned(limit).within(format_args!("cannot {doing}"))
+        }
+        // Intel's driver says the first when it has run out of something, and NVIDIA's firmware may say the second.
+        (Errno::OVERFLOW | Errno::AGAIN, _) => {
+            Status::NoMemory.because(format!("cannot {doing}: the adapter has no more ({errno})"))
+        }
+        _ => Error::system(doing, errno),
     }
+}
+
+pub fn clear_errno() {
+    // SAFETY: each thread has its own, for as long as it lives.
+    unsafe { *libc::__errno_location() = 0 };
 }
 
 pub fn errno() -> c_int {
@@ -108,9 +120,9 @@ pub fn created<T>(object: *mut T, doing: &str) -> Result<*mut T> {
 /// Some calls return the error's number, and some -1 with `errno` set.
 #[inline(always)]
 pub fn succeeded(result: c_int, doing: &str) -> Result<()> {
-    match result {
-        0 => Ok(()),
-        -1 => Err(failed(doing, errno())),
-        code => Err(failed(doing, code.abs())),
+    #[cold]
+    fn failure(result: c_int, doing: &str) -> Error {
+        failed(doing, if result == -1 { errno() } else { result.abs() })
     }
+    if result == 0 { Ok(()) } else { Err(failure(result, doing)) }
 }

@@ -3,139 +3,104 @@
 
 mod bindings;
 mod context;
-mod datagrams;
 mod discover;
 mod events;
+mod handles;
 pub mod host;
 mod iwarp;
 mod library;
+mod pages;
 mod queues;
 #[cfg(test)]
 mod tests;
+mod ud;
+mod udp;
 
 pub use discover::LEAST_PINNED;
 
 use super::options::Options;
-use super::port::{Contact, Gid, Port, Protocol, Route};
+use super::port::{Port, Protocol, Route};
 use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Qp, QpSpec, Sge};
-use super::{Receiver, Receives, Registration, Srq, Verb, Work};
+use super::{Receiver, Receives, Registration, Srq, Work};
 use crate::base::error::Result;
 use crate::base::span::Span;
-use crate::base::storage::Storage;
 use bindings::*;
 use context::{Context, Owned, Wiring};
-use host::{pin_limit, too_little_may_be_pinned};
-use rustix::mm::{Advice, madvise};
+use pages::Pages;
+use queues::{CompletionQueue, QueuePair};
 use slab::Slab;
 use std::collections::{HashMap, VecDeque};
-use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use ud::UdPort;
+use udp::UdpPort;
 
-const HOP_LIMIT: u8 = 64;
-/// In a port's service, above the 24 bits of its queue pair's number.
-const NEEDS_ROUTING_HEADER: u32 = 1 << 24;
 /// Credits keep receivers from ever being short of buffers, so a refusal is a fault, and is not retried for ever.
 const RECEIVER_NOT_READY_RETRIES: u8 = 6;
 /// 0.64 ms.
 const RECEIVER_NOT_READY_TIMER: u8 = 12;
 
-/// Zeroed memory that shares no page with any other, and that a forked child does not inherit. Before Linux 5.12, a
-/// fork would leave the adapter with the child's copy.
-struct Pages {
-    storage: Storage,
-    len: usize,
-}
-
-impl Pages {
-    fn map(len: usize) -> Result<Self> {
-        let pages = Self { storage: Storage::try_zeroed(len.next_multiple_of(rustix::param::page_size()))?, len };
-        pages.advise(Advice::LinuxDontFork);
-        Ok(pages)
-    }
-
-    fn span(&self) -> Span {
-        self.storage.span().take(self.len)
-    }
-
-    fn advise(&self, advice: Advice) {
-        // SAFETY: the pages are ours, and advice about forks leaves their contents alone.
-        let _ = unsafe { madvise(self.span().start().cast(), self.len, advice) };
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        self.advise(Advice::LinuxDoFork);
-    }
-}
-
 /// Where a port's datagrams come and go.
 enum Endpoint {
-    Queue(Box<datagrams::Datagrams>),
-    Socket(UdpSocket),
+    Ud(Box<UdPort>),
+    Udp(Box<UdpPort>),
 }
+
+/// Calls a method that both kinds of endpoint have.
+macro_rules! either {
+    ($endpoint:expr, $($call:tt)*) => {
+        match $endpoint {
+            Endpoint::Ud(port) => port.$($call)*,
+            Endpoint::Udp(port) => port.$($call)*,
+        }
+    };
+}
+use either;
 
 /// The fields are in the order in which they must be dropped.
 pub struct Verbs {
     /// Each with its port.
-    qps: Slab<(Owned<ibv_qp>, u8)>,
+    qps: Slab<(QueuePair, u8)>,
     manager: Option<iwarp::Manager>,
-    endpoints: Vec<(Wiring, Endpoint)>,
+    endpoints: Vec<Endpoint>,
     srqs: Vec<Owned<ibv_srq>>,
-    cqs: Vec<Owned<ibv_cq>>,
+    cqs: Vec<CompletionQueue>,
     regions: Slab<Owned<ibv_mr>>,
     pages: HashMap<usize, Pages>,
     contexts: Vec<Arc<Context>>,
     adapters: Vec<Adapter>,
     ports: Vec<Port>,
+    wirings: Vec<Wiring>,
     options: Options,
     events: VecDeque<Event>,
+    /// How many more datagrams `next_event` may give before it looks at the kernel's events again.
+    datagrams_to_give: usize,
+    /// The port that gave the last datagram. The others come first, so that a flood on one starves none.
+    last_heard: usize,
     epoll: Arc<OwnedFd>,
     waker: Arc<OwnedFd>,
 }
 
-fn address_vector(wiring: Wiring, from: &Gid, to: &Contact, options: &Options) -> ibv_ah_attr {
-    let grh = ibv_global_route {
-        dgid: ibv_gid { raw: to.gid.octets() },
-        flow_label: 0,
-        sgid_index: from.index,
-        hop_limit: HOP_LIMIT,
-        traffic_class: options.traffic_class,
-    };
-    // A port without a LID, such as a virtual function's, is reached by its GID.
-    let is_asked_for = wiring.needs_routing_header || to.service & NEEDS_ROUTING_HEADER != 0;
-    let is_global = (from.protocol != Protocol::InfiniBand || to.lid == 0 || is_asked_for).into();
-    ibv_ah_attr {
-        grh,
-        is_global,
-        dlid: to.lid,
-        sl: options.service_level,
-        port_num: wiring.number,
-        ..Default::default()
-    }
-}
-
 impl Verbs {
     fn new(options: Options, epoll: OwnedFd, waker: OwnedFd) -> Self {
-        let (qps, manager, endpoints, srqs, cqs, regions, pages, contexts, adapters, ports, events) =
-            Default::default();
-        let (epoll, waker) = (Arc::new(epoll), Arc::new(waker));
         Self {
-            qps,
-            manager,
-            endpoints,
-            srqs,
-            cqs,
-            regions,
-            pages,
-            contexts,
-            adapters,
-            ports,
+            qps: Slab::new(),
+            manager: None,
+            endpoints: Vec::new(),
+            srqs: Vec::new(),
+            cqs: Vec::new(),
+            regions: Slab::new(),
+            pages: HashMap::new(),
+            contexts: Vec::new(),
+            adapters: Vec::new(),
+            ports: Vec::new(),
+            wirings: Vec::new(),
             options,
-            events,
-            epoll,
-            waker,
+            events: VecDeque::new(),
+            datagrams_to_give: 0,
+            last_heard: 0,
+            epoll: Arc::new(epoll),
+            waker: Arc::new(waker),
         }
     }
 
@@ -145,16 +110,15 @@ impl Verbs {
     }
 
     fn keep(&mut self, region: Owned<ibv_mr>, memory: Span) -> Registration {
-        // SAFETY: the region is alive.
-        let ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *region.raw() };
+        let (local_key, remote_key) = region.keys();
         let remote_start = memory.start().expose_provenance() as u64;
         Registration { id: self.regions.insert(region) as u32, local_key, remote_key, remote_start }
     }
 
     /// A queue pair, its adapter and its port's wiring.
-    fn locate(&self, qp: Qp) -> (&Owned<ibv_qp>, usize, Wiring) {
+    fn locate(&self, qp: Qp) -> (&QueuePair, usize, Wiring) {
         let (qp, port) = &self.qps[qp.0 as usize];
-        (qp, self.ports[usize::from(*port)].adapter.into(), self.endpoints[usize::from(*port)].0)
+        (qp, self.ports[usize::from(*port)].adapter.into(), self.wirings[usize::from(*port)])
     }
 }
 
@@ -168,7 +132,7 @@ impl Device for Verbs {
     }
 
     fn pin_limit(&self) -> Option<usize> {
-        pin_limit()
+        host::pin_limit()
     }
 
     fn allocate(&mut self, len: usize) -> Result<Span> {
@@ -224,28 +188,20 @@ impl Device for Verbs {
 
     fn create_qp(&mut self, QpSpec { port, cq, send_depth, sges, receives, .. }: QpSpec) -> Result<NewQp> {
         let adapter = usize::from(self.ports[usize::from(port)].adapter);
-        let (context, cq) = (&self.contexts[adapter], self.cqs[cq.0 as usize].raw());
-        let (srq, max_recv_wr) = match receives {
-            Receives::Own { depth } => (std::ptr::null_mut(), depth.max(1) as u32),
+        let (context, cq) = (&self.contexts[adapter], &self.cqs[cq.0 as usize]);
+        let (srq, receive_depth) = match receives {
+            Receives::Own { depth } => (std::ptr::null_mut(), depth.max(1)),
             Receives::Shared(srq) => (self.srqs[srq.0 as usize].raw(), 0),
         };
-        let (max_send_wr, max_send_sge, max_recv_sge) = (send_depth as u32, sges as u32, srq.is_null().into());
-        let cap = ibv_qp_cap {
-            max_send_wr,
-            max_recv_wr,
-            max_send_sge,
-            max_recv_sge,
-            max_inline_data: self.options.largest_inline,
-        };
-        let spec = ibv_qp_init_attr { send_cq: cq, recv_cq: cq, srq, cap, qp_type: IBV_QPT_RC, ..Default::default() };
-        let (qp, largest_inline) = context.create_qp(spec)?;
-        let Wiring { number: port_num, partition_index: pkey_index, .. } = self.endpoints[usize::from(port)].0;
+        let qp = context.create_qp(IBV_QPT_RC, [cq, cq], [send_depth, receive_depth], sges, srq)?;
+        let Wiring { number: port_num, partition_index: pkey_index, .. } = self.wirings[usize::from(port)];
         let atomics = if self.adapters[adapter].has_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics;
         let attributes = ibv_qp_attr { port_num, pkey_index, qp_access_flags, ..Default::default() };
         let partition = if self.adapters[adapter].is_iwarp { 0 } else { IBV_QP_PKEY_INDEX };
         context.move_qp(&qp, IBV_QPS_INIT, attributes, IBV_QP_PORT | IBV_QP_ACCESS_FLAGS | partition)?;
-        Ok(NewQp { number: qp.number(), qp: Qp(self.qps.insert((qp, port)) as u32), largest_inline })
+        let (number, largest_inline) = (qp.number(), qp.largest_inline());
+        Ok(NewQp { qp: Qp(self.qps.insert((qp, port)) as u32), number, largest_inline })
     }
 
     fn connect_qp(&mut self, qp: Qp, partner: &Partner) -> Result<bool> {
@@ -253,11 +209,11 @@ impl Device for Verbs {
         if self.adapters[adapter].is_iwarp {
             let (name, from) = ((adapter, qp.number()), from.bytes);
             let manager = self.manager.as_mut().expect("an iWARP port has a manager");
-            return manager.connect_qp(name, from, partner, self.options.traffic_class).map(|()| false);
+            return manager.connect_qp(name, from, partner, wiring.traffic_class(Protocol::Iwarp)).map(|()| false);
         }
         let first_packet = partner.secret as u32 & 0xff_ffff;
         let attributes = ibv_qp_attr {
-            ah_attr: address_vector(wiring, from, &partner.route.to, &self.options),
+            ah_attr: wiring.address_vector(from, &partner.route.to),
             path_mtu: partner.mtu.into(),
             dest_qp_num: partner.number,
             rq_psn: first_packet,
@@ -280,9 +236,7 @@ impl Device for Verbs {
 
     #[inline(always)]
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
-        let is_muted = matches!(work.verb, Verb::UrgentSend) && !self.contexts[self.locate(qp).1].takes_urgent_sends;
-        let work = if is_muted { Work { verb: Verb::Send, ..work } } else { work };
-        self.qps[qp.0 as usize].0.post(&mut queues::translate(work))
+        self.qps[qp.0 as usize].0.post(work, None)
     }
 
     fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
@@ -305,46 +259,58 @@ impl Device for Verbs {
         let name = (adapter, found.number());
         self.qps.remove(qp.0 as usize);
         self.manager.iter_mut().for_each(|manager| manager.forget(name));
+        // The next queue pair may get the same number.
+        self.events.retain(|event| !event.is_about_qp(name));
     }
 
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], is_urgent: bool) -> bool {
-        let (_, from) = route.source(&self.ports);
-        match &mut self.endpoints[usize::from(route.port)].1 {
-            Endpoint::Queue(datagrams) => datagrams.send(route, from, &self.options, &self.waker, (bytes, is_urgent)),
-            Endpoint::Socket(socket) => {
-                let _ = socket.send_to(bytes, iwarp::socket_address(route.to.gid, route.to.service as u16));
-                true
+        match &mut self.endpoints[usize::from(route.port)] {
+            Endpoint::Ud(port) => port.send(route, route.source(&self.ports).1, bytes, is_urgent),
+            Endpoint::Udp(port) => port.send(&route.to, bytes, is_urgent),
+        }
+    }
+
+    #[inline(always)]
+    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
+        let mut at = self.last_heard;
+        loop {
+            at = if at + 1 < self.endpoints.len() { at + 1 } else { 0 };
+            if either!(self.endpoints.get_mut(at)?, receive(into)) {
+                self.last_heard = at;
+                return Some(at as u8);
+            } else if at == self.last_heard {
+                return None;
             }
         }
     }
 
-    fn next_datagram(&mut self, into: &mut Vec<u8>) -> Option<u8> {
-        for (port, (_, endpoint)) in self.endpoints.iter_mut().enumerate() {
-            if let Endpoint::Queue(datagrams) = endpoint
-                && self.events.is_empty()
-            {
-                datagrams.receive_some(|bytes| self.events.push_back(Event::Datagram { port: port as u8, bytes }));
-            }
+    fn datagram_buffers(&self, port: u8) -> usize {
+        either!(&self.endpoints[usize::from(port)], buffers())
+    }
+
+    fn add_datagram_buffers(&mut self, port: u8, count: usize) -> usize {
+        match &mut self.endpoints[usize::from(port)] {
+            Endpoint::Ud(port) => port.add_buffers(count),
+            Endpoint::Udp(_) => 0,
         }
-        let at = self.events.iter().position(|event| matches!(event, Event::Datagram { .. }))?;
-        let Some(Event::Datagram { port, bytes }) = self.events.remove(at) else { return None };
-        *into = bytes;
-        Some(port)
     }
 
     fn arm_for_datagrams(&mut self, only_urgent: bool) {
-        for (_, endpoint) in &mut self.endpoints {
-            if let Endpoint::Queue(datagrams) = endpoint {
-                datagrams.arm(only_urgent);
-            }
-        }
+        self.endpoints.iter_mut().for_each(|endpoint| either!(endpoint, arm(only_urgent)));
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        if self.events.is_empty() {
+        if self.events.is_empty() && self.datagrams_to_give == 0 {
             self.collect_events();
+            // Peers can keep sending, so there is a bound. Whatever is left after it has come since the arming.
+            self.datagrams_to_give = 1 + self.endpoints.iter().map(|each| either!(each, buffers())).sum::<usize>();
         }
-        self.events.pop_front()
+        self.events.pop_front().or_else(|| {
+            let (mut bytes, left) = (Vec::new(), std::mem::take(&mut self.datagrams_to_give) - 1);
+            let port = (left > 0).then(|| self.next_datagram(&mut bytes))??;
+            self.datagrams_to_give = left;
+            Some(Event::Datagram { port, bytes })
+        })
     }
 
     fn pause(&mut self) {

@@ -206,7 +206,7 @@ fn another_version_and_one_client_too_many_are_told_why() {
     let socket = line::connect(&running.path).unwrap();
     control::send(&socket, &Hello { version: 99, settings: Vec::new() }, &[]).unwrap();
     let Ok((Reply::Refused(why), _)) = control::receive(&socket) else { panic!() };
-    assert!(why.ends_with("speaks protocol 1, but its client speaks 99"));
+    assert!(why.ends_with("speaks protocol 2, but its client speaks 99"));
     running.await_clients(0);
     let _admitted = [(); 4].map(|()| running.client().unwrap());
     assert!(running.client().err().unwrap().to_string().ends_with("it has 4 clients, which is its --max-clients"));
