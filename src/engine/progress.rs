@@ -100,18 +100,22 @@ impl<P: Platform> Engine<P> {
         let enough = done + MESSAGES_PER_POLL;
         loop {
             state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
-            let count = batch.messages.len();
+            let (count, mut bytes) = (batch.messages.len(), 0);
             if is_tagged(batch.tag) {
                 let State { tagged, transport, .. } = &mut *state;
-                batch.messages.iter().for_each(|&bytes| tagged.arrive(transport, batch.endpoint, batch.tag, bytes));
-                batch.delivered.set(count);
+                for &message in &batch.messages {
+                    tagged.arrive(transport, batch.endpoint, batch.tag, message);
+                    bytes += message.len();
+                }
+            } else {
+                while batch.delivered.get() < count
+                    && let Some(receiver) = state.receiver_of(batch)
+                {
+                    state = self.outside(state, || receiver.call(batch));
+                }
+                bytes = batch.messages.iter().map(|message| message.len()).sum();
             }
-            while batch.delivered.get() < count
-                && let Some(receiver) = state.receiver_of(batch)
-            {
-                state = self.outside(state, || receiver.call(batch));
-            }
-            state.release_messages(count, batch.messages.iter().map(|message| message.len()).sum());
+            state.release_messages(count, bytes);
             done += count;
             if done >= enough || !state.next_message(batch) {
                 return (self.notify(state), done);

@@ -129,19 +129,20 @@ impl<P: Platform> Engine<P> {
 
     /// Receives without posting, if within so many polls the next thing to happen is a whole message that matches.
     #[inline(always)]
-    pub fn receive_soon(&self, pattern: &Pattern, buffer: Span, polls: usize) -> Option<Report> {
-        for _ in 0..polls.div_ceil(POLLS_PER_ENTRY) {
+    pub fn receive_soon(&self, pattern: &Pattern, buffer: Span, mut polls: usize) -> Option<Report> {
+        loop {
             let mut guard =
                 self.gate.try_enter().filter(|state| state.tagged.has_no_rival() && !state.is_delivering())?;
             let state = &mut *guard;
             state.polls += 1;
-            for _ in 0..POLLS_PER_ENTRY.min(polls) {
+            loop {
                 if state.has_chores() {
                     return None;
                 }
                 let Some(fragment) = state.link.receive(Lane::Messages) else {
                     state.link.use_idle_moment();
-                    continue;
+                    polls = polls.checked_sub(1).filter(|&left| left > 0)?;
+                    if polls.is_multiple_of(POLLS_PER_ENTRY) { break } else { continue }
                 };
                 let peer = state.endpoint_of(fragment.peer);
                 let whole = (fragment.tag == HEADED).then(|| read_whole(fragment.data)).flatten();
@@ -161,6 +162,5 @@ impl<P: Platform> Engine<P> {
                 return Some(report);
             }
         }
-        None
     }
 }
