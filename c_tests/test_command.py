@@ -165,6 +165,22 @@ def test_check_on_one_host(mpi):
     assert report["ok"] and link["route"] == "shared memory" and link["operations"] > 100
 
 
+def test_check_saves_one_file_with_no_token(tmp_path):
+    file, ticket = tmp_path / "a cluster.json", tmp_path / "ticket"
+    wrapper = ["sh", "-c", f'echo "$FERRULE_JOB_TICKET" >>{ticket}; exec "$@"', "-"]
+    done = ferrule("check", OLD, *TWO, "--save", file, "--pull-cable", 1, *wrapper)
+    saved = json.loads(file.read_text())
+    (doctor,), assumptions = saved["doctor"], saved["check"]["assumptions"]
+    assert doctor["findings"] and saved["check"]["ok"] and saved["bench"]["rows"][0]["bytes"] == 8
+    assert len(assumptions) == 6 and all(re.search(f"untried +{each['name']} ", done.stdout) for each in assumptions)
+    for token in (json.loads(line)["token"] for line in ticket.read_text().splitlines()):
+        spellings = [",".join(map(str, token)), bytes(token).hex()]
+        assert not any(each in re.sub(r"\s", "", file.read_text()) for each in spellings)
+    assert ferrule("check", OLD, "-n", 1, "--save", file, check=False).returncode == 1
+    saved = json.loads(file.read_text())
+    assert saved["doctor"] and "needs two hosts" in saved["check"]["error"]
+
+
 def test_check_shows_hosts_without_rdma_as_broken():
     done = in_two_fake_hosts(OLD, lambda hosts: [FERRULE, "check", *hosts, "--bind-to", "none"], check=False)
     assert done.returncode == 1 and re.search(r"one no port +- +BROKEN\n", done.stdout), done.stdout + done.stderr
@@ -175,6 +191,7 @@ def test_check_and_bench_refuse_what_they_cannot_do(tmp_path):
     (tmp_path / "site.conf").write_text("btl_ferrule_pkey = x\n")
     for task, arguments, message in [
         ("check", ["-n", 1], "needs two hosts, or two ranks"),
+        ("check", [*TWO, "--save", tmp_path / "no/file"], "cannot write"),
         ("bench", ["-n", 1], "needs two ranks"),
         ("check", ["--no-such-flag"], "before every rank had started"),
         ("bench", [*TWO, "--sizes", "2g"], "from 0 to 1g"),

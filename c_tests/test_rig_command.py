@@ -1,6 +1,7 @@
 """The `ferrule` command, and openib's parameters, between the two guests."""
 
 import json
+import shlex
 
 import pytest
 from between_hosts import on_both, only_rxe
@@ -13,6 +14,11 @@ def ferrule(rig, task, mpi, *arguments, check=True):
     options = [word for word in arguments if str(word).startswith(("--json", "--report"))]
     theirs = [*rig.hosts(mpi, 2), "--bind-to", "none", *(word for word in arguments if word not in options)]
     return rig.run(FERRULE, task, "--mpirun", mpi.tool("mpirun"), *options, *theirs, check=check)
+
+
+def verdicts(report):
+    names = {each["name"] for each in report["assumptions"]}
+    return {name: [each["verdict"] for each in report["assumptions"] if each["name"] == name] for name in names}
 
 
 @on_both
@@ -46,6 +52,26 @@ def test_check_finds_the_broken_rail(rig):
     broken = {name for name, link in links.items() if link["verdict"] == "broken"}
     assert done.returncode == 1 and len(links) == 4 and broken == {("a", "1"), ("b", "1")}, done.stdout
     assert "to 192.0.2.2" in links["a", "0"]["route"] and "no probe" in links["a", "1"]["error"]
+    found = verdicts(json.loads(done.stdout))
+    assert found["ring_order"] == found["put_visibility"] == ["held"] and found["path_mtu"] == ["untried", "held"], (
+        found
+    )
+
+
+@only_rxe
+@pytest.mark.soak
+def test_check_times_a_failover_sees_losses_and_saves_it_all(rig):
+    check = shlex.join([str(FERRULE), "check", "--mpirun", str(OLD.tool("mpirun")), *rig.hosts(OLD, 2)])
+    script = f"""{check} --pull-cable 60 --save /run/rig/saved.json 2>/run/rig/told &
+        until rail=$(grep -Po 'pull the cable at a .* from rxe\\K.' /run/rig/told); do kill -0 $! || exit; sleep 1; done
+        cable.sh ip a r$rail off; wait $!"""
+    with rig.rewired("", "tc qdisc replace dev r1 root netem limit 10000 loss 1%"):
+        done = rig.run("bash", "-c", script, limit=400)
+    saved = json.loads((rig.folder / "saved.json").read_text())
+    found = verdicts(saved["check"])
+    assert found["lossless_class"] == ["warning"] and found["connection_rate"] == ["measured"], done.stdout
+    assert "traffic stood still for" in done.stdout and "striped over rails" in done.stdout, done.stdout
+    assert [doctor["host"] for doctor in saved["doctor"]] == ["a", "b"] and saved["bench"]["rows"]
 
 
 @only_rxe

@@ -48,10 +48,11 @@ Examples:
     Doctor(Doctor),
     /// Test every pair of hosts on every rail
     #[command(after_help = "ferrule must be at the same path on every host. Two ranks on a host also test its shared \
-memory. The exit status is 1 if a link is broken.
+memory. The exit status is 1 if a link is broken, or an assumption about the hardware fails.
 
 Examples:
   ferrule check --host a,b,c
+  ferrule check --host a,b,c --pull-cable 60 --save cluster.json
   ferrule check --json --hostfile hosts --map-by ppr:2:node")]
     Check(Check),
     /// Measure latency, bandwidth and message rate between two ranks
@@ -162,6 +163,12 @@ pub struct Check {
     /// How long one link may take
     #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     pub link_timeout: u64,
+    /// Also time a failover: name a cable, and wait this long for someone to pull it
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    pub pull_cable: Option<u64>,
+    /// Also run doctor on every host and a bench, and write it all to a file that can go with a bug report
+    #[arg(long, value_name = "FILE")]
+    pub save: Option<PathBuf>,
     #[command(flatten)]
     pub launch: Launch,
 }

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{IpAddr, Shutdown, TcpStream};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub const TICKET: &str = "FERRULE_JOB_TICKET";
@@ -45,6 +46,15 @@ pub enum Order {
         peer: Vec<u8>,
         seconds: u64,
     },
+    Try {
+        name: Assumption,
+        ports: Vec<String>,
+        peer: Vec<u8>,
+        seconds: u64,
+    },
+    Doctor {
+        mpirun: Option<PathBuf>,
+    },
     Bench {
         peer: Vec<u8>,
         leads: bool,
@@ -71,6 +81,42 @@ pub struct Measures {
     pub megabytes_per_second: f64,
 }
 
+/// What ferrule relies on, and only real hardware can confirm. docs/command.md explains each.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Assumption {
+    RingOrder,
+    PutVisibility,
+    PathMtu,
+    LosslessClass,
+    FailoverTime,
+    ConnectionRate,
+}
+
+impl Assumption {
+    pub const ALL: [Self; 6] = [
+        Self::RingOrder,
+        Self::PutVisibility,
+        Self::PathMtu,
+        Self::LosslessClass,
+        Self::FailoverTime,
+        Self::ConnectionRate,
+    ];
+}
+
+/// How the trial of an assumption ended, worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Failed,
+    /// Jobs run, but more slowly than they should.
+    Warning,
+    Untried,
+    /// There is a figure, but no limit to judge it by.
+    Measured,
+    Held,
+}
+
 /// One size of a bench.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Row {
@@ -85,6 +131,8 @@ pub enum Reply {
     Card(Card),
     Checked(std::result::Result<Measures, String>),
     Benched { row: Row, path: String },
+    Tried(Verdict, String),
+    Examined(serde_json::Value),
     Failed(String),
 }
 

@@ -2,7 +2,7 @@
 
 use super::opened::Opened;
 use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
-use super::{Exit, bench, check, failure};
+use super::{Exit, bench, check, doctor, failure};
 use crate::base::error::Result;
 use crate::base::settings::{Key, Settings, variable};
 use crate::link::address::Address;
@@ -72,9 +72,15 @@ fn obey(order: Order, files: &Files, opened: &mut Option<Opened>) -> Result<Repl
             Ok(Reply::Card(Card { address: engine.address.encode(), ports, absence }))
         }
         (Order::Check { port, peer, seconds }, Some(Opened { engine, .. })) => {
-            let outcome = check::try_link(engine.settings.clone(), port, &Address::decode(&peer)?, seconds);
-            Ok(Reply::Checked(outcome.map_err(|error| error.to_string())))
+            let setup = check::Setup::new(&engine.settings, port.as_slice(), &peer, seconds)?;
+            Ok(Reply::Checked(setup.try_link().map_err(|error| error.to_string())))
         }
+        (Order::Try { name, ports, peer, seconds }, Some(Opened { engine, .. })) => {
+            let (verdict, text) =
+                check::try_assumption(name, check::Setup::new(&engine.settings, &ports, &peer, seconds)?);
+            Ok(Reply::Tried(verdict, text))
+        }
+        (Order::Doctor { mpirun }, _) => doctor::report(mpirun.as_deref()).map(Reply::Examined),
         (Order::Bench { peer, leads, size }, Some(Opened { engine, .. })) => {
             let peer = engine.add_peer(&Address::decode(&peer)?)?;
             Ok(Reply::Benched { row: bench::measure(engine, peer, leads, size)?, path: engine.path_to(peer)? })

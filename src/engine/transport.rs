@@ -66,10 +66,6 @@ impl<P: Platform> Engine<P> {
         self.enter().deregister(key).map(drop)
     }
 
-    pub fn deregister_all(&self, user: User) {
-        self.enter().deregister_all(user);
-    }
-
     #[inline]
     pub fn check_local(&self, key: RegionKey, buffer: Span) -> Result<()> {
         self.enter().check_local(key, buffer)

@@ -5,7 +5,7 @@ mod plot;
 
 pub use measure::{measure, relax};
 
-use super::arguments::Bench;
+use super::arguments::{Bench, Launch};
 use super::job::{Job, out_of_turn};
 use super::orders::{Order, Reply, Row};
 use super::output::{bytes, figure, print, print_json, show_progress};
@@ -42,18 +42,23 @@ fn csv(rows: &[Row]) -> String {
     format!("bytes,latency_us,megabytes_per_second,messages_per_second\n{}", lines.collect::<String>())
 }
 
-pub fn bench(Bench { sizes, csv: wants_csv, svg, launch }: Bench) -> Result<Exit> {
-    if let Some(folder) = svg.as_ref().and_then(|file| file.parent()).filter(|at| *at != "" && !at.is_dir()) {
-        return Err(failure(format!("cannot write the plot: there is no folder {}", folder.display())));
-    }
-    let mut job = Job::start(&launch)?;
+#[derive(serde::Serialize)]
+pub struct Benched {
+    from: String,
+    to: String,
+    route: String,
+    rows: Vec<Row>,
+}
+
+pub fn run(launch: &Launch, sizes: &[usize]) -> Result<Benched> {
+    let mut job = Job::start(launch)?;
     let pair = match &job.hosts()[..] {
         [first, second, ..] => [first[0], second[0]],
         [only] if only.len() > 1 => [only[0], only[1]],
         _ => return Err(failure("bench needs two ranks: give -n 2 or --host a,b")),
     };
     let (cards, mut rows, mut route) = (job.open(&pair, false)?, Vec::new(), String::new());
-    for &size in &sizes {
+    for &size in sizes {
         show_progress(&format!("measuring {}", bytes(size as u64)));
         for at in 0..2 {
             job.order(pair[at], &Order::Bench { peer: cards[1 - at].address.clone(), leads: at == 0, size });
@@ -68,15 +73,23 @@ pub fn bench(Bench { sizes, csv: wants_csv, svg, launch }: Bench) -> Result<Exit
     }
     show_progress("");
     let [from, to] = pair.map(|rank| job.ranks[rank].host.clone());
-    drop(job);
+    Ok(Benched { from, to, route, rows })
+}
+
+pub fn bench(Bench { sizes, csv: wants_csv, svg, launch }: Bench) -> Result<Exit> {
+    if let Some(folder) = svg.as_ref().and_then(|file| file.parent()).filter(|at| *at != "" && !at.is_dir()) {
+        return Err(failure(format!("cannot write the plot: there is no folder {}", folder.display())));
+    }
+    let benched = run(&launch, &sizes)?;
+    let Benched { from, to, route, rows } = &benched;
     let title = format!("{from} to {to}: {route}");
     if launch.common.json {
-        print_json(&serde_json::json!({ "from": from, "to": to, "route": route, "rows": rows }))?;
+        print_json(&benched)?;
     } else {
-        print(if wants_csv { csv(&rows) } else { table(&title, &rows) })?;
+        print(if wants_csv { csv(rows) } else { table(&title, rows) })?;
     }
     if let Some(file) = svg {
-        let written = std::fs::write(&file, plot::svg(&title, &rows));
+        let written = std::fs::write(&file, plot::svg(&title, rows));
         written.map_err(|error| failure(format!("cannot write {}: {error}", file.display())))?;
     }
     Ok(0)

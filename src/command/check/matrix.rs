@@ -49,6 +49,15 @@ impl Link {
         }
     }
 
+    pub fn has_error(&self) -> bool {
+        self.error.is_some()
+    }
+
+    /// A broken link has none.
+    pub fn route(&self) -> Option<&str> {
+        self.measures.as_ref().map(|measures| &measures.route[..])
+    }
+
     fn row(&self) -> String {
         format!("{} {}", self.from, self.port.as_deref().unwrap_or("shared memory"))
     }

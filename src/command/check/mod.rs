@@ -1,43 +1,41 @@
-//! `ferrule check`: choosing the links, and having each tried while its two hosts do nothing else.
+//! `ferrule check`: choosing the links, having each tried, and reporting.
 
+mod assumptions;
 mod echo;
+mod hardware;
 mod ledger;
 mod matrix;
 mod trial;
+mod turns;
 
 pub use echo::start_echoing;
-pub use trial::try_link;
+pub use hardware::try_assumption;
+pub use trial::Setup;
 
 use super::arguments::Check;
 use super::job::{Job, out_of_turn};
 use super::orders::{Card, Order, Reply};
-use super::output::{print, print_json, show_progress};
-use super::{Exit, failure};
+use super::output::{print, print_json};
+use super::{Exit, bench, failure, orders};
 use crate::base::error::Result;
 use matrix::{Link, Verdict};
-use std::time::Duration;
+use serde_json::{Value, json};
+use turns::{Turn, take_turns, together};
 
-/// Beyond a link's own time, for probing before it and closing after it.
-const SLACK: Duration = Duration::from_secs(120);
+/// The message sizes of the bench that `--save` adds.
+const SAVED_SIZES: [usize; 5] = [8, 1 << 10, 8 << 10, 64 << 10, 1 << 20];
 
-/// A link to try: its place in the report, and its ranks.
-#[derive(Clone, Copy)]
-struct Trial {
-    link: usize,
-    from: usize,
-    to: usize,
-}
-
-/// Each port of each host to each other host, and each host's shared memory.
-fn plan(job: &Job, cards: &[Card]) -> (Vec<Link>, Vec<Trial>) {
-    let (hosts, mut links, mut trials) = (job.hosts(), Vec::new(), Vec::new());
+/// Each port of each host to each other host, and each host's shared memory. A link without an error gets a turn.
+fn plan(job: &Job, cards: &[Card], seconds: u64) -> (Vec<Link>, Vec<Turn>) {
+    let (hosts, mut links, mut turns) = (job.hosts(), Vec::new(), Vec::new());
     let name = |rank: usize| job.ranks[rank].host.clone();
     let fullest =
         hosts.iter().map(|ranks| &cards[ranks[0]].ports).max_by_key(|ports| ports.len()).expect("there is one");
     for ranks in &hosts {
         let (from, Card { ports, absence, .. }) = (ranks[0], &cards[ranks[0]]);
         let mut add = |port: Option<&str>, to: usize, fault: Option<&str>| {
-            trials.extend(fault.is_none().then_some(Trial { link: links.len(), from, to }));
+            let order = Order::Check { port: port.map(Into::into), peer: cards[to].address.clone(), seconds };
+            turns.extend(fault.is_none().then_some(Turn { from, to, order }));
             links.push(Link::new(name(from), port, name(to), fault));
         };
         ranks.get(1).into_iter().for_each(|&neighbour| add(None, neighbour, None));
@@ -53,45 +51,71 @@ fn plan(job: &Job, cards: &[Card]) -> (Vec<Link>, Vec<Trial>) {
             others.clone().for_each(|to| add(Some(port), to, Some(fault)));
         }
     }
-    (links, trials)
+    (links, turns)
 }
 
-pub fn check(Check { link_timeout, launch }: Check) -> Result<Exit> {
-    let mut job = Job::start(&launch)?;
+#[derive(serde::Serialize)]
+struct Checked {
+    ok: bool,
+    links: Vec<Link>,
+    assumptions: Vec<assumptions::Finding>,
+}
+
+/// With `--save`, each host's doctor reports first, into `doctors`, as that may explain why the rest fails.
+fn run(options: &Check, doctors: &mut Vec<Value>) -> Result<Checked> {
+    let (mut job, seconds) = (Job::start(&options.launch)?, options.link_timeout);
+    if options.save.is_some() {
+        let order = || Order::Doctor { mpirun: options.launch.common.mpirun.clone() };
+        let turns: Vec<_> =
+            job.hosts().iter().map(|ranks| Turn { from: ranks[0], to: ranks[0], order: order() }).collect();
+        for reply in together(&mut job, &turns, seconds)? {
+            let Reply::Examined(report) = reply else { return Err(out_of_turn()) };
+            doctors.push(report);
+        }
+    }
     if job.ranks.len() < 2 {
         return Err(failure("check needs two hosts, or two ranks on one: give --host a,b or -n 2"));
     }
     let cards = job.open(&Vec::from_iter(0..job.ranks.len()), true)?;
-    let ((mut links, mut waiting), mut running) = (plan(&job, &cards), Vec::<Trial>::new());
-    let total = waiting.len();
-    for done in 0..total {
-        show_progress(&format!("{done} of {total} links tested"));
-        let mut busy: std::collections::HashSet<_> =
-            running.iter().flat_map(|trial| [&links[trial.link].from, &links[trial.link].to]).collect();
-        waiting.retain(|&trial| {
-            let Link { from, port, to, .. } = &links[trial.link];
-            let is_free = !busy.contains(from) && !busy.contains(to);
-            if is_free {
-                let (port, peer) = (port.clone(), cards[trial.to].address.clone());
-                job.order(trial.from, &Order::Check { port, peer, seconds: link_timeout });
-                busy.extend([from, to]);
-                running.push(trial);
-            }
-            !is_free
-        });
-        let (rank, reply) =
-            job.next_reply(Duration::from_secs(link_timeout) + SLACK).inspect_err(|_| show_progress(""))?;
-        let ended = running.extract_if(.., |trial| trial.from == rank).next();
-        let (Some(trial), Reply::Checked(outcome)) = (ended, reply) else { return Err(out_of_turn()) };
-        links[trial.link].conclude(outcome);
+    let (mut links, turns) = plan(&job, &cards, seconds);
+    let replies = take_turns(&mut job, turns, seconds, "links")?;
+    for (link, reply) in links.iter_mut().filter(|link| !link.has_error()).zip(replies) {
+        let Reply::Checked(outcome) = reply else { return Err(out_of_turn()) };
+        link.conclude(outcome);
     }
-    drop(job);
-    show_progress("");
     matrix::mark_the_slow(&mut links);
-    let is_sound = links.iter().all(|link| link.verdict != Verdict::Broken);
-    match launch.common.json {
-        true => print_json(&serde_json::json!({ "ok": is_sound, "links": links }))?,
-        false => print(matrix::text(&links))?,
+    let assumptions = assumptions::try_all(&mut job, &cards, &links, options)?;
+    let ok = links.iter().all(|link| link.verdict != Verdict::Broken)
+        && assumptions.iter().all(|finding| finding.verdict != orders::Verdict::Failed);
+    Ok(Checked { ok, links, assumptions })
+}
+
+/// A part that has failed is saved as its error, since a report of a fault needs that most.
+fn section(outcome: &Result<impl serde::Serialize>) -> Value {
+    outcome.as_ref().map_or_else(|error| json!({ "error": error.to_string() }), |part| json!(part))
+}
+
+pub fn check(options: Check) -> Result<Exit> {
+    let save = |text: String| {
+        let write =
+            |file| std::fs::write(file, text).map_err(|error| failure(format!("cannot write {file:?}: {error}")));
+        options.save.as_ref().map_or(Ok(()), write)
+    };
+    // A file that cannot be written is refused before the long part.
+    save(String::new())?;
+    let mut doctors = Vec::new();
+    let outcome = run(&options, &mut doctors);
+    if options.save.is_some() {
+        let (version, bench) = (env!("CARGO_PKG_VERSION"), section(&bench::run(&options.launch, &SAVED_SIZES)));
+        save(format!(
+            "{:#}\n",
+            json!({ "version": version, "doctor": doctors, "check": section(&outcome), "bench": bench })
+        ))?;
     }
-    Ok((!is_sound).into())
+    let checked = outcome?;
+    match options.launch.common.json {
+        true => print_json(&checked)?,
+        false => print(matrix::text(&checked.links) + &assumptions::text(&checked.assumptions))?,
+    }
+    Ok((!checked.ok).into())
 }

@@ -1,7 +1,7 @@
-//! Trying one link with sends, writes, reads and atomics, from an engine that has only the port in question.
+//! Trying one link with sends, writes, reads and atomics, from an engine that has only the ports in question.
 #![allow(unsafe_code)]
 
-use super::echo::{ECHO, LEND, REGION_BYTES, USER, send};
+use super::echo::{ECHO, LEND, REGION_BYTES, TAGS, USER, send};
 use super::ledger::Ledger;
 use crate::base::callback::Callback;
 use crate::base::error::Result;
@@ -18,47 +18,52 @@ use crate::link::address::Address;
 use crate::link::region::RegionHandle;
 use crate::transport::{Action, Atomic, AtomicOp, Batch, Completion, Endpoint, Request};
 use parking_lot::Mutex;
+use std::cell::Cell;
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// On both sides of each change of protocol, and of a packet.
 const SEND_SIZES: [usize; 10] = [0, 1, 8, 57, 200, 1000, 4097, 12_289, 40_000, 65_536];
 const TRANSFER_SIZES: [usize; 6] = [1, 8, 2049, 4097, 65_537, LARGEST];
-const LARGEST: usize = 1 << 20;
+pub const LARGEST: usize = 1 << 20;
 /// Bytes on each side of a transfer that must stay as they are.
 const GUARD: usize = 61;
 const ATOMICS: usize = 32;
+/// A peer that has had this many messages without getting a connection is taken to stay on datagrams.
+const MOST_MESSAGES_TO_CONNECT: usize = 2000;
 const TIMING: Duration = Duration::from_millis(50);
 
 /// What callbacks write to.
 #[derive(Default)]
 struct Books {
     ledger: Mutex<Ledger>,
-    region: Mutex<Option<RegionHandle>>,
+    answer: Mutex<Option<Vec<u8>>>,
 }
 
 impl Books {
     fn take(&self, batch: &Batch) {
         for bytes in batch.messages.iter().map(|message| message.to_vec()) {
             match batch.tag {
-                LEND => *self.region.lock() = bytes.try_into().ok().and_then(|bytes| RegionHandle::decode(&bytes).ok()),
-                _ => self.ledger.lock().take_echo(batch.endpoint, &bytes),
+                ECHO => self.ledger.lock().take_echo(batch.endpoint, &bytes),
+                _ => *self.answer.lock() = Some(bytes),
             }
         }
         batch.delivered.set(batch.messages.len());
     }
 }
 
-struct Trial<'a> {
-    engine: &'a Engine,
+pub struct Trial<'a> {
+    pub engine: &'a Engine,
     peer: Endpoint,
     books: &'a Arc<Books>,
     /// Where writes come from, and where reads go.
     buffers: [Span; 2],
+    region: Cell<Option<RegionHandle>>,
     deadline: Instant,
 }
 
-fn pattern(len: usize, seed: usize) -> Vec<u8> {
+pub fn pattern(len: usize, seed: usize) -> Vec<u8> {
     (0..len.div_ceil(8)).flat_map(|at| digest([seed as u64, at as u64]).to_le_bytes()).take(len).collect()
 }
 
@@ -86,30 +91,65 @@ impl Trial<'_> {
         Ok(())
     }
 
-    fn settle(&self) -> Result<()> {
+    pub fn settle(&self) -> Result<()> {
         self.settle_until(|| true)
     }
 
-    fn echo(&self, bytes: Vec<u8>) -> Result<()> {
+    pub fn echo(&self, bytes: Vec<u8>) -> Result<()> {
         send(self.engine, self.peer, ECHO, &bytes, self.completion("a send", bytes.len()))?;
         self.books.ledger.lock().await_echo(bytes);
         Ok(())
     }
 
+    /// Sends a question, and waits for the peer's answer.
+    pub fn ask(&self, tag: u16, question: &[u8]) -> Result<Vec<u8>> {
+        send(self.engine, self.peer, tag, question, self.completion("a send", question.len()))?;
+        self.settle_until(|| self.books.answer.lock().is_some())?;
+        Ok(self.books.answer.lock().take().expect("it has come"))
+    }
+
+    /// Trades messages until the peer has a reliable connection, and returns whether it got one.
+    pub fn connect(&self) -> Result<bool> {
+        for _ in 0..MOST_MESSAGES_TO_CONNECT {
+            self.echo(Vec::new()).and_then(|()| self.settle())?;
+            if self.counter(c"connections_made") > 0 {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn counter(&self, name: &CStr) -> u64 {
+        self.engine.counter(name).expect("it is a counter")
+    }
+
+    pub fn route(&self) -> Result<String> {
+        self.engine.path_to(self.peer)
+    }
+
+    /// The buffer that writes come from.
+    pub fn source(&self) -> Span {
+        self.buffers[0]
+    }
+
     /// Operations take effect in the order in which they are started, unless they are atomics.
-    fn start(&self, action: Action, local: Span, offset: usize) -> Result<()> {
-        let region = self.books.region.lock().expect("it has been lent");
-        let (kind, ordered) = match action {
-            Action::Put => ("a write", true),
-            Action::Get | Action::GetByAdapter => ("a read", true),
-            Action::Atomic(_) => ("an atomic", false),
+    pub fn start(&self, action: Action, local: Span, offset: usize) -> Result<()> {
+        self.submit(action, local, offset, !matches!(action, Action::Atomic(_)))
+    }
+
+    pub fn submit(&self, action: Action, local: Span, offset: usize, ordered: bool) -> Result<()> {
+        let region = self.region.get().expect("it has been lent");
+        let kind = match action {
+            Action::Put => "a write",
+            Action::Get | Action::GetByAdapter => "a read",
+            Action::Atomic(_) => "an atomic",
         };
         let (address, completion) = (region.base + offset as u64, self.completion(kind, local.len()));
         self.engine
             .submit(self.peer, Request { action, local, local_region: None, address, region, ordered, completion })
     }
 
-    fn write_and_read(&self, len: usize) -> Result<()> {
+    pub fn write_and_read(&self, len: usize) -> Result<()> {
         let ([source, sink], whole) = (self.buffers, len + 2 * GUARD);
         let (mut expected, data) = (pattern(whole, len), pattern(len, !len));
         source.append_bytes(&expected);
@@ -162,9 +202,7 @@ impl Trial<'_> {
         Ok(times[times.len() / 2].as_secs_f64())
     }
 
-    fn run(&self) -> Result<Measures> {
-        send(self.engine, self.peer, LEND, &[], self.completion("a send", 0))?;
-        self.settle_until(|| self.books.region.lock().is_some())?;
+    fn measure(&self) -> Result<Measures> {
         let largest = self.engine.settings.size(Key::MaxSendSize);
         SEND_SIZES
             .repeat(3)
@@ -178,32 +216,63 @@ impl Trial<'_> {
         // What was repeated has come before this.
         self.echo(Vec::new()).and_then(|()| self.settle())?;
         let operations = self.books.ledger.lock().operations();
-        if self.engine.counter(c"failovers") > Some(0) {
+        if self.counter(c"failovers") > 0 {
             return Err(failure("the connection broke, and had to be made again"));
         }
         let (latency_us, megabytes_per_second) = (round_trip / 2.0 * 1e6, LARGEST as f64 / write / 1e6);
-        Ok(Measures { route: self.engine.path_to(self.peer)?, operations, latency_us, megabytes_per_second })
+        Ok(Measures { route: self.route()?, operations, latency_us, megabytes_per_second })
     }
 }
 
-pub fn try_link(mut settings: Settings, port: Option<String>, peer: &Address, seconds: u64) -> Result<Measures> {
-    let rdma = if port.is_some() { "on" } else { "off" };
-    let port = port.unwrap_or_default();
-    for (key, text) in [(Key::Rdma, rdma), (Key::IfInclude, &port), (Key::IfExclude, ""), (Key::LingerMs, "0")] {
-        settings.set(key, key.setting().name, text)?;
+/// What a trial's engine is made from.
+pub struct Setup {
+    pub(super) settings: Settings,
+    pub(super) peer: Address,
+    pub(super) seconds: u64,
+}
+
+impl Setup {
+    /// Without ports, the trial goes over shared memory.
+    pub fn new(settings: &Settings, ports: &[String], peer: &[u8], seconds: u64) -> Result<Self> {
+        let (mut settings, rdma) = (settings.clone(), if ports.is_empty() { "off" } else { "on" });
+        let ports = ports.join(",");
+        for (key, text) in [(Key::Rdma, rdma), (Key::IfInclude, &ports), (Key::IfExclude, ""), (Key::LingerMs, "0")] {
+            settings.set(key, key.setting().name, text)?;
+        }
+        Ok(Self { settings, peer: Address::decode(peer)?, seconds })
     }
-    // These are dropped after the engine.
-    let (books, memory) = (Arc::new(Books::default()), [(); 2].map(|()| Storage::zeroed(REGION_BYTES)));
-    let opened = Opened::new(settings)?;
-    let (engine, peer) = (&opened.engine, opened.engine.add_peer(peer)?);
-    books.ledger.lock().peer = peer;
-    let (shared, raw) = (books.clone(), Arc::as_ptr(&books));
-    engine.set_error_handler(USER, Some(Arc::new(move |_, error| shared.ledger.lock().note_fault(error))));
-    for tag in [ECHO, LEND] {
-        // SAFETY: the books outlast the engine.
-        engine.set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
+
+    pub fn try_link(&self) -> Result<Measures> {
+        self.run(|trial| trial.measure())
     }
-    let (buffers, deadline) = (memory.each_ref().map(Storage::span), Instant::now() + Duration::from_secs(seconds));
-    let measures = Trial { engine, peer, books: &books, buffers, deadline }.run()?;
-    engine.close().map(|()| measures)
+
+    /// Runs the action once the peer has lent its region and, between hosts, has had the chance to connect.
+    pub(super) fn run<T>(&self, action: impl FnOnce(&Trial<'_>) -> Result<T>) -> Result<T> {
+        self.run_unconnected(|trial| {
+            if trial.peer.is_remote() {
+                trial.connect()?;
+            }
+            let handle = trial.ask(LEND, &[])?.try_into().map_err(|_| failure("the peer lent no region"))?;
+            trial.region.set(Some(RegionHandle::decode(&handle)?));
+            action(trial)
+        })
+    }
+
+    pub(super) fn run_unconnected<T>(&self, action: impl FnOnce(&Trial<'_>) -> Result<T>) -> Result<T> {
+        // The books and the buffers are dropped after the engine.
+        let (books, memory) = (Arc::new(Books::default()), [(); 2].map(|()| Storage::zeroed(REGION_BYTES)));
+        let opened = Opened::new(self.settings.clone())?;
+        let (engine, peer) = (&opened.engine, opened.engine.add_peer(&self.peer)?);
+        books.ledger.lock().peer = peer;
+        let (shared, raw) = (books.clone(), Arc::as_ptr(&books));
+        engine.set_error_handler(USER, Some(Arc::new(move |_, error| shared.ledger.lock().note_fault(error))));
+        for tag in TAGS {
+            // SAFETY: the books outlast the engine.
+            engine.set_receiver(USER, tag, Some(unsafe { Callback::new(move |batch| (*raw).take(batch)) }))?;
+        }
+        let (buffers, deadline) =
+            (memory.each_ref().map(Storage::span), Instant::now() + Duration::from_secs(self.seconds));
+        let outcome = action(&Trial { engine, peer, books: &books, buffers, region: Cell::new(None), deadline })?;
+        engine.close().map(|()| outcome)
+    }
 }

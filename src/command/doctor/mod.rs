@@ -14,6 +14,7 @@ use crate::base::settings::Key;
 use crate::device::proxy::Mode;
 use crate::ompi::site::Site;
 use serde::Serialize;
+use std::path::Path;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,6 +66,15 @@ impl Findings {
         self.findings.iter().filter(|finding| finding.level == level).count()
     }
 
+    fn is_sound(&self) -> bool {
+        self.count(Level::Problem) == 0
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        serde_json::json!({ "host": host, "ok": self.is_sound(), "findings": self.findings, "ports": self.ports })
+    }
+
     fn text(&self) -> String {
         let width = self.findings.iter().map(|finding| finding.topic.len()).max().unwrap_or(0) + 2;
         let line = |Finding { level, topic, text, fix }: &Finding| {
@@ -84,15 +94,15 @@ impl Findings {
 
 /// The command that installs these packages here, given Debian's names and Red Hat's.
 fn install(debian: &str, red_hat: &str) -> String {
-    match std::path::Path::new("/etc/debian_version").exists() {
+    match Path::new("/etc/debian_version").exists() {
         true => format!("sudo apt-get install {debian}"),
         false => format!("sudo dnf install {red_hat}"),
     }
 }
 
-pub fn doctor(Doctor { proxy, common }: Doctor) -> Result<Exit> {
+fn examine(mpirun: Option<&Path>, proxy: Option<String>) -> Result<Findings> {
     let mut found = Findings::default();
-    let mpirun = open_mpi::examine(&mut found, common.mpirun.as_deref());
+    let mpirun = open_mpi::examine(&mut found, mpirun);
     let site = Site::read(&mpirun.map(|mpirun| mpirun.files()).unwrap_or_default());
     let mut settings = parameters::examine(&mut found, &site);
     proxy.into_iter().try_for_each(|path| settings.set(Key::Proxy, "--proxy", &path))?;
@@ -101,13 +111,20 @@ pub fn doctor(Doctor { proxy, common }: Doctor) -> Result<Exit> {
         adapters::examine(&mut found, &settings);
     }
     host::examine(&mut found, &settings);
-    let is_sound = found.count(Level::Problem) == 0;
+    Ok(found)
+}
+
+/// What `ferrule doctor --json` would print here.
+pub fn report(mpirun: Option<&Path>) -> Result<serde_json::Value> {
+    examine(mpirun, None).map(|found| found.json())
+}
+
+pub fn doctor(Doctor { proxy, common }: Doctor) -> Result<Exit> {
+    let found = examine(common.mpirun.as_deref(), proxy)?;
     if common.json {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        let Findings { findings, ports } = found;
-        print_json(&serde_json::json!({ "host": host, "ok": is_sound, "findings": findings, "ports": ports }))?;
+        print_json(&found.json())?
     } else {
-        print(found.text())?;
+        print(found.text())?
     }
-    Ok((!is_sound).into())
+    Ok((!found.is_sound()).into())
 }
