@@ -17,7 +17,6 @@ use crate::memory::watcher_for;
 use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
 pub type Links = Router<ShmLink, RdmaLink<AnyDevice>, SystemClock>;
 
@@ -81,10 +80,6 @@ impl<D: Device> Routable for RdmaLink<D> {
 
     fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
         self.next_message_tag().filter(|&tag| is_wanted(tag)).and_then(|_| self.receive(Lane::Messages))
-    }
-
-    fn resume(&mut self, now: Duration) {
-        self.note_time(now);
     }
 
     fn halt(&mut self) {

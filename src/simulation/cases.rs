@@ -2,6 +2,8 @@
 
 use super::*;
 use crate::base::error::Status;
+use crate::device::sim::PERSONALITIES;
+use crate::device::{REMOTE_WRITE, STRICT_ORDER};
 use crate::link::LinkCounters;
 
 pub fn world(count: usize, traits: Traits, settings: &str) -> World {
@@ -43,6 +45,10 @@ fn a_small_message_in_steady_state_is_one_unsignalled_write() {
         [1600, 0]
     );
     assert!(after.send_completions - before.send_completions <= 100 && after.pinned_bytes < 1 << 20);
+    let fabric = world.fabric.borrow();
+    let rings: Vec<_> = fabric.regions.values().filter(|region| region.access & REMOTE_WRITE != 0).collect();
+    assert!(rings.len() == 2 && rings.iter().all(|ring| ring.access & STRICT_ORDER != 0));
+    assert_eq!(fabric.hosts[0].qps_alive[..2], [1, 0]);
 }
 
 #[test]
@@ -61,7 +67,7 @@ fn waiting_messages_are_coalesced_and_shared_queues_grow() {
 
 #[test]
 fn a_send_that_completes_ahead_of_a_read_ends_no_transfer() {
-    // With short queues and one line for all messages, a signalled send soon follows each read.
+    // With short queues and one queue pair for all, a signalled send soon follows each read.
     let mut traits = Traits::roomy(true);
     traits.adapter.queue_depth = 16;
     let mut world = world(2, traits, "max_eager_rdma=0 receive_queues=P,2048,12");
@@ -91,7 +97,7 @@ fn a_port_that_leads_nowhere_is_skipped() {
             .transport
             .dump(None)
             .unwrap()
-            .contains("RoCE v2 from sim1:1 GID 1 (10.1.0.0) to 10.1.0.1, MTU 1024")
+            .contains("RoCE v2 from sim1:1 GID 1 (10.16.0.0) to 10.16.0.1, MTU 1024")
     );
 }
 
@@ -102,7 +108,7 @@ fn with_no_way_through_both_ends_say_so_and_name_what_they_tried() {
     for (from, to) in [(0, 1), (1, 0)] {
         let error = world.add(from, to).unwrap_err();
         let hosts = world.nodes.iter().map(|node| &*node.address.host_name);
-        for word in hosts.chain(["sim0:1", "sim1:1", "GID 1 (10.1.0.1)", "Check the cables"]) {
+        for word in hosts.chain(["sim0:1", "sim1:1", "GID 1 (10.16.0.1)", "Check the cables"]) {
             assert!(error.status() == Status::Unreachable && error.to_string().contains(word), "{word}: {error}");
         }
     }
@@ -118,7 +124,7 @@ fn a_caller_without_the_token_gets_nowhere() {
     world.nodes[0].transport.peers[index].address.token[0] ^= 1;
     world.nodes[0].expects_errors = true;
     world.nodes[0].send(1, 8);
-    world.calm("the refusal", |world| world.nodes[0].is_idle());
+    world.wait(Duration::from_secs(2));
     assert!(world.nodes[0].errors[0].contains("did not connect within 1000 ms"), "{:?}", world.nodes[0].errors);
     assert_eq!((world.counters(1).connections, world.nodes[1].transport.peers.len()), (0, 0));
 }
@@ -147,4 +153,67 @@ fn the_budget_overrides_the_queues_with_one_warning() {
         ["receive_queues does not fit memory_budget (2048 KiB); using P,65536,16,0,8"]
     );
     assert!(world.counters(0).pinned_bytes <= 2 << 20);
+}
+
+#[test]
+fn a_first_message_waits_for_no_connection() {
+    for personality in PERSONALITIES {
+        let mut world = world(2, personality.traits(), "");
+        world.add(0, 1).unwrap();
+        world.nodes[0].send(1, 8);
+        world.drain_fabric();
+        world.nodes[1].serve();
+        assert_eq!((world.nodes[1].poll(2), world.counters(0).connections), (1, 0));
+    }
+}
+
+#[test]
+fn a_peer_moves_between_carriers_in_mid_stream_with_nothing_lost_or_reordered() {
+    for personality in PERSONALITIES {
+        let mut world = world(2, Traits { rails: 2, ..personality.traits() }, "");
+        world.add(0, 1).and(world.add(1, 0)).unwrap();
+        for step in 0..3000 {
+            let at = step % 2;
+            if step % 20 < 2 {
+                world.start_something(at);
+            } else if step % 301 == 300 {
+                world.nodes[at].transport.link.evict_now(0);
+            }
+            world.pass(Duration::from_millis(10));
+            (0..40).for_each(|_| _ = world.fabric.borrow_mut().step());
+            world.nodes[at].serve();
+            world.nodes[at].poll(20);
+        }
+        world.finish_traffic();
+        world.audit();
+        let LinkCounters { connections_made, failovers, datagrams_sent, .. } = world.counters(0);
+        assert!(connections_made >= 5 && failovers == 0 && datagrams_sent > 50, "{connections_made} {datagrams_sent}");
+    }
+}
+
+#[test]
+fn a_put_is_in_the_targets_memory_when_it_completes() {
+    let mut world = world(2, two_rails(), "");
+    world.add(0, 1).and(world.add(1, 0)).unwrap();
+    world.ping_pong(2);
+    for _ in 0..100 {
+        let window = world.nodes[1].window();
+        world.nodes[0].transfer(1, window);
+        // The origin checks the target's memory at each completion, while acknowledged bytes may not have landed.
+        while world.fabric.borrow_mut().step() {
+            world.nodes.iter_mut().for_each(|node| _ = node.serve());
+        }
+    }
+    assert!(world.nodes[0].is_idle() && world.counters(0).rdma_bytes > 1 << 19);
+}
+
+#[test]
+fn a_switch_with_a_smaller_mtu_is_found_and_named() {
+    let mut world = world(3, Traits::roomy(false), "");
+    world.fabric.borrow_mut().switch_mtu = Some(1500);
+    world.add(1, 2).unwrap();
+    (0..50).for_each(|_| world.nodes[1].send(2, 65536));
+    world.finish_traffic();
+    assert!(world.counters(1).connections == 1 && world.nodes[1].transport.dump(None).unwrap().contains("MTU 1024"));
+    assert!(world.nodes[1].transport.events.warnings[0].contains("passes 1024 bytes and not 2048"));
 }

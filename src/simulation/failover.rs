@@ -35,8 +35,15 @@ impl World {
 #[test]
 fn long_transfers_are_striped_by_bandwidth() {
     // The third rail has half the speed.
-    for (rails, settings, share) in [(2, "", 50), (3, "", 60), (3, "max_rails=1", 0)] {
-        assert_eq!(World::connected(2, Traits { rails, ..two_rails() }, settings).stripe(), share);
+    for (rails, bond_members, settings, share, qps) in [
+        (2, 1, "", 50, [1, 1, 0]),
+        (3, 1, "", 60, [1; 3]),
+        (3, 1, "max_rails=1", 0, [1, 0, 0]),
+        (1, 2, "atomic_domain=cpu", 50, [2, 0, 0]),
+    ] {
+        let mut world = World::connected(2, Traits { rails, bond_members, ..two_rails() }, settings);
+        assert_eq!(world.stripe(), share);
+        assert_eq!(world.fabric.borrow().hosts[1].qps_alive[..3], qps);
     }
 }
 
@@ -51,7 +58,8 @@ fn a_repaired_rail_is_used_again_and_each_change_is_told_once() {
     world.wait(Duration::from_secs(50));
     assert_eq!(world.changes(0), ["port sim0:1 is down", "stopped using sim0:1", "now using sim1:1"]);
     world.set_cable(0, 0, true);
-    world.wait(Duration::from_secs(2));
+    // The next long transfers have the rail probed.
+    world.stripe();
     assert_eq!((world.stripe(), world.changes(0)), (50, vec!["port sim0:1 is up".into(), "now using sim0:1".into()]));
 }
 
@@ -85,7 +93,7 @@ fn a_small_memlock_limit_lowers_the_number_of_connections() {
     let mut world = world(7, Traits { pin_limit: Some(2 << 20), ..Traits::roomy(false) }, "");
     for from in 1..7 {
         world.add(from, 0).unwrap();
-        world.nodes[from].send(0, 8);
+        (0..20).for_each(|_| world.nodes[from].send(0, 2000));
         world.finish_traffic();
     }
     assert_eq!((world.counters(0).connections, world.counters(0).datagram_peers), (4, 2));
@@ -94,7 +102,9 @@ fn a_small_memlock_limit_lowers_the_number_of_connections() {
 #[test]
 fn an_adapter_that_runs_out_of_queues_leaves_further_peers_to_datagrams() {
     for (hub, hub_calls) in [(0, false), (0, true), (4, false), (4, true)] {
-        let mut world = world(5, Traits { most_qps: 12, ..Traits::roomy(false) }, "");
+        let mut world = world(5, Traits::roomy(false), "");
+        // Other jobs hold all but two.
+        world.fabric.borrow_mut().hosts[hub].qps_alive[0] = Traits::roomy(false).adapter.most_qps - 2;
         for other in (0..5).filter(|&other| other != hub) {
             let (from, to) = if hub_calls { (hub, other) } else { (other, hub) };
             world.add(from, to).unwrap();
@@ -141,11 +151,14 @@ fn with_no_rail_left_work_waits_for_the_grace_time_and_then_fails_with_one_repor
 fn an_adapters_atomic_whose_outcome_is_unknown_is_fatal_and_never_repeated() {
     let mut world = World::connected(2, Traits::roomy(false), "");
     let (region, word) = world.nodes[1].window();
-    while world.counters(0).adapter_atomics == 0 {
+    let is_in_the_adapter = |_: &u32| {
+        world.finish_traffic();
         world.nodes[0].apply_atomic(1, region);
-    }
+        world.counters(0).adapter_atomics > 0
+    };
+    (0..50).find(is_in_the_adapter).expect("additions go through the adapter");
     while word.load_word() as u32 == 0 {
-        world.fabric.borrow_mut().step();
+        assert!(world.fabric.borrow_mut().step());
     }
     // It has been applied, and the answer is lost.
     let last = world.fabric.borrow().qps.iter().rposition(|qp| {
@@ -185,5 +198,19 @@ fn a_full_rank_follows_a_caller_that_it_never_added_to_another_rail() {
         let began = world.clock.0.get();
         world.finish_traffic();
         assert!(world.clock.0.get() - began < Duration::from_secs(5) && world.counters(full).datagram_peers == 1);
+    }
+}
+
+#[test]
+fn traffic_follows_a_port_to_its_new_lid() {
+    for settings in ["", "max_connections=0"] {
+        let mut world = World::connected(2, crate::device::sim::PERSONALITIES[0].traits(), settings);
+        world.fabric.borrow_mut().change_lid(1, 1);
+        let began = world.clock.0.get();
+        world.stripe();
+        (0..20).for_each(|_| world.nodes[0].send(1, 2000));
+        world.finish_traffic();
+        assert!(world.clock.0.get() - began < Duration::from_secs(5));
+        assert_eq!(world.changes(1)[0], "port sim0:1 has a new LID");
     }
 }

@@ -6,11 +6,13 @@
 
 mod accelerator;
 mod cases;
+mod clusters;
 mod death;
 mod failover;
 mod node;
 mod noise;
 mod plan;
+mod rank;
 mod scale;
 mod talker;
 
@@ -44,6 +46,7 @@ impl World {
         let (fabric, clock) = (Rc::new(RefCell::new(Fabric::default())), FakeClock::default());
         let mut random = Rng::with_seed(seed);
         fabric.borrow_mut().random = random.fork();
+        fabric.borrow_mut().clock = clock.0.clone();
         let count = hosts.len();
         let node = |(number, (traits, settings)): (usize, (Traits, String))| {
             Node::new(&fabric, &clock, traits, &settings, (number, count), random.fork())
@@ -122,7 +125,9 @@ impl World {
 
     fn storm(&mut self, steps: usize, mut bug: Option<CreditBug>) {
         let (eagerness, slowness) = (self.random.u8(1..8), 1 << self.random.u8(..6));
-        let fragility = 1 << self.random.u8(..6);
+        let (fragility, fickleness) = (1 << self.random.u8(..6), 1 << self.random.u8(..8));
+        // A planted bug would go with its connection.
+        let is_honest = bug.is_none();
         for _ in 0..steps {
             let at = self.random.usize(..self.nodes.len());
             match self.random.u8(..32) {
@@ -134,6 +139,12 @@ impl World {
                 20 if !self.nodes[at].is_computing && self.random.u8(..slowness) == 0 => self.post_receives(at, 2),
                 21 if self.fragile_rails > 0 && self.random.u8(..fragility) == 0 => self.meddle(at),
                 22 if self.fragile_rails > 0 && self.random.u8(..8) == 0 => self.pass(TICK),
+                23 if is_honest && self.random.u8(..fickleness) == 0 => {
+                    self.nodes[at].transport.link.evict_now(self.random.usize(..4))
+                }
+                24 if is_honest && self.random.u8(..fickleness) == 0 => {
+                    self.nodes[at].transport.link.recall_ring_now(self.random.usize(..4))
+                }
                 19 => {
                     let microseconds = 1 << self.random.u8(..16);
                     self.pass(Duration::from_micros(microseconds));

@@ -1,6 +1,6 @@
 //! What a seed picks: hosts with their adapters and settings, from the roomy to the smallest that is legal.
 
-use crate::device::sim::Traits;
+use crate::device::sim::{PERSONALITIES, Personality, Traits};
 use fastrand::Rng;
 
 fn pick<T: Copy>(random: &mut Rng, choices: &[T]) -> T {
@@ -32,7 +32,7 @@ fn settings(random: &mut Rng) -> String {
         text +=
             &format!(" staging_window={window} staging_depth={depth} dmabuf_min={}", pick(random, &["0", "30k", "1m"]));
     }
-    if random.u8(..4) > 0 {
+    if random.bool() {
         let count = pick(random, &[1, 1, 2, 3, 6]);
         text += &format!(" receive_queues={}", (0..count).map(|_| queue(random)).collect::<Vec<_>>().join(":"));
     }
@@ -42,11 +42,15 @@ fn settings(random: &mut Rng) -> String {
         + pick(random, &["", "", "", " max_connections=1", " max_connections=0"])
 }
 
-fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
-    let mut traits = Traits { rails, ..Traits::roomy(is_iwarp) };
-    let adapter = &mut traits.adapter;
+fn traits(random: &mut Rng, personality: Personality, rails: u8) -> Traits {
+    let mut traits = Traits { rails, bond_members: pick(random, &[1, 1, 1, 2]), ..personality.traits() };
+    if random.bool() {
+        return Traits { verb_time: Personality::VERB_TIME, ..traits };
+    }
+    // The other half have less of everything than any adapter that is known.
+    let (is_iwarp, adapter) = (traits.adapter.is_iwarp, &mut traits.adapter);
+    adapter.most_qps = pick(random, &[3, 8, 4096, 4096]);
     adapter.queue_depth = pick(random, &[16, 40, 4096]);
-    adapter.shared_depth = pick(random, &[0, 4, 4096, 4096]);
     adapter.cq_depth = pick(random, &[256, 32767]);
     adapter.write_sges = pick(random, &[1, 4]);
     adapter.read_sges = adapter.read_sges.min(adapter.write_sges);
@@ -61,11 +65,12 @@ fn traits(random: &mut Rng, is_iwarp: bool, rails: u8) -> Traits {
 }
 
 pub fn hosts(random: &mut Rng) -> Vec<(Traits, String)> {
-    let (count, is_iwarp, rails) = (pick(random, &[2, 2, 3, 5]), random.u8(..3) == 0, pick(random, &[1, 2, 2, 3]));
-    let (common, differ) = ((traits(random, is_iwarp, rails), settings(random)), random.bool());
+    let (count, personality, rails) =
+        (pick(random, &[2, 2, 3, 5]), pick(random, &PERSONALITIES), pick(random, &[1, 2, 2, 3]));
+    let (common, differ) = ((traits(random, personality, rails), settings(random)), random.bool());
     let limit = format!(" unexpected_limit={}", pick(random, &["0", "20k", "300k", "64m"]));
     (0..count)
-        .map(|_| if differ { (traits(random, is_iwarp, rails), settings(random)) } else { common.clone() })
+        .map(|_| if differ { (traits(random, personality, rails), settings(random)) } else { common.clone() })
         .map(|(traits, settings)| (traits, settings + &limit))
         .collect()
 }

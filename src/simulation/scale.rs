@@ -1,20 +1,17 @@
 //! One rank with thousands of peers: what it holds, and how its times grow. `make bench` prints the figures.
 
+use super::rank::Rank;
 use super::*;
-use crate::base::span::Span;
-use crate::device::sim::Sim;
 use crate::link::LinkCounters;
 use crate::link::address::Address;
-use crate::link::rdma::{RdmaLink, tests::open};
-use crate::transport::{Batch, Endpoint, Transport};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::Instant;
 
 /// What mlx5 needs for each entry of a send queue with 128 bytes inline, a receive queue and a completion queue.
 const ENTRY_BYTES: [usize; 3] = [384, 32, 64];
-/// A port's datagram buffers at an MTU of 4096.
-const PORT_BYTES: usize = 160 * 4136;
+/// A port's datagram queues, and a buffer at an MTU of 4096. It has 16 of those for sending.
+const PORT_BYTES: (usize, usize) = (2048 * (32 + 64), 4136);
 const RANKS_PER_HOST: usize = 32;
 const MIB: usize = 1 << 20;
 
@@ -55,66 +52,24 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-struct Rank {
-    transport: Transport<RdmaLink<Sim>, FakeClock>,
-    address: Address,
-    time: Duration,
+fn rank(world: &World, id: usize) -> Rank {
+    Rank::new(world, id, cases::two_rails(), "grace_ms=86400000")
 }
 
-impl Rank {
-    fn new(world: &World, id: usize) -> Self {
-        let (link, address) = open(&world.fabric, cases::two_rails(), "grace_ms=86400000", id as u64);
-        Self { transport: Transport::new(link, world.clock.clone(), 0), address, time: Duration::ZERO }
-    }
-
-    fn timed<T>(&mut self, action: impl FnOnce(&mut Transport<RdmaLink<Sim>, FakeClock>) -> T) -> T {
-        let began = Instant::now();
-        let outcome = action(&mut self.transport);
-        self.time += began.elapsed();
-        outcome
-    }
-
-    /// Returns how many messages came, each of which it checks.
-    fn turn(&mut self) -> usize {
-        let id = self.address.id as usize;
-        self.timed(|transport| {
-            let (mut batch, mut count) = (Batch::default(), 0);
-            transport.maintain();
-            transport.advance();
-            while transport.next_message(&mut batch) {
-                let (from, data) = (transport.peers[batch.endpoint.index()].address.id as usize, batch.messages[0]);
-                assert!(data.to_vec() == noise::noise(id + 2 * from, data.len()));
-                transport.release_messages(1, data.len());
-                count += 1;
-            }
-            count
-        })
-    }
-
-    fn send(&mut self, to: Endpoint, len: usize) -> bool {
-        let id = self.address.id as usize;
-        self.timed(|transport| {
-            let bytes = noise::noise(transport.peers[to.index()].address.id as usize + 2 * id, len);
-            transport.send_now(to, 0, len, false, |room: Span| _ = room.append_bytes(bytes)).unwrap()
-        })
-    }
-}
-
-/// The `connected` hold buffers of the first of the pair until it asks them for an acknowledgement.
-fn meet(world: &World, mut pair: [&mut Rank; 2], connected: &mut [Rank], sizes: &[usize]) {
-    let (mut endpoints, mut sent, mut received) = ([None; 2], [0; 2], pair[1].turn());
+/// The `earlier` peers that have connections hold buffers of the hub's until it asks them for an acknowledgement.
+fn meet(world: &World, pair: [&mut Rank; 2], earlier: &mut [Rank], sizes: &[usize]) {
+    let (mut endpoints, mut sent, mut received) = ([None; 2], [0; 2], 0);
     for round in 0.. {
         if received == 2 * sizes.len() {
             break;
         } else if round % 32 == 31 {
             assert!(round < 1000, "they do not finish: {:?}", pair[1].transport.dump(None));
-            connected.iter_mut().for_each(|other| _ = other.turn());
+            earlier.iter_mut().for_each(|other| _ = other.turn());
             world.pass(Duration::from_millis(20));
         }
         for side in 0..2 {
             let address = pair[1 - side].address.clone();
-            endpoints[side] =
-                endpoints[side].or_else(|| pair[side].timed(|transport| transport.add_peer(&address).unwrap()));
+            endpoints[side] = endpoints[side].or_else(|| pair[side].add(&address));
             while endpoints[side].zip(sizes.get(sent[side])).is_some_and(|(to, &len)| pair[side].send(to, len)) {
                 sent[side] += 1;
             }
@@ -137,7 +92,8 @@ fn heap_of(rank: Rank) -> usize {
 }
 
 fn queue_bytes(fabric: &Fabric) -> usize {
-    let (qps, cqs) = (fabric.qps.iter().filter(|qp| qp.host == 0), fabric.cqs.iter().filter(|cq| cq.host == 0));
+    let (qps, cqs) =
+        (fabric.qps.iter().filter(|qp| qp.host == 0 && !qp.is_destroyed), fabric.cqs.iter().filter(|cq| cq.host == 0));
     let receive_queues: std::collections::BTreeSet<_> = qps.clone().map(|qp| qp.receives).collect();
     let depths: [Vec<usize>; 3] = [
         qps.map(|qp| qp.spec.send_depth).collect(),
@@ -146,18 +102,20 @@ fn queue_bytes(fabric: &Fabric) -> usize {
     ];
     let rounded =
         |(depths, bytes): (Vec<usize>, usize)| depths.into_iter().map(move |depth| (depth * bytes).next_power_of_two());
-    2 * PORT_BYTES + depths.into_iter().zip(ENTRY_BYTES).flat_map(rounded).sum::<usize>()
+    let ports: usize =
+        fabric.hosts[0].datagram_buffers[..2].iter().map(|count| PORT_BYTES.0 + (16 + count) * PORT_BYTES.1).sum();
+    ports + depths.into_iter().zip(ENTRY_BYTES).flat_map(rounded).sum::<usize>()
 }
 
 /// The bytes that a rank holds after trading with so many peers, its time for that, and for an idle poll.
 fn trade_with(count: usize) -> (usize, Duration, Duration) {
     let world = World::new(1, Vec::new());
-    let mut hub = Rank::new(&world, count / 2);
-    let mut peers: Vec<_> = (0..=count).filter(|&id| id != count / 2).map(|id| Rank::new(&world, id)).collect();
+    let (mut hub, mut connected) = (rank(&world, count / 2), Vec::new());
     let sizes = [&[8; 20][..], &[1000, 10_000, 60_000]].concat();
-    for at in 0..count {
-        let ((earlier, later), connections) = (peers.split_at_mut(at), hub.transport.link.counters().connections);
-        meet(&world, [&mut hub, &mut later[0]], &mut earlier[..connections as usize], &sizes);
+    for id in (0..=count).filter(|&id| id != count / 2) {
+        let mut peer = rank(&world, id);
+        meet(&world, [&mut hub, &mut peer], &mut connected, &sizes);
+        connected.extend((peer.counters().connections > 0).then_some(peer));
     }
     let LinkCounters { connections, datagram_peers, .. } = hub.transport.link.counters();
     assert!(connections > 0 && (connections + datagram_peers) as usize == count);
@@ -169,17 +127,15 @@ fn trade_with(count: usize) -> (usize, Duration, Duration) {
     let (idle_poll, queues) = ((0..50).map(polls).min().unwrap(), queue_bytes(&world.fabric.borrow()));
     let time = hub.time;
     let bytes = queues + heap_of(hub);
-    // Taking each off the fabric would take longer than all the rest.
-    std::mem::forget(peers);
     (bytes, time, idle_poll)
 }
 
 /// For each of so many peers that are added and never contacted.
 fn bytes_for_a_stranger(count: usize) -> usize {
     let world = World::new(1, Vec::new());
-    let [alone, mut hub] = [0, 1].map(|id| Rank::new(&world, id));
+    let [alone, mut hub] = [0, 1].map(|id| rank(&world, id));
     for host in 1..=count / RANKS_PER_HOST {
-        let mut first = Rank::new(&world, host * RANKS_PER_HOST);
+        let mut first = rank(&world, host * RANKS_PER_HOST);
         for id in first.address.id..first.address.id + RANKS_PER_HOST as u64 {
             while hub.transport.add_peer(&Address { id, ..first.address.clone() }).unwrap().is_none() {
                 [&mut first, &mut hub].into_iter().for_each(|rank| _ = world.drain_fabric() + rank.turn());
@@ -192,13 +148,15 @@ fn bytes_for_a_stranger(count: usize) -> usize {
 }
 
 #[test]
-fn thousands_of_peers_fit_in_64_mib() {
-    let figures = [1000, if cfg!(debug_assertions) { 2000 } else { 10_000 }].map(|count| (count, trade_with(count)));
+fn thousands_of_peers_fit_in_96_mib() {
+    let figures = [1000, if cfg!(debug_assertions) { 3000 } else { 100_000 }].map(|count| (count, trade_with(count)));
     for (count, (bytes, time, idle_poll)) in figures {
         let (mib, each) = (bytes as f64 / MIB as f64, time / count as u32);
         println!("{count} peers: {mib:.1} MiB, {each:.0?} each to connect and trade, {idle_poll:?} an idle poll");
-        assert!(bytes <= 64 * MIB);
     }
+    let [(few, (least, ..)), (many, (most, ..))] = figures;
+    let for_100_000 = least + (most - least) * (100_000 - few) / (many - few);
+    assert!(least <= 64 * MIB && for_100_000 <= 96 * MIB, "{for_100_000}");
     let bytes = bytes_for_a_stranger(10_000);
     println!("a peer never contacted: {bytes} bytes");
     assert!(bytes <= 256);

@@ -134,16 +134,16 @@ settings! {
     ProbeMs "probe_ms" = "4000", MILLISECONDS,
         "How many milliseconds another host's ports have to answer a probe";
     ConnectTimeoutMs "connect_timeout_ms" = "30000", MILLISECONDS,
-        "How many milliseconds a peer has to complete a connection";
+        "How many milliseconds a peer has to answer its first message";
     GraceMs "grace_ms" = "60000", MILLISECONDS,
         "For how many milliseconds a peer on another host may be unreachable before it is reported lost";
     MaxRails "max_rails" = "4", Kind::Number { least: 1, most: 8 },
         "Over how many rails, which are pairs of ports, a large transfer is striped";
     MaxConnections "max_connections" = "192", Kind::Number { least: 0, most: 1 << 20 },
-        "How many peers get a reliable connection. Further peers are reached by datagrams, except on iWARP, which has none";
-    ReceiveQueues "receive_queues" = "S,256,1024,1008,128,64:S,2048,512,496,64,32:S,12288,256,248,32,8:S,65664,128,124,16,2",
+        "How many peers may have a reliable connection at a time. The busiest get them, and the others are reached by datagrams";
+    ReceiveQueues "receive_queues" = "S,12288,1536,1528,64,16",
         Kind::Text("queues such as P,128,64:S,64k,256"),
-        "The sizes and counts of receive buffers, which belong to one peer (P) or are shared by all (S)";
+        "The sizes and counts of receive buffers, which belong to one peer (P) or are shared by all (S). Each queue in the list costs every connection a queue pair";
     MemoryBudget "memory_budget" = "32m", Kind::Bytes { least: 256 << 10, most: 1 << 40 },
         "The most memory that ferrule pins for its own buffers. It never takes more than a quarter of the memlock limit for them";
     MaxEagerRdma "max_eager_rdma" = "16", Kind::Number { least: 0, most: 1024 },

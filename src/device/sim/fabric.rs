@@ -1,19 +1,25 @@
 //! The simulated network and its adapters. Each step does one small thing, chosen by the seed.
 
-use super::parts::{CompletionQueue, Host, QueuePair, ReceiveQueue, Region, Request};
+use super::parts::{CompletionQueue, Datagram, Host, Landing, QueuePair, ReceiveQueue, Region, Request};
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
 use crate::device::{Completion, Event, Failure, Partner, Receives, Remote, Sge, Verb, Work};
-use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE};
+use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, STRICT_ORDER};
 use fastrand::Rng;
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::time::Duration;
 
 #[derive(Default)]
 pub struct Fabric {
     pub random: Rng,
-    /// In 256ths.
+    pub clock: Rc<Cell<Duration>>,
+    /// In 256ths. If any datagrams are lost, others are repeated and reordered.
     pub datagram_loss: u8,
+    /// The longest packet that the switches pass, if they pass less than the ports do.
+    pub switch_mtu: Option<usize>,
     /// A bit for each rail whose ports are active but lead nowhere.
     pub unplugged: u8,
     pub hosts: Vec<Host>,
@@ -22,23 +28,58 @@ pub struct Fabric {
     pub cqs: Vec<CompletionQueue>,
     pub receive_queues: Vec<ReceiveQueue>,
     pub qps: Vec<QueuePair>,
+    /// The queue pairs by their process, rail and number.
+    names: BTreeMap<((usize, u8), u32), usize>,
     /// The queue pairs that have requests.
     busy: Vec<usize>,
     /// Events on their way to a host, in no order.
     travelling: Vec<(usize, Event)>,
+    datagrams: VecDeque<Datagram>,
+    /// The datagrams of processes that are still waiting for their adapter, by the time at which they leave.
+    postponed: BTreeMap<Duration, Vec<Datagram>>,
+    landings: VecDeque<Landing>,
     /// Writes that were on the wire when their queue pair gave up, with the queue pair that they are for.
     pub late_writes: Vec<(usize, Remote, Vec<u8>)>,
 }
 
-/// The host and the rail.
+/// Gives the process and the rail.
 fn locate(contact: &Contact) -> (usize, u8) {
-    (contact.gid.to_bits() as u16 as usize, (contact.gid.to_bits() >> 16) as u8)
+    (contact.service as usize, (contact.gid.to_bits() >> 20) as u8 & 15)
 }
 
 impl Fabric {
     pub fn add_receive_queue(&mut self, queue: ReceiveQueue) -> usize {
         self.receive_queues.push(queue);
         self.receive_queues.len() - 1
+    }
+
+    pub fn add_qp(&mut self, qp: QueuePair) -> usize {
+        self.names.insert(((qp.host, qp.spec.port), qp.number), self.qps.len());
+        self.qps.push(qp);
+        self.qps.len() - 1
+    }
+
+    /// Whether the process is still inside a call that waits for its adapter.
+    pub fn is_busy(&self, host: usize) -> bool {
+        self.hosts[host].busy_until > self.clock.get()
+    }
+
+    /// Does what a subnet manager may do when it restarts.
+    pub fn change_lid(&mut self, host: usize, rails: u8) {
+        self.hosts[host].lid ^= 0x8000;
+        self.hosts[host].events.extend((0..rails).map(|port| Event::Readdressed { port }));
+    }
+
+    /// Lands all that an adapter has acknowledged, as a read or a completion there does.
+    pub fn flush(&mut self, host: usize, port: u8) {
+        self.landings.retain(|each| each.adapter != (host, port) || (each.place.append_bytes(&each.bytes), false).1);
+    }
+
+    /// A write with relaxed ordering may pass earlier ones.
+    fn land_one(&mut self) {
+        let at = self.random.usize(..self.landings.len());
+        let landing = self.landings.remove(if self.landings[at].is_relaxed { at } else { 0 }).expect("there is one");
+        landing.place.append_bytes(&landing.bytes);
     }
 
     /// Whether the host's service thread would wake.
@@ -51,7 +92,9 @@ impl Fabric {
     }
 
     fn is_cabled(&self, qp: usize, other: usize) -> bool {
-        self.joins(self.qps[qp].spec.port, [qp, other].map(|each| self.qps[each].host))
+        let is_addressed =
+            self.qps[qp].partner.is_none_or(|(_, to)| to.route.to.lid == self.hosts[self.qps[other].host].lid);
+        is_addressed && self.joins(self.qps[qp].spec.port, [qp, other].map(|each| self.qps[each].host))
     }
 
     /// A cable beyond the switch goes without an event.
@@ -72,23 +115,28 @@ impl Fabric {
         }
     }
 
-    pub fn send_datagram(&mut self, from: usize, route: &Route, bytes: &[u8]) {
+    pub fn send_datagram(&mut self, from: usize, route: &Route, bytes: &[u8], is_urgent: bool) {
         let (host, port) = locate(&route.to);
-        if port == route.port && self.joins(port, [from, host]) {
+        let is_passed = route.to.lid == self.hosts[host].lid && self.switch_mtu.is_none_or(|mtu| bytes.len() <= mtu);
+        if port == route.port && self.joins(port, [from, host]) && is_passed {
             for _ in 0..1 + usize::from(self.random.u8(..) < self.datagram_loss) {
-                let is_lost = self.random.u8(..) < self.datagram_loss;
-                self.travelling.extend((!is_lost).then(|| (host, Event::Datagram { port, bytes: bytes.into() })));
+                let datagram = Datagram { host, port, bytes: bytes.into(), is_urgent };
+                if self.random.u8(..) < self.datagram_loss {
+                } else if self.is_busy(from) {
+                    self.postponed.entry(self.hosts[from].busy_until).or_default().push(datagram);
+                } else {
+                    self.datagrams.push_back(datagram);
+                }
             }
         }
     }
 
     pub fn connect_qp(&mut self, qp: usize, partner: Partner) {
-        let name = (locate(&partner.route.to), partner.number);
-        let other =
-            self.qps.iter().position(|each| ((each.host, each.spec.port), each.number) == name).expect("it exists");
+        let other = self.names[&(locate(&partner.route.to), partner.number)];
+        assert!(self.switch_mtu.is_none_or(|mtu| 128 << partner.mtu <= mtu), "the switches drop such packets");
         self.qps[qp].partner = Some((other, partner));
         if partner.is_caller {
-            let (back, theirs) = self.qps[other].partner.expect("the end that is called has joined");
+            let (back, theirs) = self.qps[other].partner.expect("the end that is called has connected");
             assert_eq!(
                 (back, theirs.mtu, theirs.reads, theirs.secret),
                 (qp, partner.mtu, partner.reads, partner.secret)
@@ -113,7 +161,7 @@ impl Fabric {
     pub fn post(&mut self, qp: usize, mut request: Request, inline: bool) {
         request.data = inline.then(|| self.gather(qp, &request.sges));
         let pair = &mut self.qps[qp];
-        let (_, partner) = pair.partner.expect("the queue pair is joined");
+        let (_, partner) = pair.partner.filter(|_| !pair.is_destroyed).expect("the queue pair is connected");
         let reads = pair.requests.range(pair.completed..).filter(|each| each.is_answered()).count();
         assert!(
             pair.slots_in_use < pair.spec.send_depth && request.sges.len() <= pair.spec.sges,
@@ -163,6 +211,7 @@ impl Fabric {
     }
 
     pub fn halt(&mut self, qp: usize, mut first_failure: Option<Failure>) {
+        self.flush(self.qps[qp].host, self.qps[qp].spec.port);
         let pair = &mut self.qps[qp];
         let (requests, was_halted) = (std::mem::take(&mut pair.requests), std::mem::replace(&mut pair.is_halted, true));
         let (completed, partner) = (std::mem::take(&mut pair.completed), pair.partner);
@@ -178,7 +227,7 @@ impl Fabric {
         }
         unused.into_iter().for_each(|(id, _)| self.complete(qp, id, Some(Failure::Flushed), 0, 0, false));
         self.busy.retain(|&each| each != qp);
-        self.hosts.iter_mut().for_each(|host| _ = host.atomic_under_way.take_if(|each| *each == qp));
+        partner.and_then(|(other, _)| self.hosts[self.qps[other].host].atomic_under_way.take_if(|each| *each == qp));
         if let Some((other, _)) = partner.filter(|_| self.is_iwarp(qp) && !was_halted) {
             self.tell_both(qp, other, |adapter, number| Event::QpFailed {
                 adapter,
@@ -189,17 +238,32 @@ impl Fabric {
     }
 
     pub fn remove_host(&mut self, host: usize) {
-        for qp in (0..self.qps.len()).filter(|&qp| self.qps[qp].host == host).collect::<Vec<_>>() {
+        for qp in self.names.range(((host, 0), 0)..((host + 1, 0), 0)).map(|(_, qp)| *qp).collect::<Vec<_>>() {
             self.halt(qp, None);
         }
-        self.regions.retain(|_, region| region.host != host);
+        if self.hosts[host].has_registered {
+            self.regions.retain(|_, region| region.host != host);
+        }
         self.hosts[host].cut = u8::MAX;
     }
 
     /// Returns whether there was anything to do.
     pub fn step(&mut self) -> bool {
-        let choices = self.busy.len() + self.travelling.len();
-        let Some(choice) = self.random.choice(0..choices) else { return false };
+        while let Some(due) = self.postponed.first_entry().filter(|due| *due.key() <= self.clock.get()) {
+            self.datagrams.extend(due.remove());
+        }
+        let (choices, datagrams) = (self.busy.len() + self.travelling.len(), self.datagrams.len());
+        if !self.landings.is_empty() && (choices + datagrams == 0 || self.random.u8(..8) == 0) {
+            self.land_one();
+            return true;
+        }
+        let Some(choice) = self.random.choice(0..choices + datagrams) else { return false };
+        if let Some(at) = choice.checked_sub(choices) {
+            let datagram = self.datagrams.remove(if self.datagram_loss > 0 { at } else { 0 });
+            let Datagram { host, port, bytes, is_urgent } = datagram.expect("there is one");
+            self.hosts[host].receive_datagram(port, bytes, is_urgent);
+            return true;
+        }
         let Some(&qp) = self.busy.get(choice) else {
             let (host, event) = self.travelling.swap_remove(choice - self.busy.len());
             self.hosts[host].events.push_back(event);
@@ -285,7 +349,11 @@ impl Fabric {
 
     /// Returns whether the request has had all of its effect.
     fn take_effect(&mut self, qp: usize, other: usize, request: &mut Request) -> bool {
-        let data = request.data.as_deref().unwrap_or_default();
+        let (data, adapter) =
+            (request.data.as_deref().unwrap_or_default(), (self.qps[other].host, self.qps[other].spec.port));
+        if !matches!(request.verb, Verb::Write(_)) {
+            self.flush(adapter.0, adapter.1);
+        }
         match request.verb {
             Verb::Send | Verb::UrgentSend => {
                 let posted = &mut self.receive_queues[self.qps[other].receives].posted;
@@ -301,7 +369,12 @@ impl Fabric {
                     cuts.windows(2).map(|pair| pair[0]..pair[1]).collect()
                 });
                 let part = unlanded.swap_remove(self.random.usize(..unlanded.len()));
-                self.remote(other, to, data.len(), REMOTE_WRITE).skip(part.start).append_bytes(&data[part]);
+                let place = self.remote(other, to, data.len(), REMOTE_WRITE).skip(part.start);
+                let is_relaxed = self
+                    .regions
+                    .get(&(to.key ^ 1))
+                    .is_some_and(|each| each.access & (STRICT_ORDER | REMOTE_ATOMIC) == 0);
+                self.landings.push_back(Landing { adapter, place, bytes: data[part].into(), is_relaxed });
                 return unlanded.is_empty();
             }
             Verb::Read(from) => {

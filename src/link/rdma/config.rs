@@ -1,22 +1,20 @@
 //! The link's settings, and what the memory budget leaves of them.
 
-use super::queue_spec;
-use super::queue_spec::QueueSpec;
+use super::nic::stride;
+use super::queue_spec::{self, QueueSpec, SMALLEST_FIRST_BUFFER};
+use super::wire::header::Control;
 use crate::base::error::Result;
 use crate::base::settings::{Key, Settings};
 use crate::device::Device;
 use std::time::Duration;
 
-pub const REPEAT: Duration = Duration::from_millis(200);
-/// How long to wait for a goodbye or a farewell to get through, when no data depends on it.
-pub const COURTESY: Duration = Duration::from_secs(2);
+/// Each end may have so many control messages on their way. With fewer, the two could both run out of credits, or
+/// would answer each other for ever.
+pub const CONTROL_CREDITS: u8 = 3;
+/// Besides those for control messages, the first queue has at least one buffer for each lane.
+pub const LEAST_FIRST_SHARE: usize = 2;
 const QUEUE_BYTES_OF_A_CONNECTION: usize = 128 << 10;
 const FEWEST_CONNECTIONS: usize = 4;
-
-/// What a connection pins for its urgent and control messages.
-pub fn pinned_by_a_connection(device: &impl Device) -> usize {
-    (12usize << 10).next_multiple_of(device.page_size())
-}
 
 #[derive(Clone)]
 pub struct Config {
@@ -31,11 +29,11 @@ pub struct Config {
     pub connect_time: Duration,
     pub grace_time: Duration,
     pub most_rails: usize,
-    pub most_connections: u64,
+    pub most_connections: usize,
     pub coalesces: bool,
     pub pins_the_hosts_memory: bool,
     pub records_routes: bool,
-    /// Whether the user is still to be told if the queues are cut down. Defaults give way silently.
+    /// Whether the user is told if the queues are cut down. Defaults give way silently.
     warns_of_cuts: bool,
     /// The setting or limit from which the budget comes, as the user is told it.
     limited_by: String,
@@ -56,7 +54,7 @@ impl Config {
             connect_time: Duration::from_millis(settings.get(Key::ConnectTimeoutMs)),
             grace_time: Duration::from_millis(settings.get(Key::GraceMs)),
             most_rails: settings.size(Key::MaxRails),
-            most_connections: settings.get(Key::MaxConnections),
+            most_connections: settings.size(Key::MaxConnections),
             coalesces: settings.is_on(Key::Coalesce),
             pins_the_hosts_memory: settings.is_on(Key::ZeroCopy),
             records_routes: settings.is_on(Key::Report),
@@ -65,24 +63,28 @@ impl Config {
         })
     }
 
-    /// Half of what may be pinned is for the host's buffers, and a quarter for the ports and for the least that a new
-    /// connection needs. Half of the budget is left for sending.
-    /// Returns whether the queues were cut down.
-    pub fn fit(&mut self, device: &impl Device) -> bool {
+    /// Of what may be pinned, half is for the host's buffers, a quarter for the adapters' queues, and a quarter is the
+    /// budget. Gives the warning that is due if the receive queues had to be cut down.
+    pub fn fit(&mut self, device: &impl Device) -> Option<String> {
         if let Some(limit) = device.pin_limit().filter(|limit| limit / 4 < self.budget) {
             (self.budget, self.limited_by) = (limit / 4, format!("`ulimit -l` ({} KiB)", limit >> 10));
         }
-        // Most adapters count their queues as locked memory too.
-        let room = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
-        let room = room.min(self.budget / 4 / pinned_by_a_connection(device));
-        self.most_connections = self.most_connections.min(room.max(FEWEST_CONNECTIONS) as u64);
-        queue_spec::shrink_to(&mut self.queues, self.budget / 2)
+        let mut was_cut = queue_spec::shrink_to(&mut self.queues, self.budget / 8 * 5);
+        let first = &mut self.queues[0];
+        was_cut |= first.size > self.budget / 16;
+        first.size = first.size.min(self.budget / 16).max(SMALLEST_FIRST_BUFFER);
+        let by_limit = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
+        let by_budget = self.budget / 2 / self.least_pinned_by_a_connection();
+        self.most_connections = self.most_connections.min(by_limit.max(FEWEST_CONNECTIONS)).min(by_budget.max(1));
+        let warning =
+            format!("receive_queues does not fit {}; using {}", self.limited_by, queue_spec::spell(&self.queues));
+        (was_cut && self.warns_of_cuts).then_some(warning)
     }
 
-    /// Gives the warning at most once.
-    pub fn warning_of_cut(&mut self, queues: &[QueueSpec]) -> Option<String> {
-        std::mem::take(&mut self.warns_of_cuts)
-            .then(|| format!("receive_queues does not fit {}; using {}", self.limited_by, queue_spec::spell(queues)))
+    pub fn least_pinned_by_a_connection(&self) -> usize {
+        let (first, control) = (stride(self.queues[0].size), usize::from(CONTROL_CREDITS));
+        let others: usize = self.queues[1..].iter().map(|queue| stride(queue.size)).sum();
+        first * (LEAST_FIRST_SHARE + control) + stride(Control::BYTES) * control + others
     }
 
     /// The adapter through which atomics on newly registered memory go, unless it is the CPU.

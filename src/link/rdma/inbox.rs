@@ -1,25 +1,27 @@
 //! The fragments that have arrived in order from all peers, and wait for the transport.
 
-use super::wire::header::RingPosition;
+use super::wire::header::{BUNDLE, RingPosition, split_bundle};
 use crate::base::span::Span;
-use crate::link::{Fragment, Lane, PeerIndex};
+use crate::base::storage::Storage;
+use crate::link::{Fragment, Lane, PeerIndex, TAGS};
 use slab::Slab;
 use std::collections::VecDeque;
 
-/// Where a fragment lies.
+/// An entry of the heap is charged for its places there and in its lane too, so that empty fragments count.
+const ENTRY_BYTES: usize = 96;
+
+/// What is freed when a fragment is released.
 #[derive(Clone, Copy)]
 pub enum Location {
-    /// The fragment lies in a bundle's buffer, which the last fragment of that bundle frees.
+    /// The fragment lies in a bundle, which the last fragment of that bundle frees.
     Bundle,
     Ring(RingPosition),
     Buffer {
         qp: u8,
         index: u16,
     },
-    /// The fragment lies in the inbox's heap.
     Heap(u32),
-    /// The fragment was put together from parts in the inbox's heap. It keeps its last part's buffer, so that credits
-    /// bound such fragments too.
+    /// The fragment was put together in the heap. It keeps its last part's buffer, so that credits bound it too.
     Assembled {
         qp: u8,
         index: u16,
@@ -38,8 +40,8 @@ pub struct Inbox {
     lanes: [VecDeque<Arrival>; 2],
     /// The sender of the message that the host may be reading: the first of its lane, or one that skipped the lane.
     in_hand: Option<PeerIndex>,
-    /// Fragments that wait outside any connection's memory.
-    heap: Slab<Vec<u64>>,
+    /// Fragments that lie outside any connection's memory.
+    heap: Slab<Storage>,
     heap_bytes: usize,
 }
 
@@ -54,8 +56,22 @@ impl Inbox {
         self.lanes[lane as usize].push_back(arrival);
     }
 
-    pub fn truncate(&mut self, lane: Lane, len: usize) {
-        self.lanes[lane as usize].truncate(len);
+    /// Queues a fragment, or all those of a bundle. If it is malformed, nothing is queued and `false` is returned.
+    pub fn unpack(&mut self, lane: Lane, arrival @ Arrival { fragment, location }: Arrival) -> bool {
+        if usize::from(fragment.tag) < TAGS {
+            self.push(lane, arrival);
+            return true;
+        }
+        let (before, mut rest) = (self.len(lane), fragment.data);
+        while let Some((tag, data, after)) = split_bundle(rest).filter(|_| fragment.tag == BUNDLE) {
+            rest = after;
+            let location = if rest.len() == 0 { location } else { Location::Bundle };
+            self.push(lane, Arrival { fragment: Fragment { tag, data, ..fragment }, location });
+        }
+        if rest.len() > 0 || lane != Lane::Messages {
+            self.lanes[lane as usize].truncate(before);
+        }
+        self.len(lane) > before
     }
 
     #[inline(always)]
@@ -98,33 +114,32 @@ impl Inbox {
         self.heap_bytes
     }
 
-    /// Keeps an aligned copy until `discard`.
-    pub fn store(&mut self, bytes: &[u8]) -> (u32, Span) {
-        let (words, data) = Span::aligned_copy(bytes);
-        self.heap_bytes += cost_of(&words);
-        (self.heap.insert(words) as u32, data)
+    /// Gives room in the heap, which lasts until `discard`.
+    pub fn allocate(&mut self, len: usize) -> (u32, Span) {
+        let storage = Storage::new(len);
+        let room = storage.span();
+        self.heap_bytes += len + ENTRY_BYTES;
+        (self.heap.insert(storage) as u32, room)
     }
 
     pub fn discard(&mut self, entry: u32) {
-        self.heap_bytes -= cost_of(&self.heap.remove(entry as usize));
+        self.heap_bytes -= self.heap.remove(entry as usize).span().len() + ENTRY_BYTES;
     }
 
-    /// Copies a peer's fragments to the heap, and gives them as they lay before. None may be in the host's hands.
-    pub fn move_to_heap(&mut self, peer: PeerIndex) -> Vec<Arrival> {
-        let (mut lanes, mut moved) = (std::mem::take(&mut self.lanes), Vec::new());
-        for arrival in lanes.iter_mut().flatten() {
-            if arrival.fragment.peer == peer && !matches!(arrival.location, Location::Heap(_)) {
-                moved.push(*arrival);
-                let (entry, data) = self.store(&arrival.fragment.data.to_vec());
-                (arrival.fragment.data, arrival.location) = (data, Location::Heap(entry));
-            }
+    /// Copies a peer's fragments out of its connection's memory. None may be in the host's hands.
+    pub fn move_to_heap(&mut self, peer: PeerIndex) {
+        let mut lanes = std::mem::take(&mut self.lanes);
+        for Arrival { fragment, location } in lanes.iter_mut().flatten().filter(|each| each.fragment.peer == peer) {
+            let entry = match *location {
+                Location::Heap(entry) | Location::Assembled { entry, .. } => entry,
+                _ => {
+                    let (entry, room) = self.allocate(fragment.data.len());
+                    room.append(std::mem::replace(&mut fragment.data, room));
+                    entry
+                }
+            };
+            *location = Location::Heap(entry);
         }
         self.lanes = lanes;
-        moved
     }
-}
-
-/// An entry is charged for its places in the heap and in its lane too, so that empty fragments count.
-fn cost_of(words: &[u64]) -> usize {
-    size_of_val(words) + 96
 }

@@ -1,170 +1,180 @@
-//! The link's slow work: sends that had to wait, shares of shared queues, timers, and closing.
+//! The link as the service thread sees it: finding peers, timers, sleeping, and closing.
 
-use super::config::COURTESY;
-use super::nic::receive_pool::SharedQueue;
-use super::peers::RdmaLink;
-use super::rc::connection::{Connection, Stage};
-use super::rc::stages::FLUSH_TIME;
-use super::session::Session;
+use super::RdmaLink;
+use super::cm::announcer::describe;
+use super::eager_ring::Reader;
+use super::wire::listing::Listing;
+use crate::base::error::{Result, Status};
 use crate::device::Device;
-use crate::link::{LANES, Lane, Notice, PeerIndex};
+use crate::link::address::Address;
+use crate::link::{Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex};
 use std::time::Duration;
 
-pub const TICK: Duration = Duration::from_millis(200);
-const DATAGRAMS_PER_POLL: usize = 64;
-const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
-const UD_PEERS_PER_TICK: usize = 256;
+const TICK: Duration = Duration::from_millis(200);
+/// `await_peer` holds for this long, which reaches past the next call.
+const AWAIT_TIME: Duration = Duration::from_millis(600);
+const FEWEST_SWEPT: usize = 256;
+
+/// The work that is spread over the ticks.
+#[derive(Default)]
+pub struct Ticks {
+    next: Duration,
+    /// Whether the host has long been waiting in vain, for no peer in particular.
+    is_everyone_awaited: bool,
+    last_swept: PeerIndex,
+}
 
 impl<D: Device> RdmaLink<D> {
-    /// See `Lifecycle::needs_maintenance`.
-    pub(super) fn has_timers(&self) -> bool {
-        let domain = &self.domain;
-        let sets = [&domain.calls, &domain.widening, &domain.timed, &domain.congested, &domain.refused];
-        let shared_queues = || domain.nics.iter().flat_map(|nic| &nic.shared).flatten();
-        sets.iter().any(|set| !set.is_empty())
-            || domain.pending_work() != 0
-            || shared_queues().any(|queue| !queue.waiters.is_empty())
-            || !self.connections.iter().flatten().all(|connection| connection.is_at_rest())
-            || self.ud_endpoints.iter().flatten().any(|endpoint| endpoint.is_over())
-    }
-
-    /// Does a poll's work for the peers that are reached by datagrams.
-    #[inline(never)]
-    pub(super) fn poll_ud(&mut self) {
-        let mut bytes = Vec::new();
-        for _ in 0..DATAGRAMS_PER_POLL {
-            let Some(port) = self.domain.device.next_datagram(&mut bytes) else { break };
-            self.take_datagram(port, &bytes);
-        }
-        for _ in 0..self.domain.congested.len() {
-            let Some(peer) = self.domain.congested.pop_first() else { break };
-            self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.pump(domain));
-            if self.domain.congested.contains(&peer) {
-                break;
+    fn tick(&mut self, now: Duration) {
+        self.ticks.next = now + TICK;
+        for index in self.peers.connected().clone() {
+            let (token, paths) = (self.peers[index].identity.token, &self.paths);
+            let Some((connection, session)) = self.peers[index].open() else { continue };
+            let is_hoarder = connection.is_idle_hoarder(&mut self.iface, session);
+            let has_answered = |route, since| paths.has_answered_since(route, since);
+            connection.tick(&mut self.iface, session, (&token, self.ticks.is_everyone_awaited), has_answered);
+            if is_hoarder {
+                self.retire_connection(index);
             }
         }
-        if self.domain.inbox.heap_bytes() < self.domain.config.budget / 16
-            && let Some((endpoint, domain)) = self.domain.refused.pop_first().and_then(|peer| self.with_ud(peer))
-        {
-            endpoint.note_room(domain);
-        }
-        // A lost datagram must not have to wait for the service thread's tick.
-        self.timed_polls = self.timed_polls.wrapping_add(u32::from(!self.domain.timed.is_empty()));
-        if self.timed_polls >= POLLS_PER_LOOK_AT_THE_CLOCK {
-            self.timed_polls = 0;
-            self.domain.notices.push_back(Notice::Overdue);
-        }
-    }
-
-    /// Does the work that a poll has put off: stalled sends, crowded shared queues, and faults.
-    #[cold]
-    pub(super) fn catch_up(&mut self) {
-        let domain = &mut self.domain;
-        for peer in domain.stalled.take() {
-            if let Some(connection) = self.connections[peer].as_mut().filter(|connection| connection.is_open()) {
-                connection.post_transfers(domain);
-                connection.send_waiting(domain).unwrap_or_else(|error| domain.fail(peer, error));
+        if self.ticks.is_everyone_awaited {
+            // Thousands of peers without a connection share out the ticks.
+            let (all, silence) = (self.peers.end(), self.iface.config.grace_time / 4);
+            let ticks = (silence / 8).div_duration_f32(TICK) as usize;
+            for _ in 0..(all / ticks.max(1)).max(FEWEST_SWEPT).min(all) {
+                self.ticks.last_swept = (self.ticks.last_swept + 1) % all;
+                self.ask_if_silent(self.ticks.last_swept, silence);
             }
         }
-        if std::mem::take(&mut domain.is_short_of_buffers) {
-            self.connections.iter_mut().flatten().for_each(|connection| connection.ask_for_ack(domain));
+        self.iface.domain.tick();
+        self.admission.tick(now);
+        self.crowd.tick();
+    }
+}
+
+impl<D: Device> Lifecycle for RdmaLink<D> {
+    fn reaches(&mut self, peer: &Address) -> Result<bool> {
+        self.iface.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
+        let ports = self.ports_of(&peer.listing);
+        if ports.is_empty() {
+            return Err(Status::Unreachable.because("it has no usable RDMA port"));
         }
-        for (adapter, qp) in self.domain.crowded.take() {
-            self.share_out(adapter, qp);
-        }
-        for fault in std::mem::take(&mut self.domain.faults) {
-            self.take_fault(fault);
-        }
+        self.paths.reaches(&mut self.iface, &self.own, (peer, &ports)).inspect(|&reached| self.has_peers |= reached)
     }
 
-    /// Quiet UD endpoints only need their keep-alive, so thousands of them share out the ticks.
-    pub(super) fn sweep_ud(&mut self, is_tick: bool) {
-        let (all, ticks) = (self.ud_endpoints.len(), (self.domain.config.grace_time / 32).div_duration_f32(TICK));
-        let share = if self.left_at.is_some() { all } else { all / (ticks as usize).max(1) };
-        for _ in 0..share.max(UD_PEERS_PER_TICK).min(all) {
-            self.domain.last_swept = (self.domain.last_swept + 1) % all;
-            self.maintain_ud(self.domain.last_swept, is_tick);
-        }
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+        let packed = Listing::pack(listing, &self.own.listing);
+        // A peer that called first has been known without its listing.
+        self.peers.get_mut(peer).into_iter().for_each(|peer| peer.listing = packed.clone());
+        packed
     }
 
-    /// `is_tick` is set a few times a second at most.
-    pub(super) fn maintain_connection(&mut self, peer: PeerIndex, is_tick: bool) {
-        let (Some(connection), now) = (&mut self.connections[peer], self.domain.now) else { return };
-        let since = connection.since;
-        match connection.stage {
-            Stage::Open if self.left_at.is_some() && !connection.control.has_said_goodbye && !is_tick => {
-                connection.say_goodbye(&mut self.domain)
-            }
-            Stage::Open if is_tick => {
-                connection.tick(&mut self.domain);
-                connection.watch_rails(&mut self.domain, &self.paths);
-            }
-            // Its last replies are taken first.
-            Stage::Closed
-                if (connection.has_said_all() || now >= since + COURTESY)
-                    && !self.domain.inbox.holds(peer, Lane::OneSided) =>
-            {
-                self.halt(peer, Some(Notice::Closed(peer)));
-            }
-            Stage::Halted
-                if now >= since + FLUSH_TIME && !LANES.iter().any(|&lane| self.domain.inbox.holds(peer, lane)) =>
-            {
-                self.forget_connection(peer)
-            }
-            _ => {}
-        }
+    fn is_remote(&self, _: &Address) -> bool {
+        true
     }
 
-    pub(super) fn discard_connection(&mut self, peer: PeerIndex) -> Session {
-        self.destroy_qps(peer);
-        self.domain.counters.connections -= 1;
-        self.connections[peer].take().expect("there is one").destroy(&mut self.domain)
+    fn knows(&self, peer: PeerIndex) -> bool {
+        let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
+        self.peers.get(peer).is_some() || self.iface.agenda.notices().iter().any(is_last_word)
     }
 
-    fn forget_connection(&mut self, peer: PeerIndex) {
-        self.discard_connection(peer);
-        self.domain.notices.push_back(Notice::Forgotten(peer));
-    }
-
-    /// See `Lifecycle::leave`.
-    pub(super) fn keep_leaving(&mut self) -> bool {
-        let is_late = self.domain.now >= *self.left_at.get_or_insert(self.domain.now) + COURTESY;
-        let is_done = |connection: &Connection| match connection.stage {
-            Stage::Halted => true,
-            Stage::Closed => is_late,
-            _ => is_late && connection.owes_nothing(),
+    fn describe(&self, index: PeerIndex, address: &Address) -> String {
+        let Some(peer) = self.peers.get(index) else {
+            let planned = self.paths.best(&self.routes_to(&address.listing));
+            return planned.map_or_else(|| "RDMA".into(), |best| describe(&self.iface, best.route, ""));
         };
-        self.connections.iter().flatten().all(|connection| is_done(connection))
-            && self.ud_endpoints.iter().flatten().all(|endpoint| endpoint.has_left(is_late))
+        let (route, carrier) = match &peer.connection {
+            Some(connection) => (connection.route(0), connection.describe()),
+            None => (peer.ud.route(), format!("by datagrams, MTU {}; {:?}", 128 << peer.ud.mtu(), peer.life)),
+        };
+        format!("{}, {carrier}, {} unacknowledged", describe(&self.iface, route, ""), peer.session.unacknowledged())
     }
 
-    /// Gives each waiter of a shared queue one buffer, and calls in idle credits if there are too few.
-    fn share_out(&mut self, adapter: usize, qp: usize) {
-        let domain = &mut self.domain;
-        let queue = domain.shared_queue(adapter, qp);
-        if queue.spare < queue.waiters.len() {
-            let holders =
-                self.connections.iter_mut().flatten().filter(|each| each.adapter == adapter && each.is_open());
-            // Only some have a bulk queue pair.
-            for holder in holders.filter(|each| qp < each.qps.len()) {
-                let due = std::mem::take(&mut holder.qps[qp].rq.due);
-                if due > 0 {
-                    holder.narrow(domain, qp, due);
-                }
-                if holder.qps[qp].rq.granted > 0 {
-                    holder.control.recall(qp);
-                }
-                holder.send_control(domain);
-            }
+    fn nudge(&mut self, peer: PeerIndex) {
+        match self.peers.get_mut(peer).and_then(|peer| peer.open()) {
+            Some((connection, session)) => connection.nudge(&mut self.iface, session),
+            None => self.ask_if_silent(peer, Duration::ZERO),
         }
-        while let queue @ SharedQueue { spare: 1.., .. } = domain.shared_queue(adapter, qp)
-            && let Some(peer) = queue.waiters.pop_front()
-        {
-            if let Some(waiter) = self.connections[peer].as_mut().filter(|waiter| waiter.is_open()) {
-                queue.spare -= 1;
-                waiter.receive_share(domain, qp, 1);
-                waiter.send_control(domain);
-            }
+    }
+
+    fn watch(&mut self, only_urgent: bool) {
+        self.iface.domain.arm(only_urgent);
+        if self.iface.counters.datagram_peers > 0 {
+            self.iface.domain.device_mut().arm_for_datagrams(only_urgent);
         }
+    }
+
+    fn prepare_to_sleep(&mut self) -> bool {
+        for index in self.iface.rings.iter().map(|Reader { peer, .. }| *peer).collect::<Vec<_>>() {
+            self.peers[index]
+                .open()
+                .into_iter()
+                .for_each(|(connection, session)| connection.shut_ring(&mut self.iface, session));
+        }
+        self.watch(false);
+        let events = |counters: &LinkCounters| counters.send_completions + counters.receive_completions;
+        let before = events(&self.iface.counters);
+        self.iface.agenda.press();
+        !self.poll()
+            && events(&self.iface.counters) == before
+            && !self.has_fragment(Lane::Messages)
+            && !self.has_fragment(Lane::OneSided)
+    }
+
+    fn give_up(&mut self, peer: PeerIndex, _: &Address) {
+        self.end(peer, None);
+    }
+
+    fn await_peer(&mut self, peer: PeerIndex) {
+        match self.peers.get_mut(peer).and_then(|peer| peer.open()) {
+            Some((connection, _)) => connection.await_until(self.iface.now() + AWAIT_TIME),
+            None => self.ask_if_silent(peer, (self.iface.config.grace_time / 16).max(TICK)),
+        }
+    }
+
+    fn await_everyone(&mut self, is_waiting: bool) {
+        self.ticks.is_everyone_awaited = is_waiting;
+    }
+
+    fn needs_maintenance(&self) -> bool {
+        let is_at_rest = |&index: &PeerIndex| {
+            let peer = &self.peers[index];
+            peer.connection.as_ref().is_some_and(|connection| connection.is_at_rest(&peer.session))
+        };
+        self.iface.agenda.has_work() || !self.peers.connected().iter().all(is_at_rest)
+    }
+
+    /// The link reads the device's clock, which also counts the time that verbs take.
+    fn maintain(&mut self, _: Duration) {
+        while let Some(event) = self.iface.domain.device_mut().next_event() {
+            self.take_event(event);
+        }
+        self.make_room_for_datagrams();
+        self.poll_all_queues();
+        self.poll_rings();
+        for _ in 0..self.iface.agenda.timed.len() {
+            self.iface.agenda.timed.pop().into_iter().for_each(|index| self.run_timers(index));
+        }
+        if self.iface.now() >= self.ticks.next {
+            self.tick(self.iface.now());
+        }
+        self.catch_up();
+    }
+
+    fn next_notice(&mut self) -> Option<Notice> {
+        self.iface.agenda.next_notice()
+    }
+
+    fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
+        self.take_call(peer, welcome);
+        self.catch_up();
+    }
+
+    fn leave(&mut self) -> bool {
+        self.keep_leaving()
+    }
+
+    fn counters(&self) -> LinkCounters {
+        self.iface.domain.counters(self.iface.counters)
     }
 }

@@ -1,12 +1,20 @@
 //! The RDMA link, between hosts. It makes no system call and reads no global, so all of it runs under the simulator.
+//!
+//! Each peer has one `session`, which numbers, acknowledges and replays its fragments. The session starts on the
+//! datagram carrier in `ud`. `policy` gives the busiest peers the connected carrier in `rc`, and `cm` moves sessions
+//! between the two. The parts, each of which imports only those before it: `wire`, `queue_spec`, `nic`, `config`,
+//! `eager_ring`, `inbox`, `session`, `agenda`, `iface`, `policy`, `ud`, `rc`, `peer`, `cm`, `poll`, `maintenance`.
 
+mod agenda;
 mod cm;
 mod config;
+mod eager_ring;
+mod iface;
 mod inbox;
 mod maintenance;
 mod nic;
-mod paths;
-mod peers;
+mod peer;
+mod policy;
 mod poll;
 mod queue_spec;
 mod rc;
@@ -17,69 +25,161 @@ mod ud;
 mod wire;
 
 pub use config::Config;
-pub use peers::RdmaLink;
 pub use poll::{Polled, Single};
 
 use super::address::Address;
 use super::region::RegionHandle;
-use super::{
-    Destination, Fragment, Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory, Run, Start,
-    Transfer, WordOp,
-};
-use crate::base::error::{Result, Status};
+use super::{Destination, Fragment, Lane, Messaging, Notice, PeerIndex, RemoteMemory, Run, Start, Transfer, WordOp};
+use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::device::proxy::Mode;
 use crate::device::{Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
-use inbox::Location;
-use maintenance::TICK;
-use nic::domain::Domain;
-use paths::{Question, candidates};
-use rc::connection::Connection;
-use rc::rail::SMALLEST_STRIPED;
+use crate::memory::{Cache, WatcherSource};
+use cm::announcer::{Announcer, describe};
+use cm::connect::HOLD_TIME;
+use iface::Iface;
+use inbox::{Arrival, Location};
+use peer::{Life, Peer, Peers};
+use policy::{Admission, Contest};
+use rc::SMALLEST_STRIPED;
+use std::collections::VecDeque;
 use std::time::Duration;
-use wire::header::MOST_QPS;
 use wire::listing::Listing;
 
-/// `await_peer` holds for this long, which reaches past the next call.
-const AWAIT_TIME: Duration = Duration::from_millis(600);
+pub struct RdmaLink<D> {
+    iface: Iface<D>,
+    peers: Peers,
+    own: Address,
+    /// Our address without its listing, as a first segment carries it.
+    greeting: Vec<u8>,
+    /// The port and the datagram behind each `Notice::Caller` that the transport has not answered yet.
+    callers: VecDeque<(u8, Vec<u8>)>,
+    /// The buffer for the datagram that is being read.
+    incoming: Vec<u8>,
+    paths: cm::paths::Paths,
+    announcer: Announcer,
+    admission: Admission,
+    connections: Contest,
+    rings: Contest,
+    crowd: ud::Crowd,
+    ticks: maintenance::Ticks,
+    timed_polls: u32,
+    /// Whether any peer has been reached or has called. Until then, none of the host's memory is pinned.
+    has_peers: bool,
+    left_at: Option<Duration>,
+}
 
 impl<D: Device> RdmaLink<D> {
-    /// Brings the link's clock up to date after a time in which `maintain` was not called.
-    pub fn note_time(&mut self, now: Duration) {
-        self.domain.now = now;
+    /// Adds the listing to the address.
+    pub fn open(device: D, mut config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
+        let (warning, greeting) =
+            (config.fit(&device), Address { listing: Box::default(), ..address.clone() }.encode());
+        address.listing = Listing(device.ports().to_vec()).encode();
+        let pins = config.pins_the_hosts_memory && address.mode != Mode::Whole;
+        let for_the_host = if pins { device.pin_limit().map_or(usize::MAX, |limit| limit / 2) } else { 0 };
+        let cache = Cache::new(watcher, config.registration_budget, for_the_host);
+        let atomic_adapter = config.atomic_adapter(&device).filter(|_| pins);
+        let domain = nic::Domain::new(device, config.budget, cache, atomic_adapter);
+        let mut iface = Iface::new(domain, config, (&*address).into());
+        warning.into_iter().for_each(|text| iface.agenda.notify(Notice::Warning(text)));
+        let (peers, callers, incoming, paths, announcer, admission, connections, rings, crowd, ticks) =
+            Default::default();
+        let (own, timed_polls, has_peers, left_at) = (address.clone(), 0, false, None);
+        Self {
+            iface,
+            peers,
+            own,
+            greeting,
+            callers,
+            incoming,
+            paths,
+            announcer,
+            admission,
+            connections,
+            rings,
+            crowd,
+            ticks,
+            timed_polls,
+            has_peers,
+            left_at,
+        }
+    }
+
+    /// Says how many ranks of the job are on this host, and so share its adapters' queue pairs.
+    pub fn set_neighbours(&mut self, count: usize) {
+        self.admission.set_neighbours(count);
     }
 
     pub fn next_message_tag(&self) -> Option<u16> {
-        self.domain.inbox.peek(Lane::Messages).map(|fragment| fragment.tag)
+        self.iface.inbox.peek(Lane::Messages).map(|fragment| fragment.tag)
     }
 
     pub fn ports(&self) -> &[crate::device::port::Port] {
-        self.domain.device.ports()
+        self.iface.domain.ports()
     }
 
     pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
-        self.domain.routes_used.iter().cloned().collect()
+        let mut routes = self.announcer.routes_used();
+        let never_connected =
+            |peer: &&Peer| peer.connection.is_none() && peer.history.as_ref().is_none_or(|each| !each.has_opened);
+        let by_datagrams =
+            |peer: &Peer| (peer.host_name.clone(), describe(&self.iface, peer.ud.route(), ", by datagrams"));
+        routes.extend(
+            self.peers.iter().filter(never_connected).filter(|_| self.iface.config.records_routes).map(by_datagrams),
+        );
+        routes.into_iter().collect()
+    }
+
+    /// Stops every queue pair, so that no adapter touches the host's memory any more.
+    pub fn halt_connections(&mut self) {
+        let connections = self.peers.iter().filter_map(|peer| peer.connection.as_ref());
+        connections.for_each(|connection| connection.halt(self.iface.domain.device_mut()));
+    }
+
+    #[inline(never)]
+    fn send_by_datagram(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
+        if self.peers.get(to.peer).is_none() {
+            self.call(to.peer, to.address)?;
+        }
+        let Peer { ud, session, life, .. } = &mut self.peers[to.peer];
+        let is_taken = *life == Life::Active && ud.takes(&self.iface, session, to.lane, len);
+        if is_taken {
+            session.queue(&mut self.iface.retained, to.lane, tag, len, fill);
+            self.pump(to.peer, false);
+            self.consider(to.peer, 0);
+        } else if ud.question().is_none() && ud.peer_says(wire::datagram::Flags::FULL) {
+            // The word that the peer has room again can be lost.
+            self.ask_if_silent(to.peer, HOLD_TIME);
+        }
+        Ok(is_taken)
+    }
+
+    /// Says whether a transfer had better wait, as a connection is about to open.
+    fn is_connection_near(&mut self, index: PeerIndex, len: usize) -> bool {
+        self.consider(index, 1 + (len >> 10) as u32);
+        if self.peers[index].ud.heard().is_none() {
+            self.ask_if_silent(index, Duration::ZERO);
+        }
+        let (now, peer) = (self.iface.now(), &self.peers[index]);
+        let is_held = peer.history.as_ref().is_some_and(|history| now < history.hold_until);
+        match peer.ud.question() {
+            Some(question) if peer.ud.heard().is_none() => now < question.since + HOLD_TIME && self.has_room(),
+            question => is_held && (peer.connection.is_some() || question.is_some_and(|question| question.pings > 0)),
+        }
     }
 
     /// Gives the adapters that a transfer of this length to the peer may use, as a mask.
     fn adapters_for(&self, peer: PeerIndex, len: usize) -> u8 {
-        let ports = self.domain.device.ports();
-        match self.connection(peer) {
-            None if self.ud(peer).is_some() => 0,
-            Some(connection) if connection.is_open() && len < SMALLEST_STRIPED => 1 << connection.adapter,
-            Some(connection) if connection.is_open() => {
-                let mut nearest: Vec<_> = ports
-                    .iter()
-                    .map(|port| (usize::from(port.adapter) != connection.adapter, port.distance, port.adapter))
-                    .collect();
-                nearest.sort();
-                nearest.dedup();
-                nearest
-                    .into_iter()
-                    .take(self.domain.config.most_rails)
-                    .fold(0, |mask, (.., adapter)| mask | 1 << adapter)
-            }
-            _ => u8::MAX,
+        let (domain, connection) = (&self.iface.domain, self.peers.get(peer).and_then(|peer| peer.connection.as_ref()));
+        let Some(connection) = connection else { return if self.has_room() { u8::MAX } else { 0 } };
+        let mask = |mask: u8, port: u8| mask | 1 << domain.adapter_of(port);
+        match connection.routes().len() {
+            _ if len < SMALLEST_STRIPED => mask(0, connection.route(0).port),
+            // The peer's first long transfer may bring further rails.
+            1 if self.iface.config.most_rails > 1 => (0..domain.ports().len() as u8)
+                .take(self.iface.config.most_rails)
+                .fold(mask(0, connection.route(0).port), mask),
+            _ => connection.routes().map(|route| route.port).fold(0, mask),
         }
     }
 }
@@ -87,25 +187,20 @@ impl<D: Device> RdmaLink<D> {
 impl<D: Device> Messaging for RdmaLink<D> {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        match self.with(to.peer) {
-            Some((connection, domain)) => connection.send(domain, to.lane, tag, len, fill),
-            None => match self.with_ud(to.peer) {
-                Some((endpoint, domain)) => Ok(endpoint.send(domain, to.lane, tag, len, fill)),
-                None => self.call(to.peer, to.address).map(|()| false),
-            },
+        match self.peers.get_mut(to.peer).and_then(Peer::open) {
+            Some((connection, session)) => Ok(connection.send(&mut self.iface, session, (to.lane, tag), len, fill)),
+            None => self.send_by_datagram(to, tag, len, fill),
         }
     }
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
-        let Some((connection, domain)) =
-            self.with(peer).filter(|(each, _)| lane == Lane::Messages && each.fits_ring(len))
-        else {
-            return false;
-        };
+        let fitting = self.peers.connection(peer).filter(|(each, _)| lane == Lane::Messages && each.fits_ring(len));
+        let Some((connection, session)) = fitting else { return false };
         connection.write_to_ring(
-            domain,
+            &mut self.iface,
+            session,
             tag,
             len,
             #[inline(always)]
@@ -119,231 +214,96 @@ impl<D: Device> Messaging for RdmaLink<D> {
         peer: PeerIndex,
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
-        self.with(peer)
-            .filter(|(connection, domain)| connection.is_open() && domain.config.coalesces)
-            .map_or(Ok(0), |(connection, domain)| connection.send_together(domain, messages))
+        let open = self.peers.get_mut(peer).and_then(Peer::open).filter(|_| self.iface.config.coalesces);
+        Ok(open.map_or(0, |(connection, session)| connection.send_together(&mut self.iface, session, messages)))
     }
 
     fn one_sided_room(&mut self, peer: PeerIndex, wanted: usize) -> usize {
-        let open = self.with(peer).filter(|(connection, _)| connection.is_open());
-        open.map_or(wanted, |(connection, domain)| connection.one_sided_room(domain, wanted))
+        self.peers
+            .get_mut(peer)
+            .and_then(Peer::open)
+            .map_or(wanted, |(connection, _)| connection.one_sided_room(wanted))
     }
 
     #[inline(always)]
     fn poll(&mut self) -> bool {
-        self.poll_completions();
-        self.poll_rest();
-        !self.domain.notices.is_empty()
+        self.poll_everything();
+        !self.iface.agenda.notices().is_empty()
     }
 
     #[inline(always)]
     fn has_fragment(&mut self, lane: Lane) -> bool {
-        self.domain.inbox.len(lane) > 0
+        self.iface.inbox.len(lane) > 0
     }
 
     #[inline(always)]
     fn receive(&mut self, lane: Lane) -> Option<Fragment> {
-        self.domain.inbox.hand_out(lane)
+        self.iface.inbox.hand_out(lane)
     }
 
     fn receive_alike(&mut self, _: Lane, _: u16, _: &mut Run) {}
 
     #[inline(always)]
     fn is_drained(&self, lane: Lane) -> bool {
-        self.domain.inbox.len(lane) <= 1
+        self.iface.inbox.len(lane) <= 1
     }
 
     #[inline(always)]
     fn release(&mut self, lane: Lane) {
-        let Some(arrival) = self.domain.inbox.pop(lane) else { return };
-        match (self.with(arrival.fragment.peer), arrival.location) {
-            (Some((connection, domain)), _) => connection.release(domain, arrival),
-            (None, Location::Heap(entry)) => self.domain.inbox.discard(entry),
-            (None, _) => unreachable!("a connection outlasts its fragments"),
+        let Some(Arrival { fragment, location }) = self.iface.inbox.pop(lane) else { return };
+        match (self.peers.connection(fragment.peer), location) {
+            (Some((connection, session)), _) => {
+                connection.release(&mut self.iface, session, Some(lane), fragment.data.len(), location)
+            }
+            (None, Location::Heap(entry)) => self.iface.inbox.discard(entry),
+            (None, _) => debug_assert!(matches!(location, Location::Bundle), "a connection outlasts its fragments"),
         }
     }
 
     fn holds_message_from(&self, peer: PeerIndex) -> bool {
-        self.domain.inbox.holds(peer, Lane::Messages)
+        self.iface.inbox.holds(peer, Lane::Messages)
     }
 }
 
 impl<D: Device> RemoteMemory for RdmaLink<D> {
     fn start_transfer(&mut self, to: Destination<'_>, transfer: &Transfer<'_>) -> Result<Start> {
-        if self.ud(to.peer).is_some() {
-            return Ok(Start::Declined);
+        if self.peers.get(to.peer).is_none() {
+            self.call(to.peer, to.address)?;
         }
-        let is_large = transfer.local.len() >= SMALLEST_STRIPED;
-        if is_large && self.connection(to.peer).is_some_and(|each| each.is_open() && !each.session.wants_rails) {
-            self.want_rails(to.peer);
+        if transfer.local.len() >= SMALLEST_STRIPED {
+            self.review_rails(to.peer);
         }
-        match self.with(to.peer) {
-            Some((connection, domain)) if !connection.is_open() || (is_large && connection.awaits_rail(domain.now)) => {
-                Ok(Start::Blocked)
-            }
-            Some((connection, domain)) => Ok(connection.start_transfer(domain, transfer)),
-            None => self.call(to.peer, to.address).map(|()| Start::Blocked),
+        if let Some((connection, _)) = self.peers[to.peer].open() {
+            return Ok(connection.start_transfer(&mut self.iface, transfer));
         }
+        Ok(if self.is_connection_near(to.peer, transfer.local.len()) { Start::Blocked } else { Start::Declined })
     }
 
     fn post_transfers(&mut self, peer: PeerIndex) {
-        if let Some((connection, domain)) = self.with(peer).filter(|(connection, _)| connection.is_open()) {
-            connection.post_transfers(domain);
+        if let Some((connection, _)) = self.peers.get_mut(peer).and_then(Peer::open) {
+            connection.post_transfers(&mut self.iface, peer);
         }
     }
 
     fn apply_in_adapter(&mut self, region: &RegionHandle, address: u64, op: WordOp) -> Result<u64> {
-        self.domain.apply_in_adapter(region, address, op)
+        self.iface.counters.adapter_atomics += 1;
+        self.iface.domain.apply_in_adapter(region, address, op)
     }
 
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         // What is there only to be fetched is being sent, which in bulk mode is the proxy's job.
-        let is_for_the_proxy =
-            self.domain.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
+        let is_for_the_proxy = self.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
         if self.has_peers && memory.len() > 0 && !is_for_the_proxy {
             let adapters = only_for.map_or(u8::MAX, |to| self.adapters_for(to.peer, memory.len()));
-            self.domain.expose(handle, memory, adapters);
+            self.iface.domain.expose(handle, memory, adapters);
         }
     }
 
     fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
-        self.domain.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
+        self.iface.domain.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
     }
 
     fn conceal(&mut self, index: u32) {
-        self.domain.conceal(index);
-    }
-}
-
-impl<D: Device> Lifecycle for RdmaLink<D> {
-    fn reaches(&mut self, peer: &Address) -> Result<bool> {
-        self.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
-        let listing =
-            self.domain.listing_of(peer).ok_or_else(|| Status::Unreachable.because("it has no usable RDMA port"))?;
-        let Domain { device, own, now, config, .. } = &mut self.domain;
-        let question = Question { own, peer, ports: &listing.ports, now: *now, patience: config.probe_time };
-        self.paths.reaches(device, &question).inspect(|&reached| self.has_peers |= reached)
-    }
-
-    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
-        let packed = Listing::pack(listing, &self.domain.listing);
-        // One that called first has been known without it.
-        self.with(peer).into_iter().for_each(|(connection, _)| connection.session.address.listing = packed.clone());
-        self.with_ud(peer).into_iter().for_each(|(endpoint, _)| endpoint.address.listing = packed.clone());
-        packed
-    }
-
-    fn is_remote(&self, _: &Address) -> bool {
-        true
-    }
-
-    fn knows(&self, peer: PeerIndex) -> bool {
-        let is_last_word = |notice: &Notice| matches!(notice, Notice::Forgotten(whom) if *whom == peer);
-        self.connection(peer).is_some() || self.ud(peer).is_some() || self.domain.notices.iter().any(is_last_word)
-    }
-
-    fn describe(&self, peer: PeerIndex, address: &Address) -> String {
-        let ports = self.domain.device.ports();
-        let planned = || self.paths.best(&candidates(ports, &self.domain.listing_of(address)?.ports));
-        let in_use =
-            self.connection(peer).map(|connection| connection.route).or(self.ud(peer).map(|endpoint| endpoint.route));
-        let route = in_use.or_else(planned).map_or_else(|| "RDMA".into(), |route| route.describe(ports))
-            + self.domain.through();
-        match self.connection(peer) {
-            Some(Connection { stage, terms, credits, sent, acked, received, .. }) => format!(
-                "{route}, MTU {}; {stage:?}, credits {credits:?}, {sent} sent, {acked} acknowledged, {received} received",
-                128 << terms.mtu
-            ),
-            None => self.ud(peer).map_or(route.clone(), |endpoint| format!("{route}, {}", endpoint.describe())),
-        }
-    }
-
-    fn nudge(&mut self, peer: PeerIndex) {
-        self.with(peer).into_iter().for_each(|(connection, domain)| connection.nudge(domain));
-        self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.nudge(domain));
-    }
-
-    fn watch(&mut self, only_urgent: bool) {
-        self.domain.cqs.iter().for_each(|cq| self.domain.device.arm(cq, only_urgent));
-        if !self.ud_endpoints.is_empty() {
-            self.domain.device.arm_for_datagrams(only_urgent);
-        }
-    }
-
-    fn prepare_to_sleep(&mut self) -> bool {
-        for at in 0..self.domain.rings.len() {
-            self.with(self.domain.rings[at])
-                .into_iter()
-                .for_each(|(connection, domain)| connection.set_ring_open(domain, false));
-        }
-        self.watch(false);
-        let completions = |domain: &Domain<D>| domain.counters.send_completions + domain.counters.receive_completions;
-        let before = completions(&self.domain);
-        !self.poll()
-            && completions(&self.domain) == before
-            && self.domain.inbox.len(Lane::Messages) | self.domain.inbox.len(Lane::OneSided) == 0
-    }
-
-    fn give_up(&mut self, peer: PeerIndex, _: &Address) {
-        self.halt(peer, None);
-    }
-
-    fn await_peer(&mut self, peer: PeerIndex) {
-        let until = self.domain.now + AWAIT_TIME;
-        self.with(peer).into_iter().for_each(|(connection, _)| connection.awaited_until = until);
-        self.with_ud(peer).into_iter().for_each(|(endpoint, domain)| endpoint.await_until(domain, until));
-    }
-
-    fn await_everyone(&mut self, is_waiting: bool) {
-        self.domain.all_awaited_since = self.domain.all_awaited_since.or(Some(self.domain.now)).filter(|_| is_waiting);
-    }
-
-    fn needs_maintenance(&self) -> bool {
-        self.has_timers()
-    }
-
-    fn maintain(&mut self, now: Duration) {
-        self.domain.now = now;
-        while let Some(event) = self.domain.device.next_event() {
-            self.take_event(event);
-        }
-        self.poll_queues();
-        self.repeat_calls();
-        self.widen_all();
-        let is_tick = now >= self.next_tick;
-        if is_tick || self.left_at.is_some() {
-            (0..self.connections.len()).for_each(|peer| self.maintain_connection(peer, is_tick));
-            self.sweep_ud(is_tick);
-        }
-        for peer in std::mem::take(&mut self.domain.timed) {
-            self.maintain_ud(peer, false);
-        }
-        if is_tick {
-            self.next_tick = now + TICK;
-            self.domain.cache.forget_released(&mut self.domain.device);
-            for (adapter, nic) in self.domain.nics.iter().enumerate() {
-                let waited_for = |qp: &usize| nic.shared[*qp].as_ref().is_some_and(|queue| !queue.waiters.is_empty());
-                (0..MOST_QPS).filter(waited_for).for_each(|qp| self.domain.crowded.insert((adapter, qp)));
-            }
-        }
-        self.catch_up();
-    }
-
-    fn next_notice(&mut self) -> Option<Notice> {
-        self.domain.notices.pop_front()
-    }
-
-    fn answer(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
-        self.take_hello(peer, welcome);
-    }
-
-    fn leave(&mut self) -> bool {
-        self.keep_leaving()
-    }
-
-    fn counters(&self) -> LinkCounters {
-        let Domain { counters, cache, pinned_bytes, .. } = &self.domain;
-        let (pinned_bytes, pins, pins_reused) = ((pinned_bytes + cache.bytes) as u64, cache.misses, cache.hits);
-        LinkCounters { pinned_bytes, pins, pins_reused, ..*counters }
+        self.iface.domain.conceal(index);
     }
 }

@@ -1,14 +1,17 @@
-//! Looking at the completion queues and the rings.
+//! Looking at the completion queues, the eager rings and the datagram queues.
 
-use super::inbox::{Arrival, Location};
-use super::nic::domain::{Domain, Fault};
-use super::nic::work_id::{Origin, WorkId};
-use super::peers::RdmaLink;
-use super::rc::eager_ring;
+use super::RdmaLink;
+use super::agenda::Chore;
+use super::eager_ring::Reader;
+use super::inbox::Location;
+use super::nic::WorkId;
 use super::wire::header::RingPosition;
-use crate::base::error::Status;
-use crate::device::{Completion, Completions, Cq, Device, Failure};
-use crate::link::{Fragment, Lane, PeerIndex};
+use crate::device::{Completions, Cq, Device};
+use crate::link::{Fragment, Lane, Notice};
+
+/// So that a flood of datagrams does not keep a poll from returning.
+const DATAGRAMS_PER_POLL: usize = 2048;
+const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
 
 /// A message that has skipped its lane. It is in hand until `release_single`.
 #[derive(Clone, Copy)]
@@ -31,152 +34,180 @@ impl<D: Device> RdmaLink<D> {
     /// No message may be in hand.
     #[inline(always)]
     pub fn poll_for_single(&mut self) -> Polled {
-        if !self.poll_completions()
-            && self.is_at_rest()
-            && (self.domain.rings.len() < 2 || self.only_last_ring_may_have_a_record())
-        {
-            let Some(&peer) = self.domain.rings.last() else { return Polled::NoChores };
-            let Some((connection, domain)) = self.with(peer) else { return Polled::NoChores };
-            let Some(reader) = &mut connection.reader else { return Polled::NoChores };
-            let Some((header, data, at)) = reader.take() else { return Polled::NoChores };
-            if !reader.has_record() && connection.absorb_if_plain(domain, header) {
-                domain.inbox.set_in_hand(Some(peer));
-                return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
+        let inbox = &self.iface.inbox;
+        let is_quiet = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) == 0 && !self.iface.agenda.is_pressing();
+        if is_quiet && !self.poll_receives() && (self.iface.counters.datagram_peers == 0 || !self.poll_datagrams()) {
+            let mut readers = self.iface.rings.iter_mut();
+            let Some(reader) = readers.find(|reader| reader.has_record()) else { return Polled::NoChores };
+            if !readers.any(|other| other.has_record()) {
+                let Some((header, data, at)) = reader.take() else { return Polled::NoChores };
+                let (peer, is_alone) = (reader.peer, !reader.has_record());
+                let Some((connection, session)) = self.peers.connection(peer) else { return Polled::NoChores };
+                if is_alone && connection.absorb_if_plain(&mut self.iface, session, header) {
+                    self.iface.inbox.set_in_hand(Some(peer));
+                    return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
+                }
+                connection.absorb_record(&mut self.iface, session, (header, data, at));
             }
-            connection.absorb_apart(domain, header.0[0], header.0[1], data, at);
         }
-        if self.poll_rest_for_chores() { Polled::Chores } else { Polled::NoChores }
+        if self.poll_for_chores() { Polled::Chores } else { Polled::NoChores }
     }
 
     #[inline(always)]
     pub fn release_single(&mut self, Single { fragment, at }: Single) {
-        self.domain.inbox.set_in_hand(None);
-        if let Some((connection, domain)) = self.with(fragment.peer) {
-            connection.release(domain, Arrival { fragment, location: Location::Ring(at) });
+        self.iface.inbox.set_in_hand(None);
+        if let Some((connection, session)) = self.peers.connection(fragment.peer) {
+            connection.release(&mut self.iface, session, None, fragment.data.len(), Location::Ring(at));
         }
     }
 
-    #[inline(always)]
-    fn is_at_rest(&self) -> bool {
-        let Domain { inbox, notices, .. } = &self.domain;
-        let queued = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) | notices.len();
-        queued | self.ud_endpoints.len() | self.domain.pending_work() == 0
-    }
-
-    /// Checks all rings but the last. One that holds a record becomes the last, as its peer is the likeliest to send
-    /// next.
     #[inline(never)]
-    fn only_last_ring_may_have_a_record(&mut self) -> bool {
-        let has_record = |&peer: &PeerIndex| {
-            self.connection(peer).and_then(|each| each.reader.as_ref()).is_some_and(eager_ring::Reader::has_record)
-        };
-        let last = self.domain.rings.len() - 1;
-        let other = self.domain.rings[..last].iter().position(has_record);
-        other.inspect(|&at| self.domain.rings.swap(at, last)).is_none()
+    fn poll_for_chores(&mut self) -> bool {
+        self.poll_everything();
+        !self.iface.agenda.notices().is_empty() || self.iface.inbox.len(Lane::OneSided) > 0
     }
 
-    #[inline(never)]
-    fn poll_rest_for_chores(&mut self) -> bool {
-        self.poll_rest();
-        !self.domain.notices.is_empty() || self.domain.inbox.len(Lane::OneSided) > 0
-    }
-
-    /// Polls everything but the completion queues. It must follow `poll_completions`, because a completion may come
-    /// after a write to a ring and must not be seen without that write.
     #[inline(always)]
-    pub(super) fn poll_rest(&mut self) {
-        self.poll_rings();
-        if !self.ud_endpoints.is_empty() {
-            self.poll_ud();
+    pub(super) fn poll_everything(&mut self) {
+        if self.iface.agenda.is_pressing() {
+            self.poll_all_queues();
+        } else {
+            self.poll_receives();
         }
-        if self.domain.pending_work() != 0 {
+        // The rings come after the queues, as a completion must not be seen without the writes before it.
+        if self.iface.rings.iter().any(Reader::has_record) {
+            self.poll_rings();
+        }
+        if self.iface.counters.datagram_peers > 0 {
+            self.poll_datagrams();
+        }
+        if self.iface.agenda.is_pressing() {
             self.catch_up();
         }
     }
 
-    pub(super) fn poll_queues(&mut self) {
-        self.poll_completions();
-        self.poll_rings();
-    }
-
-    #[inline(always)]
-    fn poll_rings(&mut self) {
-        let mut at = 0;
-        while let Some(&peer) = self.domain.rings.get(at) {
-            if let Some((connection, domain)) = self.with(peer) {
-                connection.poll_ring(domain);
+    #[inline(never)]
+    pub(super) fn poll_rings(&mut self) {
+        for at in 0..self.iface.rings.len() {
+            while let Some(record) = self.iface.rings[at].take() {
+                let (connection, session) = self.peers.connection(self.iface.rings[at].peer).expect("the ring is its");
+                connection.absorb_record(&mut self.iface, session, record);
             }
-            at += 1;
         }
     }
 
-    /// Handles all completions, and returns whether there were any.
+    /// Handles the completions of the queues that get receives, and returns whether there were any.
     #[inline(always)]
-    pub(super) fn poll_completions(&mut self) -> bool {
-        let (Domain { cqs, device, .. }, mut completions) = (&mut self.domain, Completions::new());
-        let busy = cqs.iter().find(
-            #[inline(always)]
-            |&cq| {
-                device.poll(cq, &mut completions);
-                !completions.is_empty()
-            },
-        );
-        let Some(cq) = busy else { return false };
+    fn poll_receives(&mut self) -> bool {
+        let mut completions = Completions::new();
+        let Some(cq) = self.iface.domain.poll_receives(&mut completions) else { return false };
         self.take_completions_from(cq, &mut completions);
         true
     }
 
-    /// Takes those just polled from `first`, and then polls the queues after it.
+    /// Takes those just polled from `first`, and then polls the other queues, so that none is starved.
     #[inline(never)]
     fn take_completions_from(&mut self, first: Cq, completions: &mut Completions) {
         self.take_completions(first, completions);
-        let mut last = first;
-        while let Some(cq) = self.domain.cqs.after(last) {
-            self.domain.device.poll(cq, completions);
-            self.take_completions(cq, completions);
-            last = cq;
+        self.poll_queues_but(Some(first));
+    }
+
+    #[inline(never)]
+    pub(super) fn poll_all_queues(&mut self) {
+        self.poll_queues_but(None);
+    }
+
+    fn poll_queues_but(&mut self, done: Option<Cq>) {
+        let mut completions = Completions::new();
+        for at in 0.. {
+            let Some(cq) = self.iface.domain.cq(at) else { break };
+            if Some(cq) != done {
+                self.iface.domain.device_mut().poll(cq, &mut completions);
+                self.take_completions(cq, &mut completions);
+            }
         }
     }
 
     /// Goes on until the queue is empty, so that it can be armed without missing anything.
-    #[inline(never)]
     fn take_completions(&mut self, cq: Cq, completions: &mut Completions) {
         while !completions.is_empty() {
-            completions.iter().for_each(|completion| self.take_completion(completion));
+            for completion in completions.iter() {
+                if let Some((connection, session)) = self.peers.connection(WorkId(completion.id).peer()) {
+                    connection.take_completion(&mut self.iface, session, completion);
+                }
+            }
             let was_full = completions.is_full();
             completions.clear();
             if was_full {
-                self.domain.device.poll(cq, completions);
+                self.iface.domain.device_mut().poll(cq, completions);
             }
         }
     }
 
-    fn take_completion(&mut self, completion: &Completion) {
-        let (domain, id) = (&mut self.domain, WorkId(completion.id));
-        let peer = match id.origin() {
-            Origin::SharedBuffer => domain.owners.get(&(id.owner(), completion.qp_number)).copied(),
-            _ => Some(id.owner()),
-        };
-        let Some(connection) = peer.and_then(|peer| self.connections.get_mut(peer)?.as_mut()) else {
-            if id.origin() == Origin::SharedBuffer {
-                domain.shared_queue(id.owner(), id.qp()).buffers.unposted.push(id.number() as u16);
-            }
-            return;
-        };
-        let rail = (id.origin() == Origin::Rail).then(|| id.qp());
-        if let Some(failure) = completion.failure.filter(|_| !connection.is_halted()) {
-            let (error, is_final) = (Status::PeerLost.because(failure), failure == Failure::Refused);
-            domain.note_fault(Fault { peer: connection.peer, error, rail, is_final });
+    /// Does a poll's work for the peers without a connection. Returns whether that has left anything to do.
+    #[inline(never)]
+    fn poll_datagrams(&mut self) -> bool {
+        let (mut bytes, mut count) = (std::mem::take(&mut self.incoming), 0);
+        while count < DATAGRAMS_PER_POLL
+            && let Some(port) = self.iface.domain.device_mut().next_datagram(&mut bytes)
+        {
+            self.take_datagram(port, &bytes);
+            count += 1;
         }
-        if matches!(id.origin(), Origin::OwnBuffer | Origin::SharedBuffer) {
-            domain.counters.receive_completions += 1;
-            connection.take_received(domain, id.qp(), id.number() as u16, completion);
-        } else if completion.failure.is_none() && !connection.is_halted() {
-            domain.counters.send_completions += 1;
-            match rail {
-                None => connection.take_sent(domain, id.qp(), id.number()),
-                Some(rail) => connection.take_sent_on_rail(domain, rail, id.number()),
+        self.incoming = bytes;
+        if count > 0 || self.iface.agenda.refused.len() > 0 {
+            self.make_room_for_datagrams();
+        }
+        // A lost datagram must not have to wait for the service thread's tick.
+        self.timed_polls += u32::from(self.iface.agenda.timed.len() > 0);
+        if self.timed_polls >= POLLS_PER_LOOK_AT_THE_CLOCK {
+            self.timed_polls = 0;
+            self.iface.agenda.notify(Notice::Overdue);
+        }
+        self.iface.agenda.is_pressing()
+    }
+
+    /// Adds buffers to ports that are crowded, and invites one more refused peer once the host has caught up.
+    pub(super) fn make_room_for_datagrams(&mut self) {
+        let iface = &mut self.iface;
+        for port in 0..iface.domain.ports().len() as u8 {
+            if self.crowd.wants_more(port, iface.domain.device().datagram_buffers(port)) {
+                iface.domain.add_datagram_buffers(port);
             }
         }
+        if iface.inbox.heap_bytes() < iface.config.budget / 16
+            && let Some(index) = iface.agenda.refused.pop()
+        {
+            self.peers.get_mut(index).into_iter().for_each(|peer| peer.ud.note_room());
+            iface.agenda.stall(index);
+        }
+    }
+
+    /// Does the work that the carriers have left on the agenda.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self) {
+        while let Some(chore) = self.iface.agenda.next_chore() {
+            match chore {
+                Chore::Fault(fault) => self.take_fault(fault),
+                Chore::Opened(index) => self.note_opened(index),
+                Chore::WantsRing(index) => self.contend_for_ring(index),
+                Chore::Close(index) => {
+                    self.close_connection(index);
+                    self.retire_connection(index);
+                }
+                Chore::GatherAcks => {
+                    for index in self.peers.connected().clone() {
+                        self.peers[index]
+                            .open()
+                            .into_iter()
+                            .for_each(|(each, session)| each.ask_for_ack(&mut self.iface, session));
+                    }
+                }
+            }
+        }
+        for _ in 0..self.iface.agenda.stalled().len() {
+            self.iface.agenda.stalled().pop().into_iter().for_each(|index| self.pump(index, false));
+        }
+        self.iface.agenda.relax();
     }
 }

@@ -2,18 +2,18 @@
 
 use super::wire::header::MOST_QUEUES;
 use crate::base::settings::{LARGEST_FRAGMENT, parse_bytes};
-use crate::device::Adapter;
 
-pub const SMALLEST_BUFFER: usize = 32;
-/// Even with every queue this deep, fewer fragments are in flight than 16-bit sequence numbers can tell apart.
+const SMALLEST_BUFFER: usize = 32;
+/// Even with every queue this deep, fewer fragments are in flight than half of what 16-bit sequence numbers can count.
 const MOST_FOR_ONE_PEER: usize = 4096;
 const MOST_SHARED: usize = 32768;
 const DEFAULT_COUNT: usize = 256;
-/// On an adapter without shared receive queues, each peer gets a queue of this many bytes in place of one.
-const UNSHARED_BYTES: usize = 256 << 10;
+/// The first queue also takes control messages and one-sided requests, so its buffers hold at least this much.
+pub const SMALLEST_FIRST_BUFFER: usize = 496;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueSpec {
+    /// Whether peers draw their buffers from one pool as they need them, and do not each hold the full count.
     pub is_shared: bool,
     /// The largest fragment that a buffer holds, without ferrule's header.
     pub size: usize,
@@ -74,17 +74,6 @@ impl QueueSpec {
     /// The most credits that one peer can hold.
     pub fn most_for_a_peer(&self) -> usize {
         if self.is_shared { self.window } else { self.count }
-    }
-
-    /// Fits the queue to the adapter's limits. One connection's queues must also fit one completion queue.
-    pub fn on(self, adapter: &Adapter) -> Self {
-        let most = (adapter.cq_depth / 16).max(1);
-        if self.is_shared && adapter.shared_depth > 0 {
-            return Self { window: self.window.min(most), ..self }.with_count(self.count.min(adapter.shared_depth));
-        }
-        let count = if self.is_shared { self.window.min(UNSHARED_BYTES / self.size) } else { self.count };
-        let own = if self.is_shared { Self { is_shared: false, count, window: count / 2, ..self } } else { self };
-        own.with_count(count.min(most).min(adapter.queue_depth))
     }
 }
 

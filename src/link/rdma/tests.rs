@@ -1,12 +1,10 @@
 //! The link on the simulated fabric: its books, for the simulation to check, and the links' conformance suite.
 
-use super::rc::connection::Stage;
-use super::rc::control_state::CONTROL_CREDITS;
-use super::rc::eager_ring;
-use super::wire::header::{MOST_QPS, RING};
+pub use super::rc::tests::CreditBug;
 use super::*;
 use crate::base::settings::Settings;
-use crate::device::sim::{Fabric, Sim, Traits};
+use crate::device::sim::{Fabric, PERSONALITIES, Sim, Traits};
+use crate::link::Lifecycle;
 use crate::link::address::tests::example;
 use crate::link::conformance::{Pair, conformance};
 use crate::memory::Watcher;
@@ -38,87 +36,84 @@ pub fn open(fabric: &Rc<RefCell<Fabric>>, traits: Traits, settings: &str, id: u6
     (RdmaLink::open(Sim::new(fabric, traits), config, watcher, &mut address), address)
 }
 
-#[derive(Clone, Copy, Debug)]
-pub enum CreditBug {
-    /// The sender gets one that no buffer stands for.
-    Forged,
-    /// One that was given never comes.
-    Lost,
-}
-
 impl RdmaLink<Sim> {
     /// Returns whether there was a connection to plant it in.
     pub fn plant(&mut self, bug: CreditBug) -> bool {
-        let Some(connection) = self.connections.iter_mut().flatten().find(|each| each.credits[1] > 0) else {
-            return false;
-        };
-        match bug {
-            CreditBug::Forged => connection.credits[1] += 1,
-            CreditBug::Lost => connection.credits[1] -= 1,
-        }
-        true
+        self.peers
+            .connected()
+            .clone()
+            .into_iter()
+            .any(|index| self.peers[index].open().is_some_and(|(each, _)| each.plant(bug)))
     }
 
-    /// Whether every connection is open, or has ended.
+    /// Whether no connection is opening or closing, and no datagram is awaited.
     pub fn is_settled(&self) -> bool {
-        self.domain.calls.is_empty() && self.domain.datagram_bytes == 0
+        let is_steady = |peer: &Peer| peer.connection.as_ref().is_none_or(|each| each.is_open() && !each.is_closing());
+        self.peers.iter().all(|peer| is_steady(peer) && !peer.ud.has_timers())
+    }
+
+    /// Says whether the peer has an open connection, and whether it has one of our rings.
+    pub fn carrier_of(&self, peer: PeerIndex) -> (bool, bool) {
+        (
+            self.peers.get(peer).is_some_and(Peer::is_connected),
+            self.iface.rings.iter().any(|reader| reader.peer == peer),
+        )
+    }
+
+    /// Starts to close the peer's connection, as if another had outbid it, and lets the peer ask again at once.
+    pub fn evict_now(&mut self, peer: PeerIndex) {
+        if self.peers.get(peer).is_some() {
+            self.retire_connection(peer);
+            self.peers[peer].history().retry_at = Duration::ZERO;
+        }
+    }
+
+    pub fn recall_ring_now(&mut self, peer: PeerIndex) {
+        if self.carrier_of(peer).1 {
+            self.peers[peer].open().into_iter().for_each(|(each, session)| each.recall_ring(&mut self.iface, session));
+        }
     }
 
     /// With nothing in flight, every credit, token, buffer and registration is where it belongs.
     pub fn audit<'a>(&self, other_end: impl Fn(PeerIndex) -> (&'a Self, PeerIndex)) {
-        let mut shares = vec![[0; MOST_QPS]; self.domain.nics.len()];
-        for ours in self.connections.iter().flatten().filter(|each| each.stage == Stage::Open) {
-            let (link, index) = other_end(ours.peer);
-            let theirs = link.connection(index).unwrap();
-            assert_eq!((ours.sent, ours.acked), (theirs.received, theirs.received));
-            assert_eq!(ours.control.credits + theirs.control.due, CONTROL_CREDITS, "control credits are conserved");
-            assert_eq!(
-                ours.credits[RING] + theirs.ring_due,
-                if theirs.reader.is_some() { eager_ring::CREDITS } else { 0 }
+        let mut held = [0; 2];
+        for ours in self.peers.iter().filter(|peer| !peer.is_over()) {
+            let (link, index) = other_end(ours.session.peer());
+            let theirs = link.peers.get(index);
+            assert!(
+                ours.session.unacknowledged() == 0
+                    && theirs.is_none_or(|theirs| theirs.session.received() == ours.session.sent())
             );
-            assert!(ours.transfers.is_idle() && ours.transfers.reads_left == ours.terms.reads);
-            assert!(ours.rails.extra_parts.is_empty() && ours.rails.own.iter().all(|rail| rail.transfers.is_idle()));
-            assert!(ours.early.is_empty() && ours.session.partial.iter().all(Vec::is_empty) && ours.owes_nothing());
-            for (at, qp) in ours.qps.iter().enumerate() {
-                assert_eq!(theirs.credits[at], qp.rq.granted, "credits are conserved");
-                assert_eq!(qp.rq.granted + qp.rq.due, qp.rq.share, "credits are conserved");
-                assert!(qp.has_token(qp.depth / 2), "tokens come back");
-            }
+            let buffers = ours
+                .connection
+                .as_ref()
+                .map_or([0; 2], |each| each.audit(theirs.and_then(|theirs| theirs.connection.as_deref())));
+            held = [held[0] + buffers[0], held[1] + buffers[1]];
         }
-        // One that has just been found broken still has its share.
-        for ours in self.connections.iter().flatten() {
-            for (at, qp) in ours.qps.iter().enumerate().filter(|(_, qp)| qp.rq.is_shared()) {
-                shares[ours.adapter][at] += usize::from(qp.rq.share);
-            }
-        }
-        for (nic, shares) in self.domain.nics.iter().zip(shares) {
-            assert_eq!(nic.send_buffers.in_use(), 0);
-            for (queue, shares) in
-                nic.shared.iter().zip(shares).filter_map(|(queue, shares)| Some((queue.as_ref()?, shares)))
-            {
-                assert_eq!(queue.spare + shares, queue.buffers.all.len(), "shared buffers are conserved");
-            }
-        }
-        assert_eq!([self.domain.inbox.heap_bytes(), self.domain.datagram_bytes], [0, 0]);
-        assert!(self.domain.rings.len() <= self.domain.config.most_rings);
-        assert!(!self.domain.regions.is_empty() || self.domain.cache.references() == 0);
+        assert_eq!(self.iface.domain.buffers_in_use(), held, "buffers are conserved");
+        assert_eq!([self.iface.inbox.heap_bytes(), self.iface.retained.bytes()], [0, 0]);
+        assert!(
+            self.iface.rings.len() <= self.iface.config.most_rings && !self.iface.domain.has_leaked_a_registration()
+        );
     }
 }
 
-/// Two links that are connected, with every share as large as it gets.
-struct Ends<const IS_IWARP: bool> {
+/// Two links with one kind of adapter, which have a connection if they may.
+struct Ends<const ADAPTER: usize, const CONNECTS: bool = true> {
     fabric: Rc<RefCell<Fabric>>,
     ends: [(RdmaLink<Sim>, Address); 2],
 }
 
-impl<const IS_IWARP: bool> Ends<IS_IWARP> {
+impl<const ADAPTER: usize, const CONNECTS: bool> Ends<ADAPTER, CONNECTS> {
     fn settle(&mut self) {
         loop {
             for (link, _) in &mut self.ends {
                 link.maintain(Duration::ZERO);
                 while let Some(notice) = link.next_notice() {
-                    let Notice::Caller(address) = notice else { panic!("only calls are expected") };
-                    link.answer(0, Some(&address));
+                    match notice {
+                        Notice::Caller(address) => link.answer(0, Some(&address)),
+                        notice => assert!(matches!(notice, Notice::Overdue)),
+                    }
                 }
             }
             if std::iter::from_fn(|| self.fabric.borrow_mut().step().then_some(())).count() == 0 {
@@ -128,20 +123,24 @@ impl<const IS_IWARP: bool> Ends<IS_IWARP> {
     }
 }
 
-impl<const IS_IWARP: bool> Default for Ends<IS_IWARP> {
+impl<const ADAPTER: usize, const CONNECTS: bool> Default for Ends<ADAPTER, CONNECTS> {
     fn default() -> Self {
         let fabric = Rc::default();
-        let settings = "receive_queues=P,256,32:P,20k,16,15,1 eager_rdma_threshold=4";
-        let ends = [1, 2].map(|id| open(&fabric, Traits::roomy(IS_IWARP), settings, id));
+        let settings =
+            if CONNECTS { "receive_queues=P,256,32:P,20k,16,15,1 eager_rdma_threshold=4" } else { "max_connections=0" };
+        let ends = [1, 2].map(|id| open(&fabric, PERSONALITIES[ADAPTER].traits(), settings, id));
         let mut pair = Self { fabric, ends };
         let address = pair.ends[1].1.clone();
         while !pair.sender().0.reaches(&address).unwrap() {}
         pair.sender().0.call(0, &address).unwrap();
+        while CONNECTS && !pair.sender().0.carrier_of(0).0 {
+            assert!(pair.sender().0.is_connection_near(0, 0));
+        }
         pair
     }
 }
 
-impl<const IS_IWARP: bool> Pair for Ends<IS_IWARP> {
+impl<const ADAPTER: usize, const CONNECTS: bool> Pair for Ends<ADAPTER, CONNECTS> {
     type Link = RdmaLink<Sim>;
 
     fn sender(&mut self) -> (&mut Self::Link, &Address) {
@@ -156,5 +155,12 @@ impl<const IS_IWARP: bool> Pair for Ends<IS_IWARP> {
     }
 }
 
-conformance!(over_roce, Ends<false>);
-conformance!(over_iwarp, Ends<true>);
+conformance!(over_mlx5_infiniband, Ends<0>);
+conformance!(over_mlx5_roce, Ends<1>);
+conformance!(over_e810_with_intels_driver, Ends<2>);
+conformance!(over_e810_with_linuxs_driver, Ends<3>);
+conformance!(over_e810_iwarp, Ends<4>);
+conformance!(over_bnxt_re, Ends<5>);
+conformance!(over_cxgb4, Ends<6>);
+conformance!(over_qedr, Ends<7>);
+conformance!(over_datagrams, Ends<0, false>);

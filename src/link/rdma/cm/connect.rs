@@ -1,289 +1,289 @@
-//! Connecting at first use and after a break, by datagrams that are repeated until they are answered.
+//! Giving a busy peer a connection, while its fragments go on travelling by datagram.
 //!
-//! The engine with the lower id makes every request, so two never cross. An end without a connection sends invitations,
-//! on all routes if need be. They tell the peer of the break, and the first to arrive shows a route that works.
+//! Either end may request one, and if two requests cross, that of the lower id holds. An end declines by saying that it
+//! has closed the request's epoch. An attempt that fails costs only speed.
 
-use crate::base::error::{Result, Status};
-use crate::device::port::Route;
-use crate::device::{Device, Event};
-use crate::link::address::Address;
-use crate::link::rdma::config::REPEAT;
-use crate::link::rdma::paths::candidates;
-use crate::link::rdma::peers::RdmaLink;
-use crate::link::rdma::rc::connection::{Connection, Stage};
-use crate::link::rdma::rc::rails::HOLD_TIME;
-use crate::link::rdma::session::Session;
-use crate::link::rdma::wire::datagram::{Datagram, Hello, Step, Terms};
-use crate::link::{Notice, PeerIndex};
+use super::candidates::{SLOW_RATIO, candidates};
+use crate::base::error::{Error, Status};
+use crate::device::Device;
+use crate::device::port::{Contact, Route};
+use crate::link::PeerIndex;
+use crate::link::rdma::RdmaLink;
+use crate::link::rdma::peer::{Life, Peer};
+use crate::link::rdma::rc::{Connection, Plan, RailPlan, Stage};
+use crate::link::rdma::wire::datagram::{Body, Flags, RailTerms, Terms, room_for_rails};
+use crate::link::rdma::wire::header::MOST_QUEUES;
 use std::time::Duration;
 
-/// A first invitation keeps to the best route for this long, and a port that has failed is shunned for as long.
-const PREFERENCE: Duration = Duration::from_secs(1);
-/// An attempt to connect gets this much time, and as much again for each attempt that has failed before it.
-const ATTEMPT_TIME: Duration = Duration::from_secs(2);
-const MOST_ROUTES: usize = 8;
+/// A transfer waits this long for a connection that is on its way, and then goes by message.
+pub const HOLD_TIME: Duration = Duration::from_secs(1);
+const PROBE_EVERY: Duration = Duration::from_secs(1);
+/// The fragments after which a peer contends for another's connection or ring. UDP is slow enough to warrant fewer.
+const QUOTA: u32 = 128;
+const QUOTA_BY_UDP: u32 = 16;
 
 impl<D: Device> RdmaLink<D> {
-    /// Gives the routes that are worth trying when the one in use has failed.
-    pub(super) fn routes_to(&self, address: &Address) -> Vec<Route> {
-        let all = self
-            .domain
-            .listing_of(address)
-            .map_or(Vec::new(), |listing| candidates(self.domain.device.ports(), &listing.ports));
-        let is_likely =
-            |&&(class, route): &&(u8, Route)| class == all[0].0 || self.paths.has_answered_since(route, Duration::ZERO);
-        all.iter().filter(is_likely).map(|&(_, route)| route).take(MOST_ROUTES).collect()
+    fn connection_limit(&self) -> usize {
+        let most_qps = self.iface.domain.device().adapters().iter().map(|adapter| adapter.most_qps).min().unwrap_or(0);
+        self.admission.limit(self.iface.config.most_connections, most_qps / self.iface.config.queues.len())
     }
 
-    #[cold]
-    pub fn call(&mut self, peer: PeerIndex, address: &Address) -> Result<()> {
-        self.domain.total_failure().map_or(Ok(()), Err)?;
-        let listing =
-            self.domain.listing_of(address).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
-        let route =
-            self.paths.best(&candidates(self.domain.device.ports(), &listing.ports)).ok_or(Status::Unreachable)?;
-        if self.is_full(route) {
-            self.open_ud(peer, address, route, None);
-            return Ok(());
+    /// Each connection brings new credits, so a host that leaves its messages waiting gets none.
+    pub(in crate::link::rdma) fn has_room(&self) -> bool {
+        self.peers.connected().len() < self.connection_limit() && self.left_at.is_none() && !self.iface.is_inbox_full()
+    }
+
+    /// Brings up to date what follows from the number of peers on each carrier.
+    pub(in crate::link::rdma) fn count_carriers(&mut self) {
+        let (held, iface) = (self.peers.connected().len(), &mut self.iface);
+        (iface.counters.connections, iface.counters.datagram_peers) =
+            (held as u64, self.peers.without_connection() as u64);
+        let to_come = iface.config.most_connections.saturating_sub(held);
+        // The first send buffer of each size is essential too.
+        let first_buffers = (iface.config.budget / 8).min(128 << 10);
+        iface.domain.reserve_for_connections(first_buffers + to_come * iface.config.least_pinned_by_a_connection());
+    }
+
+    /// Decides whether a peer that has traffic should get a connection. `urge` counts traffic that is waiting for one.
+    pub(in crate::link::rdma) fn consider(&mut self, index: PeerIndex, urge: u32) {
+        let (limit, held, now) = (self.connection_limit(), self.peers.connected().len(), self.iface.now());
+        let peer = &mut self.peers[index];
+        let is_barred = peer.history.as_ref().is_some_and(|history| now < history.retry_at || history.cause.is_some());
+        if peer.connection.is_some() || peer.life != Life::Active || is_barred || limit == 0 {
+            return;
         }
-        self.create(peer, address, route).session.is_wanted = true;
-        if self.domain.own.id < address.id {
-            return self.attempt(peer, route, listing.qps, None);
+        let (traffic, by_udp) = (peer.traffic(), self.iface.domain.ports()[usize::from(peer.ud.route().port)].by_udp);
+        let quota = if by_udp { QUOTA_BY_UDP } else { QUOTA };
+        let need = if by_udp { u32::MAX } else { traffic.saturating_add(urge) };
+        let is_contender = self.connections.traffic(&mut peer.usage, traffic) >= quota;
+        if held >= limit && is_contender {
+            self.evict(quota);
+        } else if peer.ud.peer_says(Flags::HAS_ROOM) && self.has_room() && self.admission.admits(need, held, limit, now)
+        {
+            self.request(index);
         }
-        self.invite(peer);
-        Ok(())
     }
 
-    /// Whether a new peer on this route must do with datagrams.
-    fn is_full(&self, route: Route) -> bool {
-        self.domain.counters.connections >= self.domain.config.most_connections && self.has_datagrams(route)
+    fn evict(&mut self, quota: u32) {
+        let (holders, peers) = (self.peers.connected().clone(), &mut self.peers);
+        let loser = self.connections.decide(quota, |visit| {
+            for index in holders {
+                let (peer, traffic) = (index, peers[index].traffic());
+                if peers[peer].open().is_some_and(|(connection, _)| !connection.is_closing()) {
+                    visit(peer, &mut peers[peer].usage, traffic);
+                }
+            }
+        });
+        loser.into_iter().for_each(|index| self.retire_connection(index));
     }
 
-    fn has_datagrams(&self, route: Route) -> bool {
-        let device = &self.domain.device;
-        !device.adapters()[usize::from(route.source(device.ports()).0.adapter)].is_iwarp
+    /// Starts to close a connection so that others can have what it holds.
+    pub(in crate::link::rdma) fn retire_connection(&mut self, index: PeerIndex) {
+        let peer = &mut self.peers[index];
+        peer.history().retry_at = self.iface.now() + HOLD_TIME;
+        peer.open().into_iter().for_each(|(connection, session)| connection.close(&mut self.iface, session));
     }
 
-    fn create(&mut self, peer: PeerIndex, address: &Address, route: Route) -> &mut Connection {
-        let session = Session::new(address.clone(), self.domain.now + self.domain.config.connect_time);
-        self.connections.resize_with(self.connections.len().max(peer + 1), || None);
-        self.domain.counters.connections += 1;
-        self.domain.calls.insert(peer);
-        self.connections[peer].insert(Box::new(Connection::new(&self.domain, peer, route, session)))
-    }
-
-    pub(super) fn invite(&mut self, peer: PeerIndex) {
-        let Some(connection) = self.connection(peer) else { return };
-        let Session { address, epoch, has_opened, heard_on, .. } = &connection.session;
-        let mut routes = vec![connection.route];
-        if *epoch > 0 || self.domain.now >= connection.since + PREFERENCE {
-            routes = self.routes_to(address);
-            let learnt: Vec<_> =
-                heard_on.iter().chain([&connection.route]).filter(|route| !routes.contains(route)).collect();
-            routes.extend(learnt);
+    /// Takes a ring from its idlest holder, if this peer has been much busier.
+    pub(in crate::link::rdma) fn contend_for_ring(&mut self, index: PeerIndex) {
+        let Some((connection, session)) = self.peers.connection(index) else { return };
+        if self.rings.traffic(connection.ring_usage(), session.received()[0]) < QUOTA {
+            return;
         }
-        let qps = vec![(0, 0); self.domain.config.queues.len() + 1];
-        let terms = Terms { epoch: *epoch, resumes: *has_opened, mtu: 1, qps, ..Terms::default() };
-        let (connection, domain) = self.with(peer).expect("it was there");
-        routes.iter().for_each(|route| domain.say(Step::Invite, terms.clone(), &connection.session.address, route));
-        connection.last_said = domain.now;
+        let (peers, readers) = (&mut self.peers, &self.iface.rings);
+        let loser = self.rings.decide(QUOTA, |visit| {
+            for peer in readers.iter().map(|reader| reader.peer) {
+                peers
+                    .connection(peer)
+                    .into_iter()
+                    .for_each(|(holder, session)| visit(peer, holder.ring_usage(), session.received()[0]));
+            }
+        });
+        loser
+            .and_then(|peer| peers.connection(peer))
+            .into_iter()
+            .for_each(|(holder, session)| holder.recall_ring(&mut self.iface, session));
     }
 
-    /// Makes the queues of a connection that is resolving, and sends our request, or accepts theirs.
-    fn attempt(&mut self, peer: PeerIndex, route: Route, qps: usize, request: Option<&Terms>) -> Result<()> {
-        self.renew(peer, route);
-        let has_datagrams = self.has_datagrams(route);
-        let (connection, domain) = self.with(peer).expect("it was renewed");
-        // After an earlier attempt, the peer may believe in the connection.
-        let may_do_without = has_datagrams && connection.session.epoch == 0;
-        connection.session.epoch = request.map_or(connection.session.epoch + 1, |theirs| theirs.epoch);
-        let Session { epoch, has_opened, .. } = connection.session;
-        (connection.terms.epoch, connection.terms.resumes, connection.terms.received) =
-            (epoch, has_opened, connection.received);
-        connection.enter(if request.is_some() { Stage::Accepted } else { Stage::Connecting }, domain.now);
-        domain.counters.connections_made += 1;
-        match connection.create_qps(domain, qps) {
-            Err(error) if error.status() == Status::NoMemory && may_do_without => {
+    /// Gives up to `most` rails between distinct ports that are known to work, and the routes that might add others.
+    fn plan_rails(&self, peer: &Peer, most: usize) -> (Vec<RailPlan>, Vec<(Route, u8)>) {
+        let (ours, theirs) = (self.iface.domain.ports(), self.ports_of(&peer.listing));
+        let since = peer.history.as_ref().map_or(Duration::ZERO, |history| history.doubts_since);
+        let (mut rails, mut silent) = (Vec::<RailPlan>::new(), Vec::new());
+        let names =
+            |route: Route, far: [u8; 2]| (&ours[usize::from(route.port)].name, &theirs[usize::from(far[0])].name);
+        let is_spare = |rails: &[RailPlan], route, far, gigabits: u16| {
+            let (near, far) = names(route, far);
+            let is_fast =
+                rails.first().is_none_or(|first| u32::from(gigabits.max(1)) * SLOW_RATIO > first.gigabits.into());
+            is_fast && rails.iter().map(|rail| names(rail.route, rail.to)).all(|used| used.0 != near && used.1 != far)
+        };
+        for each in candidates(ours, &theirs).into_iter().filter(|each| !self.iface.domain.is_dead(each.route.port)) {
+            match self.paths.working(each, since) {
+                Some(each) if is_spare(&rails, each.route, each.far, each.gigabits) => {
+                    // A bond spreads queue pairs over its members, so each member takes a rail.
+                    let members = ours[usize::from(each.route.port)].members.max(1);
+                    let rail = RailPlan { route: each.route, to: each.far, mtu: each.mtu, gigabits: each.gigabits };
+                    rails.extend(std::iter::repeat_n(rail, members.into()));
+                }
+                Some(_) => {}
+                None => silent.push(each),
+            }
+        }
+        silent.retain(|each| rails.len() < most && is_spare(&rails, each.route, each.far, each.gigabits));
+        rails.truncate(most.min(room_for_rails(peer.ud.mtu())));
+        if rails.is_empty() {
+            rails.push(RailPlan { route: peer.ud.route(), to: [0; 2], mtu: peer.ud.mtu(), gigabits: 0 });
+        }
+        (rails, silent.into_iter().map(|each| (each.route, each.mtu)).collect())
+    }
+
+    /// Looks for further rails, as a long transfer is about to start. A connection is given more by making it anew.
+    pub(in crate::link::rdma) fn review_rails(&mut self, index: PeerIndex) {
+        let (now, answers, peer) = (self.iface.now(), self.paths.answers(), &mut self.peers[index]);
+        let in_use = peer
+            .open()
+            .filter(|(connection, _)| !connection.is_closing())
+            .map(|(connection, _)| connection.routes().len());
+        let history = peer.history();
+        history.rails_asked = history.rails_asked.max(1);
+        let ((due, seen), asked) = (history.next_review, history.rails_asked);
+        let Some(in_use) = in_use.filter(|_| now >= due || answers != seen) else { return };
+        history.next_review = (if now >= due { now + PROBE_EVERY } else { due }, answers);
+        let (rails, silent) = self.plan_rails(&self.peers[index], self.iface.config.most_rails);
+        let peer = &mut self.peers[index];
+        if rails.len() > in_use.max(asked) {
+            (peer.history().rails_asked, peer.history().retry_at) = (rails.len(), now);
+            peer.open().into_iter().for_each(|(connection, session)| connection.close(&mut self.iface, session));
+        } else if now >= due {
+            silent.iter().for_each(|(route, mtu)| _ = self.iface.probe(&peer.identity.token, route, *mtu));
+        }
+    }
+
+    fn request(&mut self, index: PeerIndex) {
+        let most = if self.peers[index].history().rails_asked > 0 { self.iface.config.most_rails } else { 1 };
+        let (rails, _) = self.plan_rails(&self.peers[index], most);
+        let (identity, history) = (self.peers[index].identity, self.peers[index].history());
+        (history.epoch, history.rails_asked) = (history.epoch + 1, history.rails_asked.min(1) * rails.len());
+        let plan = Plan { epoch: history.epoch, peer: identity, ordinary: self.iface.config.queues.len(), rails };
+        if self.create_connection(index, &plan) {
+            self.state_terms(index);
+        }
+    }
+
+    /// Returns whether it has succeeded.
+    fn create_connection(&mut self, index: PeerIndex, plan: &Plan) -> bool {
+        let began = self.iface.now();
+        let outcome = Connection::create(&mut self.iface, index, plan);
+        let (now, has_succeeded) = (self.iface.now(), outcome.is_ok());
+        self.admission.charge(began, now);
+        match outcome {
+            Ok(connection) => {
+                self.peers.set_connection(index, Some(connection));
+                self.peers[index].history().hold_until = now + HOLD_TIME;
+                self.iface.agenda.timed.insert(index);
+                self.count_carriers();
+            }
+            Err(error) if error.status() == Status::NoMemory => {
                 log::info!("further peers are reached by datagrams: {error}");
-                let address = self.abandon_call(peer);
-                self.domain.config.most_connections = self.domain.counters.connections;
-                self.open_ud(peer, &address, route, None);
-                return Ok(());
+                self.admission.note_shortage(self.peers.connected().len(), now);
             }
-            outcome => outcome?,
+            Err(error) => self.note_failure(index, Some(&error)),
         }
-        match request.map(|theirs| connection.connect(domain, theirs, false)) {
-            Some(Err(error)) => domain.fail(peer, error),
-            outcome => connection.state_terms(domain, if outcome.is_some() { Step::Accept } else { Step::Request }),
-        }
-        Ok(())
+        has_succeeded
     }
 
-    /// Ends a connection that has never opened, so that datagrams can take its place.
-    pub(super) fn abandon_call(&mut self, peer: PeerIndex) -> Address {
-        let (connection, domain) = self.with(peer).expect("there is one");
-        domain.calls.remove(&peer);
-        connection.stage = Stage::Halted;
-        self.discard_connection(peer).address
-    }
-
-    /// See `Lifecycle::answer`.
-    pub fn take_hello(&mut self, peer: PeerIndex, welcome: Option<&Address>) {
-        let Some((mut hello, route)) = self.hellos.pop_front() else { return };
-        // A hello has no listing, and without one no other route can be found when this one fails.
-        hello.from.listing = welcome.map(|known| known.listing.clone()).unwrap_or_default();
-        let stage = self.connection(peer).map(|connection| connection.stage);
-        let is_over = matches!(stage, Some(Stage::Closed | Stage::Halted));
-        let is_stranger = stage.is_none() && self.ud(peer).is_none();
-        let outcome = match hello.step {
-            Step::Refuse | Step::Gone => return self.take_refusal(peer, hello.step),
-            Step::Invite | Step::Request | Step::Post
-                if is_over || welcome.is_none() || (is_stranger && (self.left_at.is_some() || hello.terms.resumes)) =>
-            {
-                let step = if self.left_at.is_some() { Step::Gone } else { Step::Refuse };
-                return self.domain.say(step, Terms::default(), &hello.from, &route);
-            }
-            Step::Post => return self.take_post(peer, &hello, route),
-            Step::Invite | Step::Request if self.ud(peer).is_some() => return self.post_again(peer, route),
-            Step::Invite | Step::Request if is_stranger && self.is_full(route) => {
-                return self.open_ud(peer, &hello.from, route, None);
-            }
-            Step::Invite | Step::Request if is_stranger => {
-                self.create(peer, &hello.from, route);
-                self.has_peers = true;
-                self.take_call(peer, &hello, route)
-            }
-            _ => self.take_call(peer, &hello, route),
-        };
-        if let Err(error) = outcome {
-            self.domain.say(Step::Refuse, Terms::default(), &hello.from, &route);
-            self.halt(peer, Some(Notice::Failed(peer, error)));
-        }
-    }
-
-    fn take_refusal(&mut self, peer: PeerIndex, step: Step) {
-        let is_open =
-            self.connection(peer).is_some_and(|connection| matches!(connection.stage, Stage::Open | Stage::Closed));
-        let refusal = Status::PeerLost
-            .because("it refused to connect, or has given up on this process; its own messages say why");
-        if !is_open {
-            let is_expected = step == Step::Gone || self.left_at.is_some();
-            self.halt(peer, Some(if is_expected { Notice::Closed(peer) } else { Notice::Failed(peer, refusal) }));
-        }
-    }
-
-    fn take_call(&mut self, peer: PeerIndex, hello @ Hello { step, terms, from }: &Hello, route: Route) -> Result<()> {
-        let Some((connection, domain)) = self.with(peer) else { return Ok(()) };
-        let (is_lower, session) = (domain.own.id < from.id, &mut connection.session);
-        if *step == Step::Invite && !session.heard_on.contains(&route) && session.heard_on.len() < MOST_ROUTES {
-            session.heard_on.push(route);
-        }
-        let (is_current, is_newer) = (terms.epoch == session.epoch, terms.epoch > session.epoch);
-        let is_shunned = session.shunned.contains(&route.port) && domain.now < connection.since + PREFERENCE;
-        match (step, connection.stage) {
-            (_, Stage::Broken | Stage::Halted | Stage::Closed) => {}
-            (Step::Invite, Stage::Resolving) if is_lower && !is_shunned => {
-                self.attempt(peer, route, terms.qps.len(), None)?
-            }
-            (Step::Invite, Stage::Resolving) => {}
-            (Step::Request, Stage::Resolving) if !is_lower && is_newer => {
-                self.attempt(peer, route, terms.qps.len().saturating_sub(terms.bulk_qps.into()), Some(terms))?
-            }
-            (Step::Request, Stage::Accepted) if is_current => connection.state_terms(domain, Step::Accept),
-            (Step::Invite | Step::Request, _) if is_newer || (is_current && *step == Step::Invite) => {
-                self.interrupt(peer, Status::PeerLost.because("the peer found the connection broken"));
-            }
-            (Step::Accept, Stage::Connecting) if is_current => match connection.connect(domain, terms, true) {
-                Ok(pending) => connection.await_connects(domain, pending),
-                Err(error) => {
-                    connection.stage = Stage::Establishing(usize::MAX);
-                    domain.fail(peer, error);
-                }
-            },
-            (Step::Offer, Stage::Open) if is_current => {
-                connection
-                    .take_offer(domain, hello, route)
-                    .unwrap_or_else(|error| log::warn!("no further rail: {error}"));
-            }
-            (Step::Agree, Stage::Open) if is_current => {
-                connection.take_agreement(domain, terms);
-                self.widen_all();
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    pub fn take_datagram(&mut self, port: u8, bytes: &[u8]) {
-        let domain = &mut self.domain;
-        match Datagram::decode(bytes, &domain.own.token, port, domain.device.ports()) {
-            _ if domain.is_dead(port) => {}
-            Some((Datagram::Probe(token), route)) => _ = domain.send(&Datagram::Answer, &token, &route),
-            Some((Datagram::Answer, route)) => self.paths.note_working(route, domain.now),
-            Some((Datagram::Hello(hello), route)) => {
-                domain.notices.push_back(Notice::Caller(Box::new(hello.from.clone())));
-                self.hellos.push_back((hello, route));
-            }
-            Some((Datagram::Segment(segment), route)) => self.take_segment(segment, route),
-            None => log::debug!("dropped a datagram that is not from this job, or not for this port"),
-        }
-    }
-
-    pub fn take_event(&mut self, event: Event) {
-        let domain = &mut self.domain;
-        let (qp, outcome) = match event {
-            Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
-            Event::Readdressed { .. } => return,
-            Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
-            Event::AdapterFailed { adapter, cause } => return self.take_adapter_failure(adapter, &cause),
-            Event::Connected { adapter, number } => ((adapter, number), Ok(())),
-            Event::QpFailed { adapter, number, cause } => ((adapter, number), Err(cause)),
-        };
-        let owner = domain.owners.get(&qp).and_then(|&peer| self.connections[peer].as_mut());
-        let Some(connection) = owner.filter(|connection| !connection.is_halted()) else { return };
-        match (connection.end_offer(domain, qp, outcome.is_ok()), outcome, connection.stage) {
-            (false, Ok(()), Stage::Establishing(pending)) => connection.await_connects(domain, pending - 1),
-            (false, Err(cause), _) => domain.fail(connection.peer, cause),
+    /// Sends our request or our acceptance, or sends it again.
+    pub(super) fn state_terms(&mut self, index: PeerIndex) {
+        let Some((connection, _)) = self.peers[index].live() else { return };
+        let (route, terms) = (connection.route(0), connection.terms().clone());
+        match connection.stage() {
+            Stage::Requested => _ = self.say(index, route, Flags::empty(), Body::Request(terms)),
+            Stage::Accepted => _ = self.say(index, route, Flags::empty(), Body::Accept(terms)),
             _ => {}
         }
     }
 
-    /// Repeats, renews or gives up each attempt to connect, as its timers say.
-    pub fn repeat_calls(&mut self) {
-        for peer in self.domain.calls.clone() {
-            let (connection, domain) = self.with(peer).expect("a call has its connection");
-            let (now, stage) = (domain.now, connection.stage);
-            let attempt_ends = connection.since + ATTEMPT_TIME * (1 + connection.session.shunned.len().min(4) as u32);
-            match stage {
-                _ if connection.session.deadline.is_some_and(|deadline| now >= deadline) => self.give_up_calling(peer),
-                Stage::Broken if connection.may_be_renewed(domain) => self.resolve_again(peer),
-                Stage::Connecting | Stage::Establishing(_) | Stage::Accepted if now >= attempt_ends => {
-                    self.interrupt(peer, Status::PeerLost.because("an attempt to connect got no answer"));
-                }
-                _ if now < connection.last_said + REPEAT => {}
-                Stage::Resolving | Stage::Broken => self.invite(peer),
-                Stage::Connecting => connection.state_terms(domain, Step::Request),
-                _ => {}
-            }
+    /// Gives our ends of the rails that the peer asks for, as far as they exist. The first is the way its request came.
+    fn mirror_rails(&self, theirs: &[RailTerms], first: Route) -> Vec<RailPlan> {
+        let (domain, most) = (&self.iface.domain, self.iface.config.most_rails);
+        let mirror =
+            |(at, &RailTerms { to: [port, index], gid, lid, service, mtu, gigabits, .. }): (usize, &RailTerms)| {
+                let route = if at == 0 {
+                    first
+                } else {
+                    Route { port, gid: index, to: Contact { gid: gid.into(), lid, service } }
+                };
+                domain.ports().get(usize::from(route.port))?.gids.get(usize::from(route.gid))?;
+                (!domain.is_dead(route.port)).then_some(RailPlan { route, to: [0; 2], mtu, gigabits })
+            };
+        theirs.iter().take(most).enumerate().map_while(mirror).collect()
+    }
+
+    pub(super) fn take_request(&mut self, index: PeerIndex, theirs: &Terms, route: Route) {
+        let (rails, ordinary) =
+            (self.mirror_rails(&theirs.rails, route), usize::from(theirs.ordinary).min(MOST_QUEUES));
+        let (own_id, peer) = (self.iface.own.id, &mut self.peers[index]);
+        let plan = Plan { epoch: theirs.epoch, peer: peer.identity, ordinary, rails };
+        let is_new = theirs.epoch > peer.history().epoch;
+        match peer.connection.as_deref() {
+            Some(ours) if ours.terms().epoch != theirs.epoch => return,
+            Some(ours) if ours.stage() == Stage::Accepted => return self.state_terms(index),
+            Some(ours) if ours.stage() != Stage::Requested || own_id < plan.peer.id => return,
+            Some(ours) if ours.suits(&plan) => return self.connect(index, theirs, false),
+            Some(_) => _ = self.stop_connection(index),
+            None if is_new => peer.history().epoch = theirs.epoch,
+            None => return self.decline(index, route),
+        }
+        if self.peers[index].connection.is_none() && self.has_room() && self.create_connection(index, &plan) {
+            self.connect(index, theirs, false);
+        } else {
+            self.decline(index, route);
         }
     }
 
-    /// Starts the search for further rails. A connection's first large transfer calls it.
-    #[cold]
-    pub fn want_rails(&mut self, peer: PeerIndex) {
-        let (Some(connection), domain) = (&mut self.connections[peer], &mut self.domain) else { return };
-        (connection.session.wants_rails, connection.rails.hold_until) = (true, domain.now + HOLD_TIME);
-        if connection.widen_rails(domain, &self.paths) {
-            domain.widening.insert(peer);
+    /// Any segment declines, as it names the request's epoch as closed.
+    fn decline(&mut self, index: PeerIndex, route: Route) {
+        self.say(index, route, Flags::empty(), Body::Empty);
+    }
+
+    pub(super) fn take_acceptance(&mut self, index: PeerIndex, theirs: &Terms) {
+        let is_awaited = |ours: &Connection| ours.stage() == Stage::Requested && ours.terms().epoch == theirs.epoch;
+        if self.peers[index].connection.as_deref().is_some_and(is_awaited) {
+            self.connect(index, theirs, true);
         }
     }
 
-    pub fn widen_all(&mut self) {
-        for peer in std::mem::take(&mut self.domain.widening) {
-            let open = self.connections[peer].as_mut().filter(|connection| connection.is_open());
-            if open.is_some_and(|connection| connection.widen_rails(&mut self.domain, &self.paths)) {
-                self.domain.widening.insert(peer);
-            }
+    fn connect(&mut self, index: PeerIndex, theirs: &Terms, is_caller: bool) {
+        let (began, identity) = (self.iface.now(), self.peers[index].identity);
+        let (connection, session) = self.peers.connection(index).expect("it has been made");
+        let outcome = connection.connect(&mut self.iface, session, (identity, theirs), is_caller);
+        self.admission.charge(began, self.iface.now());
+        match outcome {
+            Ok(()) => self.state_terms(index),
+            Err(error) => self.break_connection(index, error, 0),
+        }
+    }
+
+    pub(in crate::link::rdma) fn note_opened(&mut self, index: PeerIndex) {
+        let peer = &mut self.peers[index];
+        let history = peer.history();
+        let takes_over = std::mem::take(&mut history.has_failed_over);
+        (history.has_opened, history.next_review.0) = (true, Duration::ZERO);
+        self.iface.counters.connections_made += 1;
+        for (at, route) in peer.connection.iter().flat_map(|connection| connection.routes()).enumerate() {
+            self.announcer.note_rail_up(&mut self.iface, route, takes_over && at == 0);
+            self.announcer.record_route(&self.iface, &peer.host_name, route, "");
+        }
+    }
+
+    /// Delays the next attempt, for longer after each failure in a row. `None` means that the peer has declined.
+    pub(super) fn note_failure(&mut self, index: PeerIndex, error: Option<&Error>) {
+        let history = self.peers[index].history();
+        history.retry_at = self.iface.now() + Duration::from_millis(100) * ((1 << history.failures.min(9)) - 1);
+        history.failures += 1;
+        if let Some(error) = error.filter(|_| history.failures >= 3 && !history.has_opened) {
+            self.announcer.warn(&mut self.iface, "connections fail, so slower datagrams are used", error.to_string());
         }
     }
 }

@@ -1,5 +1,9 @@
-//! Connection management: connecting at first use, falling back on datagrams, and reconnecting after a fault.
+//! Connection management: choosing routes, starting and ending sessions, and making and closing connections.
 
+pub mod announcer;
+pub mod candidates;
 pub mod connect;
-pub mod recovery;
-pub mod ud_peers;
+mod liveness;
+pub mod paths;
+mod recovery;
+mod segments;

@@ -1,170 +1,182 @@
-//! What follows a fault: stopping a connection, and then either finding it a new route or ending it.
+//! Ending a connection, by agreement or after a fault. The session goes on by datagram, on any route that answers.
 
+use super::connect::HOLD_TIME;
 use crate::base::error::{Error, Status};
-use crate::device::Device;
-use crate::device::port::Route;
-use crate::link::rdma::nic::domain::Fault;
-use crate::link::rdma::peers::RdmaLink;
-use crate::link::rdma::rc::connection::{Connection, Stage};
-use crate::link::rdma::rc::stages::FLUSH_TIME;
-use crate::link::rdma::session::Session;
+use crate::device::{Device, Event};
+use crate::link::rdma::RdmaLink;
+use crate::link::rdma::agenda::{Chore, Fault};
+use crate::link::rdma::peer::Life;
+use crate::link::rdma::rc::Stage;
 use crate::link::{Notice, PeerIndex};
+use std::time::Duration;
+
+/// A connection that has lasted this long ends a run of failures.
+const PROOF: Duration = Duration::from_secs(5);
 
 impl<D: Device> RdmaLink<D> {
-    pub fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
-        let is_leaving = self.left_at.is_some();
-        let Some((connection, domain)) =
-            self.with(peer).filter(|(each, _)| !each.is_halted() && each.stage != Stage::Resolving)
-        else {
-            return;
-        };
-        let route = rail.and_then(|rail| connection.rails.own.get(rail)).map_or(connection.route, |rail| rail.route);
-        let located = error.status().because(format!("{error} ({})", route.describe(domain.device.ports())));
-        if is_final && connection.stage != Stage::Closed {
-            return self.halt(peer, Some(Notice::Failed(peer, located)));
-        } else if connection.is_open() && !is_leaving {
-            domain.note_rail_down(route, &error);
+    /// Stops a connection. Gives how many transfers that dropped, or the fault that costs the peer and not only them.
+    pub(super) fn stop_connection(&mut self, index: PeerIndex) -> Result<usize, Error> {
+        // What has completed must not be done again, least of all an atomic.
+        self.poll_all_queues();
+        let peer = &mut self.peers[index];
+        let Some((connection, session)) = peer.live() else { return Ok(0) };
+        let (was_open, has_atomic) = (connection.is_open(), connection.has_atomic_in_flight());
+        let dropped = connection.stop(&mut self.iface, session);
+        if was_open {
+            peer.ud.fall_silent();
+            self.iface.agenda.notify(Notice::Returned(index));
         }
-        self.interrupt(peer, located);
+        // Completions can outlive their queue pair, and must not outlive their connection.
+        self.poll_all_queues();
+        let last_word = self.iface.agenda.strike(index);
+        self.free_stopped_connection(index);
+        self.iface.agenda.stall(index);
+        let unknown =
+            "an atomic was in the adapter, and may or may not have been applied (atomic_domain=cpu survives this)";
+        last_word.or(has_atomic.then(|| Status::PeerLost.because(unknown))).map_or(Ok(dropped), Err)
     }
 
-    /// Stops a connection that has queues, and starts the search for another route if that can help.
-    pub(super) fn interrupt(&mut self, peer: PeerIndex, cause: Error) {
-        let is_leaving = self.left_at.is_some();
-        let Some((connection, domain)) = self.with(peer) else { return };
-        if connection.stage == Stage::Closed || (is_leaving && connection.owes_nothing()) {
-            return self.halt(peer, Some(Notice::Closed(peer)));
-        } else if connection.transfers.has_atomic_in_flight() {
-            let cause = format!(
-                "{cause}; an atomic was in the adapter, and may or may not have been applied (atomic_domain=cpu survives this)"
-            );
-            return self.halt(peer, Some(Notice::Failed(peer, Status::PeerLost.because(cause))));
-        }
-        let (was_open, has_moved) = (connection.is_open(), connection.progress() != connection.opened_at);
-        let (dropped, port) = (connection.stop(domain, Stage::Broken), connection.route.port);
-        let session = &mut connection.session;
-        if was_open {
-            // One that breaks again and again before anything gets through must not be renewed for ever.
-            session.deadline = session.deadline.filter(|_| !has_moved).or(Some(domain.now + domain.config.grace_time));
-            domain.counters.fragments_interrupted += session.kept.len() as u64;
-            domain.counters.transfers_interrupted += dropped as u64;
-            domain.notices.push_back(Notice::Returned(peer));
-            session.cause = None;
+    pub(super) fn free_stopped_connection(&mut self, index: PeerIndex) {
+        if self.peers[index].connection.as_ref().is_none_or(|connection| connection.stage() != Stage::Stopped) {
+        } else if self.iface.inbox.has_in_hand(index) {
+            self.iface.agenda.timed.insert(index);
         } else {
-            session.shunned.push(port);
+            self.peers.set_connection(index, None).expect("it has stopped").free(&mut self.iface, index);
+            self.count_carriers();
         }
-        session.cause.get_or_insert(cause);
-        session.doubts_since = domain.now + FLUSH_TIME;
-        domain.calls.insert(peer);
-        self.invite(peer);
+    }
+
+    /// Stops a connection that both ends have agreed to close, or that the peer has declined.
+    pub(in crate::link::rdma) fn close_connection(&mut self, index: PeerIndex) {
+        if let Err(error) = self.stop_connection(index) {
+            return self.end(index, Some(Notice::Failed(index, error)));
+        }
+        self.peers[index].history().hold_until = self.iface.now() + HOLD_TIME;
+        self.ask(index);
+    }
+
+    /// Handles the peer's word that it has stopped all connections up to this epoch.
+    pub(super) fn take_closed_epoch(&mut self, index: PeerIndex, epoch: u32) {
+        let peer = &mut self.peers[index];
+        match peer.live().filter(|(connection, _)| connection.terms().epoch <= epoch) {
+            Some((connection, _)) if connection.stage() == Stage::Requested => {
+                _ = self.stop_connection(index);
+                self.note_failure(index, None);
+                self.peers[index].history().hold_until = Duration::ZERO;
+            }
+            Some(_) => {
+                self.break_connection(index, Status::PeerLost.because("the peer found the connection broken"), 0)
+            }
+            None => {}
+        }
+        if epoch > 0 {
+            let history = self.peers[index].history();
+            history.epoch = history.epoch.max(epoch.min(u32::MAX / 2));
+        }
+    }
+
+    pub(in crate::link::rdma) fn take_fault(&mut self, Fault { peer, error, rail, is_final }: Fault) {
+        match self.peers.get_mut(peer).and_then(|each| each.live()) {
+            Some((connection, _)) if is_final => {
+                let route = connection.route(rail).describe(self.iface.domain.ports());
+                self.end(peer, Some(Notice::Failed(peer, error.status().because(format!("{error} ({route})")))));
+            }
+            Some(_) => self.break_connection(peer, error, rail),
+            None => {}
+        }
+    }
+
+    pub(super) fn break_connection(&mut self, index: PeerIndex, error: Error, rail: usize) {
+        let (now, peer) = (self.iface.now(), &mut self.peers[index]);
+        let is_leaving = peer.life != Life::Active;
+        let (connection, session) = peer.live().expect("only a live connection breaks");
+        if connection.is_closing() || is_leaving {
+            return self.close_connection(index);
+        }
+        let (route, was_open, has_lasted) =
+            (connection.route(rail), connection.is_open(), now >= connection.since() + PROOF);
+        let located = error.status().because(format!("{error} ({})", route.describe(self.iface.domain.ports())));
+        self.iface.counters.fragments_interrupted += if was_open { session.unacknowledged() as u64 } else { 0 };
+        match self.stop_connection(index) {
+            Ok(dropped) => self.iface.counters.transfers_interrupted += dropped as u64,
+            Err(last) => {
+                return self
+                    .end(index, Some(Notice::Failed(index, last.status().because(format!("{located}; {last}")))));
+            }
+        }
+        if was_open && self.left_at.is_none() {
+            self.announcer.note_rail_down(&mut self.iface, route, &error);
+        }
+        let history = self.peers[index].history();
+        history.failures *= u32::from(!(was_open && has_lasted));
+        (history.doubts_since, history.hold_until, history.rails_asked) =
+            (now, now + HOLD_TIME, history.rails_asked.min(1));
+        history.has_failed_over |= was_open;
+        self.note_failure(index, Some(&located));
+        self.peers[index].history().cause = Some((located, was_open));
+        self.ask(index);
+    }
+
+    pub(in crate::link::rdma) fn take_event(&mut self, event: Event) {
+        let (adapter, number, fault) = match event {
+            Event::Datagram { port, bytes } => return self.take_datagram(port, &bytes),
+            Event::PortChanged { port, is_up } => return self.take_port_change(port, is_up),
+            Event::Readdressed { port } => return self.take_new_address(port),
+            Event::AdapterFailed { adapter, cause } => return self.take_adapter_failure(adapter, &cause),
+            Event::Connected { adapter, number } => (adapter, number, None),
+            Event::QpFailed { adapter, number, cause } => (adapter, number, Some(cause)),
+        };
+        let find = |&index: &PeerIndex| Some((index, self.peers[index].connection.as_ref()?.find_qp(adapter, number)?));
+        let Some((peer, (qp, rail))) = self.peers.connected().iter().find_map(find) else { return };
+        let (connection, session) = self.peers.connection(peer).expect("it was found");
+        match fault {
+            None => connection.note_connected(&mut self.iface, session, qp),
+            Some(error) => self.iface.agenda.add(Chore::Fault(Fault { peer, error, rail, is_final: false })),
+        }
     }
 
     /// Connections on a port that goes down fail over at once. With only one port they wait, as the adapter's retries
     /// may outlast the outage.
-    pub(super) fn take_port_change(&mut self, port: u8, is_up: bool) {
-        let domain = &mut self.domain;
-        if std::mem::replace(&mut domain.ports_down[usize::from(port)], !is_up) != is_up {
-            return;
-        }
-        let (ports, state) = (domain.device.ports(), if is_up { "up" } else { "down" });
-        let text = format!("port {} is {state}", ports[usize::from(port)].name);
-        domain.notices.push_back(Notice::Change(text.clone()));
-        domain.loopback.iter_mut().for_each(|loopback| loopback.is_stale = true);
-        if domain.has_several_ports() && !is_up {
-            self.fail_users_of(port, &Status::PeerLost.because(text), Connection::is_open);
+    fn take_port_change(&mut self, port: u8, is_up: bool) {
+        if self.paths.set_port(port, is_up) {
+            let domain = &mut self.iface.domain;
+            let text =
+                format!("port {} is {}", domain.ports()[usize::from(port)].name, if is_up { "up" } else { "down" });
+            domain.note_port_change();
+            let fails_over = domain.has_several_ports() && !is_up;
+            self.iface.agenda.notify(Notice::Change(text.clone()));
+            self.fail_rails(&Status::PeerLost.because(text), |_, each| fails_over && each == port);
         }
     }
 
-    pub(super) fn take_adapter_failure(&mut self, adapter: usize, cause: &Error) {
-        self.domain.nics[adapter].failure = Some(cause.clone());
-        if self.domain.total_failure().is_some() {
-            let lost = |peer| Some(Notice::Failed(peer, Status::PeerLost.because(cause)));
-            return (0..self.connections.len().max(self.ud_endpoints.len()))
-                .for_each(|peer| self.halt(peer, lost(peer)));
-        }
-        for port in
-            (0..self.domain.device.ports().len() as u8).filter(|&port| self.domain.is_dead(port)).collect::<Vec<_>>()
-        {
-            self.fail_users_of(port, cause, |_| true);
-        }
-    }
-
-    fn fail_users_of(&mut self, port: u8, cause: &Error, is_meant: fn(&Connection) -> bool) {
-        let domain = &mut self.domain;
-        for connection in self.connections.iter().flatten().filter(|each| is_meant(each)) {
-            if connection.route.port == port || connection.rails.uses_port(port) {
-                let rail = connection.rails.own.iter().position(|rail| rail.route.port == port);
-                domain.note_fault(Fault { peer: connection.peer, error: cause.clone(), rail, is_final: false });
+    /// Peers learn a port's new LID from any segment, so each is sent one.
+    fn take_new_address(&mut self, port: u8) {
+        let text = format!("port {} has a new LID", self.iface.domain.ports()[usize::from(port)].name);
+        self.iface.agenda.notify(Notice::Change(text.clone()));
+        self.iface.domain.note_port_change();
+        self.fail_rails(&Status::PeerLost.because(text), |_, each| each == port);
+        for index in 0..self.peers.end() {
+            if self.peers.get(index).is_some_and(|peer| peer.connection.is_none() && !peer.is_over()) {
+                self.ask(index);
             }
         }
     }
 
-    pub(super) fn resolve_again(&mut self, peer: PeerIndex) {
-        self.destroy_qps(peer);
-        let (connection, domain) = self.with(peer).expect("it is broken");
-        connection.evacuate(domain);
-        let route = connection.route;
-        self.renew(peer, route);
-        self.invite(peer);
+    fn take_adapter_failure(&mut self, adapter: usize, cause: &Error) {
+        self.iface.domain.note_failure(adapter, cause.clone());
+        if self.iface.domain.total_failure().is_some() {
+            (0..self.peers.end())
+                .for_each(|index| self.end(index, Some(Notice::Failed(index, Status::PeerLost.because(cause)))));
+        }
+        self.fail_rails(cause, |link, port| link.iface.domain.is_dead(port));
     }
 
-    /// Replaces a connection whose queue pairs are gone with one that has only its session and its counts.
-    pub(super) fn renew(&mut self, peer: PeerIndex, route: Route) {
-        let old = self.connections[peer].take().expect("there is one");
-        let (sent, acked, received) = (old.sent, old.acked, old.received);
-        let session = old.destroy(&mut self.domain);
-        let new = Connection::new(&self.domain, peer, route, session);
-        let new = self.connections[peer].insert(Box::new(new));
-        (new.sent, new.acked, new.received, new.ack_sent) = (sent, acked, received, received);
-    }
-
-    pub fn destroy_qps(&mut self, peer: PeerIndex) {
-        let (connection, domain) = self.with(peer).expect("there is one");
-        connection.handles().for_each(|qp| domain.device.destroy_qp(qp.qp));
-        // Completions can outlive their queue pair, and must not outlive their connection.
-        self.poll_queues();
-        self.domain.faults.retain(|fault| fault.peer != peer);
-    }
-
-    pub(super) fn give_up_calling(&mut self, peer: PeerIndex) {
-        let (connection, domain) = self.with(peer).expect("there is one");
-        let Session { has_opened, is_wanted, cause, .. } = &connection.session;
-        let (route, config) = (connection.route.describe(domain.device.ports()), &domain.config);
-        let cause = match cause {
-            Some(cause) if *has_opened => {
-                format!("{cause}, and no route led there within {} ms (see grace_ms)", config.grace_time.as_millis())
+    fn fail_rails(&mut self, error: &Error, is_meant: impl Fn(&Self, u8) -> bool) {
+        for peer in self.peers.connected().clone() {
+            let connection = self.peers[peer].connection.as_ref();
+            if let Some(rail) = connection.and_then(|each| each.routes().position(|route| is_meant(self, route.port))) {
+                self.iface.agenda.add(Chore::Fault(Fault { peer, error: error.clone(), rail, is_final: false }));
             }
-            _ => format!(
-                "it did not connect within {} ms (see connect_timeout_ms); it has ended or is stopped, or the network drops connections ({})",
-                config.connect_time.as_millis(),
-                cause.as_ref().map_or(route, Error::to_string)
-            ),
-        };
-        // A late copy of a datagram may have been all that there was.
-        let is_news = *has_opened || *is_wanted;
-        self.halt(
-            peer,
-            Some(if is_news { Notice::Failed(peer, Status::PeerLost.because(cause)) } else { Notice::Closed(peer) }),
-        );
-    }
-
-    pub fn halt_connections(&mut self) {
-        for connection in self.connections.iter().flatten() {
-            connection.handles().for_each(|qp| self.domain.device.halt(qp.qp));
         }
-    }
-
-    /// Ends all traffic with a peer, and gives the notice unless that has happened before.
-    pub fn halt(&mut self, peer: PeerIndex, notice: Option<Notice>) {
-        let Some((connection, domain)) = self.with(peer) else { return self.halt_ud(peer, notice) };
-        match connection.stage {
-            Stage::Halted => return,
-            Stage::Broken => connection.stage = Stage::Halted,
-            _ => _ = connection.stop(domain, Stage::Halted),
-        }
-        connection.acked = connection.sent;
-        (connection.session.kept, connection.session.waiting) = Default::default();
-        domain.calls.remove(&peer);
-        domain.notices.extend(notice);
     }
 }

@@ -1,8 +1,8 @@
-//! The completion queues. Each connection reserves room for all that it can have outstanding, so none ever overflows.
+//! The completion queues. Each queue pair reserves room for all that it can have outstanding, so none ever overflows.
 
 use crate::device::Cq;
 
-/// Each further completion queue is four times the last, so that polling stays short. Providers add an entry and round up.
+/// Each further queue is four times the last, so that polling stays short. Providers add an entry and round up.
 const FIRST_DEPTH: usize = 4095;
 
 struct Queue {
@@ -12,34 +12,52 @@ struct Queue {
     unreserved: usize,
 }
 
+pub struct Reservation {
+    pub cq: Cq,
+    entries: usize,
+}
+
 #[derive(Default)]
-pub struct CompletionQueues(Vec<Queue>);
+pub struct CompletionQueues {
+    queues: Vec<Queue>,
+    /// The others serve only further rails, and need polling only while stripes are under way.
+    with_receives: Vec<Cq>,
+}
 
 impl CompletionQueues {
+    pub fn all(&self) -> impl Iterator<Item = Cq> {
+        self.queues.iter().map(|queue| queue.cq)
+    }
+
     #[inline(always)]
-    pub fn iter(&self) -> impl Iterator<Item = Cq> {
-        self.0.iter().map(|queue| queue.cq)
+    pub fn with_receives(&self) -> &[Cq] {
+        &self.with_receives
     }
 
-    pub fn after(&self, cq: Cq) -> Option<Cq> {
-        self.iter().skip_while(|&each| each != cq).nth(1)
+    pub fn has_room(&self, adapter: usize, entries: usize) -> bool {
+        self.queues.iter().any(|queue| queue.adapter == adapter && queue.unreserved >= entries)
     }
 
-    pub fn reserve(&mut self, adapter: usize, entries: usize) -> Option<Cq> {
-        let queue = self.0.iter_mut().find(|queue| queue.adapter == adapter && queue.unreserved >= entries)?;
+    /// `has_room` must have allowed it.
+    pub fn reserve(&mut self, adapter: usize, entries: usize, has_receives: bool) -> Reservation {
+        let queue = self.queues.iter_mut().find(|queue| queue.adapter == adapter && queue.unreserved >= entries);
+        let queue = queue.expect("there is room");
         queue.unreserved -= entries;
-        Some(queue.cq)
+        if has_receives && !self.with_receives.contains(&queue.cq) {
+            self.with_receives.push(queue.cq);
+        }
+        Reservation { cq: queue.cq, entries }
     }
 
-    pub fn unreserve(&mut self, (cq, entries): (Cq, usize)) {
-        self.0.iter_mut().filter(|queue| queue.cq == cq).for_each(|queue| queue.unreserved += entries);
+    pub fn unreserve(&mut self, Reservation { cq, entries }: Reservation) {
+        self.queues.iter_mut().filter(|queue| queue.cq == cq).for_each(|queue| queue.unreserved += entries);
     }
 
     pub fn next_depth(&self, adapter: usize) -> usize {
-        self.0.iter().rfind(|queue| queue.adapter == adapter).map_or(FIRST_DEPTH, |last| 4 * (last.depth + 1) - 1)
+        self.queues.iter().rfind(|queue| queue.adapter == adapter).map_or(FIRST_DEPTH, |last| 4 * (last.depth + 1) - 1)
     }
 
-    pub fn add(&mut self, cq: Cq, adapter: usize, depth: usize, reserved: usize) {
-        self.0.push(Queue { cq, adapter, depth, unreserved: depth - reserved });
+    pub fn add(&mut self, cq: Cq, adapter: usize, depth: usize) {
+        self.queues.push(Queue { cq, adapter, depth, unreserved: depth });
     }
 }

@@ -1,39 +1,38 @@
 //! The ids that work requests carry, by which their completions find their owner.
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Origin {
-    Send,
-    OwnBuffer,
-    SharedBuffer,
-    /// A send on a further rail. The id then holds the rail's number in place of a queue pair's.
-    Rail,
-}
+use crate::link::PeerIndex;
 
-/// From the top: the peer (27 bits; for a shared buffer, the adapter), the origin (2), the queue pair (3) and a number
-/// (32), which is a buffer's index, or the count of requests posted on the queue pair.
+/// From the top: the peer (27 bits), whether it is a receive (1), the queue pair (4) and a number (32), which is a
+/// buffer's index, or the count of requests posted on the queue pair.
 #[derive(Clone, Copy)]
 pub struct WorkId(pub u64);
 
+const RECEIVE: u64 = 1 << 36;
+
 impl WorkId {
-    pub fn base(owner: usize, origin: Origin, qp: usize) -> Self {
-        Self((owner as u64) << 37 | (origin as u64) << 35 | (qp as u64) << 32)
+    pub fn base(peer: PeerIndex, qp: usize) -> Self {
+        Self((peer as u64) << 37 | (qp as u64) << 32)
     }
 
     #[inline(always)]
-    pub fn with(self, number: u32) -> u64 {
-        self.0 | u64::from(number)
+    pub fn of_send(self, count: u32) -> u64 {
+        self.0 | u64::from(count)
     }
 
-    pub fn owner(self) -> usize {
+    pub fn of_receive(self, index: u16) -> u64 {
+        self.0 | RECEIVE | u64::from(index)
+    }
+
+    pub fn peer(self) -> PeerIndex {
         (self.0 >> 37) as usize
     }
 
-    pub fn origin(self) -> Origin {
-        [Origin::Send, Origin::OwnBuffer, Origin::SharedBuffer, Origin::Rail][(self.0 >> 35) as usize & 3]
+    pub fn is_receive(self) -> bool {
+        self.0 & RECEIVE != 0
     }
 
     pub fn qp(self) -> usize {
-        (self.0 >> 32) as usize & 7
+        (self.0 >> 32) as usize & 15
     }
 
     pub fn number(self) -> u32 {

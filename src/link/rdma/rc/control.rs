@@ -1,256 +1,274 @@
-//! Control messages: credits that found no ride, requests for more, the ring's offer, and goodbyes.
+//! Control messages: credits and acknowledgements that found no ride, the state of the eager ring, and closing.
 //!
 //! They have buffers and tokens that data cannot use. Each says all that there is to say, so at most one is ever
 //! waiting. The last control credit is spent only on a message that returns some, so the two ends cannot both run out.
 
-use super::connection::{Connection, Stage};
-use super::control_state::CONTROL_CREDITS;
-use super::eager_ring;
-use crate::base::error::Status;
-use crate::device::{Device, LOCAL_WRITE, REMOTE_WRITE, Verb};
-use crate::link::Lane;
-use crate::link::rdma::nic::domain::Domain;
+use super::{Connection, Stage};
+use crate::base::error::{Result, Status};
+use crate::device::{Device, Verb};
+use crate::link::LANES;
+use crate::link::rdma::agenda::Chore;
+use crate::link::rdma::config::CONTROL_CREDITS;
+use crate::link::rdma::iface::Iface;
+use crate::link::rdma::nic::{Buffer, Need};
+use crate::link::rdma::session::Session;
 use crate::link::rdma::wire::header::{CONTROL, Control, ControlFlags, Grant, HEADER_BYTES, Header, RING, has_reached};
-use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
-impl Connection {
-    pub fn open(&mut self, domain: &mut Domain<impl Device>) {
-        (self.stage, self.control.credits) = (Stage::Open, CONTROL_CREDITS);
-        // Until it has heard of the peer's queues, there is no point in asking for more.
-        self.control.their_full = u8::MAX;
-        for qp in 0..self.qps.len() {
-            if self.qps[qp].rq.is_shared() {
-                self.give_first_share(domain, qp);
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Closing {
+    #[default]
+    No,
+    /// We will ask the peer to close once our transfers are done.
+    Wanted,
+    Asked,
+    /// The peer has asked, and we will close once our transfers are done.
+    Agreed,
+}
+
+#[derive(Default)]
+pub struct ControlState {
+    is_needed: bool,
+    /// Whether the next control message wakes the peer's service thread.
+    is_urgent: bool,
+    /// The flags that the next control message carries.
+    flags: ControlFlags,
+    credits: u8,
+    due: u8,
+    /// A send buffer for each control credit. They are used in turn.
+    slots: Vec<Buffer>,
+    messages_received: u32,
+    /// A bit for each queue pair that has enough credits due to be worth a place in the next header.
+    rides_due: u8,
+    /// What had been sent when we last asked for an acknowledgement, and what the peer wants to hear has arrived.
+    ack_asked_at: [u32; 2],
+    ack_wanted_at: Option<[u32; 2]>,
+    /// What had come from the peer when it was last nudged.
+    nudged_at: Option<u32>,
+    closing: Closing,
+}
+
+impl ControlState {
+    pub fn new(iface: &mut Iface<impl Device>, adapter: usize) -> Result<Self> {
+        let mut state = Self::default();
+        while state.slots.len() < CONTROL_CREDITS.into() {
+            match iface.domain.take_send_buffer(adapter, Control::BYTES, Need::Essential) {
+                Ok(buffer) => state.slots.extend(buffer),
+                Err(error) => {
+                    state.free(iface, adapter);
+                    return Err(error);
+                }
             }
         }
+        Ok(state)
+    }
+
+    pub fn free(self, iface: &mut Iface<impl Device>, adapter: usize) {
+        self.slots.into_iter().for_each(|buffer| iface.domain.give_back_send_buffer(adapter, buffer));
+    }
+
+    #[inline(always)]
+    pub fn request(&mut self) {
+        self.is_needed = true;
+    }
+
+    pub fn raise(&mut self, flags: ControlFlags) {
+        (self.flags, self.is_needed, self.is_urgent) = (self.flags | flags, true, true);
+    }
+
+    pub fn fall_silent(&mut self) {
+        (self.credits, self.ack_wanted_at) = (0, None);
+    }
+
+    #[inline(always)]
+    pub fn has_ride_due(&self) -> bool {
+        self.rides_due != 0
+    }
+
+    #[inline(always)]
+    pub fn owes_ack(&self) -> bool {
+        self.ack_wanted_at.is_some()
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        !self.is_needed && self.closing == Closing::No
+    }
+
+    /// Gives the control credits that we hold, and those that we owe.
+    #[cfg(test)]
+    pub fn credits(&self) -> (u8, u8) {
+        (self.credits, self.due)
+    }
+}
+
+impl Connection {
+    /// Sends the first control message, which brings the peer its credits.
+    pub(super) fn greet(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        self.control.credits = CONTROL_CREDITS;
         self.control.raise(ControlFlags::empty());
-        self.note_opening(domain);
+        self.send_control(iface, session);
     }
 
     /// Gives a count that changes with everything that comes from the peer.
-    pub fn arrivals(&self) -> u32 {
-        self.received.wrapping_add(self.control.messages_received)
+    pub(super) fn arrivals(&self, session: &Session) -> u32 {
+        session.received().into_iter().fold(self.control.messages_received, u32::wrapping_add)
     }
 
-    fn wanted(&self) -> u8 {
-        let lacking = (0..self.qps.len()).fold(0, |mask, qp| mask | u8::from(self.credits[qp] == 0) << qp);
-        lacking & self.control.awaited & !self.control.asked & !self.control.their_full
+    /// Decides whether a queue pair's credits are to be sent. It follows any change to them.
+    pub(super) fn review_credits(&mut self, qp: usize) {
+        let Some(rq) = &self.qps[qp].rq else { return };
+        self.control.rides_due |= u8::from(rq.is_worth_a_ride()) << qp;
+        self.control.is_needed |= rq.is_worth_a_message();
     }
 
-    /// Notes that a send has found no credit on this queue pair, and asks the peer for more.
-    #[cold]
-    pub fn await_credit(&mut self, domain: &mut Domain<impl Device>, qp: usize) {
-        domain.counters.credit_stalls += u64::from(self.control.awaited & 1 << qp == 0);
-        self.control.awaited |= 1 << qp;
-        self.control.is_needed |= self.wanted() != 0;
-        self.send_control(domain);
+    /// Posts a queue pair's freed buffers, and gives the credits that must now be sent.
+    fn take_credits(&mut self, iface: &mut Iface<impl Device>, at: usize) -> u16 {
+        self.control.rides_due &= !(1 << at);
+        let qp = &mut self.qps[at];
+        let Some(rq) = &mut qp.rq else { return 0 };
+        let posted = rq.post(iface.domain.device_mut(), qp.handle.qp, qp.id);
+        posted.map_err(|error| iface.agenda.fail(qp.id.peer(), error)).map_or(0, |()| rq.grant())
     }
 
-    pub fn ask_for_ack(&mut self, domain: &mut Domain<impl Device>) {
-        if self.unacked.back().is_some_and(|&(last, _)| {
-            !has_reached(self.control.ack_asked_at, last) || !has_reached(self.sent, self.control.ack_asked_at)
-        }) {
-            self.control.ack_asked_at = self.sent;
-            self.control.raise(ControlFlags::WANT_ACK);
-            self.send_control(domain);
+    #[inline(never)]
+    pub(super) fn grant_for_a_ride(&mut self, iface: &mut Iface<impl Device>) -> Grant {
+        let qp = self.control.rides_due.trailing_zeros() as usize;
+        Grant::new(qp, self.take_credits(iface, qp))
+    }
+
+    #[inline(always)]
+    pub(super) fn take_grant(&mut self, qp: usize, count: u16) {
+        if qp == RING {
+            self.outbound.add_credits(count);
+        } else if qp < self.qps.queue_count() {
+            self.qps[qp].credits = self.qps[qp].credits.wrapping_add(count);
         }
     }
 
-    /// A write to a ring wakes nobody, so a peer that is computing must be asked before it acknowledges one.
-    pub fn remind(&mut self) {
-        if self.acked != self.sent && std::mem::replace(&mut self.control.ack_asked_at, self.sent) != self.sent {
+    /// Asks for what is unacknowledged to be acknowledged. A write to a ring wakes nobody, so a peer that is computing
+    /// must be asked before it acknowledges one.
+    pub fn ask_for_ack(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        let is_unasked = self.is_open() && session.unacknowledged() > 0 && self.control.ack_asked_at != session.sent();
+        if is_unasked {
+            self.control.ack_asked_at = session.sent();
             self.control.raise(ControlFlags::WANT_ACK);
+            self.send_control(iface, session);
         }
+    }
+
+    /// Answers a request for an acknowledgement once more, when the fragments that it had overtaken have arrived.
+    pub(super) fn review_ack(&mut self, session: &Session) {
+        let has_all = |sent: &mut [u32; 2]| {
+            session.received().into_iter().zip(*sent).all(|(count, mark)| has_reached(count, mark))
+        };
+        self.control.is_needed |= self.control.ack_wanted_at.take_if(has_all).is_some();
     }
 
     /// Wakes the peer's service thread. One nudge is enough until the peer has shown a sign of life.
-    pub fn nudge(&mut self, domain: &mut Domain<impl Device>) {
-        if self.is_open() && self.control.nudged_at.replace(self.arrivals()) != Some(self.arrivals()) {
+    pub fn nudge(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        let arrivals = Some(self.arrivals(session));
+        if std::mem::replace(&mut self.control.nudged_at, arrivals) != arrivals {
             self.control.raise(ControlFlags::empty());
-            self.send_control(domain);
+            self.send_control(iface, session);
         }
     }
 
-    pub fn say_goodbye(&mut self, domain: &mut Domain<impl Device>) {
-        if self.is_open()
-            && self.session.waiting.iter().all(VecDeque::is_empty)
-            && !std::mem::replace(&mut self.control.has_said_goodbye, true)
-        {
-            self.control.raise(ControlFlags::GOODBYE);
-            self.send_control(domain);
+    pub fn is_closing(&self) -> bool {
+        self.control.closing != Closing::No
+    }
+
+    /// Starts to close an open connection. Fragments use it to the end, as the session sends again what it loses.
+    pub fn close(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        if !self.is_closing() {
+            self.control.closing = Closing::Wanted;
+            self.hold_transfers(iface.now());
+            self.go_on_closing(iface, session);
+        }
+    }
+
+    pub(super) fn go_on_closing(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        match self.control.closing {
+            Closing::Wanted if self.rails.is_idle() => {
+                self.control.closing = Closing::Asked;
+                self.control.raise(ControlFlags::CLOSE);
+                self.send_control(iface, session);
+            }
+            Closing::Agreed if self.rails.is_idle() => iface.agenda.add(Chore::Close(session.peer())),
+            _ => {}
         }
     }
 
     /// Sends a control message if one is needed and can go. Whatever frees a control credit or a token calls this
     /// again.
     #[inline(always)]
-    pub fn send_control(&mut self, domain: &mut Domain<impl Device>) {
+    pub(super) fn send_control(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
         if self.control.is_needed {
-            self.try_control(domain);
+            self.try_control(iface, session);
         }
     }
 
     #[inline(never)]
-    fn try_control(&mut self, domain: &mut Domain<impl Device>) {
-        let state = &self.control;
-        if state.credits <= u8::from(state.due == 0) || !self.qps[0].has_token(0) {
+    fn try_control(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        if self.control.credits <= u8::from(self.control.due == 0) || !self.qps[0].has_token(0) {
             return;
         }
-        let mut message = Control { want: self.wanted(), sent: self.sent, ..Control::default() };
-        for qp in 0..self.qps.len() {
-            message.credits[qp] = self.take_due(domain, qp);
-            message.full |= u8::from(self.qps[qp].rq.share == self.qps[qp].rq.most) << qp;
-        }
-        message.credits[RING] = std::mem::take(&mut self.ring_due);
-        message.ring = self.reader.as_ref().map(|reader| reader.memory.chunk.place()).unwrap_or_default();
-        let state = &mut self.control;
-        message.flags = std::mem::take(&mut state.flags);
-        message.flags.set(ControlFlags::RING_OPEN, state.our_ring_is_open);
-        message.control_credits = std::mem::take(&mut state.due);
-        (message.recall, message.returned) = (std::mem::take(&mut state.recall), std::mem::take(&mut state.returned));
-        (state.asked, state.told_full, state.is_needed) = (state.asked | message.want, message.full, false);
-        (state.credits, state.messages_sent) = (state.credits - 1, state.messages_sent + 1);
-        let verb =
-            if std::mem::take(&mut state.is_urgent) || message.want != 0 { Verb::UrgentSend } else { Verb::Send };
-
-        let slot = state.slots[state.messages_sent % state.slots.len()];
-        self.ack_sent = self.received;
-        slot.memory.write_words(Header::new(CONTROL, Control::BYTES, 0, self.received, Grant::new(0, 0)).0);
+        let mut credits = [0; RING + 1];
+        (0..self.qps.queue_count()).for_each(|qp| credits[qp] = self.take_credits(iface, qp));
+        credits[RING] = self.inbound.take_due();
+        let (state, (ring, ring_flags)) = (&mut self.control, self.inbound.offer());
+        let (flags, control_credits) = (std::mem::take(&mut state.flags) | ring_flags, std::mem::take(&mut state.due));
+        let (sent, received) = (session.sent(), LANES.map(|lane| session.report(lane)));
+        let message = Control { flags, control_credits, sent, received, ring, credits };
+        (state.credits, state.is_needed) = (state.credits - 1, false);
+        let verb = if std::mem::take(&mut state.is_urgent) { Verb::UrgentSend } else { Verb::Send };
+        state.slots.rotate_left(1);
+        let slot = state.slots[0];
+        slot.memory.write_words(Header::new(CONTROL, Control::BYTES, 0, 0, Grant::new(0, 0)).0);
         slot.memory.skip(HEADER_BYTES).append_bytes(message.as_bytes());
-        domain.counters.control_messages += 1;
-        // An engine that is leaving must know that its last words have gone.
-        let must_signal = state.has_said_goodbye || self.stage != Stage::Open;
-        self.qps[0].post(domain, verb, &[slot.sge(HEADER_BYTES + Control::BYTES)], must_signal);
+        iface.counters.control_messages += 1;
+        self.qps[0].post(iface, verb, &[slot.sge(HEADER_BYTES + Control::BYTES)], false);
     }
 
-    pub fn take_control(&mut self, domain: &mut Domain<impl Device>, message: &Control) {
+    pub(super) fn take_control(&mut self, iface: &mut Iface<impl Device>, session: &mut Session, message: Control) {
+        if self.control.due == CONTROL_CREDITS {
+            return iface
+                .agenda
+                .fail(session.peer(), Status::Protocol.because("it sent a control message without a credit"));
+        }
         let state = &mut self.control;
-        state.messages_received = state.messages_received.wrapping_add(1);
+        (state.messages_received, state.due) = (state.messages_received.wrapping_add(1), state.due + 1);
         state.credits = state.credits.saturating_add(message.control_credits).min(CONTROL_CREDITS);
-        state.due += 1;
-        state.is_needed |= state.due >= CONTROL_CREDITS / 2;
+        state.is_needed |= state.due == CONTROL_CREDITS - 1;
+        // What the peer wrote to the ring before this message comes before it.
+        self.poll_ring(iface, session);
+        for (lane, received) in LANES.into_iter().zip(message.received) {
+            self.take_ack(iface, session, lane, received);
+        }
         if !self.is_open() {
-            return;
+            self.open(iface, session);
         }
-        self.control.their_full = message.full;
-        for qp in (0..self.qps.len()).chain([RING]) {
-            self.take_grant(qp, message.credits[qp]);
-        }
-        for qp in 0..self.qps.len() {
-            self.trade_shares(domain, message, qp);
-        }
-        self.follow_ring(domain, message);
+        { message.credits }.into_iter().enumerate().for_each(|(qp, count)| self.take_grant(qp, count));
+        self.follow_rings(iface, session, &message);
         if message.flags.contains(ControlFlags::WANT_ACK) {
-            (self.control.ack_wanted_at, self.control.has_duties) = (Some(message.sent), true);
+            (self.control.ack_wanted_at, self.control.is_needed) = (Some(message.sent), true);
+            self.review_ack(session);
         }
-        if message.flags.contains(ControlFlags::GOODBYE) {
-            (self.control.their_last, self.control.has_duties) = (Some(message.sent), true);
+        if message.flags.contains(ControlFlags::CLOSE) {
+            self.control.closing = Closing::Agreed;
+            self.hold_transfers(iface.now());
+            self.go_on_closing(iface, session);
         }
-        if message.flags.contains(ControlFlags::FAREWELL) && self.control.has_said_goodbye {
-            self.part(domain);
-        }
-        self.control.is_needed |= self.wanted() != 0;
-        self.do_duties(domain);
+        self.send_control(iface, session);
     }
 
-    #[inline(always)]
-    pub fn take_grant(&mut self, qp: usize, count: u16) {
-        if count > 0 {
-            self.credits[qp] = self.credits[qp].wrapping_add(count);
-            self.control.asked &= !(1 << qp);
+    /// Takes the session over from the datagrams, which may still bring the peer some of the same fragments.
+    fn open(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        if std::mem::replace(&mut self.stage, Stage::Open) == Stage::Accepted {
+            self.greet(iface, session);
         }
-    }
-
-    fn trade_shares(&mut self, domain: &mut Domain<impl Device>, message: &Control, qp: usize) {
-        if message.recall & 1 << qp != 0 {
-            // A credit that a send is waiting for is kept, or two peers could pass it back and forth unused.
-            let kept = self.credits[qp].min(u16::from(self.control.awaited >> qp & 1));
-            let idle = std::mem::replace(&mut self.credits[qp], kept) - kept;
-            self.control.returned[qp] = self.control.returned[qp].saturating_add(idle);
-            self.control.is_needed |= idle > 0;
-            self.control.is_urgent |= idle > 0;
-        }
-        let (rq, returned) = (&mut self.qps[qp].rq, message.returned[qp]);
-        if !rq.is_shared() {
-            return;
-        } else if returned > rq.granted {
-            return domain.fail(self.peer, Status::Protocol.because("it returned credits that it did not have"));
-        } else if returned > 0 {
-            rq.granted -= returned;
-            self.control.recalled &= !(1 << qp);
-            self.narrow(domain, qp, returned);
-        }
-        if message.want & 1 << qp != 0 {
-            self.control.they_want |= 1 << qp;
-            self.widen(domain, qp);
-        }
-    }
-
-    fn follow_ring(&mut self, domain: &mut Domain<impl Device>, message: &Control) {
-        let is_open = message.flags.contains(ControlFlags::RING_OPEN);
-        let was_open = std::mem::replace(&mut self.control.their_ring_is_open, is_open);
-        // The answer follows our last write on the same queue pair, and so wakes the peer if that write has not.
-        self.control.is_needed |= was_open && !is_open;
-        if is_open && !was_open && self.writer.is_none() && domain.room_in_budget() >= eager_ring::BYTES {
-            self.writer = domain
-                .pin(self.adapter, eager_ring::BYTES, LOCAL_WRITE)
-                .ok()
-                .map(|mirror| eager_ring::Writer::new(mirror, message.ring));
-        }
-        self.review_writing();
-    }
-
-    pub fn review_writing(&mut self) {
-        self.may_write = self.control.their_ring_is_open && self.writer.is_some() && !self.is_held_up(Lane::Messages);
-    }
-
-    /// Offers an eager ring to a peer that sends small messages often.
-    #[cold]
-    pub fn open_ring(&mut self, domain: &mut Domain<impl Device>) {
-        if self.reader.is_none()
-            && domain.rings.len() < domain.config.most_rings
-            && domain.room_in_budget() >= eager_ring::BYTES
-        {
-            self.reader = domain
-                .pin(self.adapter, eager_ring::BYTES, LOCAL_WRITE | REMOTE_WRITE)
-                .ok()
-                .map(eager_ring::Reader::new);
-            if self.reader.is_some() {
-                self.ring_due = eager_ring::CREDITS;
-                domain.rings.push(self.peer);
-            }
-        }
-        self.small_arrivals = 0;
-        self.set_ring_open(domain, self.reader.is_some());
-    }
-
-    pub fn set_ring_open(&mut self, domain: &mut Domain<impl Device>, is_open: bool) {
-        if std::mem::replace(&mut self.control.our_ring_is_open, is_open) != is_open {
-            // A writer that goes on to compute must still answer that it has stopped.
-            self.control.is_urgent |= !is_open;
-            self.control.is_needed = true;
-            self.send_control(domain);
-        }
-    }
-
-    /// Answers what had to wait for fragments that were still on their way.
-    #[cold]
-    pub fn do_duties(&mut self, domain: &mut Domain<impl Device>) {
-        let state = &mut self.control;
-        state.is_needed |= state.ack_wanted_at.take_if(|count| has_reached(self.received, *count)).is_some();
-        state.has_duties = state.ack_wanted_at.is_some() || state.their_last.is_some();
-        if state.their_last == Some(self.received) && self.stage == Stage::Open {
-            if !state.has_said_goodbye {
-                state.raise(ControlFlags::FAREWELL);
-            }
-            self.part(domain);
-        }
-        self.send_control(domain);
-    }
-
-    fn part(&mut self, domain: &Domain<impl Device>) {
-        self.enter(Stage::Closed, domain.now);
-        self.credits = Default::default();
+        self.since = iface.now();
+        LANES.into_iter().for_each(|lane| session.rewind(lane, 0));
+        iface.agenda.add(Chore::Opened(session.peer()));
+        iface.agenda.stall(session.peer());
     }
 }

@@ -1,102 +1,122 @@
 //! Acknowledging and probing a connection that has fallen silent.
 
-use super::connection::Connection;
+use super::Connection;
 use super::queue_pair::CONTROL_TOKENS;
-use super::watchdog::KeepAlive;
+use super::setup::NOWHERE;
 use crate::base::error::Status;
-use crate::device::{Device, Verb};
-use crate::link::rdma::nic::domain::{Domain, Fault};
-use crate::link::rdma::paths::Paths;
-use crate::link::rdma::wire::header::NOWHERE;
+use crate::device::port::Route;
+use crate::device::{Device, Failure, Verb};
+use crate::link::rdma::agenda::{Chore, Fault};
+use crate::link::rdma::iface::Iface;
+use crate::link::rdma::session::Session;
 use std::time::Duration;
 
-/// A silent peer that we are waiting for gets an empty write this often. Its adapter answers that while the process
-/// lives, however busy.
+/// A silent peer that we are waiting for is read from this often. Its adapter answers that while the process lives,
+/// however busy, and even while it is stopped.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// Once a connection has lasted this long, a further break gets a fresh grace time.
-const PROOF: Duration = Duration::from_secs(5);
+/// How long a route may be silent on iWARP, with one port and with several. Other adapters' retries take about as long.
+const PATIENCE: [Duration; 2] = [Duration::from_secs(8), Duration::from_secs(2)];
+
+#[derive(Default)]
+pub struct Liveness {
+    /// When the peer was last known to be alive, and how much had come from it by then.
+    heard: (Duration, u32),
+    /// Until when work above the link counts as waiting for the peer.
+    awaited_until: Duration,
+    has_woken_peer: bool,
+}
+
+impl Liveness {
+    /// A wake-up costs a polling peer much, so a stream of fragments causes only one for each tick.
+    pub fn may_wake_peer(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_woken_peer, true)
+    }
+}
 
 impl Connection {
-    /// On iWARP a write completes at once, so only a read shows that the peer's adapter answers. Returns whether a read
-    /// or another request now serves as the keep-alive.
-    pub fn keep_alive_by_reading(&mut self, domain: &mut Domain<impl Device>) -> bool {
-        let sink = domain.nics[self.adapter].proof.as_ref().map(|chunk| chunk.buffer(chunk.memory).sge(1));
-        let Some((source, sink)) = self.transfers.their_proof.zip(sink).filter(|_| self.terms.reads > 0) else {
-            return false;
-        };
-        let qp = &mut self.qps[0];
-        if self.keep_alive.is_none() {
-            let has_token = qp.has_token(CONTROL_TOKENS);
-            if has_token {
-                qp.post(domain, Verb::Read(source), &[sink], true);
-            }
-            // A queue that is full has a completion coming, which serves as well.
-            self.keep_alive = Some(KeepAlive { request: qp.posted, is_read: has_token });
-        }
-        true
-    }
-
-    /// Takes a completion on queue pair 0. The completion of a later send may overtake the keep-alive's read, and
-    /// proves nothing.
-    pub fn end_keep_alive(&mut self, completed: u32) {
-        self.keep_alive.take_if(|awaited| !awaited.is_read || awaited.request == completed);
-    }
-
-    pub fn watch_rails(&mut self, domain: &mut Domain<impl Device>, paths: &Paths) {
-        // An adapter that cannot read has only the probes.
-        let is_probed = self.terms.reads == 0 && self.is_awaited(domain);
-        let mark = self.keep_alive.map(|awaited| awaited.request).or(is_probed.then(|| self.arrivals()));
-        let own = (None, self.adapter, self.route, mark, &mut self.watchdog);
-        let further = self
-            .rails
-            .own
-            .iter_mut()
-            .enumerate()
-            .map(|(at, rail)| (Some(at), rail.adapter, rail.route, rail.transfers.awaited(), &mut rail.watchdog));
-        for (rail, adapter, route, mark, watchdog) in further.chain([own]) {
-            if domain.device.adapters()[adapter].is_iwarp
-                && watchdog.has_timed_out(domain, paths, mark, (route, &self.session.address.token))
-            {
-                let error = Status::PeerLost.because(crate::device::Failure::NoAnswer);
-                domain.note_fault(Fault { peer: self.peer, error, rail, is_final: false });
-            }
-        }
-    }
-
-    pub fn has_said_all(&self) -> bool {
-        !self.control.is_needed && self.qps[0].posted == self.qps[0].completed
-    }
-
-    /// Whether anything is waiting for the peer. Only then is a silent peer probed.
-    pub fn is_awaited(&self, domain: &Domain<impl Device>) -> bool {
-        domain.now < self.awaited_until || domain.all_awaited_since.is_some() || !self.owes_nothing()
+    pub fn await_until(&mut self, until: Duration) {
+        self.liveness.awaited_until = until;
     }
 
     /// Whether ticks have nothing to do for the connection.
-    pub fn is_at_rest(&self) -> bool {
-        let is_settled = self.session.deadline.is_none() && self.keep_alive.is_none() && self.ack_sent == self.received;
-        self.is_open() && is_settled && self.owes_nothing() && self.control.recalled == 0 && !self.control.is_needed
+    pub fn is_at_rest(&self, session: &Session) -> bool {
+        let is_settled = session.unacknowledged() == 0 && !session.owes_report() && self.rails.is_idle();
+        self.is_open() && is_settled && self.control.is_at_rest() && self.inbound.is_at_rest()
     }
 
-    pub fn tick(&mut self, domain: &mut Domain<impl Device>) {
-        self.session.deadline.take_if(|_| domain.now >= self.since + PROOF);
-        // A send that is still waiting says so again.
-        (self.control.awaited, self.control.recalled) = (0, 0);
-        if self.arrivals() != self.heard.1 {
-            self.heard = (domain.now, self.arrivals());
+    /// `has_answered` says whether a route has answered a probe since some time.
+    pub fn tick(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        (token, is_everyone_awaited): (&[u8; 16], bool),
+        has_answered: impl Fn(Route, Duration) -> bool,
+    ) {
+        let (now, arrivals) = (iface.now(), self.arrivals(session));
+        let is_named = now < self.liveness.awaited_until;
+        let is_awaited = is_named || is_everyone_awaited || session.unacknowledged() > 0;
+        self.liveness.has_woken_peer = false;
+        self.free_returned_ring(iface, session);
+        if iface.domain.limits(self.adapter()).is_iwarp {
+            // An adapter that cannot read has only the probes.
+            let otherwise = (is_awaited && self.terms.rails[0].reads == 0).then_some(arrivals);
+            self.watch_rails(iface, (session, token), otherwise, has_answered);
+        }
+        if arrivals != self.liveness.heard.1 {
+            self.liveness.heard = (now, arrivals);
             return;
         }
         // All is quiet, so no ride is coming for the acknowledgement.
-        self.control.is_needed |= self.ack_sent != self.received;
-        let is_long_silent = domain.now >= self.heard.0 + KEEP_ALIVE;
-        if is_long_silent || domain.now < self.awaited_until {
-            self.remind();
+        if session.owes_report() {
+            self.control.request();
         }
-        self.send_control(domain);
-        if is_long_silent && self.is_awaited(domain) {
-            self.heard.0 = domain.now;
-            if !self.keep_alive_by_reading(domain) && self.qps[0].has_token(CONTROL_TOKENS) {
-                self.qps[0].post(domain, Verb::Write(NOWHERE), &[], true);
+        let is_long_silent = now >= self.liveness.heard.0 + KEEP_ALIVE;
+        if is_long_silent || is_named {
+            self.ask_for_ack(iface, session);
+        }
+        self.send_control(iface, session);
+        // A queue that is full has a completion coming, which serves as well.
+        if is_long_silent && is_awaited && self.qps[0].has_token(CONTROL_TOKENS) {
+            self.liveness.heard.0 = now;
+            match self.terms.rails[0].reads {
+                0 => self.qps[0].post(iface, Verb::Write(NOWHERE), &[], true),
+                _ => self.rails.all[0].transfers.keep_alive(iface, &mut self.qps[0]),
+            }
+        }
+    }
+
+    /// Whether an idle connection holds receive buffers that others lack. Only closing it gets those back.
+    pub fn is_idle_hoarder(&self, iface: &mut Iface<impl Device>, session: &Session) -> bool {
+        let (connections, mut queues) =
+            (iface.counters.connections as usize, self.qps.iter().filter_map(|qp| qp.rq.as_ref()));
+        let is_idle = self.arrivals(session) == self.liveness.heard.1 && self.is_at_rest(session);
+        is_idle && queues.any(|rq| rq.is_hoarding(&mut iface.domain, connections))
+    }
+
+    /// Notices a dead rail on iWARP, where TCP would go on trying for a quarter of an hour. Work that does not complete
+    /// may only be long or unlucky, so its route is probed, and only silence there is a fault.
+    fn watch_rails(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        (session, token): (&Session, &[u8; 16]),
+        otherwise: Option<u32>,
+        has_answered: impl Fn(Route, Duration) -> bool,
+    ) {
+        let (now, is_clogged) = (iface.now(), !self.qps[0].has_token(CONTROL_TOKENS));
+        let otherwise = otherwise.or(is_clogged.then(|| self.qps[0].posted()));
+        for (at, rail) in self.rails.all.iter_mut().enumerate() {
+            let mark = rail.transfers.progress().or(otherwise.filter(|_| at == 0));
+            let Some((_, since)) = rail.stuck.as_mut().filter(|(before, _)| Some(*before) == mark) else {
+                rail.stuck = mark.map(|mark| (mark, now));
+                continue;
+            };
+            if has_answered(rail.route, *since) {
+                *since = now;
+            }
+            iface.probe(token, &rail.route, 1);
+            if now >= *since + PATIENCE[usize::from(iface.domain.has_several_ports())] {
+                let error = Status::PeerLost.because(Failure::NoAnswer);
+                iface.agenda.add(Chore::Fault(Fault { peer: session.peer(), error, rail: at, is_final: false }));
             }
         }
     }

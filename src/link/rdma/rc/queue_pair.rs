@@ -1,10 +1,12 @@
-//! One queue pair of a connection, with its send-queue tokens and the credits of its receive queue.
+//! The queue pairs of a connection, each with its send-queue tokens and its credits.
 
+use super::receive_queue::ReceiveQueue;
 use crate::device::{Device, NewQp, Sge, Verb, Work};
-use crate::link::rdma::nic::domain::Domain;
-use crate::link::rdma::nic::receive_pool::Buffers;
-use crate::link::rdma::nic::work_id::WorkId;
+use crate::link::rdma::iface::Iface;
+use crate::link::rdma::nic::{Buffer, Reservation, WorkId};
 use crate::link::rdma::wire::header::has_reached;
+use std::collections::VecDeque;
+use std::ops::{Index, IndexMut};
 
 const MOST_UNSIGNALLED: u32 = 32;
 /// A token stands for a free entry of the send queue. Only control messages may take the last so many.
@@ -12,81 +14,162 @@ pub const CONTROL_TOKENS: u32 = 2;
 
 pub struct QueuePair {
     pub handle: NewQp,
-    id: WorkId,
-    pub depth: u32,
-    pub posted: u32,
-    pub completed: u32,
+    pub adapter: usize,
+    pub id: WorkId,
+    pub reservation: Reservation,
+    pub is_connected: bool,
+    depth: u32,
+    posted: u32,
+    /// `posted` may reach this before the queue is full.
+    end: u32,
     /// When `posted` reaches this, the request is signalled.
     next_signal: u32,
-    signal_every: u32,
+    /// Each credit stands for a receive buffer that the peer has posted.
+    pub credits: u16,
     /// The largest fragment that the peer's buffers take, or 0 if it has none on this queue pair.
     pub their_size: usize,
-    pub rq: ReceiveQueue,
+    pub rq: Option<ReceiveQueue>,
+    /// Send buffers that are free once the request with that number has completed.
+    lent: VecDeque<(u32, Buffer)>,
 }
 
 impl QueuePair {
-    pub fn new(handle: NewQp, id: WorkId, depth: usize, rq: ReceiveQueue) -> Self {
-        // So a queue that is half full always has a completion coming.
-        let signal_every = (depth as u32 / 2 - 1).clamp(1, MOST_UNSIGNALLED);
-        let depth = depth as u32;
-        Self { handle, id, depth, posted: 0, completed: 0, next_signal: signal_every, signal_every, their_size: 0, rq }
+    pub fn new(handle: NewQp, adapter: usize, id: WorkId, reservation: Reservation, depth: u32) -> Self {
+        let (is_connected, posted, credits, their_size, rq, lent) = Default::default();
+        let (end, next_signal) = (depth, 1);
+        Self {
+            handle,
+            adapter,
+            id,
+            reservation,
+            is_connected,
+            depth,
+            posted,
+            end,
+            next_signal,
+            credits,
+            their_size,
+            rq,
+            lent,
+        }
+    }
+
+    /// Gives the number of the last request.
+    pub fn posted(&self) -> u32 {
+        self.posted
     }
 
     /// Whether more than `kept` tokens are free.
     #[inline(always)]
     pub fn has_token(&self, kept: u32) -> bool {
-        self.posted.wrapping_sub(self.completed) + kept < self.depth
+        self.end.wrapping_sub(self.posted) > kept
     }
 
-    /// Frees the tokens up to this request, unless a later one has overtaken it.
-    #[inline(always)]
-    pub fn complete(&mut self, request: u32) {
-        if has_reached(request, self.completed) {
-            self.completed = request;
+    /// Transfers leave a quarter of the tokens to fragments.
+    pub fn has_token_for_transfer(&self) -> bool {
+        self.has_token(self.depth / 4 + 1)
+    }
+
+    /// Frees the tokens and buffers up to this request, unless a later one has overtaken it.
+    pub fn complete(&mut self, iface: &mut Iface<impl Device>, request: u32) {
+        if has_reached(request.wrapping_add(self.depth), self.end) {
+            self.end = request.wrapping_add(self.depth);
         }
+        while let Some(&(_, buffer)) = self.lent.front().filter(|(until, _)| has_reached(request, *until)) {
+            iface.domain.give_back_send_buffer(self.adapter, buffer);
+            self.lent.pop_front();
+        }
+    }
+
+    /// Frees a send buffer when the last request completes. That request must have been signalled.
+    pub fn free_on_completion(&mut self, buffer: Buffer) {
+        self.lent.push_back((self.posted, buffer));
     }
 
     /// Posts a work request, which takes a token. A failure ends the connection at the next poll.
     #[inline(always)]
-    pub fn post(&mut self, domain: &mut Domain<impl Device>, verb: Verb, sges: &[Sge], must_signal: bool) {
+    pub fn post(&mut self, iface: &mut Iface<impl Device>, verb: Verb, sges: &[Sge], must_signal: bool) {
         self.posted = self.posted.wrapping_add(1);
         let signalled = must_signal || self.posted == self.next_signal;
         if signalled {
-            self.next_signal = self.posted.wrapping_add(self.signal_every);
+            // So a queue that is half full always has a completion coming.
+            self.next_signal = self.posted.wrapping_add((self.depth / 2 - 1).min(MOST_UNSIGNALLED));
         }
         let inline = matches!((verb, sges), (Verb::Send | Verb::UrgentSend | Verb::Write(_), [only]) if only.len as usize <= self.handle.largest_inline);
-        domain.counters.work_requests += 1;
-        if let Err(error) =
-            domain.device.post(self.handle.qp, Work { id: self.id.with(self.posted), verb, sges, inline, signalled })
-        {
-            domain.fail(self.id.owner(), error);
+        iface.counters.work_requests += 1;
+        let work = Work { id: self.id.of_send(self.posted), verb, sges, inline, signalled };
+        if let Err(error) = iface.domain.device_mut().post(self.handle.qp, work) {
+            iface.agenda.fail(self.id.peer(), error);
         }
     }
+
+    /// Frees what the queue pair holds. It must have been destroyed, and its completions polled.
+    pub fn free(mut self, iface: &mut Iface<impl Device>) {
+        self.complete(iface, self.posted);
+        self.rq.into_iter().for_each(|rq| rq.free(&mut iface.domain));
+        iface.domain.unreserve(self.reservation);
+    }
 }
 
-#[derive(Default)]
-pub struct ReceiveQueue {
-    /// The queue pair's own receive buffers. It has none if it uses a shared queue, or if only the peer receives on it.
-    pub own: Option<Buffers>,
-    pub size: usize,
-    pub share: u16,
-    /// The most buffers that the peer's share can grow to.
-    pub most: u16,
-    /// The credits that the peer has been given and has not been seen to use.
-    pub granted: u16,
-    /// The credits that the peer has yet to be given.
-    pub due: u16,
-    pub batch: u16,
-    /// How many credits gather before a message is sent only for them. 0 stands for half of the share.
-    pub window: u16,
+/// The first lies in the connection itself, which saves a small message a load and a check.
+pub struct QueuePairs {
+    first: QueuePair,
+    others: Vec<QueuePair>,
+    /// So many carry fragments. Each one after them is a further rail.
+    queues: usize,
 }
 
-impl ReceiveQueue {
-    pub(super) fn window(&self) -> u16 {
-        if self.window > 0 { self.window } else { (self.share / 2).max(1) }
+impl QueuePairs {
+    pub fn new(mut all: Vec<QueuePair>, queues: usize) -> Self {
+        Self { first: all.remove(0), others: all, queues }
     }
 
-    pub fn is_shared(&self) -> bool {
-        self.own.is_none() && self.most > 0
+    pub fn queue_count(&self) -> usize {
+        self.queues
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &QueuePair> + Clone {
+        std::iter::once(&self.first).chain(&self.others)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut QueuePair> {
+        std::iter::once(&mut self.first).chain(&mut self.others)
+    }
+
+    pub fn queues(&self) -> impl Iterator<Item = &QueuePair> + Clone {
+        self.iter().take(self.queues)
+    }
+
+    pub fn of_rail(&self, rail: usize) -> usize {
+        if rail == 0 { 0 } else { self.queues + rail - 1 }
+    }
+
+    pub fn rail_of(&self, qp: usize) -> usize {
+        (qp + 1).saturating_sub(self.queues)
+    }
+
+    /// Takes away the queue pairs of all rails from this one, which must not be the first.
+    pub fn split_off(&mut self, rail: usize) -> Vec<QueuePair> {
+        self.others.split_off(self.of_rail(rail) - 1)
+    }
+
+    pub fn into_all(self) -> impl Iterator<Item = QueuePair> {
+        std::iter::once(self.first).chain(self.others)
+    }
+}
+
+impl Index<usize> for QueuePairs {
+    type Output = QueuePair;
+
+    #[inline(always)]
+    fn index(&self, qp: usize) -> &QueuePair {
+        if qp == 0 { &self.first } else { &self.others[qp - 1] }
+    }
+}
+
+impl IndexMut<usize> for QueuePairs {
+    #[inline(always)]
+    fn index_mut(&mut self, qp: usize) -> &mut QueuePair {
+        if qp == 0 { &mut self.first } else { &mut self.others[qp - 1] }
     }
 }

@@ -1,222 +1,272 @@
-//! Taking fragments in from the rings and the queues, putting each peer's in order, and freeing their room.
+//! Taking fragments in from the ring and the queues, putting them in order, and freeing their room.
 //!
-//! Nothing here needs the host, so acknowledgements and one-sided messages get through while its messages wait.
+//! Nothing here needs the host, so acknowledgements and one-sided requests get through while its messages wait.
 
-use super::connection::{Connection, Stage};
-use super::control_state::CONTROL_CREDITS;
-use super::eager_ring;
+use super::{Connection, Stage};
 use crate::base::error::Status;
-use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
-use crate::device::{Completion, Device};
+use crate::device::{Completion, Device, Failure};
+use crate::link::rdma::agenda::{Chore, Fault};
+use crate::link::rdma::eager_ring::{self, Reader};
+use crate::link::rdma::iface::Iface;
 use crate::link::rdma::inbox::{Arrival, Location};
-use crate::link::rdma::nic::domain::Domain;
+use crate::link::rdma::nic::WorkId;
+use crate::link::rdma::session::{Reception, Session};
 use crate::link::rdma::wire::header::{
-    BUNDLE, CONTROL, Control, Header, PART, RingPosition, lane_of, split_bundle, split_tag, tag_on,
+    BUNDLE, CONTROL, Control, Header, PART, PART_HEADER_BYTES, Part, Position, RingPosition, split_tag,
 };
-use crate::link::{Fragment, Lane};
+use crate::link::{Fragment, Lane, TAGS};
+use std::collections::BTreeMap;
 
-impl Connection {
+/// A fragment, or a part of one if its tag says so, where it has landed.
+#[derive(Clone, Copy)]
+struct Landed {
+    part: Part,
+    data: Span,
+    location: Location,
+}
+
+/// What has overtaken earlier fragments, which went to the ring or to another queue pair.
+#[derive(Default)]
+pub struct Early {
+    /// The key is the lane, the fragment's distance from that lane's base, and the offset.
+    landed: BTreeMap<(usize, u32, u32), Landed>,
+    bases: [u32; 2],
+}
+
+impl Early {
     #[inline(always)]
-    fn take_header(&mut self, domain: &mut Domain<impl Device>, header: Header) {
-        // Queue pairs overtake one another, so an old acknowledgement is no fault.
-        if header.ack().wrapping_sub(self.acked) <= self.sent.wrapping_sub(self.acked) {
-            self.acked = header.ack();
-            if !self.unacked.is_empty() {
-                self.free_acknowledged(domain);
-            }
-        }
-        self.take_grant(header.grant().qp(), header.grant().count());
+    pub fn is_empty(&self) -> bool {
+        self.landed.is_empty()
     }
 
+    fn first(&self, lane: Lane) -> Option<(usize, u32, u32)> {
+        self.landed.range((lane as usize, 0, 0)..(lane as usize + 1, 0, 0)).next().map(|(key, _)| *key)
+    }
+
+    /// Gives what was there under the same number and offset.
+    fn insert(&mut self, session: &Session, lane: Lane, landed: Landed) -> Option<Landed> {
+        if self.first(lane).is_none() {
+            self.bases[lane as usize] = session.expected(lane).number;
+        }
+        let Position { number, offset } = landed.part.start;
+        self.landed.insert((lane as usize, number.wrapping_sub(self.bases[lane as usize]), offset), landed)
+    }
+}
+
+impl Connection {
     /// Counts a whole message whose turn has come, and that leaves nothing else to do. Any other is left untouched.
     #[inline(always)]
-    pub fn absorb_if_plain(&mut self, domain: &mut Domain<impl Device>, header: Header) -> bool {
-        let is_plain = split_tag(header.tag()).is_some_and(|(lane, _)| lane == Lane::Messages as usize)
-            && header.sequence() == self.received as u16
-            && self.early.len() | self.session.partial[Lane::Messages as usize].len() == 0
-            && !self.control.has_duties;
+    pub fn absorb_if_plain(&mut self, iface: &mut Iface<impl Device>, session: &mut Session, header: Header) -> bool {
+        let is_plain = usize::from(header.tag()) < TAGS
+            && self.early.is_empty()
+            && !self.control.owes_ack()
+            && session.take_if_plain(header.sequence(), header.ack());
         if is_plain {
-            self.received = self.received.wrapping_add(1);
-            self.take_header(domain, header);
+            self.take_grant(header.grant().qp(), header.grant().count());
+            if !self.unacked[Lane::Messages as usize].is_empty() {
+                self.free_acknowledged(iface, session, Lane::Messages);
+            }
         }
         is_plain
     }
 
     #[inline(always)]
-    fn absorb(&mut self, domain: &mut Domain<impl Device>, header: Header, data: Span, location: Location) {
-        let arrival = Arrival { fragment: Fragment { peer: self.peer, tag: header.tag(), data }, location };
-        if self.absorb_if_plain(domain, header) {
-            domain.inbox.push(Lane::Messages, arrival);
-        } else {
-            self.take_header(domain, header);
-            self.absorb_in_general(domain, header.sequence(), arrival);
-        }
-    }
-
-    /// Does `absorb` outside the caller's code. The header is passed as two words, so that it stays in registers.
-    #[inline(never)]
-    pub fn absorb_apart(
+    fn absorb(
         &mut self,
-        domain: &mut Domain<impl Device>,
-        first: u64,
-        second: u64,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        header: Header,
         data: Span,
-        at: RingPosition,
+        location: Location,
     ) {
-        self.absorb(domain, Header([first, second]), data, Location::Ring(at));
+        if self.absorb_if_plain(iface, session, header) {
+            let fragment = Fragment { peer: session.peer(), tag: header.tag(), data };
+            iface.inbox.push(Lane::Messages, Arrival { fragment, location });
+        } else {
+            self.absorb_in_general(iface, session, header, data, location);
+        }
     }
 
     #[inline(never)]
-    fn absorb_in_general(&mut self, domain: &mut Domain<impl Device>, sequence: u16, arrival: Arrival) {
-        let ahead = sequence.wrapping_sub(self.received as u16);
-        let mut next = (ahead == 0).then_some(arrival);
-        if ahead > 0
-            && let Some(twin) = self.early.insert(self.received.wrapping_add(ahead.into()), arrival)
+    pub fn absorb_record(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        (header, data, at): (Header, Span, RingPosition),
+    ) {
+        if usize::from(header.tag()) < TAGS {
+            self.absorb(iface, session, header, data, Location::Ring(at));
+        } else {
+            self.reject(iface, session, data.len(), Location::Ring(at));
+        }
+    }
+
+    #[inline(never)]
+    fn absorb_in_general(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        header: Header,
+        data: Span,
+        location: Location,
+    ) {
+        let (lane, tag) = (split_tag(header.tag()).0, header.tag());
+        self.take_ack(iface, session, lane, header.ack());
+        self.take_grant(header.grant().qp(), header.grant().count());
+        let ([offset, total], data) = match data.read::<PART_HEADER_BYTES>() {
+            _ if tag & PART == 0 => ([0, data.len() as u32], data),
+            Some(bytes) => (zerocopy::transmute!(bytes), data.skip(PART_HEADER_BYTES)),
+            None => return self.reject(iface, session, data.len(), location),
+        };
+        let start = Position { number: session.number_of(lane, header.sequence()), offset };
+        let landed = Landed { part: Part { start, total, tag }, data, location };
+        if !self.deliver(iface, session, landed)
+            && let Some(twin) = self.early.insert(session, lane, landed)
         {
-            self.reject(domain, twin);
+            self.reject(iface, session, twin.data.len(), twin.location);
         }
-        while let Some(arrival) = next {
-            self.received = self.received.wrapping_add(1);
-            if self.unpack(domain, arrival).is_none() {
-                self.reject(domain, arrival);
+        while let Some(key) = self.early.first(lane)
+            && self.deliver(iface, session, self.early.landed[&key])
+        {
+            self.early.landed.remove(&key);
+        }
+        self.review_ack(session);
+        self.send_control(iface, session);
+    }
+
+    /// Hands the bytes to the session. Returns `false` if it is too early for them.
+    fn deliver(&mut self, iface: &mut Iface<impl Device>, session: &mut Session, landed: Landed) -> bool {
+        let Landed { part, data, location } = landed;
+        let reception = match location {
+            Location::Buffer { qp, index } if data.len() != part.total as usize || part.start.offset != 0 => {
+                let copy = |room: Span, skip| _ = room.append(data.skip(skip));
+                session.take_part(&mut iface.inbox, (part, data.len()), copy, |entry| Location::Assembled {
+                    qp,
+                    index,
+                    entry,
+                })
             }
-            next = self.early.remove(&self.received);
+            _ => session.take_whole(&mut iface.inbox, part, data, location),
+        };
+        match reception {
+            Reception::Queued | Reception::Early => {}
+            Reception::Copied | Reception::Repeated => self.release(iface, session, None, data.len(), location),
+            Reception::Malformed => self.reject(iface, session, data.len(), location),
         }
-        if self.control.has_duties {
-            self.do_duties(domain);
-        }
+        reception != Reception::Early
     }
 
     #[cold]
-    fn reject(&mut self, domain: &mut Domain<impl Device>, arrival: Arrival) {
-        domain.fail(self.peer, Status::Protocol.because("it sent a malformed or repeated fragment"));
-        self.release(domain, arrival);
+    fn reject(&mut self, iface: &mut Iface<impl Device>, session: &mut Session, len: usize, location: Location) {
+        iface.agenda.fail(session.peer(), Status::Protocol.because("it sent a malformed or repeated fragment"));
+        self.release(iface, session, None, len, location);
     }
 
-    /// Queues for the host what the next fragment holds. `None` if it is malformed, and then nothing was queued.
-    fn unpack(&mut self, domain: &mut Domain<impl Device>, arrival: Arrival) -> Option<()> {
-        let Arrival { fragment: fragment @ Fragment { tag, data, .. }, location } = arrival;
-        let lane = lane_of(tag);
-        let is_whole = self.session.partial[lane as usize].is_empty();
-        match (split_tag(tag), location) {
-            (Some((_, tag)), _)
-                if is_whole && (lane == Lane::Messages || matches!(location, Location::Buffer { .. })) =>
-            {
-                domain.inbox.push(lane, Arrival { fragment: Fragment { tag, ..fragment }, location })
-            }
-            (Some((_, tag)), Location::Buffer { qp, index }) => {
-                self.add_part(lane, data)?;
-                let (entry, data) = domain.inbox.store(&std::mem::take(&mut self.session.partial[lane as usize]));
-                let (fragment, location) =
-                    (Fragment { tag, data, ..fragment }, Location::Assembled { qp, index, entry });
-                domain.inbox.push(lane, Arrival { fragment, location });
-            }
-            (None, Location::Buffer { .. }) if tag == tag_on(lane, PART) => {
-                self.add_part(lane, data)?;
-                self.release(domain, arrival);
-            }
-            (None, Location::Buffer { .. }) if tag == BUNDLE => {
-                let (before, mut rest) = (domain.inbox.len(Lane::Messages), data);
-                while let Some((tag, data, after)) = split_bundle(rest) {
-                    rest = after;
-                    let location = if rest.len() == 0 { location } else { Location::Bundle };
-                    domain
-                        .inbox
-                        .push(Lane::Messages, Arrival { fragment: Fragment { tag, data, ..fragment }, location });
-                }
-                if rest.len() > 0 || domain.inbox.len(Lane::Messages) == before {
-                    domain.inbox.truncate(Lane::Messages, before);
-                    return None;
-                }
-            }
-            _ => return None,
-        }
-        Some(())
-    }
-
-    fn add_part(&mut self, lane: Lane, data: Span) -> Option<()> {
-        let partial = &mut self.session.partial[lane as usize];
-        (partial.len() + data.len() <= LARGEST_FRAGMENT).then(|| data.push_onto(partial))
-    }
-
+    /// Frees the room of a fragment, which has been through this lane of the inbox if there is one.
     #[inline(always)]
-    pub fn release(&mut self, domain: &mut Domain<impl Device>, Arrival { fragment, location }: Arrival) {
-        match (location, &mut self.reader) {
-            (Location::Ring(at), Some(reader)) => {
-                self.ring_due += reader.clear(at, fragment.data.len());
-                if self.ring_due >= eager_ring::WINDOW {
-                    self.control.is_needed = true;
-                    self.send_control(domain);
-                }
+    pub fn release(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        lane: Option<Lane>,
+        len: usize,
+        location: Location,
+    ) {
+        match location {
+            Location::Ring(at) if self.inbound.release(at, len) => {
+                self.control.request();
+                self.send_control(iface, session);
             }
-            _ => self.release_buffer(domain, location),
+            Location::Ring(_) | Location::Bundle => {}
+            _ => self.release_buffer(iface, session, lane, location),
         }
     }
 
     #[inline(never)]
-    fn release_buffer(&mut self, domain: &mut Domain<impl Device>, location: Location) {
+    fn release_buffer(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        lane: Option<Lane>,
+        location: Location,
+    ) {
         if let Location::Heap(entry) | Location::Assembled { entry, .. } = location {
-            domain.inbox.discard(entry);
+            iface.inbox.discard(entry);
         }
         let (Location::Buffer { qp, index } | Location::Assembled { qp, index, .. }) = location else { return };
-        self.free_buffer(domain, qp.into(), index);
-        self.send_control(domain);
+        let rq = self.qps[qp.into()].rq.as_mut().expect("the fragment came through it");
+        // Any other buffer may be the only one that messages have left for one-sided requests.
+        if lane == Some(Lane::Messages) && rq.is_hoarding(&mut iface.domain, iface.counters.connections as usize) {
+            rq.give_up(&mut iface.domain, index);
+        } else {
+            rq.release(index);
+        }
+        self.review_credits(qp.into());
+        self.send_control(iface, session);
     }
 
-    #[inline(always)]
-    pub fn poll_ring(&mut self, domain: &mut Domain<impl Device>) {
-        while let Some((header, data, at)) = self.reader.as_mut().and_then(eager_ring::Reader::take) {
-            self.absorb(domain, header, data, Location::Ring(at));
+    pub fn poll_ring(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
+        let Some(at) = iface.rings.iter().position(|reader| reader.peer == session.peer()) else { return };
+        while let Some(record) = Reader::take(&mut iface.rings[at]) {
+            self.absorb_record(iface, session, record);
         }
     }
 
-    pub fn take_received(&mut self, domain: &mut Domain<impl Device>, qp: usize, index: u16, completion: &Completion) {
-        let bytes = self.buffers(domain, qp).all[usize::from(index)].memory.take(completion.len as usize);
-        let is_usable = completion.failure.is_none() && !self.is_halted();
-        let read = Header::read(bytes).filter(|_| is_usable);
-        if self.stage == Stage::Accepted && read.is_some() {
-            self.open(domain);
-        }
-        if let Some((header, data)) = read.filter(|(header, _)| qp == 0 && header.tag() == CONTROL)
-            && let Some(message) = Control::read(data).filter(|_| self.control.due < CONTROL_CREDITS)
-        {
-            self.buffers(domain, qp).unposted.push(index);
-            self.take_header(domain, header);
-            self.take_control(domain, &message);
-            return self.send_control(domain);
-        }
-        let granted = &mut self.qps[qp].rq.granted;
-        let had_credit = *granted > 0;
-        *granted -= u16::from(had_credit);
-        match read {
-            Some((header, data)) if had_credit => {
-                let is_small = qp > 0
-                    && (header.len() <= eager_ring::LARGEST || header.tag() == BUNDLE)
-                    && lane_of(header.tag()) == Lane::Messages;
-                self.absorb(domain, header, data, Location::Buffer { qp: qp as u8, index });
-                self.small_arrivals += u32::from(is_small && !self.control.our_ring_is_open);
-                if self.small_arrivals >= domain.config.ring_threshold && self.is_open() {
-                    self.open_ring(domain);
-                }
-                return;
+    pub fn take_completion(&mut self, iface: &mut Iface<impl Device>, session: &mut Session, completion: &Completion) {
+        let (id, peer) = (WorkId(completion.id), session.peer());
+        match completion.failure {
+            _ if self.stage == Stage::Stopped => {}
+            Some(failure) => {
+                let (error, rail) = (Status::PeerLost.because(failure), self.qps.rail_of(id.qp()));
+                iface.agenda.add(Chore::Fault(Fault { peer, error, rail, is_final: failure == Failure::Refused }));
             }
-            _ if had_credit => self.free_buffer(domain, qp, index),
-            _ => self.buffers(domain, qp).unposted.push(index),
-        }
-        if is_usable {
-            domain.fail(self.peer, Status::Protocol.because("it sent a damaged fragment, or one without a credit"));
+            None if id.is_receive() => {
+                iface.counters.receive_completions += 1;
+                self.take_received(iface, session, id.qp(), id.number() as u16, completion.len as usize);
+            }
+            None => {
+                iface.counters.send_completions += 1;
+                self.qps[id.qp()].complete(iface, id.number());
+                self.send_control(iface, session);
+                self.finish_transfers(iface, session, id.qp(), id.number());
+            }
         }
     }
 
-    pub fn take_sent(&mut self, domain: &mut Domain<impl Device>, qp: usize, count: u32) {
-        self.qps[qp].complete(count);
-        if qp == 0 {
-            self.end_keep_alive(count);
+    fn take_received(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        qp: usize,
+        index: u16,
+        len: usize,
+    ) {
+        let rq = self.qps[qp].rq.as_mut().expect("only it has receives");
+        let read = Header::read(rq.bytes_of(index, len));
+        if let Some(message) =
+            read.filter(|(header, _)| qp == 0 && header.tag() == CONTROL).and_then(|(_, data)| Control::read(data))
+        {
+            rq.repost(index);
+            return self.take_control(iface, session, message);
         }
-        self.send_control(domain);
-        if qp == self.transfer_qp {
-            self.finish_transfers(domain, None, count);
+        let Some((header, data)) = read.filter(|_| rq.use_credit()) else {
+            let fault = Status::Protocol.because("it sent a damaged fragment, or one without a credit");
+            return iface.agenda.fail(session.peer(), fault);
+        };
+        if header.took_last_credit() {
+            rq.double(&mut iface.domain, iface.counters.connections as usize);
+            self.review_credits(qp);
         }
+        self.absorb(iface, session, header, data, Location::Buffer { qp: qp as u8, index });
+        if self.is_open()
+            && (header.tag() == BUNDLE || (usize::from(header.tag()) < TAGS && data.len() <= eager_ring::LARGEST))
+        {
+            self.note_small_arrival(iface, session);
+        }
+        if self.qps[qp].rq.as_ref().is_some_and(|rq| rq.is_worth_a_message()) {
+            self.control.request();
+        }
+        self.send_control(iface, session);
     }
 }

@@ -1,216 +1,242 @@
 //! Sending a fragment: to the ring if it can, otherwise on the queue pair with the smallest buffers that hold it.
 
-use super::connection::Connection;
-use super::eager_ring;
+use super::Connection;
 use super::queue_pair::CONTROL_TOKENS;
-use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::device::{Device, Verb};
-use crate::link::rdma::nic::domain::Domain;
-use crate::link::rdma::session::Unsent;
+use crate::link::rdma::agenda::Chore;
+use crate::link::rdma::iface::Iface;
+use crate::link::rdma::nic::{Buffer, Need};
+use crate::link::rdma::session::Session;
 use crate::link::rdma::wire::header::{
-    BUNDLE, Grant, HEADER_BYTES, Header, PART, RING, append_bundled, bundled_bytes, has_reached, tag_on,
+    BUNDLE, Grant, HEADER_BYTES, Header, PART, PART_HEADER_BYTES, RING, append_bundled, bundled_bytes, tag_on,
 };
 use crate::link::{LARGEST_ONE_SIDED_FRAGMENT, Lane};
+use zerocopy::IntoBytes;
 
 /// Copying longer messages once more would cost what coalescing them saves.
 const LARGEST_BUNDLED: usize = 512;
 const LARGEST_BUNDLE: usize = 8 << 10;
+/// In bulk mode, longer fragments go through the proxy.
+const LARGEST_DIRECT: usize = 12 << 10;
+/// Credits can come back without an acknowledgement, and 16-bit sequence numbers must tell all fragments apart.
+const MOST_UNACKED: usize = 4096;
 
 impl Connection {
-    /// Numbers the next fragment, and has an acknowledgement and some credits ride with it.
+    /// Has an acknowledgement and some credits ride with a fragment.
     #[inline(always)]
-    fn next_header(&mut self, domain: &mut Domain<impl Device>, tag: u16, len: usize) -> Header {
-        let grant = if self.credits_due == 0 {
-            Grant::new(RING, std::mem::take(&mut self.ring_due))
-        } else {
-            self.grant_due_credits(domain)
+    fn header(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        ack: u32,
+        may_free_ring: bool,
+        (tag, len, number): (u16, usize, u32),
+    ) -> Header {
+        let grant = match self.control.has_ride_due() {
+            true => self.grant_for_a_ride(iface),
+            false => Grant::new(RING, if may_free_ring { self.inbound.take_due() } else { 0 }),
         };
-        let sequence = self.sent;
-        (self.sent, self.ack_sent) = (sequence.wrapping_add(1), self.received);
-        Header::new(tag, len, sequence as u16, self.received, grant)
-    }
-
-    #[inline(never)]
-    fn grant_due_credits(&mut self, domain: &mut Domain<impl Device>) -> Grant {
-        let qp = self.credits_due.trailing_zeros() as usize;
-        Grant::new(qp, self.take_due(domain, qp))
+        Header::new(tag, len, number as u16, ack, grant)
     }
 
     #[inline(always)]
     pub fn fits_ring(&self, len: usize) -> bool {
-        self.may_write
-            && len <= eager_ring::LARGEST
-            && self.credits[RING] >= eager_ring::units(len)
-            && self.qps[0].has_token(CONTROL_TOKENS)
+        self.outbound.has_room(len) && self.qps[0].has_token(CONTROL_TOKENS)
     }
 
-    /// Sends a fragment to the peer's eager ring. `fits_ring` must have allowed it.
+    /// Sends a message to the peer's eager ring. `fits_ring` must have allowed it.
     #[inline(always)]
-    pub fn write_to_ring(&mut self, domain: &mut Domain<impl Device>, tag: u16, len: usize, fill: impl FnOnce(Span)) {
-        self.credits[RING] -= eager_ring::units(len);
-        let header = self.next_header(domain, tag, len);
-        let (sge, to) = self.writer.as_mut().expect("the fragment fits the ring").build(header, len, fill);
-        domain.counters.ring_fragments += 1;
-        self.qps[0].post(domain, Verb::Write(to), &[sge], false);
+    pub fn write_to_ring(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        tag: u16,
+        len: usize,
+        fill: impl FnOnce(Span),
+    ) {
+        let (ack, number) = (session.report(Lane::Messages), session.next_number(Lane::Messages));
+        let header = self.header(iface, ack, true, (tag, len, number));
+        let (sge, to) = self.outbound.build(header, len, fill);
+        iface.counters.ring_fragments += 1;
+        self.qps[0].post(iface, Verb::Write(to), &[sge], false);
     }
 
-    /// See `Messaging::send`.
+    /// See `Messaging::send`. The connection must be open.
     #[inline]
     pub fn send(
         &mut self,
-        domain: &mut Domain<impl Device>,
-        lane: Lane,
-        tag: u16,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        (lane, tag): (Lane, u16),
         len: usize,
         fill: impl FnOnce(Span),
-    ) -> Result<bool> {
-        if !self.is_open() || self.is_held_up(lane) {
-            return Ok(false);
-        } else if lane == Lane::Messages && self.fits_ring(len) {
-            self.write_to_ring(domain, tag, len, fill);
-            return Ok(true);
+    ) -> bool {
+        if lane == Lane::Messages && self.fits_ring(len) {
+            self.write_to_ring(iface, session, tag, len, fill);
+            return true;
+        } else if session.has_waiting(lane) {
+            return false;
+        } else if let Some(qp) = self.qp_for(lane, len) {
+            return self.send_whole(iface, session, qp, (lane, tag), len, fill);
         }
-        match self.qp_for(lane, len) {
-            Some(qp) => self.send_on(domain, qp, tag_on(lane, tag), len, fill),
-            None => self.stage_parts(domain, tag, len, fill),
+        let has_room = self.is_ready(self.widest_qp(lane), lane);
+        if has_room {
+            session.queue(&mut iface.retained, lane, tag, len, fill);
+            self.send_waiting(iface, session);
         }
+        has_room
     }
 
-    /// Messages keep off queue pair 0. A one-sided fragment was sized by `one_sided_room`, and takes any queue pair
-    /// that is ready.
+    /// A one-sided fragment takes any queue pair that is ready, as a host that is computing frees no buffers.
     fn qp_for(&self, lane: Lane, len: usize) -> Option<usize> {
-        let fitting = |first| (first..self.qps.len()).filter(|&qp| len.max(1) <= self.qps[qp].their_size);
-        match lane {
-            Lane::Messages => fitting(1).next(),
-            Lane::OneSided => {
-                Some(fitting(0).find(|&qp| self.is_ready(qp)).or(fitting(0).next()).expect("it was sized"))
-            }
+        let bulk = self.rails.bulk_qp.filter(|_| len > LARGEST_DIRECT);
+        let mut fitting =
+            bulk.into_iter().chain(0..self.qps.queue_count()).filter(|&qp| len.max(1) <= self.qps[qp].their_size);
+        fitting
+            .clone()
+            .find(|&qp| lane == Lane::Messages || self.is_ready(qp, lane))
+            .or_else(|| fitting.next().filter(|&qp| qp == 0))
+    }
+
+    fn widest_qp(&self, lane: Lane) -> usize {
+        let usable =
+            (0..self.qps.queue_count()).filter(|&qp| lane == Lane::Messages || qp == 0 || self.is_ready(qp, lane));
+        usable.max_by_key(|&qp| self.qps[qp].their_size).unwrap_or(0)
+    }
+
+    /// Messages leave the first queue pair's last credit to one-sided requests.
+    fn usable_credits(&self, qp: usize, lane: Lane) -> u16 {
+        self.qps[qp].credits.saturating_sub((qp == 0 && lane == Lane::Messages).into())
+    }
+
+    fn is_ready(&self, qp: usize, lane: Lane) -> bool {
+        self.usable_credits(qp, lane) > 0 && self.qps[qp].has_token(CONTROL_TOKENS)
+    }
+
+    /// Gives a buffer for `len` bytes, if the queue pair can send them now.
+    fn prepare(&mut self, iface: &mut Iface<impl Device>, qp: usize, lane: Lane, len: usize) -> Option<Buffer> {
+        self.is_ready(qp, lane).then_some(())?;
+        let taken = iface.domain.take_send_buffer(self.adapter(), len, Need::Optional);
+        let buffer = taken.map_err(|error| iface.agenda.fail(self.qps[0].id.peer(), error)).ok()?;
+        if buffer.is_none() {
+            iface.agenda.add(Chore::GatherAcks);
         }
+        buffer
     }
 
-    pub fn is_held_up(&self, lane: Lane) -> bool {
-        !self.session.waiting[lane as usize].is_empty()
-    }
-
-    fn is_ready(&self, qp: usize) -> bool {
-        self.credits[qp] > 0 && self.qps[qp].has_token(CONTROL_TOKENS)
-    }
-
-    fn send_on(
+    /// Sends the bytes that have been put after the buffer's header.
+    fn post_send(
         &mut self,
-        domain: &mut Domain<impl Device>,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        (qp, lane, buffer): (usize, Lane, Buffer),
+        fields @ (_, len, _): (u16, usize, u32),
+        must_signal: bool,
+    ) {
+        self.qps[qp].credits -= 1;
+        let is_last = self.usable_credits(qp, lane) == 0;
+        // The ring's credits free the peer's copies of messages, and must keep their order with its recall.
+        let header = self.header(iface, session.report(lane), lane == Lane::Messages && qp == 0, fields);
+        buffer.memory.write_words(header.with_last_credit(is_last).0);
+        iface.counters.credit_stalls += u64::from(is_last);
+        iface.counters.bulk_bytes += if Some(qp) == self.rails.bulk_qp { len as u64 } else { 0 };
+        // A peer that has begun to compute returns no credits until its service thread is woken.
+        let verb = if is_last && self.liveness.may_wake_peer() { Verb::UrgentSend } else { Verb::Send };
+        self.qps[qp].post(iface, verb, &[buffer.sge(HEADER_BYTES + len)], must_signal);
+    }
+
+    fn send_whole(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
         qp: usize,
-        tag: u16,
+        (lane, tag): (Lane, u16),
         len: usize,
         fill: impl FnOnce(Span),
-    ) -> Result<bool> {
-        if !self.is_ready(qp) {
-            self.await_credit(domain, qp);
-            return Ok(false);
+    ) -> bool {
+        if self.unacked[lane as usize].len() >= MOST_UNACKED {
+            self.ask_for_ack(iface, session);
+            return false;
         }
-        let Some(buffer) = domain.take_buffer(self.adapter, len)? else { return Ok(false) };
-        self.credits[qp] -= 1;
-        self.control.awaited &= !(1 << qp);
-        domain.counters.bulk_bytes += if qp > self.transfer_qp { len as u64 } else { 0 };
-        buffer.memory.write_words(self.next_header(domain, tag, len).0);
+        let Some(buffer) = self.prepare(iface, qp, lane, len) else { return false };
         fill(buffer.memory.skip(HEADER_BYTES).take(len));
-        self.unacked.push_back((self.sent, buffer));
-        self.qps[qp].post(domain, Verb::Send, &[buffer.sge(HEADER_BYTES + len)], false);
-        Ok(true)
+        let number = session.next_number(lane);
+        self.unacked[lane as usize].push_back((number, buffer));
+        self.post_send(iface, session, (qp, lane, buffer), (tag_on(lane, tag), len, number), false);
+        true
     }
 
-    /// Gives the length of the longest one-sided fragment, up to `wanted`, that can go now. If none can, it gives what
-    /// queue pair 0 takes, because a host that is computing frees no other buffers.
-    pub fn one_sided_room(&mut self, domain: &mut Domain<impl Device>, wanted: usize) -> usize {
-        let wanted = wanted.min(LARGEST_ONE_SIDED_FRAGMENT);
-        let size = |qp: usize| self.qps[qp].their_size.min(wanted);
-        let room = (0..self.qps.len()).filter(|&qp| qp == 0 || self.is_ready(qp)).map(size).max().unwrap_or(0);
-        let best = (0..self.qps.len()).rev().max_by_key(|&qp| size(qp)).unwrap_or(0);
-        if size(best) > room && self.is_open() {
-            self.await_credit(domain, best);
-        }
-        room
-    }
-
-    fn widest_qp(&self) -> usize {
-        (1..self.qps.len()).max_by_key(|&qp| self.qps[qp].their_size).unwrap_or(1)
-    }
-
-    #[cold]
-    fn stage_parts(
-        &mut self,
-        domain: &mut Domain<impl Device>,
-        tag: u16,
-        len: usize,
-        fill: impl FnOnce(Span),
-    ) -> Result<bool> {
-        if !self.is_ready(self.widest_qp()) {
-            self.await_credit(domain, self.widest_qp());
-            return Ok(false);
-        }
-        self.session.waiting[Lane::Messages as usize].push_back(Unsent::new(tag, Span::filled(len, fill)));
-        self.send_waiting(domain)?;
-        Ok(true)
-    }
-
-    pub fn send_waiting(&mut self, domain: &mut Domain<impl Device>) -> Result<()> {
+    /// Sends, in parts, what the session keeps: fragments that are too long, and those that another carrier had.
+    pub fn send_waiting(&mut self, iface: &mut Iface<impl Device>, session: &mut Session) {
         for lane in [Lane::OneSided, Lane::Messages] {
-            while let Some(mut waiting) = self.session.waiting[lane as usize].pop_front() {
-                let rest = &waiting.bytes[waiting.sent..];
-                let room = match lane {
-                    Lane::Messages => self.qps[self.widest_qp()].their_size,
-                    Lane::OneSided => self.one_sided_room(domain, rest.len()),
-                };
-                let part = &rest[..rest.len().min(room)];
-                let (is_last, qp) =
-                    (part.len() == rest.len(), self.qp_for(lane, part.len()).expect("it was cut to fit"));
-                let tag = if is_last { waiting.tag } else { tag_on(lane, PART) };
-                let has_gone = self.send_on(domain, qp, tag, part.len(), |room| _ = room.append_bytes(part))?;
-                waiting.sent += if has_gone { part.len() } else { 0 };
-                if !has_gone || !is_last {
-                    self.session.waiting[lane as usize].push_front(waiting);
-                }
-                if !has_gone {
-                    domain.stalled.insert(self.peer);
+            while let Some((part, rest)) = session.next_part(lane) {
+                let qp = self.qp_for(lane, PART_HEADER_BYTES + rest.len()).unwrap_or_else(|| self.widest_qp(lane));
+                let data = rest.take(self.qps[qp].their_size - PART_HEADER_BYTES);
+                let len = PART_HEADER_BYTES + data.len();
+                let Some(buffer) = self.prepare(iface, qp, lane, len) else {
+                    iface.agenda.stall(session.peer());
                     break;
-                }
+                };
+                buffer.memory.skip(HEADER_BYTES).append_bytes([part.start.offset, part.total].as_bytes()).append(data);
+                session.advance(lane, data.len());
+                // An earlier copy may be what is acknowledged, so only the completion shows that the buffer is free.
+                self.post_send(iface, session, (qp, lane, buffer), (part.tag | PART, len, part.start.number), true);
+                self.qps[qp].free_on_completion(buffer);
             }
         }
-        self.review_writing();
-        Ok(())
+        self.outbound.review(session);
+    }
+
+    /// Gives the length of the longest one-sided fragment, up to `wanted`, that can go whole.
+    pub fn one_sided_room(&self, wanted: usize) -> usize {
+        wanted.min(LARGEST_ONE_SIDED_FRAGMENT).min(self.qps[self.widest_qp(Lane::OneSided)].their_size)
     }
 
     /// See `Messaging::send_together`.
     pub fn send_together(
         &mut self,
-        domain: &mut Domain<impl Device>,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
-    ) -> Result<usize> {
-        let room = |qp: usize| self.qps[qp].their_size.min(LARGEST_BUNDLE);
-        let ready = (1..self.qps.len()).rev().filter(|&qp| self.is_ready(qp) && !self.is_held_up(Lane::Messages));
-        let Some(qp) = ready.max_by_key(|&qp| room(qp)) else { return Ok(0) };
+    ) -> usize {
+        let is_ready = |qp: &usize| self.is_ready(*qp, Lane::Messages) && Some(*qp) != self.rails.bulk_qp;
+        let mut ready = (0..self.qps.queue_count()).filter(is_ready).map(|qp| (qp, self.qps[qp].their_size));
+        let room = ready.clone().map(|(_, size)| size.min(LARGEST_BUNDLE)).max().unwrap_or(0);
         let (mut count, mut len) = (0, 0);
         for size in messages.clone().map(|(_, parts)| parts[0].len() + parts[1].len()) {
-            if size > LARGEST_BUNDLED || len + bundled_bytes(size) > room(qp) {
+            if size > LARGEST_BUNDLED || len + bundled_bytes(size) > room {
                 break;
             }
             (count, len) = (count + 1, len + bundled_bytes(size));
         }
-        // A buffer no larger than it takes.
-        let qp = (1..=qp).find(|&qp| self.is_ready(qp) && len <= self.qps[qp].their_size).unwrap_or(qp);
+        let fitting =
+            ready.find(|&(_, size)| len <= size).filter(|_| count > 1 && !session.has_waiting(Lane::Messages));
         let fill = |room| _ = messages.take(count).fold(room, |room, (tag, parts)| append_bundled(room, tag, parts));
-        let count = if count > 1 && self.send_on(domain, qp, BUNDLE, len, fill)? { count } else { 0 };
-        domain.counters.fragments_coalesced += count as u64;
-        Ok(count)
+        let has_gone =
+            fitting.is_some_and(|(qp, _)| self.send_whole(iface, session, qp, (Lane::Messages, BUNDLE), len, fill));
+        let count = if has_gone { count } else { 0 };
+        iface.counters.fragments_coalesced += count as u64;
+        count
+    }
+
+    pub(super) fn take_ack(
+        &mut self,
+        iface: &mut Iface<impl Device>,
+        session: &mut Session,
+        lane: Lane,
+        expected: u32,
+    ) {
+        session.take_ack(&mut iface.retained, lane, expected);
+        self.free_acknowledged(iface, session, lane);
     }
 
     /// Frees the copies of what has arrived.
     #[inline(never)]
-    pub fn free_acknowledged(&mut self, domain: &mut Domain<impl Device>) {
-        while let Some(&(_, buffer)) = self.unacked.front().filter(|(count, _)| has_reached(self.acked, *count)) {
-            domain.nics[self.adapter].send_buffers.give_back(buffer);
-            self.unacked.pop_front();
+    pub fn free_acknowledged(&mut self, iface: &mut Iface<impl Device>, session: &Session, lane: Lane) {
+        let unacked = &mut self.unacked[lane as usize];
+        while let Some(&(_, buffer)) = unacked.front().filter(|(number, _)| session.is_acknowledged(lane, *number)) {
+            iface.domain.give_back_send_buffer(self.qps[0].adapter, buffer);
+            unacked.pop_front();
         }
     }
 }

@@ -6,37 +6,64 @@ use crate::link::{Lane, TAGS};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub const MOST_QUEUES: usize = 6;
-/// Adapters do not all check that a key is unused when no bytes are named, and some refuse a key of 0.
-pub const NOWHERE: Remote = Remote { address: 0, key: 1 };
-/// The most queue pairs of a connection. Queue pair 0 has small buffers. It carries control messages and writes to the
-/// eager ring, and one-sided messages too while the host leaves the other buffers full.
+/// The most queue pairs of a connection that have a receive queue. By default it has one.
 pub const MOST_QPS: usize = MOST_QUEUES + 1;
-/// Credits are counted for each queue pair, and then for the ring.
+/// A grant with this in place of a queue pair's number is for the eager ring.
 pub const RING: usize = MOST_QPS;
 pub const HEADER_BYTES: usize = 16;
 /// The bits of a header's tag above the host's.
 const ONE_SIDED: u16 = TAGS as u16;
-/// On either lane, the front of a fragment that is too long for the buffers. The next on its lane goes on from it.
+/// With this bit the data is a part of a longer fragment, and begins with its offset and the fragment's length.
 pub const PART: u16 = 2 * ONE_SIDED;
-/// Several messages, each after a word with its length and tag, and padded to whole words.
+pub const PART_HEADER_BYTES: usize = 8;
+/// A bundle holds several messages, each after a word with its length and tag, and padded to whole words.
 pub const BUNDLE: u16 = 4 * ONE_SIDED;
-pub const CONTROL: u16 = 6 * ONE_SIDED;
-pub const BUNDLED_HEADER_BYTES: usize = 8;
+pub const CONTROL: u16 = BUNDLE | ONE_SIDED;
+const BUNDLED_HEADER_BYTES: usize = 8;
 
 #[inline(always)]
 pub fn tag_on(lane: Lane, tag: u16) -> u16 {
     tag | (lane as u16 * ONE_SIDED)
 }
 
-/// The tag must not be `CONTROL`.
-pub fn lane_of(tag: u16) -> Lane {
-    if tag & ONE_SIDED == 0 { Lane::Messages } else { Lane::OneSided }
+/// Gives the lane, and the tag without the bits for the lane and for a part.
+pub fn split_tag(tag: u16) -> (Lane, u16) {
+    (if tag & ONE_SIDED == 0 { Lane::Messages } else { Lane::OneSided }, tag & !(ONE_SIDED | PART))
 }
 
-/// The lane and the host's tag, unless it is one of the link's own tags.
-#[inline(always)]
-pub fn split_tag(tag: u16) -> Option<(usize, u16)> {
-    (tag < PART).then_some((usize::from(tag / ONE_SIDED), tag % ONE_SIDED))
+/// A place in the stream of one lane. Fragments are numbered, and the numbers wrap.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Position {
+    pub number: u32,
+    pub offset: u32,
+}
+
+impl Position {
+    pub fn has_reached(self, mark: Self) -> bool {
+        if self.number == mark.number { self.offset >= mark.offset } else { has_reached(self.number, mark.number) }
+    }
+}
+
+/// Says which bytes of which fragment follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Part {
+    pub start: Position,
+    /// The length of the whole fragment.
+    pub total: u32,
+    /// The fragment's tag, with the bit for its lane.
+    pub tag: u16,
+}
+
+impl Part {
+    /// Gives the place that follows this part, if it has so many bytes.
+    pub fn end(self, len: usize) -> Position {
+        match self.start.offset + len as u32 {
+            offset if offset < self.total => Position { offset, ..self.start },
+            _ => Position { number: self.start.number.wrapping_add(1), offset: 0 },
+        }
+    }
 }
 
 /// A place in an eager ring, as a count of its units, which wraps.
@@ -65,17 +92,26 @@ impl Grant {
     }
 }
 
-/// A fragment's header is two words. The low half of the first is zero, except in the eager ring, where it holds the
-/// check.
+/// A fragment's header is two words. In the eager ring the low half of the first holds the check, and elsewhere
+/// a flag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header(pub [u64; 2]);
 
 impl Header {
-    /// `ack` counts the fragments that have been received in order.
+    /// `ack` counts the fragments that have been received on the same lane.
     #[inline(always)]
     pub fn new(tag: u16, len: usize, sequence: u16, ack: u32, grant: Grant) -> Self {
         let first = (len as u64) << 32 | u64::from(tag) << 52;
         Self([first, u64::from(ack) | u64::from(sequence) << 32 | u64::from(grant.0) << 48])
+    }
+
+    /// Says that the sender has no further credit for this lane, and so would like a larger share of buffers.
+    pub fn with_last_credit(self, is_last: bool) -> Self {
+        Self([self.0[0] | u64::from(is_last), self.0[1]])
+    }
+
+    pub fn took_last_credit(self) -> bool {
+        self.0[0] & 1 == 1
     }
 
     /// Reads a header, and gives the bytes that it heads as well.
@@ -136,34 +172,30 @@ pub struct ControlFlags(u8);
 
 bitflags::bitflags! {
     impl ControlFlags: u8 {
-        /// The sender has finalized, after `sent` fragments.
-        const GOODBYE = 1;
-        /// The sender has received everything up to the goodbye.
-        const FAREWELL = 2;
         /// The sender needs to hear when its `sent` fragments have arrived, as it keeps a copy of each until then.
-        const WANT_ACK = 4;
+        const WANT_ACK = 1;
         /// The sender polls its ring. Without this it may be asleep, and only a send can wake it.
-        const RING_OPEN = 8;
+        const RING_OPEN = 2;
+        /// The sender wants its ring back for a busier peer.
+        const RING_RECALLED = 4;
+        /// The sender has made its last write to the recalled ring.
+        const RING_RETURNED = 8;
+        /// The sender has no transfers under way, and asks the receiver to close the connection once it has none.
+        const CLOSE = 16;
     }
 }
 
-/// All that one end has to tell the other at some moment. Masks have a bit for each queue pair.
+/// All that one end has to tell the other at some moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Control {
     pub flags: ControlFlags,
-    /// The shared queues of which the sender needs more credits.
-    pub want: u8,
-    /// The shared queues whose unused credits the sender asks to have back.
-    pub recall: u8,
-    /// The queues of which the sender will give no more credits, so that asking is useless.
-    pub full: u8,
     pub control_credits: u8,
-    pub sent: u32,
+    /// These two count the fragments of each lane.
+    pub sent: [u32; 2],
+    pub received: [u32; 2],
     pub ring: Remote,
     pub credits: [u16; MOST_QPS + 1],
-    /// The credits that the sender gives back in answer to a recall.
-    pub returned: [u16; MOST_QPS],
 }
 
 impl Control {
@@ -180,7 +212,7 @@ pub fn has_reached(count: u32, mark: u32) -> bool {
     count.wrapping_sub(mark) as i32 >= 0
 }
 
-const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits for its line");
+const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits for its queue pair");
 
 #[cfg(test)]
 mod tests {
@@ -191,25 +223,15 @@ mod tests {
     fn the_formats_are_pinned() {
         let header = Header::new(tag_on(Lane::OneSided, 3), 0x1_0002, 0x0405, 0x0607_0809, Grant::new(RING, 0x100));
         assert_eq!(header.0, [0x2031_0002_0000_0000, 0x0807_0405_0607_0809]);
-        assert_eq!((split_tag(header.tag()), header.len(), header.sequence()), (Some((1, 3)), 0x1_0002, 0x0405));
-        assert_eq!([PART, BUNDLE, CONTROL], [0x400, 0x800, 0xc00]);
+        assert_eq!((split_tag(header.tag()), header.len(), header.sequence()), ((Lane::OneSided, 3), 0x1_0002, 0x0405));
+        assert_eq!([PART, BUNDLE, CONTROL], [0x400, 0x800, 0xa00]);
 
-        let (ring, credits, returned) = (Remote { address: 7, key: 8 }, [9; 8], [10; 7]);
-        let control = Control {
-            flags: ControlFlags::GOODBYE,
-            want: 2,
-            recall: 3,
-            full: 4,
-            control_credits: 5,
-            sent: 6,
-            ring,
-            credits,
-            returned,
-        };
+        let (flags, ring) = (ControlFlags::CLOSE, Remote { address: 7, key: 8 });
+        let control = Control { flags, control_credits: 2, sent: [3, 4], received: [5, 6], ring, credits: [9; 8] };
         let bytes = Span::leak(&[0; Control::BYTES]);
         bytes.append_bytes(control.as_bytes());
-        let fixed = [1, 2, 3, 4, 5, 6, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 8, 0, 0, 0];
-        assert_eq!(bytes.to_vec(), [&fixed[..], &[9, 0].repeat(8), &[10, 0].repeat(7)].concat());
+        let words = [3, 4, 5, 6, 7, 0, 8].map(u32::to_le_bytes).concat();
+        assert_eq!(bytes.to_vec(), [&[16, 2][..], &words, &[9, 0].repeat(8)].concat());
         assert_eq!((Control::read(bytes), Control::read(bytes.skip(1))), (Some(control), None));
 
         let bundle = Span::leak(&[0; 16]);

@@ -1,16 +1,12 @@
 //! The list of an engine's ports, which travels in its address.
 
-use super::header::MOST_QPS;
 use crate::base::wire::Reader;
 use crate::device::port::{Gid, MOST_GIDS, MOST_PORTS, Port, Protocol};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The part of an address that says how to reach it by RDMA.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Listing {
-    pub qps: usize,
-    pub ports: Vec<Port>,
-}
+pub struct Listing(pub Vec<Port>);
 
 /// The first byte of a packed listing. No plain listing begins with it.
 const PACKED: u8 = 0xff;
@@ -22,6 +18,7 @@ struct PortHead {
     adapter: u8,
     mtu: u8,
     distance: u8,
+    by_udp: u8,
     gids: u8,
     name_len: u8,
 }
@@ -67,10 +64,10 @@ impl Listing {
     }
 
     pub fn encode(&self) -> Box<[u8]> {
-        let mut bytes = vec![self.qps as u8];
-        for &Port { ref name, adapter, lid, mtu, distance, gigabits, service, ref gids, .. } in &self.ports {
-            let name = &name.as_bytes()[..name.len().min(24)];
-            let head = PortHead { adapter, mtu, distance, gids: gids.len() as u8, name_len: name.len() as u8 };
+        let mut bytes = Vec::new();
+        for &Port { ref name, adapter, lid, mtu, distance, gigabits, service, by_udp, ref gids, .. } in &self.0 {
+            let (name, by_udp) = (&name.as_bytes()[..name.len().min(24)], by_udp.into());
+            let head = PortHead { adapter, mtu, distance, by_udp, gids: gids.len() as u8, name_len: name.len() as u8 };
             bytes.extend([head.as_bytes(), name, PortTail { lid, gigabits, service }.as_bytes()].concat());
             for &Gid { bytes: gid, protocol, index, prefix } in gids {
                 bytes.extend(ListedGid { protocol: protocol as u8, index, prefix, bytes: gid.octets() }.as_bytes());
@@ -80,10 +77,9 @@ impl Listing {
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        let (qps, mut ports) = (reader.read::<u8>()?.into(), Vec::new());
+        let (mut reader, mut ports) = (Reader(bytes), Vec::new());
         while !reader.0.is_empty() && ports.len() < MOST_PORTS {
-            let PortHead { adapter, mtu, distance, gids, name_len } = reader.read()?;
+            let PortHead { adapter, mtu, distance, by_udp, gids, name_len } = reader.read()?;
             let name = crate::link::address::printable(reader.bytes(name_len.into())?);
             let PortTail { lid, gigabits, service } = reader.read()?;
             let gid = |_| {
@@ -91,8 +87,9 @@ impl Listing {
                 Some(Gid { protocol: Protocol::from_code(protocol)?, index, prefix, bytes: bytes.into() })
             };
             let gids = (0..gids.min(MOST_GIDS as u8)).map(gid).collect::<Option<_>>()?;
-            ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, by_udp: false, members: 1, gids });
+            let (by_udp, mtu) = (by_udp != 0, mtu.clamp(1, 5));
+            ports.push(Port { name, adapter, lid, mtu, distance, gigabits, service, by_udp, members: 1, gids });
         }
-        (2..=MOST_QPS).contains(&qps).then_some(Self { qps, ports })
+        (!ports.is_empty()).then_some(Self(ports))
     }
 }

@@ -9,7 +9,8 @@
 use crate::base::cpu::{BLOCK, sum_of_bytes};
 use crate::base::span::{FixedSpan, Span};
 use crate::device::{Remote, Sge};
-use crate::link::rdma::nic::buffers::Chunk;
+use crate::link::PeerIndex;
+use crate::link::rdma::nic::Chunk;
 use crate::link::rdma::wire::header::{HEADER_BYTES, Header, RingPosition};
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::atomic::fence;
@@ -53,20 +54,38 @@ impl RingPosition {
 }
 
 /// A ring or its mirror, whose size is known, so that records need no further checks.
-pub struct Memory {
-    pub chunk: Chunk,
-    bytes: FixedSpan<BYTES>,
-}
+#[derive(Clone, Copy)]
+pub struct Memory(FixedSpan<BYTES>);
 
 impl Memory {
-    fn new(chunk: Chunk) -> Self {
-        Self { bytes: FixedSpan::new(chunk.memory).expect("it was made so"), chunk }
+    pub fn of(chunk: &Chunk) -> Self {
+        Self(FixedSpan::new(chunk.memory).expect("it was made so"))
+    }
+
+    /// Zeroes a record that has been read, and returns the units that this frees.
+    #[inline(always)]
+    pub fn clear(self, at: RingPosition, len: usize) -> u16 {
+        with_extent(
+            len,
+            #[inline(always)]
+            |extent| {
+                let (head, blocks) = self.record(at, extent);
+                head.write_words([0; 2]);
+                blocks.zero_blocks();
+                units(extent)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn head(self, at: RingPosition) -> FixedSpan<HEADER_BYTES> {
+        FixedSpan::new(self.record(at, 0).0).expect("every place has room for a header")
     }
 
     /// Gives the header of a record, and so many bytes after it.
     #[inline(always)]
-    fn record(&self, at: RingPosition, len: usize) -> (Span, Span) {
-        let record = self.bytes.span().skip(at.offset());
+    fn record(self, at: RingPosition, len: usize) -> (Span, Span) {
+        let record = self.0.span().skip(at.offset());
         (record.take(HEADER_BYTES), record.skip(HEADER_BYTES).take(len))
     }
 }
@@ -84,7 +103,8 @@ fn without_last_zeros(blocks: Span) -> usize {
 }
 
 pub struct Writer {
-    pub mirror: Memory,
+    mirror: Memory,
+    key: u32,
     ring: Remote,
     next: RingPosition,
     /// The size of each record in units, stored at the place where the record ends.
@@ -94,21 +114,20 @@ pub struct Writer {
 const _: () = assert!((HEADER_BYTES + LARGEST).div_ceil(UNIT) <= u8::MAX as usize);
 
 impl Writer {
-    pub fn new(mirror: Chunk, ring: Remote) -> Self {
-        Self { mirror: Memory::new(mirror), ring, next: RingPosition(0), sizes: Box::new([0; UNITS]) }
+    pub fn new(mirror: &Chunk, ring: Remote) -> Self {
+        let key = mirror.registration.local_key;
+        Self { mirror: Memory::of(mirror), key, ring, next: RingPosition(0), sizes: Box::new([0; UNITS]) }
     }
 
-    /// The records whose credits have not come back, oldest first.
+    /// The records whose credits have not come back, newest first.
     ///
     /// Grants overtake one another, so the credits need not end where a record does. They are counted from the newest.
     pub fn records(&self, credits: u16) -> impl Iterator<Item = (Header, Span)> {
-        let before = |end: &u16| {
+        let before = move |end: &u16| {
             Some(end.wrapping_sub(self.sizes[usize::from(*end) % UNITS].into())).filter(|start| start != end)
         };
-        let is_out = |start: &u16| self.next.0.wrapping_sub(*start) <= CREDITS.saturating_sub(credits);
-        let starts: Vec<_> =
-            std::iter::successors(before(&self.next.0), before).take_while(is_out).map(RingPosition).collect();
-        starts.into_iter().rev().filter_map(|at| {
+        let is_out = move |start: &u16| self.next.0.wrapping_sub(*start) <= CREDITS.saturating_sub(credits);
+        std::iter::successors(before(&self.next.0), before).take_while(is_out).map(RingPosition).filter_map(|at| {
             let header = Header(self.mirror.record(at, 0).0.read_words()?);
             Some((header, self.mirror.record(at, header.len()).1))
         })
@@ -131,33 +150,35 @@ impl Writer {
                 (head, if HEADER_BYTES + extent > SMALLEST_MTU { len.min(without_last_zeros(blocks)) } else { len })
             },
         );
-        let sge =
-            Sge { len: (HEADER_BYTES + written) as u32, ..Sge::new(head, self.mirror.chunk.registration.local_key) };
+        let sge = Sge { len: (HEADER_BYTES + written) as u32, ..Sge::new(head, self.key) };
         (sge, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
     }
 }
 
 pub struct Reader {
-    pub memory: Memory,
+    pub peer: PeerIndex,
+    memory: Memory,
     next: RingPosition,
+    /// The header of the next record, so that an idle poll computes nothing.
+    head: FixedSpan<HEADER_BYTES>,
 }
 
 impl Reader {
-    pub fn new(memory: Chunk) -> Self {
-        Self { memory: Memory::new(memory), next: RingPosition(0) }
+    pub fn new(peer: PeerIndex, memory: Memory) -> Self {
+        Self { peer, memory, next: RingPosition(0), head: memory.head(RingPosition(0)) }
     }
 
     /// Whether the first word of the next record has begun to land.
     #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.memory.record(self.next, 0).0.load_word() != 0
+        self.head.span().load_word() != 0
     }
 
     /// The next record, if all of it has landed. It stays until it is cleared.
     #[inline(always)]
     pub fn take(&mut self) -> Option<(Header, Span, RingPosition)> {
         // No check is zero, so an idle poll need look no further.
-        let header = Header(self.memory.record(self.next, 0).0.read_words().filter(|words| words[0] != 0)?);
+        let header = Header(self.head.span().read_words().filter(|words| words[0] != 0)?);
         with_extent(
             header.len(),
             #[inline(always)]
@@ -167,22 +188,9 @@ impl Reader {
                     return None;
                 }
                 fence(Acquire);
-                Some((header, blocks.take(header.len()), self.next.advance(extent)))
-            },
-        )
-    }
-
-    /// Zeroes a record that has been read, and returns the units that this frees.
-    #[inline(always)]
-    pub fn clear(&mut self, at: RingPosition, len: usize) -> u16 {
-        with_extent(
-            len,
-            #[inline(always)]
-            |extent| {
-                let (head, blocks) = self.memory.record(at, extent);
-                head.write_words([0; 2]);
-                blocks.zero_blocks();
-                units(extent)
+                let at = self.next.advance(extent);
+                self.head = self.memory.head(self.next);
+                Some((header, blocks.take(header.len()), at))
             },
         )
     }
@@ -211,25 +219,25 @@ mod tests {
                 .prop_flat_map(|data| (Just(data.clone()), Just((0..HEADER_BYTES + data.len()).collect::<Vec<_>>()).prop_shuffle())),
             start in 0..UNITS as u16,
         ) {
-            let (mut writer, mut reader) = (Writer::new(chunk(0xee), Remote::default()), Reader::new(chunk(0)));
-            (writer.next, reader.next) = (RingPosition(start), RingPosition(start));
+            let (mut writer, mut reader) = (Writer::new(&chunk(0xee), Remote::default()), Reader::new(0, Memory::of(&chunk(0))));
+            (writer.next, reader.next, reader.head) = (RingPosition(start), RingPosition(start), reader.memory.head(RingPosition(start)));
             let header = Header::new(1, data.len(), 2, 3, Grant::new(0, 0));
             let (sge, to) = writer.build(header, data.len(), |room| _ = room.append_bytes(&data));
-            let record = writer.mirror.chunk.memory.part_at(sge.address, sge.len as usize).unwrap().to_vec();
+            let record = writer.mirror.0.span().part_at(sge.address, sge.len as usize).unwrap().to_vec();
             for at in order.into_iter().filter(|&at| record[at] != 0) {
                 prop_assert!(reader.take().is_none());
-                reader.memory.chunk.memory.skip(to.address as usize + at).append_bytes(&[record[at]]);
+                reader.memory.0.span().skip(to.address as usize + at).append_bytes(&[record[at]]);
             }
             let (_, taken, position) = reader.take().unwrap();
             prop_assert_eq!(taken.to_vec(), data);
-            reader.clear(position, taken.len());
-            prop_assert!(reader.memory.chunk.memory.to_vec().iter().all(|&byte| byte == 0));
+            reader.memory.clear(position, taken.len());
+            prop_assert!(reader.memory.0.span().to_vec().iter().all(|&byte| byte == 0));
         }
     }
 
     #[test]
     fn the_last_packet_of_a_write_is_never_all_zeros() {
-        let mut writer = Writer::new(chunk(0xee), Remote::default());
+        let mut writer = Writer::new(&chunk(0xee), Remote::default());
         for (ones, len, written) in [(0, 2000, 0), (240, 241, 240), (241, 2000, 256), (1001, 1001, 1001), (0, 200, 200)]
         {
             let data = [vec![1; ones], vec![0; len - ones]].concat();
@@ -241,8 +249,7 @@ mod tests {
 
     #[test]
     fn the_newest_records_are_found_whatever_credits_have_come_back() {
-        let registration = Registration { id: 0, local_key: 0, remote_key: 0, remote_start: 0 };
-        let mut writer = Writer::new(Chunk { memory: Span::leak(&[0; BYTES]), registration }, Remote::default());
+        let mut writer = Writer::new(&chunk(0), Remote::default());
         let lens = [LARGEST, 0, 200, 7].repeat(40);
         for (serial, &len) in lens.iter().enumerate() {
             let header = Header::new(0, len, serial as u16, 0, Grant::new(0, 0));
@@ -254,7 +261,7 @@ mod tests {
                 .find(|&first| lens[first..].iter().map(|&len| units(len)).sum::<u16>() <= out)
                 .unwrap();
             assert!(
-                found == Vec::from_iter((first..lens.len()).map(|serial| vec![serial as u8; lens[serial]])),
+                found == Vec::from_iter((first..lens.len()).rev().map(|serial| vec![serial as u8; lens[serial]])),
                 "{out}"
             );
         }
