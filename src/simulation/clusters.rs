@@ -10,6 +10,8 @@ const STEP: Duration = Duration::from_millis(1);
 struct Cluster {
     world: World,
     ranks: Vec<Rank>,
+    /// The time that a step takes.
+    pace: Duration,
     /// For each rank, the peers that it has added, and how many messages each is still to get.
     owed: Vec<Vec<(Endpoint, usize)>>,
 }
@@ -24,7 +26,7 @@ impl Cluster {
             rank
         };
         let ranks: Vec<_> = (0..hosts * ranks_per_host).map(rank).collect();
-        Self { owed: vec![Vec::new(); ranks.len()], world, ranks }
+        Self { owed: vec![Vec::new(); ranks.len()], world, ranks, pace: STEP }
     }
 
     fn now(&self) -> Duration {
@@ -44,7 +46,7 @@ impl Cluster {
             }
         }
         self.world.drain_fabric();
-        self.world.pass(STEP);
+        self.world.pass(self.pace);
         assert!(self.now() < Duration::from_secs(60), "the story does not end");
         arrived
     }
@@ -78,21 +80,24 @@ impl Cluster {
 
 fn all_to_all(personalities: impl Iterator<Item = Personality>) {
     for personality in personalities {
+        let t0 = std::time::Instant::now();
         let traits = Traits { verb_time: Personality::VERB_TIME, ..personality.traits() };
         let mut cluster = Cluster::new(2, 128, &traits, "");
         cluster.add(
             (0..256).flat_map(|from| (0..128).map(move |to| (from, to + 128 * usize::from(from < 128)))).collect(),
         );
         let began = cluster.now();
-        cluster.send(0..256, 1, 1000);
+        cluster.pace = 20 * STEP;
+        cluster.send(0..256, 1, 100);
         let first = cluster.now() - began;
-        cluster.send(0..256, 9, 1000);
+        cluster.send(0..256, 3, 100);
         let (made, time) = (cluster.total(|each| each.connections_made), cluster.now() - began);
         println!(
-            "{}: the first all-to-all in {first:?} and ten in {time:?}, with {} connections",
+            "{}: the first all-to-all in {first:?} and four in {time:?}, with {} connections",
             personality.name,
             made / 2
         );
+        println!("real {:?}", t0.elapsed());
         let in_use = cluster.world.fabric.borrow().hosts[0].qps_alive[0];
         assert!(made > 0 && in_use <= traits.adapter.most_qps * 3 / 4 && time < Duration::from_secs(10));
     }

@@ -35,7 +35,7 @@ use crate::base::span::Span;
 use crate::device::proxy::Mode;
 use crate::device::{Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
 use crate::memory::{Cache, WatcherSource};
-use cm::announcer::{Announcer, describe};
+use cm::announcer::Announcer;
 use cm::connect::HOLD_TIME;
 use iface::Iface;
 use inbox::{Arrival, Location};
@@ -119,15 +119,10 @@ impl<D: Device> RdmaLink<D> {
     }
 
     pub fn routes_used(&self) -> Vec<(Box<str>, String)> {
-        let mut routes = self.announcer.routes_used();
         let never_connected =
-            |peer: &&Peer| peer.connection.is_none() && peer.history.as_ref().is_none_or(|each| !each.has_opened);
-        let by_datagrams =
-            |peer: &Peer| (peer.host_name.clone(), describe(&self.iface, peer.ud.route(), ", by datagrams"));
-        routes.extend(
-            self.peers.iter().filter(never_connected).filter(|_| self.iface.config.records_routes).map(by_datagrams),
-        );
-        routes.into_iter().collect()
+            self.peers.iter().filter(|peer| peer.history.as_ref().is_none_or(|each| !each.has_opened));
+        let by_datagrams = never_connected.map(|peer| (peer.session.peer(), peer.ud.route()));
+        self.announcer.routes_used(&self.iface, by_datagrams).into_iter().collect()
     }
 
     /// Stops every queue pair, so that no adapter touches the host's memory any more.

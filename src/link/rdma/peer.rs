@@ -54,8 +54,6 @@ pub struct Peer {
     pub identity: Identity,
     /// The peer's ports. There are none if the peer called and was never added.
     pub listing: Box<[u8]>,
-    /// The name is kept only for the report.
-    pub host_name: Box<str>,
     pub life: Life,
     pub usage: Usage,
     /// Most peers of a large job never have a connection.

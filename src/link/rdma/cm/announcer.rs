@@ -3,10 +3,12 @@
 use crate::base::error::Error;
 use crate::device::Device;
 use crate::device::port::Route;
-use crate::link::Notice;
 use crate::link::rdma::iface::Iface;
+use crate::link::{Notice, PeerIndex};
 use hashbrown::HashMap;
 use std::collections::BTreeSet;
+
+pub const BY_DATAGRAMS: &str = ", by datagrams";
 
 #[derive(Default)]
 pub struct Announcer {
@@ -14,6 +16,8 @@ pub struct Announcer {
     rails_up: HashMap<Route, bool>,
     /// For the report: each host, with each route that has been in use to it.
     routes_used: BTreeSet<(Box<str>, String)>,
+    /// The host of each peer, which only the report needs.
+    hosts: HashMap<PeerIndex, Box<str>>,
     warnings_given: Vec<&'static str>,
 }
 
@@ -24,12 +28,23 @@ pub fn describe(iface: &Iface<impl Device>, route: Route, manner: &str) -> Strin
 }
 
 impl Announcer {
-    pub fn routes_used(&self) -> BTreeSet<(Box<str>, String)> {
-        self.routes_used.clone()
+    pub fn note_host(&mut self, iface: &Iface<impl Device>, peer: PeerIndex, host: &str) {
+        self.hosts.extend(iface.config.records_routes.then(|| (peer, host.into())));
     }
 
-    pub fn record_route(&mut self, iface: &Iface<impl Device>, host: &str, route: Route, manner: &str) {
-        self.routes_used.extend(iface.config.records_routes.then(|| (host.into(), describe(iface, route, manner))));
+    pub fn record_route(&mut self, iface: &Iface<impl Device>, peer: PeerIndex, route: Route, manner: &str) {
+        self.routes_used.extend(self.hosts.get(&peer).map(|host| (host.clone(), describe(iface, route, manner))));
+    }
+
+    /// `by_datagrams` are the peers that have never had a connection, with their routes.
+    pub fn routes_used(
+        &self,
+        iface: &Iface<impl Device>,
+        by_datagrams: impl Iterator<Item = (PeerIndex, Route)>,
+    ) -> BTreeSet<(Box<str>, String)> {
+        let others = by_datagrams
+            .filter_map(|(peer, route)| Some((self.hosts.get(&peer)?.clone(), describe(iface, route, BY_DATAGRAMS))));
+        self.routes_used.iter().cloned().chain(others).collect()
     }
 
     /// Gives only the first warning that begins with these words.

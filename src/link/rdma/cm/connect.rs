@@ -65,16 +65,17 @@ impl<D: Device> RdmaLink<D> {
     }
 
     fn evict(&mut self, quota: u32) {
-        let (holders, peers) = (self.peers.connected().clone(), &mut self.peers);
+        let (holders, peers, mut is_one_closing) = (self.peers.connected().clone(), &mut self.peers, false);
         let loser = self.connections.decide(quota, |visit| {
             for index in holders {
-                let (peer, traffic) = (index, peers[index].traffic());
-                if peers[peer].open().is_some_and(|(connection, _)| !connection.is_closing()) {
-                    visit(peer, &mut peers[peer].usage, traffic);
+                let (traffic, peer) = (peers[index].traffic(), &mut peers[index]);
+                match peer.open().map(|(connection, _)| connection.is_closing()) {
+                    Some(false) => visit(index, &mut peer.usage, traffic),
+                    is_closing => is_one_closing |= is_closing.is_some() && self.iface.now() < peer.history().retry_at,
                 }
             }
         });
-        loser.into_iter().for_each(|index| self.retire_connection(index));
+        loser.into_iter().filter(|_| !is_one_closing).for_each(|index| self.retire_connection(index));
     }
 
     /// Starts to close a connection so that others can have what it holds.
@@ -273,7 +274,7 @@ impl<D: Device> RdmaLink<D> {
         self.iface.counters.connections_made += 1;
         for (at, route) in peer.connection.iter().flat_map(|connection| connection.routes()).enumerate() {
             self.announcer.note_rail_up(&mut self.iface, route, takes_over && at == 0);
-            self.announcer.record_route(&self.iface, &peer.host_name, route, "");
+            self.announcer.record_route(&self.iface, index, route, "");
         }
     }
 

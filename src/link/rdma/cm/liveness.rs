@@ -1,5 +1,6 @@
 //! A session's timers, and its end: by a goodbye, by silence, or because one side gives up.
 
+use super::announcer::BY_DATAGRAMS;
 use crate::base::error::Status;
 use crate::device::Device;
 use crate::link::rdma::RdmaLink;
@@ -112,7 +113,7 @@ impl<D: Device> RdmaLink<D> {
         peer.ud.fall_silent();
         (peer.life, peer.history().retry_at) = (Life::Over { has_given_up }, iface.now() + COURTESY);
         if !peer.history().has_opened {
-            self.announcer.record_route(iface, &peer.host_name, peer.ud.route(), ", by datagrams");
+            self.announcer.record_route(iface, index, peer.ud.route(), BY_DATAGRAMS);
         }
         iface.agenda.timed.insert(index);
         notice.into_iter().for_each(|notice| iface.agenda.notify(notice));

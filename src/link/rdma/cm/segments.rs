@@ -55,11 +55,11 @@ impl<D: Device> RdmaLink<D> {
             ud: UdCarrier::new(route, mtu),
             identity: address.into(),
             listing: address.listing.clone(),
-            host_name: if self.iface.config.records_routes { address.host_name.clone() } else { Box::default() },
             life: Life::Active,
             usage: Default::default(),
             history: None,
         });
+        self.announcer.note_host(&self.iface, index, &address.host_name);
         self.has_peers = true;
         self.count_carriers();
     }

@@ -67,8 +67,9 @@ pub struct UdCarrier {
     serial: u32,
     seen: u32,
     window: Window,
-    /// The flags of the newest segment, and when that came.
-    theirs: Option<(Flags, Duration)>,
+    /// The flags of the newest segment, and the microsecond at which that came.
+    theirs: Option<Flags>,
+    heard_at: u64,
     debt: Debt,
     has_refused: bool,
     outstanding: Option<Box<Outstanding>>,
@@ -77,7 +78,18 @@ pub struct UdCarrier {
 impl UdCarrier {
     pub fn new(route: Route, mtu: u8) -> Self {
         let (window, debt) = (Window::default(), Debt::None);
-        Self { route, mtu, serial: 0, seen: 0, window, theirs: None, debt, has_refused: false, outstanding: None }
+        Self {
+            route,
+            mtu,
+            serial: 0,
+            seen: 0,
+            window,
+            theirs: None,
+            heard_at: 0,
+            debt,
+            has_refused: false,
+            outstanding: None,
+        }
     }
 
     pub fn route(&self) -> Route {
@@ -93,11 +105,11 @@ impl UdCarrier {
     }
 
     pub fn heard(&self) -> Option<Duration> {
-        self.theirs.map(|(_, heard)| heard)
+        self.theirs.map(|_| Duration::from_micros(self.heard_at))
     }
 
     pub fn peer_says(&self, flag: Flags) -> bool {
-        self.theirs.is_some_and(|(flags, _)| flags.contains(flag))
+        self.theirs.is_some_and(|flags| flags.contains(flag))
     }
 
     pub fn question(&self) -> Option<&Question> {
@@ -224,7 +236,7 @@ impl UdCarrier {
             return false;
         }
         (self.seen, self.mtu) = (head.serial, self.mtu.min(head.mtu));
-        self.theirs = Some((head.flags, now));
+        (self.theirs, self.heard_at) = (Some(head.flags), now.as_micros() as u64);
         self.window.limit_to(head.window);
         for (lane, expected) in LANES.into_iter().zip(head.expected) {
             let is_current = session.take_ack(&mut iface.retained, lane, expected.number);
