@@ -120,14 +120,15 @@ impl Span {
         (N <= self.len).then(|| unsafe { self.start.cast::<[u8; N]>().read() })
     }
 
-    /// The first two words, as they are at this moment.
+    /// The first `N` words, as they are at this moment.
     #[inline(always)]
-    pub fn read_words(self) -> Option<[u64; 2]> {
+    pub fn read_words<const N: usize>(self) -> Option<[u64; N]> {
         /// A peer chooses where its fragment lies, so the words may be unaligned.
         #[repr(C, packed)]
         struct Word(u64);
-        // SAFETY: the span was vouched for and holds two words.
-        (self.len >= BLOCK).then(|| unsafe { [0, 1].map(|at| self.start.cast::<Word>().add(at).read_volatile().0) })
+        // SAFETY: the span was vouched for, and the word is one of the `N` that it holds.
+        let read = |at| unsafe { self.start.cast::<Word>().add(at).read_volatile().0 };
+        (self.len >= 8 * N).then(|| std::array::from_fn(read))
     }
 
     #[inline(always)]
@@ -161,13 +162,6 @@ impl Span {
         }
     }
 
-    /// `len` bytes that `fill` writes. It must not keep the span.
-    pub fn filled(len: usize, fill: impl FnOnce(Span)) -> Vec<u8> {
-        let mut bytes = vec![0; len];
-        fill(Self { start: bytes.as_mut_ptr(), len });
-        bytes
-    }
-
     #[inline(always)]
     pub fn copy_to(self, bytes: &mut [u8]) {
         Self { start: bytes.as_mut_ptr(), len: bytes.len() }.append(self);
@@ -184,19 +178,6 @@ impl Span {
         let mut bytes = Vec::new();
         self.push_onto(&mut bytes);
         bytes
-    }
-
-    /// 8-aligned bytes that last as long as the vector, as does `aligned_copy`.
-    pub fn zeroed(len: usize) -> (Vec<u64>, Self) {
-        let mut words = vec![0u64; len.div_ceil(8)];
-        let span = Self { start: words.as_mut_ptr().cast(), len };
-        (words, span)
-    }
-
-    pub fn aligned_copy(bytes: &[u8]) -> (Vec<u64>, Self) {
-        let (words, span) = Self::zeroed(bytes.len());
-        span.append_bytes(bytes);
-        (words, span)
     }
 
     /// The span as one word, if it has that size and alignment.

@@ -24,6 +24,8 @@ impl Storage {
     /// The bytes are initialised, but may hold anything.
     pub fn try_new(len: usize) -> Result<Self> {
         let start = Self::heap_for(len)?.take()?;
+        #[cfg(test)]
+        tests::HELD.set(tests::HELD.get() + len as isize);
         // SAFETY: the piece holds `len` bytes, stays mapped for ever, and is only ever used through spans.
         Ok(Self(unsafe { Span::new(start, len) }))
     }
@@ -49,7 +51,6 @@ impl Storage {
         Self::try_zeroed(len).expect("memory is left")
     }
 
-    #[allow(dead_code)]
     pub fn copy_of(source: Span) -> Self {
         let storage = Self::new(source.len());
         storage.0.append(source);
@@ -64,6 +65,8 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
+        #[cfg(test)]
+        tests::HELD.set(tests::HELD.get() - self.0.len() as isize);
         // SAFETY: `try_new` took the piece from this heap.
         unsafe { Self::heap_for(self.0.len()).expect("it was made").give_back(self.0.start()) };
     }
@@ -111,4 +114,4 @@ impl Drop for MappedFile {
 }
 
 #[cfg(test)]
-mod tests;
+pub mod tests;

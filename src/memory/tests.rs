@@ -84,7 +84,7 @@ proptest! {
         budget in 0..200usize,
         steps in prop::collection::vec((0..4u8, 0..64usize, 1..32usize, prop::sample::select(&[0, REMOTE_READ, REMOTE_WRITE | LOCAL_WRITE][..])), 1..200),
     ) {
-        let ((mut cache, releases), fabric, (_words, memory)) = (told(budget), Default::default(), Span::zeroed(96));
+        let ((mut cache, releases), fabric, memory) = (told(budget), Default::default(), Span::leak(&[0; 96]));
         let (mut device, mut asked_at) = (Sim::new(&fabric, Traits::roomy(false)), [[0; 96]; 16]);
         let (mut released_at, mut made, mut held) = ([0; 96], HashMap::new(), Vec::new());
         for (time, (step, start, len, access)) in (1..).zip(steps) {
@@ -119,7 +119,7 @@ proptest! {
 
 #[test]
 fn the_least_recently_used_goes_first_and_a_refusal_evicts() {
-    let ((mut cache, _), mut device, (_words, memory)) = (told(20), device(Some(25)), Span::zeroed(100));
+    let ((mut cache, _), mut device, memory) = (told(20), device(Some(25)), Span::leak(&[0; 100]));
     let hits = [0, 10, 0, 20, 0, 10].map(|at| touch(&mut cache, &mut device, memory.skip(at).take(10)));
     assert_eq!(hits, [false, false, true, false, true, false]);
     let (mut cache, mut device) = (told(1000).0, self::device(Some(25)));
@@ -180,7 +180,7 @@ fn releasing_much_memory_arms_the_ticker() {
 
 #[test]
 fn more_releases_than_slots_empty_the_cache() {
-    let ((mut cache, releases), mut device, (_words, memory)) = (told(100), device(None), Span::zeroed(8));
+    let ((mut cache, releases), mut device, memory) = (told(100), device(None), Span::leak(&[0; 8]));
     assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
     (0..1000).for_each(|at| releases.report(at..at + 1));
     assert_eq!([0, 1].map(|_| touch(&mut cache, &mut device, memory)), [false, true]);
@@ -198,7 +198,7 @@ fn a_second_cache_gets_no_reports_until_the_first_has_gone() {
 fn hooks_are_installed_at_the_start_and_trusted_only_if_they_report() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     let start = || watcher_for(&Settings::parse("registration_cache=hooks").unwrap(), ticker());
-    let (mut device, (_words, memory)) = (device(None), Span::zeroed(8));
+    let (mut device, memory) = (device(None), Span::leak(&[0; 8]));
     let mut hits = |cache: &mut Cache| [0, 1].map(|_| touch(cache, &mut device, memory));
     let mut promised = Cache::new(start(), 100, 100);
     assert_eq!(hits(&mut promised), [false, true]);

@@ -6,6 +6,7 @@ use crate::base::callback::Callback;
 use crate::base::error::Status;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::device::sim::{Fabric, Sim, Traits};
 use crate::link::address::Address;
 use crate::link::rdma::{Polled, RdmaLink, Single, tests::open};
@@ -56,7 +57,7 @@ pub struct Node {
     number: usize,
     random: Rng,
     window: Option<(RegionHandle, Span)>,
-    memory: Vec<Vec<u64>>,
+    memory: Vec<Storage>,
     wiped: Vec<Span>,
 }
 
@@ -93,15 +94,16 @@ impl Node {
         }
     }
 
-    fn keep(&mut self, (words, span): (Vec<u64>, Span)) -> Span {
-        self.memory.push(words);
+    fn keep(&mut self, storage: Storage) -> Span {
+        let span = storage.span();
+        self.memory.push(storage);
         span
     }
 
     /// It is pinned only if the node has a peer by now.
     pub fn window(&mut self) -> (RegionHandle, Span) {
         self.window.unwrap_or_else(|| {
-            let memory = self.keep(Span::zeroed(READABLE.end + self.sent.len() * SLICE));
+            let memory = self.keep(Storage::zeroed(READABLE.end + self.sent.len() * SLICE));
             memory.skip(READABLE.start).append_bytes(&NOISE[READABLE]);
             *self.window.insert((self.transport.register(OWNER, memory, 0xf, None), memory))
         })
@@ -167,7 +169,7 @@ impl Node {
             .collect();
         cuts.sort();
         let piece = |cut: &[usize]| {
-            if is_put { Span::aligned_copy(&bytes[cut[0]..cut[1]]) } else { Span::zeroed(cut[1] - cut[0]) }
+            if is_put { Storage::holding(&bytes[cut[0]..cut[1]]) } else { Storage::zeroed(cut[1] - cut[0]) }
         };
         let pieces: Vec<Span> = cuts.windows(2).map(|cut| self.keep(piece(cut))).collect();
         let check = Check::Holds(if is_put { vec![theirs.skip(offset).take(len)] } else { pieces.clone() }, bytes);
@@ -194,7 +196,7 @@ impl Node {
     /// Adapters have addition. Exclusive or goes by message, and must not be lost to it.
     pub fn apply_atomic(&mut self, to: usize, region: RegionHandle) {
         let (op, operand, local, check) = if self.random.bool() {
-            let result = self.keep(Span::zeroed(8));
+            let result = self.keep(Storage::zeroed(8));
             (AtomicOp::Add, 1, result, Check::Fetched(to, result))
         } else {
             (AtomicOp::Xor, self.random.u64(..) << 32, Span::EMPTY, Check::Nothing)

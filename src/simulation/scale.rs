@@ -86,9 +86,10 @@ fn meet(world: &World, pair: [&mut Rank; 2], earlier: &mut [Rank], sizes: &[usiz
 
 /// What dropping it frees.
 fn heap_of(rank: Rank) -> usize {
-    let before = ALLOCATED.get();
+    let in_use = || ALLOCATED.get() + crate::base::storage::tests::HELD.get();
+    let before = in_use();
     drop(rank);
-    (before - ALLOCATED.get()) as usize
+    (before - in_use()) as usize
 }
 
 fn queue_bytes(fabric: &Fabric) -> usize {

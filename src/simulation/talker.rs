@@ -5,6 +5,7 @@ use super::noise::noise;
 use crate::base::error::Status;
 use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::device::sim::Sim;
 use crate::link::rdma::RdmaLink;
 use crate::tagged::{Id, Message, Owner, Pattern, Report, Space, Started, Tag, Tagged};
@@ -32,7 +33,7 @@ pub struct Talker {
     pub posted: Vec<[usize; TOPICS]>,
     pending: Vec<Pending>,
     /// None is freed, as no watcher would tell the registration cache.
-    memory: Vec<Vec<u64>>,
+    memory: Vec<Storage>,
     limit: u64,
     number: usize,
     random: Rng,
@@ -68,7 +69,7 @@ impl Talker {
         (memory, Owner { is_on_device: self.tagged.is_on_device(memory), ..OWNER })
     }
 
-    fn keep(&mut self, started: Started, expected: Option<(usize, Span)>, memory: Vec<u64>) {
+    fn keep(&mut self, started: Started, expected: Option<(usize, Span)>, memory: Storage) {
         self.memory.push(memory);
         let id = match started {
             Started::Ended(report) => self.tagged.keep_report(OWNER.user, report),
@@ -79,7 +80,8 @@ impl Talker {
 
     pub fn send(&mut self, transport: &mut Transport, peer: usize, to: Endpoint) {
         let (topic, len) = (self.random.usize(..TOPICS), self.size());
-        let (memory, data) = Span::aligned_copy(noise(self.sent[peer][topic] + len, len));
+        let memory = Storage::holding(noise(self.sent[peer][topic] + len, len));
+        let data = memory.span();
         let (data, owner) = self.place(data);
         self.sent[peer][topic] += 1;
         let tag = Tag::new(Space::Own, topic as u64 | self.random.u64(..) << 8, self.number as u32);
@@ -98,7 +100,8 @@ impl Talker {
 
     pub fn receive(&mut self, transport: &mut Transport, peer: usize, topic: usize, source: Option<Endpoint>) {
         let capacity = if self.random.u8(..4) == 0 { self.size() } else { LONGEST };
-        let (memory, room) = Span::zeroed(capacity + GUARD);
+        let memory = Storage::zeroed(capacity + GUARD);
+        let room = memory.span();
         let ((buffer, owner), tag) = (self.place(room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
         let (pattern, claims) = (Pattern::new(tag, u64::MAX << 8, 0, source), self.random.bool());
         let started = match self.tagged.probe(&pattern, claims).filter(|_| claims) {

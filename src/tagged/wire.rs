@@ -106,14 +106,14 @@ pub fn append_words<const N: usize>(room: Span, words: [u64; N]) -> Span {
 /// A whole message is its tag and then its data.
 #[inline(always)]
 pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
-    let words = bytes.read_words().filter(|words| words[1] <= Tag::HIGH_BITS)?;
+    let words = bytes.read_words::<2>().filter(|words| words[1] <= Tag::HIGH_BITS)?;
     Some((Tag(words), bytes.skip(HEADER_BYTES)))
 }
 
 /// Returns the tag, the terms, and the rest of the fragment: the handle, if any, and the first data.
 pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
-    let [low, high] = bytes.read_words().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
-    let ([len, send], [unasked, flags]) = (bytes.skip(16).read_words()?, bytes.skip(32).read_words()?);
+    let [low, high] = bytes.read_words::<2>().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
+    let [len, send, unasked, flags] = bytes.skip(HEADER_BYTES).read_words()?;
     let [has_handle, is_on_device, is_starved] = [1, 2, 4].map(|bit| flags & bit != 0);
     let terms =
         Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle, is_on_device, is_starved };
@@ -126,7 +126,7 @@ pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
 }
 
 pub fn read_note(bytes: Span) -> Option<Note> {
-    let ([first, kind], [second, third]) = (bytes.read_words()?, bytes.skip(16).read_words()?);
+    let [first, kind, second, third] = bytes.read_words()?;
     Some(match kind >> KIND_SHIFT {
         kind @ (2 | 8) => {
             Note::Clear { send: Id(first), receive: Id(second), until: third as usize, is_last: kind == 2 }

@@ -6,12 +6,23 @@ use proptest::prelude::*;
 use rustix::param::page_size;
 use std::collections::HashSet;
 
+thread_local! {
+    /// The bytes of storage that this thread has made and not dropped. A counting allocator does not see them.
+    pub static HELD: std::cell::Cell<isize> = const { std::cell::Cell::new(0) };
+}
+
+impl Storage {
+    pub fn holding(bytes: &[u8]) -> Self {
+        let storage = Self::new(bytes.len());
+        storage.span().append_bytes(bytes);
+        storage
+    }
+}
+
 impl Span {
     /// An aligned copy of `bytes` that lives for ever.
     pub fn leak(bytes: &[u8]) -> Self {
-        let span = std::mem::ManuallyDrop::new(Storage::new(bytes.len())).span();
-        span.append_bytes(bytes);
-        span
+        std::mem::ManuallyDrop::new(Storage::holding(bytes)).span()
     }
 }
 

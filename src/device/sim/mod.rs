@@ -14,6 +14,7 @@ use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, LOCAL_WRITE, NewQp,
 use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use parts::{CompletionQueue, Host, MOST_DATAGRAM_BUFFERS, QueuePair, ReceiveQueue, Region, Request};
 use std::cell::{RefCell, RefMut};
 use std::collections::BTreeMap;
@@ -77,7 +78,7 @@ pub struct Sim {
     traits: Traits,
     adapters: Vec<Adapter>,
     ports: Vec<Port>,
-    allocations: BTreeMap<usize, Vec<u64>>,
+    allocations: BTreeMap<usize, Storage>,
 }
 
 impl Sim {
@@ -163,9 +164,8 @@ impl Device for Sim {
 
     fn allocate(&mut self, len: usize) -> Result<Span> {
         assert!(len.is_multiple_of(self.page_size()), "the budget counts whole pages");
-        let (words, memory) = Span::zeroed(len);
-        self.allocations.insert(memory.start().addr(), words);
-        Ok(memory)
+        let memory = Storage::try_zeroed(len)?;
+        Ok(self.allocations.entry(memory.span().start().addr()).or_insert(memory).span())
     }
 
     fn free(&mut self, memory: Span) {

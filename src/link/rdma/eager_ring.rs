@@ -171,7 +171,7 @@ impl Reader {
     /// Whether the first word of the next record has begun to land.
     #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.head.span().load_word() != 0
+        self.head.span().read_words() != Some([0])
     }
 
     /// The next record, if all of it has landed. It stays until it is cleared.
