@@ -97,7 +97,7 @@ impl Engine {
     pub unsafe fn open(settings: Settings) -> Result<(Arc<Self>, Service)> {
         let mut address = Address::generate()?;
         let (clock, ticker) = (SystemClock::start(), Arc::new(Ticker::new()?));
-        let (mut links, alarms) = Links::open(&mut address, &settings, clock, ticker.clone())?;
+        let (mut links, alarms) = Links::open(&mut address, &settings, ticker.clone())?;
         let listener = Listener::open(&address, links.shm().dialler())?;
         let system = System { mailbox: links.shm().mailbox().clone(), ticker };
         let transport = Transport::new(links, clock, u64::from_le_bytes(random()?));

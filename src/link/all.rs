@@ -5,7 +5,6 @@ use super::rdma::{self, Config, RdmaLink};
 use super::router::{Polled, Routable, Router};
 use super::shm::{Budget, ShmLink};
 use super::{Fragment, Lane, Messaging};
-use crate::base::clock::SystemClock;
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::ticker::Ticker;
@@ -18,16 +17,11 @@ use std::convert::Infallible;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-pub type Links = Router<ShmLink, RdmaLink<AnyDevice>, SystemClock>;
+pub type Links = Router<ShmLink, RdmaLink<AnyDevice>>;
 
 impl Links {
     /// Adds the RDMA ports to the address. Also gives the files that are readable when a link needs the service thread.
-    pub fn open(
-        address: &mut Address,
-        settings: &Settings,
-        clock: SystemClock,
-        ticker: Arc<Ticker>,
-    ) -> Result<(Self, Vec<Arc<OwnedFd>>)> {
+    pub fn open(address: &mut Address, settings: &Settings, ticker: Arc<Ticker>) -> Result<(Self, Vec<Arc<OwnedFd>>)> {
         let (options, config, mut alarms) = (Options::read(settings)?, Config::read(settings)?, Vec::new());
         let device = match settings.is_on(Key::Rdma) {
             true => AnyDevice::open(options, settings),
@@ -39,7 +33,7 @@ impl Links {
             RdmaLink::open(device, config, watcher_for(settings, ticker.clone()), address)
         });
         let shm = ShmLink::open(address, settings, Budget::DEFAULT, ticker)?;
-        Ok((Router::new(shm, rdma, address.place, clock), alarms))
+        Ok((Router::new(shm, rdma, address), alarms))
     }
 
     pub fn shm(&mut self) -> &mut ShmLink {
@@ -80,6 +74,10 @@ impl<D: Device> Routable for RdmaLink<D> {
 
     fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
         self.next_message_tag().filter(|&tag| is_wanted(tag)).and_then(|_| self.receive(Lane::Messages))
+    }
+
+    fn set_neighbours(&mut self, count: usize) {
+        RdmaLink::set_neighbours(self, count);
     }
 
     fn halt(&mut self) {

@@ -8,10 +8,10 @@ use super::{
     Destination, Direction, Fragment, Lane, Lifecycle, Link, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory,
     Run, Start, Transfer, Waiter, WordOp,
 };
-use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::device::DmaBuf;
+use std::collections::HashSet;
 use std::time::Duration;
 
 pub enum Polled<Receipt> {
@@ -68,8 +68,8 @@ pub trait Routable: Link {
     /// Says whether the service thread has stopped its ticks. If it has, the next use of a network asks for one.
     fn set_resting(&mut self, _is_resting: bool) {}
 
-    /// Brings the link's clock up to date after a rest.
-    fn resume(&mut self, _now: Duration) {}
+    /// Says how many engines on this host are known, this one included. They all share the host's adapters.
+    fn set_neighbours(&mut self, _count: usize) {}
 
     /// Makes sure that no adapter touches the host's memory any more.
     fn halt(&mut self) {}
@@ -80,7 +80,7 @@ pub enum Either<A, B> {
     Second(B),
 }
 
-pub struct Router<A, B, C> {
+pub struct Router<A, B> {
     first: A,
     /// The second link moves from `dormant` to `active` when it is first used. Until then a poll passes it by.
     dormant: Option<Box<B>>,
@@ -94,13 +94,14 @@ pub struct Router<A, B, C> {
     /// Whether the last verdict or notice was the second link's. `condense` and `answer` go to the same link.
     second_spoke_last: bool,
     is_resting: bool,
-    clock: C,
+    /// The ids of the engines on this host that have been added, and our own.
+    neighbours: HashSet<u64>,
     place: Place,
 }
 
-impl<A: Routable, B: Routable, C: Clock> Router<A, B, C> {
-    /// The second link is asked only for peers that are not at `place`.
-    pub fn new(first: A, second: Result<B>, place: Place, clock: C) -> Self {
+impl<A: Routable, B: Routable> Router<A, B> {
+    /// The second link is asked only for peers on other hosts.
+    pub fn new(first: A, second: Result<B>, own: &Address) -> Self {
         Self {
             first,
             absence: second.as_ref().err().cloned(),
@@ -110,8 +111,8 @@ impl<A: Routable, B: Routable, C: Clock> Router<A, B, C> {
             from_second: [false; 2],
             second_spoke_last: false,
             is_resting: true,
-            clock,
-            place,
+            neighbours: HashSet::from([own.id]),
+            place: own.place,
         }
     }
 
@@ -147,8 +148,6 @@ impl<A: Routable, B: Routable, C: Clock> Router<A, B, C> {
 
     #[cold]
     fn end_rest(&mut self) {
-        let now = self.clock.now();
-        self.second_mut().into_iter().for_each(|second| second.resume(now));
         self.is_resting = false;
         self.request_maintenance();
     }
@@ -203,7 +202,7 @@ impl<A: Routable, B: Routable, C: Clock> Router<A, B, C> {
     }
 }
 
-impl<A: Routable, B: Routable, C: Clock> Routable for Router<A, B, C> {
+impl<A: Routable, B: Routable> Routable for Router<A, B> {
     type Receipt = Either<A::Receipt, B::Receipt>;
 
     /// Only the last link in use lets a message skip its lane, so that no link goes unpolled.
@@ -251,7 +250,7 @@ impl<A: Routable, B: Routable, C: Clock> Routable for Router<A, B, C> {
     }
 }
 
-impl<A: Routable, B: Routable, C: Clock> Messaging for Router<A, B, C> {
+impl<A: Routable, B: Routable> Messaging for Router<A, B> {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
         match self.second_to(to.peer, to.address) {
@@ -346,7 +345,7 @@ impl<A: Routable, B: Routable, C: Clock> Messaging for Router<A, B, C> {
 }
 
 /// Only the first link can have peers on this host, whose memory the kernel can copy.
-impl<A: Routable, B: Routable, C: Clock> RemoteMemory for Router<A, B, C> {
+impl<A: Routable, B: Routable> RemoteMemory for Router<A, B> {
     #[inline(always)]
     fn may_copy_directly(&self, peer: PeerIndex, len: usize) -> bool {
         self.first.may_copy_directly(peer, len)
@@ -403,11 +402,15 @@ impl<A: Routable, B: Routable, C: Clock> RemoteMemory for Router<A, B, C> {
 }
 
 /// Calls that name a peer only by its index go to every link, as one that does not know the peer does nothing.
-impl<A: Routable, B: Routable, C: Clock> Lifecycle for Router<A, B, C> {
+impl<A: Routable, B: Routable> Lifecycle for Router<A, B> {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let verdict = self.first.reaches(address);
         self.second_spoke_last = verdict.is_err() && self.is_remote(address);
         if !self.second_spoke_last {
+            if verdict.is_ok() && !self.is_remote(address) && self.neighbours.insert(address.id) {
+                let count = self.neighbours.len();
+                self.second_mut().into_iter().for_each(|second| second.set_neighbours(count));
+            }
             return verdict;
         } else if let Some(absence) = &self.absence {
             return verdict.map_err(|refusal| refusal.status().because(format!("{refusal}, and here {absence}")));

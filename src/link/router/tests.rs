@@ -1,6 +1,6 @@
 use super::*;
 use crate::link::address::tests::example;
-use crate::transport::tests::fake_link::{FakeClock, FakeLink, Queues};
+use crate::transport::tests::fake_link::{FakeLink, Queues};
 use std::convert::Infallible;
 
 impl Routable for FakeLink {
@@ -8,6 +8,10 @@ impl Routable for FakeLink {
 
     fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
         self.receive(Lane::Messages).filter(|fragment| is_wanted(fragment.tag))
+    }
+
+    fn set_neighbours(&mut self, count: usize) {
+        self.capacity = count;
     }
 }
 
@@ -20,9 +24,9 @@ fn address(id: u64) -> Address {
 fn three_links() -> (impl Routable, [(Queues, Queues); 3]) {
     let links = [0, 1, 2].map(|last| FakeLink { capacity: 9, last_reached: Some(last), ..FakeLink::default() });
     let queues = links.each_ref().map(|link| (link.outgoing.clone(), link.incoming.clone()));
-    let ([first, second, third], place) = (links, address(0).place);
-    let two = Router::new(first, Ok(second), place, FakeClock::default());
-    (Router::new(two, Ok(third), place, FakeClock::default()), queues)
+    let [first, second, third] = links;
+    let two = Router::new(first, Ok(second), &address(0));
+    (Router::new(two, Ok(third), &address(0)), queues)
 }
 
 fn add_and_send(router: &mut impl Routable, peer: PeerIndex, id: u64) {
@@ -60,4 +64,13 @@ fn none_of_three_links_starves_another() {
         || router.receive(Lane::Messages).map(|fragment| fragment.tag).inspect(|_| router.release(Lane::Messages));
     let tags: Vec<_> = std::iter::from_fn(next).collect();
     assert!(tags.len() == 12 && (0..3).all(|id| tags[..4].contains(&id)), "{tags:?}");
+}
+
+#[test]
+fn the_second_link_learns_how_many_engines_share_this_host() {
+    let mut router = Router::new(FakeLink::default(), Ok(FakeLink::default()), &example(1));
+    for peer in [example(1), example(2), example(3), example(2), address(4)] {
+        assert!(router.reaches(&peer).unwrap());
+    }
+    assert_eq!(router.second().unwrap().capacity, 3);
 }
