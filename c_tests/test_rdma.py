@@ -155,7 +155,8 @@ def test_only_the_peers_in_use_are_connected(rig):
 @pytest.mark.quick("rxe")
 def test_the_cache_never_goes_stale(rig):
     mpi = NEW if rig.device == "rxe" else OLD
-    found = carried(rig, mpi, 2, "memory", *CACHE_CASES, "released_by_raw_calls", "replaced_by_a_move").counters
+    cases = ["asks_the_kernel_where_threads_are_allowed", *CACHE_CASES, "released_by_raw_calls", "replaced_by_a_move"]
+    found = carried(rig, mpi, 2, "memory", *cases).counters
     assert all(each["pins_reused"] >= 9 for each in found)
 
 

@@ -76,6 +76,25 @@ CASE(puts_and_gets_are_split_and_pin_a_buffer_once, 2, "rdma") {
     finish();
 }
 
+/* The sender registers for the second message. Only then is the receiver offered a get, so it registers for the third. */
+CASE(a_short_rendezvous_is_copied_until_its_buffer_comes_again, 2, "rdma") {
+    enum { SIZE = 60 * KIB };
+    char *buffer = malloc(SIZE);
+    start("max_rails=1");
+    ping_pong(20);
+    for (int step = 0; step < 5; step++) {
+        ferrule_request_t request;
+        if (rank) OK(ferrule_tagged_irecv(engine, peers[0], (ferrule_tag_t){0}, (ferrule_tag_t){0}, buffer, SIZE, &request));
+        else OK(ferrule_tagged_isend(engine, peers[1], (ferrule_tag_t){0}, fill(buffer, SIZE, step), SIZE, 0, &request));
+        GIVES(ferrule_tagged_wait(engine, request, -1, NULL), 1);
+        CHECK(holds(buffer, SIZE, step));
+        EQUAL(counter("pins"), step > rank);
+        EQUAL(counter("rdma_bytes") > 0, rank && step > 1);
+    }
+    barrier();
+    finish();
+}
+
 CASE(memory_that_was_not_pinned_is_served_while_messages_pile_up, 2, "rdma") {
     static char memory[100 * KIB], local[100 * KIB];
     open_engine("receive_queues=P,4k,4");

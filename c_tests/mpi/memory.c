@@ -217,6 +217,9 @@ static void asks_the_kernel_only_beside_a_thread(void) {
     CHECK(comes_to_hit(buffer) && questions);
 }
 
+/* Here Open MPI's own threads cannot be told from ones that the application started before them. */
+static void asks_the_kernel_where_threads_are_allowed(void) { CHECK(comes_to_hit(map(NULL, SIZE, 0)) && questions); }
+
 /* Each rank needs two free huge pages. */
 static void huge_pages(void) {
     for (int is_shared = 0; is_shared < 2; is_shared++) {
@@ -305,7 +308,7 @@ int main(int, char **names) {
         NAMED(read_only), NAMED(forked),   NAMED(threads),               NAMED(larger_than_may_be_pinned),
         NAMED(replaced_by_a_move), NAMED(trimmed), NAMED(reused_on_the_heap), NAMED(patched_over),
         NAMED(asks_the_kernel_only_beside_a_thread), NAMED(huge_pages), NAMED(shared_until_a_fork), NAMED(truncated_file),
-        NAMED(unpinned_while_computing),
+        NAMED(unpinned_while_computing), NAMED(asks_the_kernel_where_threads_are_allowed),
     };
     if (names[1] && !strcmp(names[1], "--without-userfaultfd")) forbid(SYS_userfaultfd, EPERM), names++;
     return run_cases(names, cases, COUNT(cases));

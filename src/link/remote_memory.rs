@@ -4,7 +4,7 @@ use super::region::RegionHandle;
 use super::{Destination, Direction, PeerIndex, Start, Transfer, WordOp};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::device::DmaBuf;
+use crate::memory::Accelerator;
 
 pub trait RemoteMemory {
     /// Whether `copy_directly` is worth asking for this many bytes.
@@ -42,6 +42,11 @@ pub trait RemoteMemory {
         Err(Status::Internal.into())
     }
 
+    /// Whether an adapter should move this buffer of a message, rather than have it copied. Each call counts as a use.
+    fn is_worth_pinning(&mut self, _memory: Span) -> bool {
+        true
+    }
+
     /// Lets peers, or one, reach a new region of ours directly, and adds to its handle what they need for that.
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>);
 
@@ -50,7 +55,7 @@ pub trait RemoteMemory {
         &mut self,
         _handle: &mut RegionHandle,
         _memory: Span,
-        _dmabuf: &DmaBuf,
+        _accelerator: &mut dyn Accelerator,
         _to: Destination<'_>,
     ) -> bool {
         false

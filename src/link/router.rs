@@ -10,7 +10,7 @@ use super::{
 };
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
-use crate::device::DmaBuf;
+use crate::memory::Accelerator;
 use std::collections::HashSet;
 use std::time::Duration;
 
@@ -381,6 +381,10 @@ impl<A: Routable, B: Routable> RemoteMemory for Router<A, B> {
         }
     }
 
+    fn is_worth_pinning(&mut self, memory: Span) -> bool {
+        self.first.is_worth_pinning(memory) && self.second_mut().is_none_or(|second| second.is_worth_pinning(memory))
+    }
+
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         self.first.expose(handle, memory, only_for);
         if only_for.is_none_or(|to| self.goes_by_second(to.peer, to.address)) {
@@ -388,10 +392,16 @@ impl<A: Routable, B: Routable> RemoteMemory for Router<A, B> {
         }
     }
 
-    fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
+    fn expose_dmabuf(
+        &mut self,
+        handle: &mut RegionHandle,
+        memory: Span,
+        accelerator: &mut dyn Accelerator,
+        to: Destination<'_>,
+    ) -> bool {
         match self.second_to(to.peer, to.address) {
-            Some(second) => second.expose_dmabuf(handle, memory, dmabuf, to),
-            None => self.first.expose_dmabuf(handle, memory, dmabuf, to),
+            Some(second) => second.expose_dmabuf(handle, memory, accelerator, to),
+            None => self.first.expose_dmabuf(handle, memory, accelerator, to),
         }
     }
 

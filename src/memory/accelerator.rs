@@ -6,7 +6,7 @@ use crate::device::DmaBuf;
 
 pub type CopyId = u64;
 
-/// Between device memory and the front of a staging buffer, which is whole pages.
+/// A copy between device memory and the front of a staging buffer, which is whole pages.
 #[derive(Clone, Copy)]
 pub struct Copy {
     pub device: Span,
@@ -14,7 +14,7 @@ pub struct Copy {
     pub is_to_device: bool,
 }
 
-/// It is called by one of the host's threads at a time, with the engine held.
+/// An accelerator is called by one of the host's threads at a time, with the engine held.
 pub trait Accelerator: Send {
     fn holds(&mut self, memory: Span) -> bool;
 
@@ -25,6 +25,12 @@ pub trait Accelerator: Send {
     fn has_ended(&mut self, copy: CopyId) -> Result<bool>;
 
     fn export(&mut self, memory: Span) -> Option<DmaBuf>;
+
+    /// Gives a number for the allocation that holds all of this memory, if any later allocation at these addresses is
+    /// sure to get another. Without one, the memory is exported and registered anew for each message.
+    fn allocation(&mut self, _memory: Span) -> Option<u64> {
+        None
+    }
 
     /// A staging buffer is about to be freed.
     fn forget(&mut self, _staging: Span) {}

@@ -1,16 +1,21 @@
 //! Registrations, kept after use until their memory is released or the budget needs their room.
 #![allow(unsafe_code)]
 
+use super::cost::{Misses, SMALLEST_ALWAYS_PINNED};
 use super::index::{Index, contains};
 use super::lru::Lru;
-use super::{Watcher, WatcherSource};
+use super::{Accelerator, Watcher, WatcherSource};
 use crate::base::span::Span;
 use crate::device::{Device, LOCAL_WRITE, Registration};
 use slab::Slab;
+use std::collections::VecDeque;
 use std::ops::Range;
 
 /// Adapters have room for a limited number of registrations, whatever their size.
 const MOST_IDLE: usize = 16 << 10;
+/// Nothing reports that device memory has been freed, and a dma-buf keeps it allocated. So only this much is kept.
+const MOST_DMABUF_BYTES: usize = 1 << 30;
+const MOST_DMABUFS: usize = 64;
 
 /// Keeps a registration alive until it is given back.
 #[must_use]
@@ -41,6 +46,15 @@ impl Group {
     }
 }
 
+/// Device memory that is kept registered, by a reference that the cache holds itself.
+struct KeptDmaBuf {
+    memory: Span,
+    allocation: u64,
+    adapter: usize,
+    access: u8,
+    reference: CachedRegistration,
+}
+
 pub struct Cache {
     source: Option<WatcherSource>,
     watcher: Option<Box<dyn Watcher>>,
@@ -48,6 +62,9 @@ pub struct Cache {
     groups: Vec<Group>,
     /// The entries without a reference.
     idle: Lru,
+    /// The least recently used is at the front.
+    dmabufs: VecDeque<KeptDmaBuf>,
+    recent_misses: Misses,
     /// Idle entries are evicted while all entries together hold more bytes than this.
     budget: usize,
     /// The entries never hold more bytes than this.
@@ -63,9 +80,9 @@ fn addresses_of(memory: Span) -> Range<usize> {
 
 impl Cache {
     pub fn new(source: WatcherSource, budget: usize, limit: usize) -> Self {
-        let (watcher, entries, groups, bytes, hits, misses) = Default::default();
+        let (watcher, entries, groups, dmabufs, recent_misses, bytes, hits, misses) = Default::default();
         let (source, idle, budget) = (Some(source), Lru::new(), budget.min(limit));
-        Self { source, watcher, entries, groups, idle, budget, limit, bytes, hits, misses }
+        Self { source, watcher, entries, groups, idle, dmabufs, recent_misses, budget, limit, bytes, hits, misses }
     }
 
     fn watcher(&mut self) -> Option<&mut Box<dyn Watcher>> {
@@ -73,6 +90,17 @@ impl Cache {
             self.watcher = find();
         }
         self.watcher.as_mut()
+    }
+
+    /// Tells a caller that could copy this buffer instead whether to `acquire` it. Each call counts as one use.
+    pub fn is_worth_pinning(&mut self, device: &mut impl Device, memory: Span) -> bool {
+        if memory.len() >= SMALLEST_ALWAYS_PINNED {
+            return true;
+        }
+        self.forget_released(device);
+        let addresses = addresses_of(memory);
+        self.groups.iter().any(|group| group.index.covering(&addresses).is_some())
+            || (memory.len() <= self.budget && self.recent_misses.count(&addresses) && self.watch(&addresses))
     }
 
     /// Gives `None` if the memory cannot be pinned, even after making room.
@@ -178,8 +206,64 @@ impl Cache {
         Some(cached)
     }
 
+    /// Does for device memory what `acquire` does for the host's. Gives `None` if the adapter does not take it.
+    pub fn acquire_dmabuf(
+        &mut self,
+        device: &mut impl Device,
+        adapter: usize,
+        memory: Span,
+        access: u8,
+        accelerator: &mut dyn Accelerator,
+    ) -> Option<CachedRegistration> {
+        self.drop_dmabufs(device, |kept| accelerator.allocation(kept.memory) != Some(kept.allocation));
+        let covers = |kept: &KeptDmaBuf| contains(&addresses_of(kept.memory), &addresses_of(memory));
+        let found =
+            self.dmabufs.iter().position(|kept| (kept.adapter, kept.access) == (adapter, access) && covers(kept));
+        if let Some(kept) = found.and_then(|at| self.dmabufs.remove(at)) {
+            let cached = self.reuse(kept.reference.entry);
+            self.dmabufs.push_back(kept);
+            return Some(cached);
+        }
+        let dmabuf = accelerator.export(memory)?;
+        let mut outcome = device.register_dmabuf(adapter, memory, &dmabuf, access);
+        if outcome.is_err() && self.drop_dmabufs(device, |kept| kept.adapter == adapter) {
+            outcome = device.register_dmabuf(adapter, memory, &dmabuf, access);
+        }
+        let cached = self.adopt(outcome.inspect_err(|error| log::debug!("device memory is staged: {error}")).ok()?);
+        self.misses += 1;
+        let budget = self.budget.min(MOST_DMABUF_BYTES);
+        // Without a watcher, the cache is switched off.
+        if let Some(allocation) =
+            accelerator.allocation(memory).filter(|_| memory.len() <= budget && self.watcher().is_some())
+        {
+            self.entries[cached.entry].references += 1;
+            let reference = CachedRegistration { ..cached };
+            self.dmabufs.push_back(KeptDmaBuf { memory, allocation, adapter, access, reference });
+            while (self.dmabufs.len() > MOST_DMABUFS
+                || self.dmabufs.iter().map(|kept| kept.memory.len()).sum::<usize>() > budget)
+                && let Some(oldest) = self.dmabufs.pop_front()
+            {
+                self.give_back(device, oldest.reference);
+            }
+        }
+        Some(cached)
+    }
+
+    /// Returns whether there was any to drop.
+    fn drop_dmabufs(&mut self, device: &mut impl Device, mut should_go: impl FnMut(&KeptDmaBuf) -> bool) -> bool {
+        let before = self.dmabufs.len();
+        for at in (0..before).rev() {
+            if should_go(&self.dmabufs[at])
+                && let Some(kept) = self.dmabufs.remove(at)
+            {
+                self.give_back(device, kept.reference);
+            }
+        }
+        self.dmabufs.len() < before
+    }
+
     /// Holds a registration that is in no index.
-    pub fn adopt(&mut self, registration: Registration) -> CachedRegistration {
+    fn adopt(&mut self, registration: Registration) -> CachedRegistration {
         let entry = self.entries.insert(Entry { addresses: 0..0, registration, references: 1, group: None });
         CachedRegistration { entry, registration }
     }
@@ -208,7 +292,8 @@ impl Cache {
 
     /// Returns whether there was anything to evict, as does `evict_oldest`.
     pub fn evict_all(&mut self, device: &mut impl Device) -> bool {
-        std::iter::from_fn(|| self.evict_oldest(device).then_some(())).count() > 0
+        self.drop_dmabufs(device, |_| true)
+            | (std::iter::from_fn(|| self.evict_oldest(device).then_some(())).count() > 0)
     }
 
     fn evict_oldest(&mut self, device: &mut impl Device) -> bool {
@@ -233,6 +318,6 @@ impl Cache {
 
     #[cfg(test)]
     pub fn references(&self) -> u32 {
-        self.entries.iter().map(|(_, entry)| entry.references).sum()
+        self.entries.iter().map(|(_, entry)| entry.references).sum::<u32>() - self.dmabufs.len() as u32
     }
 }

@@ -19,7 +19,10 @@ const NOT_READY: c_int = 600;
 const ATTRIBUTE_CONTEXT: c_int = 1;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
 const ATTRIBUTE_SYNC_MEMOPS: c_int = 6;
+const ATTRIBUTE_BUFFER_ID: c_int = 7;
 const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+const ATTRIBUTE_RANGE_START: c_int = 11;
+const ATTRIBUTE_RANGE_SIZE: c_int = 12;
 const MEMORY_TYPE_DEVICE: u64 = 2;
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -96,6 +99,12 @@ fn check(code: c_int, call: &str) -> Result<()> {
 
 fn address_of(memory: Span) -> u64 {
     memory.start().expose_provenance() as u64
+}
+
+/// Only memory from cuMemAlloc keeps its pages for as long as its buffer id. Memory from cuMemCreate or a pool can be
+/// mapped anew piece by piece, and is known by having no context, or by having refused SYNC_MEMOPS.
+pub(super) fn lasting_id([context, synchronizes, id, start, size]: [u64; 5], end: u64) -> Option<u64> {
+    (context != 0 && synchronizes != 0 && end <= start + size).then_some(id)
 }
 
 impl Cuda {
@@ -265,6 +274,17 @@ impl Accelerator for Cuda {
             self.within(context, |_| check(export(&mut file, start, len, HANDLE_TYPE_DMA_BUF, 0), "export")).ok()?;
             Some(DmaBuf { file: OwnedFd::from_raw_fd(file), offset: offset as u64 })
         }
+    }
+
+    fn allocation(&mut self, memory: Span) -> Option<u64> {
+        let names = [
+            ATTRIBUTE_CONTEXT,
+            ATTRIBUTE_SYNC_MEMOPS,
+            ATTRIBUTE_BUFFER_ID,
+            ATTRIBUTE_RANGE_START,
+            ATTRIBUTE_RANGE_SIZE,
+        ];
+        lasting_id(self.attributes(names, memory), address_of(memory) + memory.len() as u64)
     }
 
     fn forget(&mut self, staging: Span) {

@@ -2,6 +2,7 @@
 
 mod accelerator;
 mod cache;
+mod cost;
 pub mod cuda;
 mod hook_trial;
 mod hooks;

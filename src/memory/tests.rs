@@ -4,9 +4,10 @@
 use super::mappings::{Kind, Mapping, query, scan};
 use super::releases::{Reader, Releases};
 use super::*;
+use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::device::sim::{Sim, Traits};
-use crate::device::{LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
+use crate::device::{DmaBuf, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 use proptest::prelude::*;
 use std::collections::HashMap;
 use std::ptr::null_mut;
@@ -163,6 +164,83 @@ fn by_default_a_working_set_of_2_gib_stays_registered_for_both_directions() {
         }
     }
     assert_eq!([cache.misses, cache.hits], [4096; 2]);
+}
+
+#[test]
+fn a_short_buffer_is_registered_only_if_it_comes_again_and_can_be_kept() {
+    let ((mut cache, releases), mut device, long) = (told(1 << 30), device(None), untouched(200 << 10));
+    // Gives the numbers of the messages, from 1 on, whose buffer was worth registering.
+    let mut pinned_among = |cache: &mut Cache, memory: Span, messages: usize, after_each: &dyn Fn()| -> Vec<usize> {
+        let is_pinned = |_: &usize| {
+            let is_worth = cache.is_worth_pinning(&mut device, memory);
+            is_worth.then(|| touch(cache, &mut device, memory));
+            after_each();
+            is_worth
+        };
+        (1..=messages).filter(is_pinned).collect()
+    };
+    assert_eq!(pinned_among(&mut cache, long.take(100 << 10), 5, &|| ()), [2, 3, 4, 5]);
+    assert_eq!(pinned_among(&mut cache, long.skip(9).take(20 << 10), 1, &|| ()), [1]);
+    assert_eq!([cache.misses, cache.hits], [1, 4]);
+    let freed_each_time = pinned_among(&mut cache, long.skip(100 << 10), 100, &|| releases.report_everything());
+    assert_eq!(freed_each_time, [2, 4, 8, 16, 32, 64, 96]);
+    let mut unwatched = Cache::new(Box::new(|| None), 1 << 30, 1 << 30);
+    assert_eq!(pinned_among(&mut unwatched, long.take(100 << 10), 5, &|| ()), [0; 0]);
+    assert_eq!(pinned_among(&mut unwatched, long, 2, &|| ()), [1, 2]);
+}
+
+/// A device with one allocation.
+struct Exporter {
+    allocation: Option<u64>,
+    exports: usize,
+}
+
+impl Accelerator for Exporter {
+    fn holds(&mut self, _: Span) -> bool {
+        true
+    }
+
+    fn start_copy(&mut self, _: Copy) -> Result<CopyId> {
+        unreachable!("the cache copies nothing")
+    }
+
+    fn has_ended(&mut self, _: CopyId) -> Result<bool> {
+        unreachable!("the cache copies nothing")
+    }
+
+    fn export(&mut self, _: Span) -> Option<DmaBuf> {
+        self.exports += 1;
+        Some(DmaBuf { file: std::fs::File::open("/dev/null").unwrap().into(), offset: 0 })
+    }
+
+    fn allocation(&mut self, _: Span) -> Option<u64> {
+        self.allocation
+    }
+}
+
+#[test]
+fn a_dmabuf_is_kept_for_as_long_as_its_allocation() {
+    let (mut cache, mut device, memory) = (told(250).0, device(None), untouched(400));
+    let mut gpu = Exporter { allocation: None, exports: 0 };
+    // Gives how many exports there have been, and how many registrations are kept.
+    let mut send = |allocation, start, len, access| {
+        gpu.allocation = allocation;
+        let cached = cache.acquire_dmabuf(&mut device, 0, memory.skip(start).take(len), access, &mut gpu).unwrap();
+        cache.give_back(&mut device, cached);
+        (gpu.exports, device.registrations())
+    };
+    assert_eq!([100, 100, 50].map(|len| send(Some(1), 0, len, REMOTE_READ)), [(1, 1); 3]);
+    assert_eq!(send(Some(1), 0, 100, LOCAL_WRITE), (2, 2), "other rights need a registration of their own");
+    assert_eq!(send(Some(1), 1, 100, REMOTE_READ), (3, 2), "the budget holds two");
+    assert_eq!(send(Some(2), 1, 100, REMOTE_READ), (4, 1), "the addresses have been allocated anew");
+    assert_eq!([0, 1].map(|_| send(None, 1, 100, REMOTE_READ)), [(5, 0), (6, 0)]);
+}
+
+#[test]
+fn cudas_buffer_id_counts_only_within_memory_from_cumemalloc() {
+    let cases = [(1, 1, 300), (1, 1, 301), (0, 1, 300), (1, 0, 300)];
+    let ids = cases.map(|(context, synchronizes, end)| cuda::lasting_id([context, synchronizes, 7, 100, 200], end));
+    assert_eq!(ids, [Some(7), None, None, None]);
 }
 
 #[test]

@@ -38,6 +38,11 @@ impl Accelerator for SlowDevice {
         Ok(true)
     }
 
+    /// The simulation frees no device memory.
+    fn allocation(&mut self, memory: Span) -> Option<u64> {
+        memory.len().is_multiple_of(2).then_some(0)
+    }
+
     fn export(&mut self, _: Span) -> Option<DmaBuf> {
         (self.random.u8(..4) > 0).then(|| DmaBuf { file: std::fs::File::open("/dev/null").unwrap().into(), offset: 0 })
     }

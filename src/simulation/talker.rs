@@ -7,6 +7,7 @@ use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
 use crate::base::storage::Storage;
 use crate::device::sim::Sim;
+use crate::link::RemoteMemory;
 use crate::link::rdma::RdmaLink;
 use crate::tagged::{Id, Message, Owner, Pattern, Report, Space, Started, Tag, Tagged};
 use crate::transport::tests::fake_link::FakeClock;
@@ -64,7 +65,11 @@ impl Talker {
     }
 
     /// Puts some buffers on the device, if there is one.
-    fn place(&mut self, memory: Span) -> (Span, Owner) {
+    fn place(&mut self, transport: &mut Transport, memory: Span) -> (Span, Owner) {
+        // No buffer is used twice, so most are made to look as if they had been, which gets them registered.
+        if memory.len() > 0 && self.random.u8(..4) > 0 {
+            transport.link.is_worth_pinning(memory);
+        }
         let memory = if self.tagged.has_accelerator() && self.random.bool() { memory.aliased() } else { memory };
         (memory, Owner { is_on_device: self.tagged.is_on_device(memory), ..OWNER })
     }
@@ -82,7 +87,7 @@ impl Talker {
         let (topic, len) = (self.random.usize(..TOPICS), self.size());
         let memory = Storage::holding(noise(self.sent[peer][topic] + len, len));
         let data = memory.span();
-        let (data, owner) = self.place(data);
+        let (data, owner) = self.place(transport, data);
         self.sent[peer][topic] += 1;
         let tag = Tag::new(Space::Own, topic as u64 | self.random.u64(..) << 8, self.number as u32);
         let message = Message {
@@ -102,7 +107,7 @@ impl Talker {
         let capacity = if self.random.u8(..4) == 0 { self.size() } else { LONGEST };
         let memory = Storage::zeroed(capacity + GUARD);
         let room = memory.span();
-        let ((buffer, owner), tag) = (self.place(room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
+        let ((buffer, owner), tag) = (self.place(transport, room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
         let (pattern, claims) = (Pattern::new(tag, u64::MAX << 8, 0, source), self.random.bool());
         let started = match self.tagged.probe(&pattern, claims).filter(|_| claims) {
             Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer.into(), owner),

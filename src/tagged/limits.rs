@@ -2,6 +2,7 @@
 
 use super::wire::{BEGIN_BYTES, HEADER_BYTES};
 use crate::base::settings::{Key, Settings};
+use crate::device::proxy::Mode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -22,22 +23,26 @@ pub enum Traffic {
     Exchange,
 }
 
-/// Each is the largest message of its protocol.
+/// Each limit is the largest message of its protocol.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub tiny: usize,
     pub short: usize,
-    /// For non-blocking sends, and for blocking ones.
+    /// The limit for non-blocking sends, and that for blocking ones.
     pub eager: [usize; 2],
     /// Whether a rendezvous offers its receiver a get.
     pub pulls: bool,
     is_remote: bool,
+    /// Whether a proxy sends the long fragments, to receive buffers that are kept for them.
+    sends_in_bulk: bool,
 }
 
-/// What goes with a request on one host keeps the receiver busy until its answer has come round.
+/// On one host, the data that goes with a rendezvous request keeps the receiver busy until its answer has come round.
 const LOCAL_FIRST_DATA: usize = 64 << 10;
-/// Between hosts it fits one slot of the eager ring, with the handle.
+/// Between hosts, that data and the handle fit one record of the eager ring.
 const REMOTE_FIRST_DATA: usize = 1920;
+/// Between hosts, a fragment that is longer than a receive buffer of the default size costs a further copy.
+const REMOTE_FRAGMENT: usize = 12 << 10;
 
 impl Limits {
     pub fn read(settings: &Settings, is_remote: bool) -> Self {
@@ -49,7 +54,8 @@ impl Limits {
         // Whoever lowers an eager limit wants rendezvous above it.
         let short = short.min(waiting).min(blocking).max(tiny);
         let pulls = is_remote || settings.is_on(Key::SingleCopySends);
-        Self { tiny, short, eager: [waiting.max(short), blocking.max(short)], pulls, is_remote }
+        let sends_in_bulk = is_remote && Mode::read(settings) == Mode::Bulk;
+        Self { tiny, short, eager: [waiting.max(short), blocking.max(short)], pulls, is_remote, sends_in_bulk }
     }
 
     #[inline(always)]
@@ -70,8 +76,8 @@ impl Limits {
     /// has nothing else to do. Long ones cost less.
     pub fn chunk(&self, len: usize, traffic: Traffic) -> usize {
         match (len, traffic) {
-            _ if self.is_remote && len <= 64 << 10 => (12 << 10) - BEGIN_BYTES,
-            _ if self.is_remote => 64 << 10,
+            _ if self.sends_in_bulk && len > 64 << 10 => 64 << 10,
+            _ if self.is_remote => REMOTE_FRAGMENT - BEGIN_BYTES,
             (..=0x4_0000, Traffic::Single) => 16 << 10,
             (..=0x4_0000, Traffic::Stream) => 32 << 10,
             _ => 64 << 10,
@@ -80,3 +86,15 @@ impl Limits {
 }
 
 const _: () = assert!(HEADER_BYTES + (64 << 10) <= crate::base::settings::LARGEST_FRAGMENT);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn remote_fragments_fit_a_receive_buffer_unless_a_proxy_sends_them() {
+        let chunk = |settings, len| Limits::read(&Settings::parse(settings).unwrap(), true).chunk(len, Traffic::Stream);
+        assert!([20 << 10, 1 << 30].iter().all(|&len| BEGIN_BYTES + chunk("", len) <= 12_288));
+        assert_eq!(chunk("proxy=/run/proxy proxy_mode=bulk", 1 << 30), 64 << 10);
+    }
+}

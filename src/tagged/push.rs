@@ -188,18 +188,18 @@ impl Tagged {
         let chunk = self.chunk(entry);
         let send = &mut self.sends[entry];
         let offered = offered.filter(|_| terms.has_handle);
-        if let Some(data) = offered.filter(|_| is_on_device) {
-            // The dma-buf is registered only once, however often the request has to wait for room.
-            if !std::mem::replace(&mut send.has_tried_dmabuf, true) {
-                send.region = self.staging.register(transport, data, REMOTE_READ, to).map(Box::new);
+        if let Some(data) = offered {
+            // Registering is tried only once, however often the request has to wait for room.
+            if !std::mem::replace(&mut send.has_tried_registering, true) {
+                let region = match is_on_device {
+                    true => self.staging.register(transport, data, REMOTE_READ, to),
+                    false => (!to.is_remote() || transport.link.is_worth_pinning(data))
+                        .then(|| transport.register(User::ENGINE, data, REMOTE_READ, Some(to))),
+                };
+                send.region = region.map(Box::new);
             }
-            terms.has_handle = send.region.is_some();
-        } else if let Some(data) = offered {
-            let region = send
-                .region
-                .get_or_insert_with(|| Box::new(transport.register(User::ENGINE, data, REMOTE_READ, Some(to))));
             // A get by message would be no better than a push.
-            terms.has_handle = region.is_pinned() || !to.is_remote();
+            terms.has_handle = send.region.as_ref().is_some_and(|region| region.is_pinned() || !to.is_remote());
         }
         let awaits_answer = is_synchronous || protocol == Protocol::Rendezvous;
         terms.send = if awaits_answer { Id::new(Kind::Send, entry, send.serial) } else { Id::NONE };

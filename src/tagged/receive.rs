@@ -234,6 +234,7 @@ impl Tagged {
         // The answer is sent before the first data is copied, so that it travels during the copy.
         let is_pulled = get.is_some_and(|get| match is_on_device || terms.is_on_device {
             true => self.pull_by_adapter(transport, (entry, envelope.peer), unasked, get),
+            false if envelope.peer.is_remote() && !transport.link.is_worth_pinning(get.local) => false,
             false => transport.submit(envelope.peer, get).is_ok(),
         });
         let (missing, pulled) = (unasked - first.len(), if is_pulled { send } else { Id::NONE });

@@ -42,7 +42,7 @@ pub struct Send {
     /// The id of the matching receive, once its `Clear` has come.
     pub receive: Id,
     pub region: Option<Box<RegionHandle>>,
-    pub has_tried_dmabuf: bool,
+    pub has_tried_registering: bool,
     pub ended: Option<Status>,
 }
 
@@ -130,7 +130,7 @@ impl Tagged {
             return Ok(Started::Ended(message.report(Status::Ok)));
         }
         let (serial, silent) = (self.take_order() as u32, Owner { notify: None, ..owner });
-        let (sent, until, awaits_answer, is_cleared, region, has_tried_dmabuf, ended) = Default::default();
+        let (sent, until, awaits_answer, is_cleared, region, has_tried_registering, ended) = Default::default();
         let send = Send {
             message,
             owner: silent,
@@ -141,7 +141,7 @@ impl Tagged {
             is_cleared,
             receive: Id::NONE,
             region,
-            has_tried_dmabuf,
+            has_tried_registering,
             ended,
         };
         let entry = self.sends.insert(send);

@@ -4,9 +4,9 @@ use super::{Endpoint, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::device::DmaBuf;
 use crate::link::region::{RegionHandle, RegionKey};
 use crate::link::{Lane, Link};
+use crate::memory::Accelerator;
 use slab::Slab;
 
 struct Region {
@@ -72,13 +72,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
     pub fn register_dmabuf(
         &mut self,
         memory: Span,
-        dmabuf: &DmaBuf,
+        accelerator: &mut dyn Accelerator,
         access: u8,
         peer: Endpoint,
     ) -> Option<RegionHandle> {
         let (mut handle, to) =
             (self.regions.next_handle(memory, access), self.peers.find(peer)?.destination(Lane::OneSided));
-        self.link.expose_dmabuf(&mut handle, memory, dmabuf, to).then_some(())?;
+        self.link.expose_dmabuf(&mut handle, memory, accelerator, to).then_some(())?;
         self.regions.table.insert(Region { handle, memory: Span::EMPTY, user: User::ENGINE });
         Some(handle)
     }

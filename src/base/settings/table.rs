@@ -88,7 +88,7 @@ settings! {
         "How many host buffers one message in device memory may use at a time";
     Dmabuf "dmabuf" = "on", Kind::Switch, "Let adapters reach device memory through a dma-buf, where they accept it";
     DmabufMin "dmabuf_min" = "4m", Kind::Bytes { least: 0, most: 1 << 40 },
-        "The smallest message in device memory that an adapter fetches through a dma-buf. The memory is registered anew for each message, which does not pay for short ones";
+        "The smallest message in device memory that an adapter fetches through a dma-buf. Registering the memory does not pay for short ones";
     DmabufMax "dmabuf_max" = "1024g", Kind::Bytes { least: 0, most: 1 << 40 },
         "The largest message in device memory that an adapter fetches through a dma-buf";
     Direct "direct" = "on", Kind::Switch,

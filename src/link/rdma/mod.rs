@@ -33,7 +33,8 @@ use super::{Destination, Fragment, Lane, Messaging, Notice, PeerIndex, RemoteMem
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::device::proxy::Mode;
-use crate::device::{Device, DmaBuf, REMOTE_ATOMIC, REMOTE_WRITE};
+use crate::device::{Device, REMOTE_ATOMIC, REMOTE_WRITE};
+use crate::memory::Accelerator;
 use crate::memory::{Cache, WatcherSource};
 use cm::announcer::Announcer;
 use cm::connect::HOLD_TIME;
@@ -285,6 +286,10 @@ impl<D: Device> RemoteMemory for RdmaLink<D> {
         self.iface.domain.apply_in_adapter(region, address, op)
     }
 
+    fn is_worth_pinning(&mut self, memory: Span) -> bool {
+        self.iface.domain.is_worth_pinning(memory)
+    }
+
     fn expose(&mut self, handle: &mut RegionHandle, memory: Span, only_for: Option<Destination<'_>>) {
         // What is there only to be fetched is being sent, which in bulk mode is the proxy's job.
         let is_for_the_proxy = self.own.mode == Mode::Bulk && handle.access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0;
@@ -294,8 +299,14 @@ impl<D: Device> RemoteMemory for RdmaLink<D> {
         }
     }
 
-    fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, to: Destination<'_>) -> bool {
-        self.iface.domain.expose_dmabuf(handle, memory, dmabuf, self.adapters_for(to.peer, memory.len()))
+    fn expose_dmabuf(
+        &mut self,
+        handle: &mut RegionHandle,
+        memory: Span,
+        accelerator: &mut dyn Accelerator,
+        to: Destination<'_>,
+    ) -> bool {
+        self.iface.domain.expose_dmabuf(handle, memory, accelerator, self.adapters_for(to.peer, memory.len()))
     }
 
     fn conceal(&mut self, index: u32) {

@@ -15,7 +15,7 @@ use crate::transport::{Action, Counters, Endpoint, Request, Transport};
 use std::collections::VecDeque;
 
 pub struct Inbound {
-    /// Only the last can still be filling.
+    /// Only the last window can still be filling.
     windows: VecDeque<Window>,
     /// Places in the message: how far it has arrived, has been cleared, and is to be pushed at all.
     arrived: usize,
@@ -79,7 +79,7 @@ impl Inbound {
 }
 
 impl Tagged {
-    /// For a receive that has been matched, and is sent so much unasked.
+    /// Starts staging a receive that has been matched, of whose message `unasked` bytes come without being asked for.
     pub(in crate::tagged) fn stage_receive(&mut self, entry: usize, unasked: usize, send: Id) {
         let end = unasked.min(self.receives[entry].buffer.len());
         let inbound = Inbound { windows: VecDeque::new(), arrived: 0, cleared: end, end, send, failure: None };
@@ -154,13 +154,13 @@ impl Tagged {
         moved
     }
 
-    /// `None` while a copy is under way, and then how the copies went.
+    /// Gives `None` while a copy is under way, and then how the copies went.
     pub(in crate::tagged) fn staged_status(&self, entry: usize) -> Option<Status> {
         let inbound = self.staging.inbound.get(&entry).filter(|inbound| inbound.windows.is_empty())?;
         Some(inbound.failure.as_ref().inspect(|error| log::warn!("{error}")).map_or(Status::Ok, |_| Status::System))
     }
 
-    /// The receive is ending, or loses its buffer.
+    /// Frees the windows of a receive that is ending, or loses its buffer.
     #[inline(never)]
     pub(in crate::tagged) fn unstage_receive(&mut self, entry: usize) {
         let windows = self.staging.inbound.remove(&entry).into_iter().flat_map(|inbound| inbound.windows);

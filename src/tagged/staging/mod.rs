@@ -21,15 +21,15 @@ fn device_span(buffer: Buffer) -> Span {
     buffer.flat().expect("only contiguous memory is said to be on the device")
 }
 
-/// The maps are by the entry of the send or receive.
+/// The key of each map is the entry of a send or a receive.
 pub struct Staging {
     pool: windows::Pool,
     outbound: BTreeMap<usize, outbound::Outbound>,
     pub inbound: BTreeMap<usize, inbound::Inbound>,
     pulls: BTreeMap<usize, inbound::Pull>,
-    /// The sends and receives that have device memory, and have not ended.
+    /// How many sends and receives have device memory, and have not ended.
     pub requests: usize,
-    /// Since waiting sends were last tried.
+    /// Whether a send has been found waiting for a copy since the waiting sends were last tried.
     pub holds_up_a_send: bool,
     dmabuf_sizes: Option<RangeInclusive<usize>>,
 }
@@ -43,7 +43,7 @@ impl Staging {
         Self { pool, outbound, inbound, pulls, requests, holds_up_a_send, dmabuf_sizes }
     }
 
-    /// If the size is right and an adapter takes it. Whoever gets it deregisters it.
+    /// Registers device memory, if its size is right and an adapter takes it. The caller deregisters it.
     pub fn register(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
@@ -52,12 +52,12 @@ impl Staging {
         peer: Endpoint,
     ) -> Option<RegionHandle> {
         self.dmabuf_sizes.as_ref().filter(|sizes| peer.is_remote() && sizes.contains(&memory.len()))?;
-        transport.register_dmabuf(memory, &self.pool.accelerator.as_mut()?.export(memory)?, access, peer)
+        transport.register_dmabuf(memory, self.pool.accelerator.as_deref_mut()?, access, peer)
     }
 }
 
 impl Tagged {
-    /// It stays until the engine closes.
+    /// The accelerator stays until the engine closes.
     pub fn set_accelerator(&mut self, accelerator: Box<dyn Accelerator>) -> Result<()> {
         if self.has_accelerator() {
             return Err(Status::Invalid.because("the engine has operations for device memory already"));
@@ -74,7 +74,7 @@ impl Tagged {
         self.staging.pool.accelerator.as_mut().is_some_and(|accelerator| memory.len() > 0 && accelerator.holds(memory))
     }
 
-    /// Then only the host's threads may move tagged messages, as the accelerator's operations are the host's.
+    /// While there are any, only the host's threads may move tagged messages, as the accelerator's operations are the host's.
     pub fn has_device_requests(&self) -> bool {
         self.staging.requests > 0
     }

@@ -11,12 +11,12 @@ use crate::tagged::limits::Protocol;
 use crate::transport::{Counters, Transport};
 use std::collections::VecDeque;
 
-/// In the order of the message, with no gaps.
+/// A send's windows, in the order of the message and with no gaps.
 #[derive(Default)]
 pub struct Outbound(VecDeque<Window>);
 
 impl Outbound {
-    /// What is ready from `offset` on. `data` ends where the copying is to stop.
+    /// Gives the bytes that are ready from `offset` on. `data` ends where the copying is to stop.
     fn ready(&mut self, pool: &mut Pool, counters: &mut Counters, data: Span, offset: usize) -> Result<Option<Span>> {
         while self.0.len() < pool.depth()
             && let next = self.0.back().map_or(offset, Window::end)
@@ -54,12 +54,12 @@ impl Tagged {
         let message = self.sends[entry].message;
         let protocol = self.limits(message.to).protocol(message.data.len(), message.is_blocking);
         if protocol != Protocol::Rendezvous && self.staging.pool.has_room() {
-            // The news of the loss ends it.
+            // A failure loses the peer, and the news of that ends the send.
             let _ = self.staged_data(transport, entry, message.data.len());
         }
     }
 
-    /// After a fragment that ends at `end`.
+    /// Frees the first window if the fragment just sent, which ends at `end`, was its last.
     pub(in crate::tagged) fn note_staged_fragment(&mut self, counters: &mut Counters, entry: usize, end: usize) {
         let Some(Outbound(windows)) = self.staging.outbound.get_mut(&entry) else { return };
         counters.staging_overlaps += u64::from(windows.iter().any(Window::is_being_copied));

@@ -6,10 +6,10 @@ use crate::base::storage::Storage;
 use crate::memory::{Accelerator, Copy, CopyId};
 
 const BOUNCE_BYTES: usize = 16 << 10;
-/// With more in use, no message looks ahead. Each still gets one, so none waits for another.
+/// With more bytes in use, no message copies ahead. Each still gets one buffer, so none waits for another.
 const BUDGET: usize = 32 << 20;
 
-/// Whole pages, as accelerators pin them.
+/// A buffer is whole pages, as accelerators pin them.
 struct Buffer {
     _memory: Storage,
     pages: Span,
@@ -17,7 +17,7 @@ struct Buffer {
 
 pub struct Window {
     buffer: Buffer,
-    /// In the message.
+    /// Where the window begins in its message.
     pub offset: usize,
     pub len: usize,
     copy: Option<CopyId>,
@@ -28,7 +28,7 @@ impl Window {
         self.offset + self.len
     }
 
-    /// From this place in the message on.
+    /// The window's bytes from this place in the message on.
     pub fn bytes_from(&self, offset: usize) -> Span {
         self.buffer.pages.take(self.len).skip(offset - self.offset)
     }
@@ -42,7 +42,7 @@ pub struct Pool {
     pub accelerator: Option<Box<dyn Accelerator>>,
     pub window_bytes: usize,
     depth: usize,
-    /// Bounce buffers, and those of a whole window.
+    /// The idle buffers of `BOUNCE_BYTES`, and those of a whole window.
     idle: [Vec<Buffer>; 2],
     pub in_use: usize,
     bytes_in_use: usize,
@@ -63,7 +63,7 @@ impl Pool {
         if self.has_room() { self.depth } else { 1 }
     }
 
-    /// For what lies between these places in a message, or the front of that.
+    /// Gives a window for what lies between these places in a message, or for as much as fits.
     pub fn take(&mut self, offset: usize, end: usize) -> Window {
         let len = self.window_bytes.min(end - offset);
         let page = rustix::param::page_size();
@@ -80,21 +80,21 @@ impl Pool {
         self.accelerator.as_deref_mut().expect("it has said that the memory is its own")
     }
 
-    /// `message` is all of the device's side.
+    /// `message` is the whole message in device memory.
     pub fn start_copy(&mut self, window: &mut Window, message: Span, is_to_device: bool) -> Result<()> {
         let (device, staging) = (message.skip(window.offset).take(window.len), window.buffer.pages);
         window.copy = Some(self.accelerator().start_copy(Copy { device, staging, is_to_device }).map_err(explain)?);
         Ok(())
     }
 
-    /// Whether no copy of it is under way.
+    /// Whether no copy of the window is under way.
     pub fn is_settled(&mut self, window: &mut Window) -> Result<bool> {
         let outcome = window.copy.map_or(Ok(true), |copy| self.accelerator().has_ended(copy).map_err(explain));
         window.copy.take_if(|_| !matches!(outcome, Ok(false)));
         outcome
     }
 
-    /// Waits for its copy, as the device's memory is the host's again once its request has ended.
+    /// Waits for the window's copy, as the device's memory is the host's again once its request has ended.
     pub fn give_back(&mut self, mut window: Window) {
         while let Ok(false) = self.is_settled(&mut window) {
             std::hint::spin_loop();

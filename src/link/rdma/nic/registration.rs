@@ -8,12 +8,12 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
 use crate::device::{
-    Completions, Cq, Device, DmaBuf, Failure, LOCAL_WRITE, Partner, Qp, QpSpec, REMOTE_ATOMIC, REMOTE_WRITE, Receives,
-    Remote, Sge, Verb, Work,
+    Completions, Cq, Device, Failure, LOCAL_WRITE, Partner, Qp, QpSpec, REMOTE_ATOMIC, REMOTE_WRITE, Receives, Remote,
+    Sge, Verb, Work,
 };
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
-use crate::memory::CachedRegistration;
+use crate::memory::{Accelerator, CachedRegistration};
 use hashbrown::HashMap;
 
 /// An adapter that has died completes nothing, so the wait ends after this many polls, which take several seconds.
@@ -50,6 +50,10 @@ impl Regions {
 }
 
 impl<D: Device> Domain<D> {
+    pub fn is_worth_pinning(&mut self, memory: Span) -> bool {
+        self.cache.is_worth_pinning(&mut self.device, memory)
+    }
+
     /// Pins the local memory of one transfer, until `release_local`.
     pub fn acquire_local(&mut self, adapter: usize, memory: Span, access: u8) -> Option<CachedRegistration> {
         self.cache.acquire(&mut self.device, adapter, memory, access)
@@ -88,17 +92,20 @@ impl<D: Device> Domain<D> {
     }
 
     /// See `RemoteMemory::expose_dmabuf`. The handle's access is `REMOTE_READ` for a source, and `LOCAL_WRITE` for a sink.
-    pub fn expose_dmabuf(&mut self, handle: &mut RegionHandle, memory: Span, dmabuf: &DmaBuf, adapters: u8) -> bool {
+    pub fn expose_dmabuf(
+        &mut self,
+        handle: &mut RegionHandle,
+        memory: Span,
+        accelerator: &mut dyn Accelerator,
+        adapters: u8,
+    ) -> bool {
         let mut references = Vec::new();
         for adapter in (0..self.device.adapters().len()).filter(|&each| adapters >> each & 1 == 1) {
             let is_iwarp_sink = handle.access == LOCAL_WRITE && self.device.adapters()[adapter].is_iwarp;
             let access = handle.access | if is_iwarp_sink { REMOTE_WRITE } else { 0 };
-            match self.device.register_dmabuf(adapter, memory, dmabuf, access) {
-                Ok(registration) => {
-                    handle.set_key(adapter, registration.remote_key);
-                    references.push((adapter, access, self.cache.adopt(registration)));
-                }
-                Err(error) => log::debug!("device memory is staged: {error}"),
+            if let Some(cached) = self.cache.acquire_dmabuf(&mut self.device, adapter, memory, access, accelerator) {
+                handle.set_key(adapter, cached.registration.remote_key);
+                references.push((adapter, access, cached));
             }
         }
         let region = (!references.is_empty()).then_some(MemoryRegion { memory, references, is_device_memory: true });
