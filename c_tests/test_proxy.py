@@ -79,7 +79,7 @@ def test_a_dead_client_is_freed_though_its_child_has_the_socket(path):
     client = """if True:
         import os, socket, sys
         line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        line.connect(sys.argv[1]), line.send(b'{"version": 2}'), line.recv(30000)
+        line.connect(sys.argv[1]), line.send(b'{"version": 3}'), line.recv(30000)
         if not os.fork():
             print("it was closed" if line.recv(1) == b"" else "it was not")"""
     with started(path):
@@ -98,7 +98,7 @@ def test_an_idle_daemon_does_not_run(path):
 
     with started(path) as daemon, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as client:
         client.connect(str(path))
-        for message in [{"version": 2}, {"CreateCq": {"adapter": 0, "depth": 4}}]:
+        for message in [{"version": 3}, {"CreateCq": {"adapter": 0, "depth": 4}}]:
             client.send(json.dumps(message).encode())
             assert next(iter(json.loads(client.recv(30000)))) in ("Welcome", "Number")
         until(is_still)

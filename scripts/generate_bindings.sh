@@ -4,7 +4,7 @@ set -euo pipefail
 header=$(mktemp --suffix .h)
 trap 'rm "$header"' EXIT
 printf '#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n' >"$header"
-types='ibv_(port_attr|qp_attr|qp_attr_mask|qp_init_attr|srq_init_attr|async_event|access_flags|send_flags|ah)|rdma_cm_event'
+types='ibv_(port_attr|qp_attr|qp_attr_mask|qp_init_attr|async_event|access_flags|send_flags|ah)|rdma_cm_event'
 types+='|ibv_qp_(ex|init_attr_mask|create_send_ops_flags)|verbs_context'
 # These are only pointed to, by calls that ferrule does not make.
 unused='ibv_(flow|counter|wq|rwq|dm|alloc_dm|xrcd|cq_ex|cq_init|srq_init_attr_ex|device_attr_ex|ops_wr|td|values|modify_cq).*'

@@ -44,14 +44,11 @@ pub fn run(device: &mut impl Device) {
     let sge = |at: usize, len: usize| Sge::new(memory.skip(at).take(len), registration.local_key);
     let far =
         |at: usize| Remote { address: registration.remote_start + (HALF + at) as u64, key: registration.remote_key };
-    let (cq, srq) = (device.create_cq(0, 64).unwrap(), device.create_srq(0, 4).unwrap());
-    let spec = |receives| QpSpec { port: 0, cq, send_depth: 8, sges: 2, receives, is_bulk: false };
-    let [caller, called] =
-        [Receives::Own { depth: 2 }, Receives::Shared(srq)].map(|each| device.create_qp(spec(each)).unwrap());
-    device
-        .post_receives(Receiver::Shared(srq), [(100, sge(HALF, 100)), (101, sge(HALF + 100, 100))].into_iter())
-        .unwrap();
-    device.post_receives(Receiver::Own(caller.qp), [(102, sge(0, 8))].into_iter()).unwrap();
+    let cq = device.create_cq(0, 64).unwrap();
+    let spec = QpSpec { port: 0, cq, send_depth: 8, receive_depth: 3, sges: 2, is_bulk: false };
+    let [caller, called] = [spec; 2].map(|spec| device.create_qp(spec).unwrap());
+    device.post_receives(called.qp, [(100, sge(HALF, 100)), (101, sge(HALF + 100, 100))].into_iter()).unwrap();
+    device.post_receives(caller.qp, [(102, sge(0, 8))].into_iter()).unwrap();
     let partner = |other: NewQp, is_caller| Partner {
         route,
         number: other.number,
@@ -92,7 +89,17 @@ pub fn run(device: &mut impl Device) {
 
     device.halt(caller.qp);
     assert_eq!(completions(device, cq, 1), [(102, Some(Failure::Flushed), 0)]);
-    [caller, called].into_iter().for_each(|each| device.destroy_qp(each.qp));
+    // A queue pair that is destroyed without waiting for its flushes leaves nothing that comes later.
+    let doomed = device.create_qp(spec).unwrap();
+    device.post_receives(doomed.qp, [(103, sge(0, 8))].into_iter()).unwrap();
+    device.halt(doomed.qp);
+    [doomed, caller, called].into_iter().for_each(|each| device.destroy_qp(each.qp));
+    for is_first in (0..50).map(|round| round == 0) {
+        let mut batch = Completions::new();
+        device.poll(cq, &mut batch);
+        assert!(is_first || batch.is_empty(), "{batch:?}");
+        device.pause();
+    }
     device.deregister(registration);
     device.free(memory);
 }

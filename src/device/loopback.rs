@@ -4,9 +4,7 @@
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
 use super::{Adapter, Completion, Completions, Cq, Device, Event, Failure, MOST_SGES, NewQp, Partner, Qp, QpSpec, Sge};
-use super::{
-    LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, Receiver, Receives, Registration, Remote, Srq, Verb, Work,
-};
+use super::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, Registration, Remote, Verb, Work};
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::base::storage::Storage;
@@ -25,8 +23,6 @@ const LARGEST_INLINE: usize = 128;
 #[derive(Clone, Copy)]
 struct Pair {
     cq: u32,
-    receives: u32,
-    is_shared: bool,
     partner: Option<u32>,
     is_halted: bool,
 }
@@ -41,6 +37,7 @@ pub struct Fabric {
     regions: Table<(Span, u8)>,
     /// With whether it is armed only for the urgent, if it is armed.
     cqs: Table<(VecDeque<Completion>, Option<bool>)>,
+    /// Each is under the number of its queue pair.
     receive_queues: Table<VecDeque<(u64, Sge)>>,
     qps: Table<Pair>,
 }
@@ -80,8 +77,7 @@ impl Fabric {
     fn halt(&mut self, number: u32) {
         let Some((_, pair)) = self.qps.get_mut(&number) else { return };
         pair.is_halted = true;
-        let Pair { cq, receives, is_shared, .. } = *pair;
-        let own = self.receive_queues.get_mut(&receives).filter(|_| !is_shared);
+        let (cq, own) = (pair.cq, self.receive_queues.get_mut(&number));
         for (id, _) in own.map(|(_, queue)| std::mem::take(queue)).unwrap_or_default() {
             self.complete(cq, Completion { id, failure: Some(Failure::Flushed), len: 0, qp_number: number }, false);
         }
@@ -114,7 +110,7 @@ impl Fabric {
             Verb::FetchAdd(at, operand) => change_word(at, &|old| old.wrapping_add(operand))?,
             Verb::CompareSwap { at, compare, swap } => change_word(at, &|old| if old == compare { swap } else { old })?,
             Verb::Send | Verb::UrgentSend => {
-                let posted = self.receive_queues.get_mut(&far.receives).and_then(|(_, queue)| queue.pop_front());
+                let posted = self.receive_queues.get_mut(&far_number).and_then(|(_, queue)| queue.pop_front());
                 let (id, Sge { address, key, .. }) =
                     posted.filter(|(_, room)| len <= room.len as usize).ok_or(Failure::Refused)?;
                 gather(self.resolve(user, Remote { address, key }, len, LOCAL_WRITE).ok_or(Failure::Refused)?);
@@ -147,7 +143,6 @@ impl Loopback {
             name: "loopback".into(),
             most_qps: 1 << 24,
             queue_depth: DEPTH,
-            shared_depth: DEPTH,
             cq_depth: DEPTH,
             write_sges: MOST_SGES,
             read_sges: MOST_SGES,
@@ -246,19 +241,9 @@ impl Device for Loopback {
         }
     }
 
-    fn create_srq(&mut self, _: usize, _: usize) -> Result<Srq> {
-        Ok(Srq(self.add(|fabric| &mut fabric.receive_queues, VecDeque::new())))
-    }
-
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
-        let (receives, is_shared) = match spec.receives {
-            Receives::Shared(srq) => (srq.0, true),
-            Receives::Own { depth } => (self.create_srq(0, depth)?.0, false),
-        };
-        let number = self.add(
-            |fabric| &mut fabric.qps,
-            Pair { cq: spec.cq.0, receives, is_shared, partner: None, is_halted: false },
-        );
+        let number = self.add(|fabric| &mut fabric.qps, Pair { cq: spec.cq.0, partner: None, is_halted: false });
+        self.fabric.lock().receive_queues.insert(number, (self.user, VecDeque::new()));
         Ok(NewQp { qp: Qp(number), number, largest_inline: LARGEST_INLINE })
     }
 
@@ -281,14 +266,10 @@ impl Device for Loopback {
         Ok(())
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let fabric = &mut *self.fabric.lock();
-        let queue = match to {
-            Receiver::Own(qp) => fabric.qps.get(&qp.0).ok_or(Status::Invalid)?.1.receives,
-            Receiver::Shared(srq) => srq.0,
-        };
         let (_, queue) =
-            fabric.receive_queues.get_mut(&queue).filter(|(_, queue)| queue.len() <= DEPTH).ok_or(Status::NoMemory)?;
+            fabric.receive_queues.get_mut(&qp.0).filter(|(_, queue)| queue.len() <= DEPTH).ok_or(Status::NoMemory)?;
         queue.extend(buffers);
         Ok(())
     }
@@ -300,9 +281,8 @@ impl Device for Loopback {
     fn destroy_qp(&mut self, qp: Qp) {
         let fabric = &mut *self.fabric.lock();
         fabric.halt(qp.0);
-        if let Some((_, pair)) = fabric.qps.remove(&qp.0).filter(|(_, pair)| !pair.is_shared) {
-            fabric.receive_queues.remove(&pair.receives);
-        }
+        fabric.qps.remove(&qp.0);
+        fabric.receive_queues.remove(&qp.0);
     }
 
     fn send_datagram(&mut self, route: &Route, bytes: &[u8], _: bool) -> bool {

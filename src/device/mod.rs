@@ -42,8 +42,6 @@ pub struct Adapter {
     pub most_qps: usize,
     /// The most work requests in a send or receive queue.
     pub queue_depth: usize,
-    /// 0 if there are no shared receive queues.
-    pub shared_depth: usize,
     pub cq_depth: usize,
     #[serde(rename = "write_pieces")]
     pub write_sges: usize,
@@ -77,16 +75,7 @@ pub struct DmaBuf {
 pub struct Cq(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Srq(pub u32);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Qp(pub u32);
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Receives {
-    Own { depth: usize },
-    Shared(Srq),
-}
 
 /// A reliable connected queue pair to create.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -94,9 +83,9 @@ pub struct QpSpec {
     pub port: u8,
     pub cq: Cq,
     pub send_depth: usize,
+    pub receive_depth: usize,
     #[serde(rename = "pieces")]
     pub sges: usize,
-    pub receives: Receives,
     /// It only sends, and a proxy may do that for it.
     pub is_bulk: bool,
 }
@@ -169,12 +158,6 @@ pub struct Work<'a> {
     pub inline: bool,
     /// Other work has a completion only if it fails, and holds its slot until later work's completion is polled.
     pub signalled: bool,
-}
-
-#[derive(Clone, Copy)]
-pub enum Receiver {
-    Own(Qp),
-    Shared(Srq),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -285,8 +268,6 @@ pub trait Device {
     /// Has the next completion, or only the next urgent or failed one, wake whoever sleeps on the device.
     fn arm(&mut self, cq: Cq, only_urgent: bool);
 
-    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq>;
-
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp>;
 
     /// Where a bulk queue pair of this port is called, in place of the port's own service.
@@ -303,7 +284,7 @@ pub trait Device {
     fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()>;
 
     /// Takes each buffer with the id of its completion.
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()>;
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()>;
 
     /// Stops the queue pair's access to memory. What was posted completes as flushed.
     fn halt(&mut self, qp: Qp);

@@ -130,9 +130,8 @@ pub fn examine(found: &mut Findings, settings: &Settings) {
         Err(error) => return found.problem(TOPIC, error, libraries),
     };
     for adapter in verbs.adapters() {
-        let has = |has: bool| if has { "with" } else { "without" };
-        let (atomics, shared) = (has(adapter.has_atomics), has(adapter.shared_depth > 0));
-        found.ok(&adapter.name, format!("an adapter {atomics} atomics and {shared} shared receive queues"));
+        let (has, most_qps) = (if adapter.has_atomics { "with" } else { "without" }, adapter.most_qps);
+        found.ok(&adapter.name, format!("an adapter {has} atomics, and with {most_qps} queue pairs"));
     }
     verbs.ports().iter().for_each(|port| describe(found, port, settings));
     obstacles.iter().for_each(|obstacle| explain(found, obstacle, !verbs.ports().is_empty()));

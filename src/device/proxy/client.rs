@@ -3,7 +3,7 @@
 use super::arena::Gaps;
 use super::control::{Reply, Request, Welcome};
 use super::line::Line;
-use super::records::{Arming, OWN_RECEIVES, Post, RECEIVES_PER_RECORD, SHARED_RECEIVES, add, add_route, add_sge};
+use super::records::{Arming, Post, RECEIVES, RECEIVES_PER_RECORD, add, add_route, add_sge};
 use super::ring::{RING_BYTES, Record, publish};
 use super::session::DATAGRAM_BUFFERS;
 use crate::base::error::{Error, Result, Status};
@@ -12,7 +12,7 @@ use crate::base::span::Span;
 use crate::device::options::DEVICE_KEYS;
 use crate::device::port::{Port, Route};
 use crate::device::{Adapter, Completions, Cq, Device, Event, NewQp, Partner, Qp, QpSpec, Sge};
-use crate::device::{Receiver, Registration, Srq, Work};
+use crate::device::{Registration, Work};
 use rustix::event::epoll;
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
@@ -144,11 +144,6 @@ impl Device for Proxy {
         );
     }
 
-    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq> {
-        let Reply::Number(srq) = self.line.ask(&Request::CreateSrq { adapter, depth })? else { return out_of_turn() };
-        Ok(Srq(srq))
-    }
-
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         let Reply::Created(new) = self.line.ask(&Request::CreateQp(spec))? else { return out_of_turn() };
         self.names.insert(new.qp.0, (self.ports()[usize::from(spec.port)].adapter.into(), new.number));
@@ -177,16 +172,12 @@ impl Device for Proxy {
         self.line.submit(&record)
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
-        let (kind, queue) = match to {
-            Receiver::Own(qp) => (OWN_RECEIVES, qp.0),
-            Receiver::Shared(srq) => (SHARED_RECEIVES, srq.0),
-        };
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let mut buffers = buffers.peekable();
         while buffers.peek().is_some() {
             let mut record = Record::new();
-            record.push(kind);
-            add(&mut record, &queue.to_le_bytes());
+            record.push(RECEIVES);
+            add(&mut record, &qp.0.to_le_bytes());
             for (id, sge) in buffers.by_ref().take(RECEIVES_PER_RECORD) {
                 add(&mut record, &id.to_le_bytes());
                 add_sge(&mut record, self.relative(sge));

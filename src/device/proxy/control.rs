@@ -13,7 +13,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 /// Covers these messages, the arena and the records.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const LONGEST_MESSAGE: usize = 32 << 10;
 const FILES_SPACE: usize = rustix::cmsg_space!(ScmRights(2));
 
@@ -54,10 +54,6 @@ pub enum Request {
     },
     Deregister(u32),
     CreateCq {
-        adapter: usize,
-        depth: usize,
-    },
-    CreateSrq {
         adapter: usize,
         depth: usize,
     },

@@ -5,10 +5,9 @@ use crate::base::wire::{Reader, join};
 use crate::device::port::{Contact, Route};
 use crate::device::{Completion, Failure, Remote, Sge, Verb};
 
-/// A record's first byte. Requests: a work request, receives for a queue pair or a shared queue, a datagram.
+/// A record's first byte. Requests: a work request, receive buffers, a datagram.
 pub const POST: u8 = 1;
-pub const OWN_RECEIVES: u8 = 2;
-pub const SHARED_RECEIVES: u8 = 3;
+pub const RECEIVES: u8 = 2;
 pub const DATAGRAM: u8 = 4;
 /// Answers, besides datagrams.
 pub const COMPLETION: u8 = 5;

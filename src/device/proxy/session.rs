@@ -9,7 +9,7 @@ use super::ring::{Consumer, LONGEST_RECORD, Producer};
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::device::port::Route;
-use crate::device::{Cq, Device, Event, LOCAL_WRITE, NewQp, Partner, QpSpec, Receives, Registration, Srq};
+use crate::device::{Cq, Device, Event, LOCAL_WRITE, NewQp, Partner, QpSpec, Registration};
 use crate::device::{REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, STRICT_ORDER};
 use slab::Slab;
 use std::collections::{HashSet, VecDeque};
@@ -60,7 +60,6 @@ pub struct Session<D> {
     pub qps: Slab<Pair>,
     /// Each with its adapter.
     pub cqs: Vec<(Cq, usize)>,
-    pub srqs: Vec<(Srq, usize)>,
     pub neighbours: HashSet<Route>,
     /// What has not found room in the ring.
     pub news: VecDeque<News>,
@@ -86,8 +85,7 @@ pub fn require(is_sound: bool, otherwise: &str) -> Result<()> {
 }
 
 fn cost_of_qp(spec: &QpSpec) -> usize {
-    let receives = if let Receives::Own { depth } = spec.receives { depth } else { 0 };
-    OBJECT_BYTES + spec.send_depth * SEND_BYTES + receives * ENTRY_BYTES
+    OBJECT_BYTES + spec.send_depth * SEND_BYTES + spec.receive_depth * ENTRY_BYTES
 }
 
 impl<D: Device> Session<D> {
@@ -103,7 +101,7 @@ impl<D: Device> Session<D> {
         device.arm_for_datagrams(false);
         let ((answers, requests), room, quota_left) =
             (arena.rings(true), Ok(Box::new([0; LONGEST_RECORD])), arena.buffers().len());
-        let (regions, qps, cqs, srqs, neighbours, news, unsent, last_arming, is_backed_up) = Default::default();
+        let (regions, qps, cqs, neighbours, news, unsent, last_arming, is_backed_up) = Default::default();
         Ok(Self {
             device,
             requests,
@@ -113,7 +111,6 @@ impl<D: Device> Session<D> {
             regions,
             qps,
             cqs,
-            srqs,
             neighbours,
             news,
             unsent,
@@ -181,15 +178,8 @@ impl<D: Device> Session<D> {
         let (cq, _) = *self.cqs.get(spec.cq.0 as usize).filter(|(_, on)| *on == adapter).ok_or_else(foreign)?;
         self.check_depth(adapter, spec.send_depth, |limits| limits.queue_depth)?;
         self.check_depth(adapter, spec.sges, |limits| limits.write_sges.max(limits.read_sges))?;
-        let receives = match spec.receives {
-            Receives::Own { depth } => {
-                self.check_depth(adapter, depth.max(1), |limits| limits.queue_depth).map(|()| spec.receives)?
-            }
-            Receives::Shared(srq) => {
-                Receives::Shared(self.srqs.get(srq.0 as usize).filter(|(_, on)| *on == adapter).ok_or_else(foreign)?.0)
-            }
-        };
-        let new = self.make(cost_of_qp(&spec), |device| device.create_qp(QpSpec { cq, receives, ..spec }))?;
+        self.check_depth(adapter, spec.receive_depth.max(1), |limits| limits.queue_depth)?;
+        let new = self.make(cost_of_qp(&spec), |device| device.create_qp(QpSpec { cq, ..spec }))?;
         let new = NewQp { largest_inline: new.largest_inline.min(LARGEST_INLINE), ..new };
         let qp = crate::device::Qp(self.qps.insert(Pair { new, adapter, spec, is_connected: false }) as u32);
         Ok(Reply::Created(NewQp { qp, ..new }))
@@ -229,12 +219,6 @@ impl<D: Device> Session<D> {
                 let cq = self.make(cost, |device| device.create_cq(adapter, depth))?;
                 self.cqs.push((cq, adapter));
                 return Ok(Reply::Number(self.cqs.len() as u32 - 1));
-            }
-            Request::CreateSrq { adapter, depth } => {
-                self.check_depth(adapter, depth, |limits| limits.shared_depth)?;
-                let srq = self.make(OBJECT_BYTES + depth * ENTRY_BYTES, |device| device.create_srq(adapter, depth))?;
-                self.srqs.push((srq, adapter));
-                return Ok(Reply::Number(self.srqs.len() as u32 - 1));
             }
             Request::CreateQp(spec) => return self.create_qp(spec),
             Request::Join(qp, partner) => return self.connect_qp(qp, &partner),

@@ -7,7 +7,7 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Port, Route};
 use crate::device::{Adapter, Completions, Cq, Device, DmaBuf, Event, MOST_SGES, NewQp, Partner, Qp, QpSpec, Sge};
-use crate::device::{Receiver, Registration, Srq, Work};
+use crate::device::{Registration, Work};
 use arrayvec::ArrayVec;
 use hashbrown::HashMap;
 
@@ -122,10 +122,6 @@ impl<D: Device> Device for Split<D> {
         self.proxy.arm(cq, only_urgent);
     }
 
-    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq> {
-        self.own.create_srq(adapter, depth)
-    }
-
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         let Some(port) = self.twin_port(spec.port).filter(|_| spec.is_bulk) else { return self.own.create_qp(spec) };
         let (depth, twin) = self.cqs.get_mut(&spec.cq.0).ok_or(Status::Internal)?;
@@ -157,8 +153,8 @@ impl<D: Device> Device for Split<D> {
         self.proxy.post(qp, Work { sges: &sges, ..work })
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
-        self.own.post_receives(to, buffers)
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
+        self.own.post_receives(qp, buffers)
     }
 
     fn halt(&mut self, qp: Qp) {

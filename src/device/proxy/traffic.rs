@@ -8,7 +8,7 @@ use super::ring::{LONGEST_RECORD, publish};
 use super::session::{Pair, Session, Unsent, malformed, require};
 use crate::base::error::{Result, Status};
 use crate::base::wire::Reader;
-use crate::device::{Completions, Device, Event, MOST_SGES, Receiver, Receives, Sge, Verb, Work};
+use crate::device::{Completions, Device, Event, MOST_SGES, Sge, Verb, Work};
 use arrayvec::ArrayVec;
 use rustix::net::SendFlags;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -64,26 +64,14 @@ impl<D: Device> Session<D> {
         Ok(())
     }
 
-    fn post_receives(&mut self, is_shared: bool, mut reader: Reader<'_>) -> Result<()> {
-        let queue = reader.read::<u32>().ok_or_else(cut_short)?;
-        let (to, adapter, number) = if is_shared {
-            let &(srq, adapter) =
-                self.srqs.get(queue as usize).ok_or_else(|| malformed("a queue that is not its own"))?;
-            (Receiver::Shared(srq), adapter, None)
-        } else {
-            let Pair { new, adapter, spec, .. } = self.pair(queue)?;
-            require(matches!(spec.receives, Receives::Own { .. }), "a queue pair without a receive queue")?;
-            (Receiver::Own(new.qp), *adapter, Some(new.number))
-        };
+    fn post_receives(&mut self, mut reader: Reader<'_>) -> Result<()> {
+        let &Pair { new, adapter, .. } = self.pair(reader.read::<u32>().ok_or_else(cut_short)?)?;
         let mut buffers = ArrayVec::<_, RECEIVES_PER_RECORD>::new();
         while let Some(id) = reader.read::<u64>() {
             buffers.try_push((id, self.translate(adapter, &mut reader)?)).map_err(|_| malformed("too many buffers"))?;
         }
-        if let Err(cause) = self.device.post_receives(to, buffers.into_iter()).map_err(|error| error.to_string()) {
-            self.report(match number {
-                Some(number) => News::QpFailed(adapter, number, cause),
-                None => News::AdapterFailed(adapter, cause),
-            });
+        if let Err(error) = self.device.post_receives(new.qp, buffers.into_iter()) {
+            self.report(News::QpFailed(adapter, new.number, error.to_string()));
         }
         Ok(())
     }
@@ -137,8 +125,7 @@ impl<D: Device> Session<D> {
             let mut reader = Reader(record);
             match reader.read::<u8>() {
                 Some(records::POST) => self.post(reader)?,
-                Some(records::OWN_RECEIVES) => self.post_receives(false, reader)?,
-                Some(records::SHARED_RECEIVES) => self.post_receives(true, reader)?,
+                Some(records::RECEIVES) => self.post_receives(reader)?,
                 Some(records::DATAGRAM) => self.send_datagram(reader)?,
                 _ => return Err(cut_short()),
             }

@@ -480,35 +480,6 @@ impl Default for ibv_ah_attr {
     }
 }
 #[repr(C)]
-#[derive(Default, Copy, Clone)]
-pub struct ibv_srq_attr {
-    pub max_wr: u32,
-    pub max_sge: u32,
-    pub srq_limit: u32,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
-pub struct ibv_srq_init_attr {
-    pub srq_context: *mut libc::c_void,
-    pub attr: ibv_srq_attr,
-}
-impl Default for ibv_srq_init_attr {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-pub const IBV_SRQ_INIT_ATTR_TYPE: ibv_srq_init_attr_mask = 1;
-pub const IBV_SRQ_INIT_ATTR_PD: ibv_srq_init_attr_mask = 2;
-pub const IBV_SRQ_INIT_ATTR_XRCD: ibv_srq_init_attr_mask = 4;
-pub const IBV_SRQ_INIT_ATTR_CQ: ibv_srq_init_attr_mask = 8;
-pub const IBV_SRQ_INIT_ATTR_TM: ibv_srq_init_attr_mask = 16;
-pub const IBV_SRQ_INIT_ATTR_RESERVED: ibv_srq_init_attr_mask = 32;
-pub type ibv_srq_init_attr_mask = libc::c_uint;
-#[repr(C)]
 #[repr(align(8))]
 #[derive(Default, Copy, Clone)]
 pub struct ibv_srq_init_attr_ex {

@@ -174,7 +174,6 @@ impl Context {
                 name: name_of(device),
                 most_qps: count(limits.max_qp),
                 queue_depth: count(limits.max_qp_wr),
-                shared_depth: if limits.max_srq > 0 { count(limits.max_srq_wr) } else { 0 },
                 cq_depth: count(limits.max_cqe),
                 write_sges: count(limits.max_sge).clamp(1, MOST_SGES),
                 read_sges: if is_iwarp { 1 } else { count(limits.max_sge_rd.min(limits.max_sge)).clamp(1, MOST_SGES) },
@@ -391,21 +390,15 @@ impl Context {
         cqs: [&CompletionQueue; 2],
         depths: [usize; 2],
         sges: usize,
-        srq: *mut ibv_srq,
     ) -> Result<QueuePair> {
         let ([send_cq, recv_cq], [max_send_wr, max_recv_wr]) =
             (cqs.map(CompletionQueue::raw), depths.map(|n| n as u32));
         let (remembered, mut code) = (&mut self.recipes.lock()[usize::from(qp_type == IBV_QPT_UD)], 0);
         let smaller = INLINE_SIZES.into_iter().filter(|&size| size < remembered.largest_inline);
         for max_inline_data in [remembered.largest_inline].into_iter().chain(smaller) {
-            let cap = ibv_qp_cap {
-                max_send_wr,
-                max_recv_wr,
-                max_send_sge: sges as u32,
-                max_recv_sge: srq.is_null().into(),
-                max_inline_data,
-            };
-            let spec = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, ..Default::default() };
+            let cap =
+                ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge: sges as u32, max_recv_sge: 1, max_inline_data };
+            let spec = ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, ..Default::default() };
             for is_extended in [true, false].into_iter().skip((!remembered.is_extended).into()) {
                 code = match self.try_qp(spec, is_extended) {
                     Ok(qp) => {
@@ -455,7 +448,7 @@ impl Context {
     }
 
     fn extended(&self, spec: &ibv_qp_init_attr) -> ibv_qp_init_attr_ex {
-        let &ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = spec;
+        let &ibv_qp_init_attr { send_cq, recv_cq, cap, qp_type, .. } = spec;
         // mlx5 sizes its work requests for these, so they include what goes through `ibv_post_send`.
         let mut verbs = IBV_QP_EX_WITH_SEND;
         if qp_type == IBV_QPT_RC {
@@ -464,7 +457,7 @@ impl Context {
         }
         let (comp_mask, pd) = (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS, self.domain.raw());
         let send_ops_flags = verbs.into();
-        ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, comp_mask, pd, send_ops_flags, ..Default::default() }
+        ibv_qp_init_attr_ex { send_cq, recv_cq, cap, qp_type, comp_mask, pd, send_ops_flags, ..Default::default() }
     }
 
     /// The header's `ibv_create_qp_ex` is inline. It finds the call in a table that lies before an extended context.

@@ -95,7 +95,6 @@ impl Context {
                 IBV_EVENT_QP_REQ_ERR => of_qp("an invalid request from it"),
                 IBV_EVENT_QP_ACCESS_ERR => of_qp("an access of it outside any registration"),
                 IBV_EVENT_CQ_ERR => of_adapter("an error of a completion queue"),
-                IBV_EVENT_SRQ_ERR => of_adapter("an error of a shared receive queue"),
                 IBV_EVENT_DEVICE_FATAL => of_adapter("a fatal error"),
                 kind @ (IBV_EVENT_PORT_ERR | IBV_EVENT_PORT_ACTIVE) => Some(Event::PortChanged {
                     port: event.element.port_num as u8,

@@ -56,8 +56,6 @@ library! { Ibverbs = "libibverbs.so.1", "libibverbs":
     ibv_destroy_cq(*mut ibv_cq) -> c_int;
     ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     ibv_ack_cq_events(*mut ibv_cq, u32);
-    ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
-    ibv_destroy_srq(*mut ibv_srq) -> c_int;
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
     ibv_destroy_qp(*mut ibv_qp) -> c_int;

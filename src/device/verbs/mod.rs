@@ -21,7 +21,7 @@ pub use discover::LEAST_PINNED;
 use super::options::Options;
 use super::port::{Port, Protocol, Route};
 use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, NewQp, Partner, Qp, QpSpec, Sge};
-use super::{Receiver, Receives, Registration, Srq, Work};
+use super::{Registration, Work};
 use crate::base::error::Result;
 use crate::base::span::Span;
 use bindings::*;
@@ -63,7 +63,6 @@ pub struct Verbs {
     qps: Slab<(QueuePair, u8)>,
     manager: Option<iwarp::Manager>,
     endpoints: Vec<Endpoint>,
-    srqs: Vec<Owned<ibv_srq>>,
     cqs: Vec<CompletionQueue>,
     regions: Slab<Owned<ibv_mr>>,
     pages: HashMap<usize, Pages>,
@@ -87,7 +86,6 @@ impl Verbs {
             qps: Slab::new(),
             manager: None,
             endpoints: Vec::new(),
-            srqs: Vec::new(),
             cqs: Vec::new(),
             regions: Slab::new(),
             pages: HashMap::new(),
@@ -174,26 +172,10 @@ impl Device for Verbs {
         self.cqs[cq.0 as usize].arm(only_urgent);
     }
 
-    fn create_srq(&mut self, adapter: usize, depth: usize) -> Result<Srq> {
-        let Context { calls, domain, .. } = &*self.contexts[adapter];
-        let mut spec = ibv_srq_init_attr::default();
-        (spec.attr.max_wr, spec.attr.max_sge) = (depth as u32, 1);
-        // SAFETY: the domain is open, and outlives the queue.
-        self.srqs.push(unsafe {
-            let srq = (calls.ibv_create_srq)(domain.raw(), &mut spec);
-            Owned::new(srq, calls.ibv_destroy_srq, "create a shared receive queue")?
-        });
-        Ok(Srq(self.srqs.len() as u32 - 1))
-    }
-
-    fn create_qp(&mut self, QpSpec { port, cq, send_depth, sges, receives, .. }: QpSpec) -> Result<NewQp> {
+    fn create_qp(&mut self, QpSpec { port, cq, send_depth, receive_depth, sges, .. }: QpSpec) -> Result<NewQp> {
         let adapter = usize::from(self.ports[usize::from(port)].adapter);
         let (context, cq) = (&self.contexts[adapter], &self.cqs[cq.0 as usize]);
-        let (srq, receive_depth) = match receives {
-            Receives::Own { depth } => (std::ptr::null_mut(), depth.max(1)),
-            Receives::Shared(srq) => (self.srqs[srq.0 as usize].raw(), 0),
-        };
-        let qp = context.create_qp(IBV_QPT_RC, [cq, cq], [send_depth, receive_depth], sges, srq)?;
+        let qp = context.create_qp(IBV_QPT_RC, [cq, cq], [send_depth, receive_depth.max(1)], sges)?;
         let Wiring { number: port_num, partition_index: pkey_index, .. } = self.wirings[usize::from(port)];
         let atomics = if self.adapters[adapter].has_atomics { IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
         let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics;
@@ -239,11 +221,8 @@ impl Device for Verbs {
         self.qps[qp.0 as usize].0.post(work, None)
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
-        match to {
-            Receiver::Own(qp) => self.qps[qp.0 as usize].0.post_receives(buffers),
-            Receiver::Shared(srq) => self.srqs[srq.0 as usize].post_receives(buffers),
-        }
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
+        self.qps[qp.0 as usize].0.post_receives(buffers)
     }
 
     fn halt(&mut self, qp: Qp) {

@@ -216,15 +216,6 @@ impl QueuePair {
     }
 }
 
-impl Owned<ibv_srq> {
-    pub fn post_receives(&self, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
-        // SAFETY: a provider that made the queue has this call, and the chain lasts through it.
-        in_chains(buffers, |first| unsafe {
-            (*(*self.raw()).context).ops.post_srq_recv.unwrap_unchecked()(self.raw(), first, &mut null_mut())
-        })
-    }
-}
-
 /// Links the buffers into lists, as each call may cost a doorbell or a system call.
 fn in_chains(mut buffers: impl Iterator<Item = (u64, Sge)>, post: impl Fn(*mut ibv_recv_wr) -> c_int) -> Result<()> {
     loop {

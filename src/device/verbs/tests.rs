@@ -27,27 +27,26 @@ fn the_bindings_match_the_installed_headers() {
         verbs_context: create_qp_ex, sz, context;
         ibv_qp_init_attr_ex: send_cq, recv_cq, cap.max_inline_data, qp_type, comp_mask, pd, send_ops_flags;
         ibv_qp_ex: wr_id, wr_flags, wr_rdma_write, wr_send, wr_set_ud_addr, wr_set_inline_data, wr_set_sge, wr_start, wr_complete;
-        ibv_context: device, async_fd, num_comp_vectors, abi_compat, ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv, ops.post_srq_recv;
+        ibv_context: device, async_fd, num_comp_vectors, abi_compat, ops.poll_cq, ops.req_notify_cq, ops.post_send, ops.post_recv;
         ibv_device: transport_type, name;
         ibv_device_attr: vendor_id, max_qp, max_ah, max_qp_wr, max_sge, max_sge_rd, max_cqe, max_qp_rd_atom, max_qp_init_rd_atom, atomic_cap,
-            max_srq, max_srq_wr, phys_port_cnt;
+            phys_port_cnt;
         ibv_port_attr: state, active_mtu, gid_tbl_len, max_msg_sz, pkey_tbl_len, lid, link_layer;
         ibv_mr: lkey, rkey;
         ibv_cq: context;
-        ibv_srq: context;
         ibv_qp: context, qp_num;
         ibv_comp_channel: fd;
         ibv_wc: wr_id, status, byte_len, qp_num;
         ibv_send_wr: sg_list, num_sge, opcode, send_flags, wr.rdma.rkey, wr.atomic.swap, wr.atomic.rkey, wr.ud.remote_qkey;
         ibv_recv_wr: next, sg_list, num_sge;
-        ibv_qp_init_attr: send_cq, recv_cq, srq, cap.max_inline_data, qp_type;
+        ibv_qp_init_attr: send_cq, recv_cq, cap.max_inline_data, qp_type;
         ibv_qp_attr: path_mtu, qkey, rq_psn, sq_psn, dest_qp_num, qp_access_flags, ah_attr.grh.traffic_class, ah_attr.dlid,
             ah_attr.port_num, pkey_index, max_rd_atomic, max_dest_rd_atomic, min_rnr_timer, port_num, timeout, rnr_retry;
         ibv_async_event: event_type;
         rdma_cm_id: verbs, port_num;
         rdma_cm_event: id, event, param.conn.private_data, param.conn.private_data_len, param.conn.qp_num;
     };
-    let sizes = sizes!(ibv_device_attr, ibv_wc, ibv_send_wr, ibv_recv_wr, ibv_qp_init_attr, ibv_srq_init_attr, ibv_qp_attr,
+    let sizes = sizes!(ibv_device_attr, ibv_wc, ibv_send_wr, ibv_recv_wr, ibv_qp_init_attr, ibv_qp_attr,
         ibv_ah_attr, ibv_async_event, rdma_conn_param);
     let sge = [("sizeof(struct ibv_sge)", size_of::<Sge>()), ("offsetof(struct ibv_sge, length)", offset_of!(Sge, len)),
         ("offsetof(struct ibv_sge, lkey)", offset_of!(Sge, key)), ("RDMA_OPTION_ID | RDMA_OPTION_ID_TOS", 0)];
@@ -208,7 +207,7 @@ fn on_roce_more_neighbours_are_reached_than_there_are_handles() {
 fn under_the_stand_in_queue_pairs_run_out_and_come_back() {
     let mut verbs = open().unwrap();
     let cq = verbs.create_cq(0, 16).unwrap();
-    let spec = QpSpec { port: 0, cq, send_depth: 4, sges: 1, receives: Receives::Own { depth: 1 }, is_bulk: false };
+    let spec = QpSpec { port: 0, cq, send_depth: 4, sges: 1, receive_depth: 1, is_bulk: false };
     let made: Vec<_> = (0..100).map_while(|_| verbs.create_qp(spec).ok()).collect();
     assert_eq!(verbs.create_qp(spec).err().map(|error| error.status()), Some(Status::NoMemory));
     verbs.destroy_qp(made[0].qp);

@@ -60,13 +60,7 @@ impl UdPort {
     pub fn open(context: Arc<Context>, wiring: Wiring, mtu: u8, waker: Arc<OwnedFd>) -> Result<Self> {
         let most_receives = MOST_RECEIVES.min(context.deepest_queue());
         let (send_cq, receive_cq) = (context.create_cq(SEND_SLOTS as usize)?, context.create_cq(most_receives)?);
-        let qp = context.create_qp(
-            IBV_QPT_UD,
-            [&send_cq, &receive_cq],
-            [SEND_SLOTS as usize, most_receives],
-            1,
-            std::ptr::null_mut(),
-        )?;
+        let qp = context.create_qp(IBV_QPT_UD, [&send_cq, &receive_cq], [SEND_SLOTS as usize, most_receives], 1)?;
         let mut port = Self {
             qp,
             handles: Handles::new(context.clone(), waker),

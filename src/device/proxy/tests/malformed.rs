@@ -15,20 +15,18 @@ fn route(input: &mut Input<'_>, proxy: &Proxy) -> Route {
 
 fn request(input: &mut Input<'_>, proxy: &Proxy) -> Request {
     let [first, second, third, fourth] = [(); 4].map(|()| input.number() as usize);
-    let receives = if input.flag() { Receives::Own { depth: fourth } } else { Receives::Shared(Srq(fourth as u32)) };
     let (route, is_caller) = (route(input, proxy), input.flag());
     match input.below(9) {
         0 => Request::Populate { offset: first, len: second },
         1 => Request::Register { adapter: first, offset: second, len: third, access: fourth as u8 },
         2 => Request::Deregister(first as u32),
         3 => Request::CreateCq { adapter: first, depth: second },
-        4 => Request::CreateSrq { adapter: first, depth: second },
-        5 => Request::CreateQp(QpSpec {
+        4 | 5 => Request::CreateQp(QpSpec {
             port: first as u8,
             cq: Cq(second as u32),
             send_depth: third,
             sges: 1,
-            receives,
+            receive_depth: fourth,
             is_bulk: false,
         }),
         6 => Request::Join(
@@ -51,7 +49,7 @@ fn record(input: &mut Input<'_>, proxy: &Proxy) -> Record {
     ];
     match input.below(4) {
         0 => add_route(&mut record, &route(input, proxy), input.flag()),
-        1 => add(&mut record, &[input.pick(&[2, 3]), input.below(3) as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+        1 => add(&mut record, &[records::RECEIVES, input.below(3) as u8, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
         _ => {
             let (qp, verb) = (input.number() as u32, input.pick(&verbs));
             Post { qp, id: 0, verb, inline: input.flag(), signalled: input.flag() }.write(&mut record);
@@ -137,7 +135,7 @@ fn fuzz_proxy_malformed_requests_cost_only_their_client() {
         pair.await_completions(&mut good, 2);
         assert_eq!(pair.memory.skip(8).load_word(), serial);
     });
-    assert!(reasons.len() >= if uses_adapter { 5 } else { 16 }, "{reasons:?}");
+    assert!(reasons.len() >= if uses_adapter { 5 } else { 15 }, "{reasons:?}");
     drop(good);
     running.await_clients(0);
     assert!(running.fabric.lock().is_empty());

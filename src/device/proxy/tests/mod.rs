@@ -88,14 +88,7 @@ impl Loop {
         let (port, cq, memory) =
             (device.ports()[0].clone(), device.create_cq(0, 256).unwrap(), device.allocate(len).unwrap());
         let registration = device.register(0, memory, LOCAL_WRITE | REMOTE_WRITE).unwrap();
-        let spec = |depth, is_bulk| QpSpec {
-            port: 0,
-            cq,
-            send_depth: 64,
-            sges: 1,
-            receives: Receives::Own { depth },
-            is_bulk,
-        };
+        let spec = |depth, is_bulk| QpSpec { port: 0, cq, send_depth: 64, sges: 1, receive_depth: depth, is_bulk };
         let ends = [spec(0, is_bulk), spec(64, false)].map(|spec| device.create_qp(spec).unwrap());
         let route =
             Route { port: 0, gid: 0, to: Contact { gid: port.gids[0].bytes, lid: port.lid, service: port.service } };
@@ -123,7 +116,7 @@ impl Loop {
 
     /// Sends the first bytes of the memory to the place after them.
     fn send(&self, device: &mut impl Device, len: usize) {
-        device.post_receives(Receiver::Own(self.ends[1].qp), [(7, self.sge(len, len))].into_iter()).unwrap();
+        device.post_receives(self.ends[1].qp, [(7, self.sge(len, len))].into_iter()).unwrap();
         let work = Work { id: 1, verb: Verb::Send, sges: &[self.sge(0, len)], inline: false, signalled: true };
         device.post(self.ends[0].qp, work).unwrap();
     }
@@ -206,7 +199,7 @@ fn another_version_and_one_client_too_many_are_told_why() {
     let socket = line::connect(&running.path).unwrap();
     control::send(&socket, &Hello { version: 99, settings: Vec::new() }, &[]).unwrap();
     let Ok((Reply::Refused(why), _)) = control::receive(&socket) else { panic!() };
-    assert!(why.ends_with("speaks protocol 2, but its client speaks 99"));
+    assert!(why.ends_with("speaks protocol 3, but its client speaks 99"));
     running.await_clients(0);
     let _admitted = [(); 4].map(|()| running.client().unwrap());
     assert!(running.client().err().unwrap().to_string().ends_with("it has 4 clients, which is its --max-clients"));

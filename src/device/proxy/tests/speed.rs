@@ -49,10 +49,10 @@ fn cache_line_transfer(rounds: usize) -> f64 {
 fn small_message(device: &mut impl Device, rounds: usize) -> f64 {
     let (pair, mut serial) = (Loop::new(device, 8192, false), 0u64);
     let receive = |serial: u64| (0, pair.sge(4096 + serial as usize % 64 * 64, 64));
-    device.post_receives(Receiver::Own(pair.ends[1].qp), (0..32).map(receive)).unwrap();
+    device.post_receives(pair.ends[1].qp, (0..32).map(receive)).unwrap();
     time(rounds, 200, || {
         if serial % 32 == 0 {
-            device.post_receives(Receiver::Own(pair.ends[1].qp), (serial + 32..serial + 64).map(receive)).unwrap();
+            device.post_receives(pair.ends[1].qp, (serial + 32..serial + 64).map(receive)).unwrap();
         }
         pair.memory.skip(16).append_bytes(&serial.to_ne_bytes());
         let work = Work { id: 0, verb: Verb::Send, sges: &[pair.sge(0, 24)], inline: true, signalled: false };
