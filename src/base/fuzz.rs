@@ -44,9 +44,10 @@ impl<'a> Input<'a> {
     /// without knowing the format.
     pub fn damage(&mut self, message: &mut Vec<u8>) {
         // Headers are short, so most changes go near the front.
-        let reach = self.pick(&[32, 64, 128, usize::MAX]).min(message.len());
+        let reach = self.pick(&[16, 32, 64, 128, 192, usize::MAX]).min(message.len());
         let (at, width) = (self.below(reach + 1), self.pick(&[1, 2, 4, 8]));
-        let field = at / width * width..message.len().min(at / width * width + width);
+        let start = if self.flag() { at } else { at / width * width };
+        let field = start..message.len().min(start + width);
         let value = match self.below(8) {
             7 => return message.truncate(at),
             6 => return message.extend(self.bytes(width * width)),

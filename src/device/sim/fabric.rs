@@ -22,6 +22,8 @@ pub struct Fabric {
     pub switch_mtu: Option<usize>,
     /// A bit for each rail whose ports are active but lead nowhere.
     pub unplugged: u8,
+    /// Whether peers may have lied. A wrong address, number, key or credit is then an error and not a panic.
+    pub forgives: bool,
     pub hosts: Vec<Host>,
     pub regions: BTreeMap<u32, Region>,
     pub last_key: u32,
@@ -31,10 +33,10 @@ pub struct Fabric {
     /// The queue pairs by their process, rail and number.
     names: BTreeMap<((usize, u8), u32), usize>,
     /// The queue pairs that have requests.
-    busy: Vec<usize>,
+    pub(super) busy: Vec<usize>,
     /// Events on their way to a host, in no order.
     travelling: Vec<(usize, Event)>,
-    datagrams: VecDeque<Datagram>,
+    pub(super) datagrams: VecDeque<Datagram>,
     /// The datagrams of processes that are still waiting for their adapter, by the time at which they leave.
     postponed: BTreeMap<Duration, Vec<Datagram>>,
     landings: VecDeque<Landing>,
@@ -117,6 +119,9 @@ impl Fabric {
 
     pub fn send_datagram(&mut self, from: usize, route: &Route, bytes: &[u8], is_urgent: bool) {
         let (host, port) = locate(&route.to);
+        if self.forgives && host >= self.hosts.len() {
+            return;
+        }
         let is_passed = route.to.lid == self.hosts[host].lid && self.switch_mtu.is_none_or(|mtu| bytes.len() <= mtu);
         if port == route.port && self.joins(port, [from, host]) && is_passed {
             for _ in 0..1 + usize::from(self.random.u8(..) < self.datagram_loss) {
@@ -132,16 +137,15 @@ impl Fabric {
     }
 
     pub fn connect_qp(&mut self, qp: usize, partner: Partner) {
-        let other = self.names[&(locate(&partner.route.to), partner.number)];
+        let named = self.names.get(&(locate(&partner.route.to), partner.number)).copied();
+        let other = named.or(self.forgives.then_some(qp)).expect("the other end exists");
         assert!(self.switch_mtu.is_none_or(|mtu| 128 << partner.mtu <= mtu), "the switches drop such packets");
         self.qps[qp].partner = Some((other, partner));
         if partner.is_caller {
-            let (back, theirs) = self.qps[other].partner.expect("the end that is called has connected");
-            assert_eq!(
-                (back, theirs.mtu, theirs.reads, theirs.secret),
-                (qp, partner.mtu, partner.reads, partner.secret)
-            );
-            if self.is_iwarp(qp) && !self.qps[other].is_halted {
+            let theirs = self.qps[other].partner.map(|(back, theirs)| (back, theirs.mtu, theirs.reads, theirs.secret));
+            let is_agreed = theirs == Some((qp, partner.mtu, partner.reads, partner.secret));
+            assert!(is_agreed || self.forgives, "the end that is called has connected on other terms: {theirs:?}");
+            if is_agreed && self.is_iwarp(qp) && !self.qps[other].is_halted {
                 self.tell_both(qp, other, |adapter, number| Event::Connected { adapter, number });
             }
         }
@@ -154,7 +158,7 @@ impl Fabric {
         }
     }
 
-    fn is_iwarp(&self, qp: usize) -> bool {
+    pub(super) fn is_iwarp(&self, qp: usize) -> bool {
         self.hosts[self.qps[qp].host].adapter.is_iwarp
     }
 
@@ -291,7 +295,7 @@ impl Fabric {
         true
     }
 
-    fn read_data(&mut self, qp: usize, at: usize) {
+    pub(super) fn read_data(&mut self, qp: usize, at: usize) {
         let request = &self.qps[qp].requests[at];
         if request.data.is_none() && !request.is_answered() {
             self.qps[qp].requests[at].data = Some(self.gather(qp, &request.sges));
@@ -334,6 +338,8 @@ impl Fabric {
                 self.late_writes.push((other, *to, data.clone()));
             }
             return self.halt(qp, Some(Failure::NoAnswer));
+        } else if let Some(failure) = self.forgives.then(|| self.refusal(qp, other)).flatten() {
+            return self.halt(qp, Some(failure));
         } else if self.is_iwarp(qp) && !partner.is_caller && !self.qps[qp].has_received {
             assert!(!self.qps[other].requests.is_empty(), "on iWARP the caller sends first");
             // The caller may have stalled at a cut.

@@ -5,6 +5,7 @@
 mod fabric;
 mod parts;
 mod personalities;
+mod tamper;
 
 pub use fabric::Fabric;
 pub use personalities::{PERSONALITIES, Personality};

@@ -76,6 +76,7 @@ impl Host {
     }
 }
 
+#[derive(Clone)]
 pub struct Datagram {
     pub host: usize,
     pub port: u8,

@@ -1,5 +1,7 @@
 //! The link on the simulated fabric: its books, for the simulation to check, and the links' conformance suite.
 
+mod fuzz;
+
 pub use super::rc::tests::CreditBug;
 use super::*;
 use crate::base::settings::Settings;

@@ -217,7 +217,6 @@ const _: () = assert!(MOST_QPS < 8, "masks are bytes, and a grant has three bits
 #[cfg(test)]
 mod tests {
     use super::*;
-    use proptest::prelude::*;
 
     #[test]
     fn the_formats_are_pinned() {
@@ -237,16 +236,5 @@ mod tests {
         let bundle = Span::leak(&[0; 16]);
         assert_eq!(append_bundled(bundle, 0x102, [Span::leak(&[5]), Span::leak(&[6])]).len(), 0);
         assert_eq!(bundle.to_vec(), [2, 0, 0, 0, 2, 1, 0, 0, 5, 6, 0, 0, 0, 0, 0, 0]);
-    }
-
-    proptest! {
-        #![proptest_config(crate::base::seeded(3000))]
-
-        #[test]
-        fn nothing_read_lies_outside(bytes in prop::collection::vec(prop_oneof![3 => Just(0u8), 1 => 0..40u8], 0..60)) {
-            let bytes = Span::leak(&bytes);
-            let parts = [Header::read(bytes).map(|(_, data)| data), split_bundle(bytes).map(|(_, data, _)| data)];
-            prop_assert!(parts.into_iter().flatten().all(|data| bytes.part_at(data.start().addr() as u64, data.len()).is_some()));
-        }
     }
 }
