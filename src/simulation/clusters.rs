@@ -80,7 +80,6 @@ impl Cluster {
 
 fn all_to_all(personalities: impl Iterator<Item = Personality>) {
     for personality in personalities {
-        let t0 = std::time::Instant::now();
         let traits = Traits { verb_time: Personality::VERB_TIME, ..personality.traits() };
         let mut cluster = Cluster::new(2, 128, &traits, "");
         cluster.add(
@@ -97,7 +96,6 @@ fn all_to_all(personalities: impl Iterator<Item = Personality>) {
             personality.name,
             made / 2
         );
-        println!("real {:?}", t0.elapsed());
         let in_use = cluster.world.fabric.borrow().hosts[0].qps_alive[0];
         assert!(made > 0 && in_use <= traits.adapter.most_qps * 3 / 4 && time < Duration::from_secs(10));
     }

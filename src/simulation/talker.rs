@@ -107,7 +107,8 @@ impl Talker {
         let capacity = if self.random.u8(..4) == 0 { self.size() } else { LONGEST };
         let memory = Storage::zeroed(capacity + GUARD);
         let room = memory.span();
-        let ((buffer, owner), tag) = (self.place(transport, room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
+        let ((buffer, owner), tag) =
+            (self.place(transport, room.take(capacity)), Tag::new(Space::Own, topic as u64, peer as u32));
         let (pattern, claims) = (Pattern::new(tag, u64::MAX << 8, 0, source), self.random.bool());
         let started = match self.tagged.probe(&pattern, claims).filter(|_| claims) {
             Some((_, message)) => self.tagged.receive_claimed(transport, message, buffer.into(), owner),

@@ -4,7 +4,7 @@ use super::parts::{CompletionQueue, Datagram, Host, Landing, QueuePair, ReceiveQ
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
-use crate::device::{Completion, Event, Failure, Partner, Receives, Remote, Sge, Verb, Work};
+use crate::device::{Completion, Event, Failure, Partner, Remote, Sge, Verb, Work};
 use crate::device::{LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, STRICT_ORDER};
 use fastrand::Rng;
 use std::cell::Cell;
@@ -220,8 +220,7 @@ impl Fabric {
         let (requests, was_halted) = (std::mem::take(&mut pair.requests), std::mem::replace(&mut pair.is_halted, true));
         let (completed, partner) = (std::mem::take(&mut pair.completed), pair.partner);
         pair.executed = 0;
-        let own = matches!(pair.spec.receives, Receives::Own { .. });
-        let unused = if own { std::mem::take(&mut self.receive_queues[pair.receives].posted) } else { VecDeque::new() };
+        let unused = std::mem::take(&mut self.receive_queues[pair.receives].posted);
         let overtaken = std::mem::take(&mut self.qps[qp].overtaken);
         for (at, request) in requests.range(completed..).enumerate() {
             if at >= overtaken || request.is_answered() {

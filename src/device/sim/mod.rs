@@ -12,7 +12,7 @@ pub use personalities::{PERSONALITIES, Personality};
 
 use super::port::{Gid, Port, Protocol, Route, as_gid};
 use super::{Adapter, Completions, Cq, Device, DmaBuf, Event, LOCAL_WRITE, NewQp, Partner, Qp, QpSpec, Sge};
-use super::{REMOTE_ATOMIC, REMOTE_WRITE, Receiver, Receives, Registration, Srq, Verb, Work};
+use super::{REMOTE_ATOMIC, REMOTE_WRITE, Registration, Verb, Work};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::base::storage::Storage;
@@ -48,7 +48,6 @@ impl Traits {
             name: "sim".into(),
             most_qps: 1 << 18,
             queue_depth: 4096,
-            shared_depth: 4096,
             cq_depth: 32767,
             write_sges: 4,
             read_sges: if is_iwarp { 1 } else { 4 },
@@ -230,27 +229,17 @@ impl Device for Sim {
         self.fabric().cqs[cq.0 as usize].armed_only_for_urgent = Some(only_urgent);
     }
 
-    fn create_srq(&mut self, _: usize, depth: usize) -> Result<Srq> {
-        assert!(depth <= self.traits.adapter.shared_depth);
-        Ok(Srq(self.fabric().add_receive_queue(ReceiveQueue { depth, ..ReceiveQueue::default() }) as u32))
-    }
-
     fn create_qp(&mut self, spec: QpSpec) -> Result<NewQp> {
         self.charge(2);
         let (mut fabric, limits) = (self.fabric(), &self.traits.adapter);
         let (machine, port) = (fabric.hosts[self.host].machine, usize::from(spec.port));
         assert!(spec.send_depth <= limits.queue_depth && spec.sges <= limits.write_sges.max(limits.read_sges));
-        assert!(!spec.is_bulk || matches!(spec.receives, Receives::Own { depth: 0 }), "a bulk queue pair receives");
+        assert!(!spec.is_bulk || spec.receive_depth == 0, "a bulk queue pair receives");
         if fabric.hosts[machine].qps_alive[port] >= limits.most_qps {
             return Err(Status::NoMemory.because("there are no more queue pairs"));
         }
-        let receives = match spec.receives {
-            Receives::Shared(srq) => srq.0 as usize,
-            Receives::Own { depth } => {
-                assert!(depth <= limits.queue_depth);
-                fabric.add_receive_queue(ReceiveQueue { depth, ..ReceiveQueue::default() })
-            }
-        };
+        assert!(spec.receive_depth <= limits.queue_depth);
+        let receives = fabric.add_receive_queue(ReceiveQueue { depth: spec.receive_depth, ..ReceiveQueue::default() });
         // Hosts and adapters hand out the same numbers, as real ones do.
         fabric.hosts[machine].qps_alive[port] += 1;
         let made = &mut fabric.hosts[machine].qps_made[port];
@@ -282,12 +271,9 @@ impl Device for Sim {
         Ok(())
     }
 
-    fn post_receives(&mut self, to: Receiver, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
+    fn post_receives(&mut self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()> {
         let fabric = &mut *self.fabric();
-        let queue = match to {
-            Receiver::Own(qp) => &mut fabric.receive_queues[fabric.qps[qp.0 as usize].receives],
-            Receiver::Shared(srq) => &mut fabric.receive_queues[srq.0 as usize],
-        };
+        let queue = &mut fabric.receive_queues[fabric.qps[qp.0 as usize].receives];
         queue.posted.extend(buffers);
         assert!(queue.posted.len() <= queue.depth, "a receive queue overflows");
         Ok(())

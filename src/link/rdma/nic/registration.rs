@@ -8,8 +8,8 @@ use crate::base::error::{Result, Status};
 use crate::base::span::Span;
 use crate::device::port::{Contact, Route};
 use crate::device::{
-    Completions, Cq, Device, Failure, LOCAL_WRITE, Partner, Qp, QpSpec, REMOTE_ATOMIC, REMOTE_WRITE, Receives, Remote,
-    Sge, Verb, Work,
+    Completions, Cq, Device, Failure, LOCAL_WRITE, Partner, Qp, QpSpec, REMOTE_ATOMIC, REMOTE_WRITE, Remote, Sge, Verb,
+    Work,
 };
 use crate::link::WordOp;
 use crate::link::region::RegionHandle;
@@ -161,14 +161,8 @@ impl<D: Device> Domain<D> {
             ports[port].mtu,
         );
         let port = port as u8;
-        let new = self.device.create_qp(QpSpec {
-            port,
-            cq,
-            send_depth: 2,
-            sges: 1,
-            receives: Receives::Own { depth: 0 },
-            is_bulk: false,
-        })?;
+        let new =
+            self.device.create_qp(QpSpec { port, cq, send_depth: 2, sges: 1, receive_depth: 0, is_bulk: false })?;
         let route = Route { port, gid: 0, to };
         let partner = Partner { route, number: new.number, mtu, reads: 1, secret: 0, is_caller: true };
         self.device.connect_qp(new.qp, &partner).map(|_| new.qp).inspect_err(|_| self.device.destroy_qp(new.qp))

@@ -6,7 +6,7 @@
 
 use crate::base::error::Result;
 use crate::base::span::Span;
-use crate::device::{Device, Qp, Receiver};
+use crate::device::{Device, Qp};
 use crate::link::rdma::nic::{Buffer, Domain, Need, WorkId};
 use crate::link::rdma::queue_spec::QueueSpec;
 use slab::Slab;
@@ -119,7 +119,7 @@ impl ReceiveQueue {
 
     pub fn post(&mut self, device: &mut impl Device, qp: Qp, id: WorkId) -> Result<()> {
         let entry = |index: u16| (id.of_receive(index), self.buffers[index.into()].sge(usize::MAX));
-        device.post_receives(Receiver::Own(qp), self.unposted.drain(..).map(entry))
+        device.post_receives(qp, self.unposted.drain(..).map(entry))
     }
 
     /// Gives the credits that must now be sent. `post` must have succeeded just before.

@@ -10,7 +10,7 @@ use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::wire::digest;
 use crate::device::port::Route;
 use crate::device::proxy::Mode;
-use crate::device::{Device, Partner, QpSpec, Receives, Remote, Verb};
+use crate::device::{Device, Partner, QpSpec, Remote, Verb};
 use crate::link::rdma::config::{CONTROL_CREDITS, LEAST_FIRST_SHARE};
 use crate::link::rdma::iface::{Identity, Iface};
 use crate::link::rdma::nic::WorkId;
@@ -73,7 +73,7 @@ fn create_qp(
     let most = queue.map_or(0, |queue| queue.most_for_a_peer().clamp(least, deepest - extra));
     let (send_depth, depth) = (deepest.min(DEPTHS[usize::from(!is_first)]), most + extra);
     let reservation = domain.reserve_completions(adapter, send_depth + depth, !is_bulk && queue.is_some())?;
-    let spec = QpSpec { port, cq: reservation.cq, send_depth, sges, receives: Receives::Own { depth }, is_bulk };
+    let spec = QpSpec { port, cq: reservation.cq, send_depth, sges, receive_depth: depth, is_bulk };
     match domain.making_room(|device| device.create_qp(spec)) {
         Ok(handle) => {
             made.push(QueuePair::new(handle, adapter, WorkId::base(peer, made.len()), reservation, send_depth as u32))

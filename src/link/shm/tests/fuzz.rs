@@ -14,7 +14,7 @@ fn receive(link: &mut ShmLink, lane: Lane) -> usize {
     link.receive_alike(lane, first.tag, &mut run);
     for data in &run {
         assert!(usize::from(first.tag) < TAGS);
-        std::hint::black_box((data.read_words(), data.skip(data.len().saturating_sub(8)).to_vec()));
+        std::hint::black_box((data.read_words::<2>(), data.skip(data.len().saturating_sub(8)).to_vec()));
     }
     link.release(lane);
     run.len()
