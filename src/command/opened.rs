@@ -2,9 +2,18 @@
 #![allow(unsafe_code)]
 
 use crate::base::error::Result;
-use crate::base::settings::Settings;
+use crate::base::settings::{Settings, variable};
 use crate::engine::{Engine, Service};
+use crate::ompi::openib;
+use crate::ompi::site::Site;
 use std::sync::Arc;
+
+/// Gives the settings that a job's ranks would have, and the warnings about them.
+pub fn settings_of(site: &Site) -> Result<(Settings, Vec<String>)> {
+    let mut settings = site.own_settings()?.or_variables(variable)?;
+    let warnings = openib::fill(&mut settings, site)?;
+    Ok((settings, warnings))
+}
 
 pub struct Opened {
     pub engine: Arc<Engine>,

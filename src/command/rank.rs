@@ -1,24 +1,16 @@
 //! `ferrule rank`: one process of a check or a bench.
 
-use super::opened::Opened;
+use super::opened::{Opened, settings_of};
 use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use super::{Exit, bench, check, doctor, failure};
 use crate::base::error::Result;
-use crate::base::settings::{Key, Settings, variable};
+use crate::base::settings::{Key, variable};
 use crate::link::address::Address;
-use crate::ompi::openib;
 use crate::ompi::site::{Files, Site, VARIABLE_PREFIX};
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
 const CALLING_TIME: Duration = Duration::from_secs(20);
-
-/// As a job's ranks would have them. Also gives warnings.
-pub fn settings_of(site: &Site) -> Result<(Settings, Vec<String>)> {
-    let mut settings = site.own_settings()?.or_variables(variable)?;
-    let warnings = openib::fill(&mut settings, site)?;
-    Ok((settings, warnings))
-}
 
 /// Tries all of the command's addresses at once, as some may lead nowhere from here.
 fn call(ticket: &Ticket) -> Result<Line> {

@@ -158,8 +158,8 @@ pub mod tests {
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-        let golden = "4652554c 02000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 05ff65734cbd9ad9";
+        let golden = "4652554c 03000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 4961362b7a6591d9";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

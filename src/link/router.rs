@@ -513,7 +513,7 @@ impl<A: Routable, B: Routable> Lifecycle for Router<A, B> {
         if self.is_resting {
             self.end_rest();
         }
-        self.links_mut().fold(true, |have_all_left, link| link.leave() && have_all_left)
+        self.links_mut().map(Lifecycle::leave).filter(|has_left| !has_left).count() == 0
     }
 
     fn counters(&self) -> LinkCounters {

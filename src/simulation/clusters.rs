@@ -138,7 +138,7 @@ fn a_193rd_peer_that_becomes_the_busiest_gets_a_connection_and_a_ring() {
     for personality in [PERSONALITIES[0], PERSONALITIES[6]] {
         let mut cluster = Cluster::new(194, 1, &personality.traits(), "");
         cluster.add((1..194).map(|from| (from, 0)).collect());
-        cluster.send(1..193, 200, 8);
+        (0..2).for_each(|_| cluster.send(1..193, 200, 8));
         let carriers =
             |cluster: &Cluster| Vec::from_iter((0..193).map(|peer| cluster.ranks[0].transport.link.carrier_of(peer)));
         let tally = |all: Vec<(bool, bool)>| {

@@ -52,8 +52,11 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The first rank has a host to itself, and the others fill theirs in turn.
 fn rank(world: &World, id: usize) -> Rank {
-    Rank::new(world, id, cases::two_rails(), "grace_ms=86400000")
+    let before = world.fabric.borrow().hosts.len().checked_sub(1);
+    let beside = before.map(|before| 1 + before - before % RANKS_PER_HOST);
+    Rank::new(world, id, Traits { beside, ..cases::two_rails() }, "grace_ms=86400000")
 }
 
 /// The `earlier` peers that have connections hold buffers of the hub's until it asks them for an acknowledgement.
@@ -134,9 +137,10 @@ fn trade_with(count: usize) -> (usize, Duration, Duration) {
 /// For each of so many peers that are added and never contacted.
 fn bytes_for_a_stranger(count: usize) -> usize {
     let world = World::new(1, Vec::new());
-    let [alone, mut hub] = [0, 1].map(|id| rank(&world, id));
+    let apart = |id| Rank::new(&world, id, cases::two_rails(), "");
+    let [alone, mut hub] = [0, 1].map(apart);
     for host in 1..=count / RANKS_PER_HOST {
-        let mut first = rank(&world, host * RANKS_PER_HOST);
+        let mut first = apart(host * RANKS_PER_HOST);
         for id in first.address.id..first.address.id + RANKS_PER_HOST as u64 {
             while hub.transport.add_peer(&Address { id, ..first.address.clone() }).unwrap().is_none() {
                 [&mut first, &mut hub].into_iter().for_each(|rank| _ = world.drain_fabric() + rank.turn());

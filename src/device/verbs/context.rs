@@ -2,7 +2,8 @@
 
 use super::bindings::*;
 use super::host::{self, IpAddress};
-use super::library::{Ibverbs, clear_errno, created, errno, failed, succeeded};
+use super::library::{Ibverbs, clear_errno, errno, failed, succeeded};
+use super::owned::Owned;
 use super::queues::{CompletionQueue, QueuePair};
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -27,44 +28,6 @@ const HOP_LIMIT: u8 = 64;
 const INLINE_SIZES: [u32; 10] = [512, 256, 128, 101, 96, 80, 64, 48, 32, 0];
 /// Address handles are shared out as if this many ports of the host's processes wanted them.
 const USERS_OF_HANDLES: usize = 256;
-
-/// An object of libibverbs or librdmacm, destroyed when dropped. Owners keep what it was made on alive for longer.
-pub struct Owned<T>(*mut T, unsafe extern "C" fn(*mut T) -> c_int);
-
-// SAFETY: both libraries are thread-safe.
-unsafe impl<T> Send for Owned<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Owned<T> {}
-
-impl<T> Owned<T> {
-    /// # Safety
-    /// `object` must be NULL, with `errno` set, or new and fit for `destroy`.
-    pub unsafe fn new(object: *mut T, destroy: unsafe extern "C" fn(*mut T) -> c_int, doing: &str) -> Result<Self> {
-        Ok(Self(created(object, doing)?, destroy))
-    }
-
-    #[inline(always)]
-    pub fn raw(&self) -> *mut T {
-        self.0
-    }
-}
-
-impl Owned<ibv_mr> {
-    /// The local key and the remote one.
-    pub fn keys(&self) -> (u32, u32) {
-        // SAFETY: the region is alive.
-        unsafe { ((*self.0).lkey, (*self.0).rkey) }
-    }
-}
-
-impl<T> Drop for Owned<T> {
-    fn drop(&mut self) {
-        // SAFETY: the promise made to `new`.
-        if unsafe { (self.1)(self.0) } != 0 {
-            log::warn!("cannot destroy an {}", std::any::type_name::<T>());
-        }
-    }
-}
 
 pub struct Context {
     pub calls: &'static Ibverbs,

@@ -1,7 +1,8 @@
 //! A port's address handles: one for each remote port in use, made without waiting, and given up by age.
 
 use super::bindings::*;
-use super::context::{Context, Owned};
+use super::context::Context;
+use super::owned::Owned;
 use crate::base::error::{Result, Status};
 use crate::base::thread;
 use crate::device::port::{Protocol, Route};

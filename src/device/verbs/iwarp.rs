@@ -1,9 +1,10 @@
 //! iWARP, where only rdma_cm can join two queue pairs.
 
 use super::bindings::*;
-use super::context::{Owned, name_of};
+use super::context::name_of;
 use super::host::IpAddress;
 use super::library::{Rdmacm, created, errno, succeeded};
+use super::owned::Owned;
 use super::udp::socket_address;
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::join;

@@ -9,6 +9,7 @@ mod handles;
 pub mod host;
 mod iwarp;
 mod library;
+mod owned;
 mod pages;
 mod queues;
 #[cfg(test)]
@@ -25,7 +26,8 @@ use super::{Registration, Work};
 use crate::base::error::Result;
 use crate::base::span::Span;
 use bindings::*;
-use context::{Context, Owned, Wiring};
+use context::{Context, Wiring};
+use owned::Owned;
 use pages::Pages;
 use queues::{CompletionQueue, QueuePair};
 use slab::Slab;

@@ -1,8 +1,8 @@
 //! The data path: the calls that libibverbs' header makes inline, through the provider's table.
 
 use super::bindings::*;
-use super::context::Owned;
 use super::library::succeeded;
+use super::owned::Owned;
 use crate::base::error::Result;
 use crate::device::{Completion, Failure, Remote, Sge, Verb, Work};
 use arrayvec::ArrayVec;

@@ -1,8 +1,9 @@
 //! Datagrams on InfiniBand and RoCE, by an unreliable-datagram queue pair on each port. They need no IP.
 
 use super::bindings::*;
-use super::context::{Context, Owned, Wiring};
+use super::context::{Context, Wiring};
 use super::handles::Handles;
+use super::owned::Owned;
 use super::pages::Pages;
 use super::queues::{CompletionQueue, QueuePair};
 use crate::base::cpu::CACHE_LINE;

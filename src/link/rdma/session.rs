@@ -141,12 +141,15 @@ impl Session {
         }
     }
 
+    pub fn has_all_copies(&self, lane: Lane) -> bool {
+        let Counts { sent, acked, .. } = self.counts[lane as usize];
+        self.buffered.as_ref().map_or(0, |both| both[lane as usize].copies.len()) == sent.wrapping_sub(acked) as usize
+    }
+
     /// Has the lane's unacknowledged fragments sent again, from this offset in the first.
     pub fn rewind(&mut self, lane: Lane, offset: usize) {
-        let Counts { sent, acked, .. } = self.counts[lane as usize];
-        let copies = self.buffered.as_ref().map_or(0, |buffered| buffered[lane as usize].copies.len());
-        assert_eq!(copies, sent.wrapping_sub(acked) as usize, "every unacknowledged fragment has a copy");
-        if copies > 0 {
+        assert!(self.has_all_copies(lane), "every unacknowledged fragment has a copy");
+        if self.buffered.as_ref().is_some_and(|buffered| !buffered[lane as usize].copies.is_empty()) {
             let Buffered { copies, cursor, .. } = self.buffered(lane);
             *cursor = (0, if offset < copies[0].bytes.span().len() { offset } else { 0 });
         }

@@ -238,6 +238,11 @@ impl Connection {
             let (lane, tag) = split_tag(header.tag());
             session.adopt(&mut iface.retained, lane, header.sequence(), tag, data);
         }
+        if !LANES.into_iter().all(|lane| session.has_all_copies(lane)) {
+            let fault = Status::Protocol.because("it gave back room in its ring that it had not acknowledged");
+            iface.agenda.fail(session.peer(), fault);
+            session.abandon(&mut iface.retained, &mut iface.inbox);
+        }
         LANES.into_iter().filter(|_| was_open).for_each(|lane| session.rewind(lane, 0));
         let buffers = self.unacked.iter_mut().flat_map(|lane| lane.drain(..));
         buffers.for_each(|(_, buffer)| iface.domain.give_back_send_buffer(adapter, buffer));
