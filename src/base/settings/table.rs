@@ -118,7 +118,7 @@ settings! {
     GidIndex "gid_index" = "auto", Kind::Text("auto, or a number from 0 to 255"),
         "Use only this entry of each port's GID table. With auto, ferrule probes for an entry that reaches the peer";
     Mtu "mtu" = "auto", Kind::Text("auto, a power of two from 256 to 4096, or its code from 1 to 5"),
-        "The largest MTU to use. A connection takes the smallest of this and the MTUs of its two ports";
+        "The largest MTU to use. A route takes the smallest of this, the MTUs of its two ports, and what its probe has got through";
     Pkey "pkey" = "0", Kind::Number { least: 0, most: 0xffff },
         "The partition key. With 0, ferrule takes the first key in each port's table that has full membership";
     ServiceLevel "service_level" = "0", Kind::Number { least: 0, most: 15 },
@@ -140,10 +140,10 @@ settings! {
     MaxRails "max_rails" = "4", Kind::Number { least: 1, most: 8 },
         "Over how many rails, which are pairs of ports, a large transfer is striped";
     MaxConnections "max_connections" = "192", Kind::Number { least: 0, most: 1 << 20 },
-        "How many peers may have a reliable connection at a time. The busiest get them, and the others are reached by datagrams";
+        "The most peers that have a reliable connection at a time, if memory and the adapter allow as many. The busiest get them, and the others are reached by datagrams";
     ReceiveQueues "receive_queues" = "S,12288,1536,1528,64,16",
         Kind::Text("queues such as P,128,64:S,64k,256"),
-        "The sizes and counts of receive buffers, which belong to one peer (P) or are shared by all (S). Each queue in the list costs every connection a queue pair";
+        "The sizes and counts of receive buffers. Each connection takes the full count (P), or draws on a pool as it needs to (S). Each queue in the list costs every connection a queue pair";
     MemoryBudget "memory_budget" = "32m", Kind::Bytes { least: 256 << 10, most: 1 << 40 },
         "The most memory that ferrule pins for its own buffers. It never takes more than a quarter of the memlock limit for them";
     MaxEagerRdma "max_eager_rdma" = "16", Kind::Number { least: 0, most: 1024 },
@@ -152,7 +152,7 @@ settings! {
         "How many small messages a peer must send before it is offered an eager ring";
     MaxHwMsgSize "max_hw_msg_size" = "1g", Kind::Bytes { least: 4096, most: 1 << 31 },
         "Puts and gets are split at this size, or at the port's limit if that is lower";
-    MaxReads "max_reads" = "16", Kind::Number { least: 1, most: 16 }, "How many gets and atomics may be in flight on a connection";
+    MaxReads "max_reads" = "16", Kind::Number { least: 1, most: 16 }, "How many gets, atomics and reads that end puts may be in flight on each rail";
     MaxInlineData "max_inline_data" = "128", Kind::Bytes { least: 0, most: 1024 },
         "The largest send that is copied into its work request, if the adapter allows as much";
     Coalesce "coalesce" = "on", Kind::Switch,
