@@ -5,6 +5,7 @@ use crate::base::wire::{Reader, digest};
 use crate::device::proxy::Mode;
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
@@ -39,9 +40,9 @@ pub struct Address {
     /// In the process's own PID namespace, so only for messages.
     pub pid: u32,
     pub mode: Mode,
-    pub host_name: Box<str>,
-    /// Its RDMA ports, which only that link reads. Empty if it has none.
-    pub listing: Box<[u8]>,
+    pub host_name: Arc<str>,
+    /// The engine's RDMA ports, which only that link reads. The listing is empty if it has none.
+    pub listing: Arc<[u8]>,
 }
 
 /// What follows the magic number and the version. The host name and the listing come after it.
@@ -73,8 +74,8 @@ impl Address {
             },
             pid: std::process::id(),
             mode: Mode::Direct,
-            host_name: printable(&host_name),
-            listing: Box::default(),
+            host_name: printable(&host_name).into(),
+            listing: Arc::default(),
         })
     }
 
@@ -110,7 +111,7 @@ impl Address {
         let Head { id, token, place, pid, mode, name_len } = reader.read()?;
         let host_name = printable(reader.bytes(name_len.into())?);
         let listing = reader.read::<u16>().and_then(|len| reader.bytes(len.into()))?.into();
-        Some(Self { id, token, place, pid, mode: Mode::from_code(mode)?, host_name, listing })
+        Some(Self { id, token, place, pid, mode: Mode::from_code(mode)?, host_name: host_name.into(), listing })
     }
 }
 
@@ -151,7 +152,7 @@ pub mod tests {
             pid: 6,
             mode: Mode::Direct,
             host_name: "n1".into(),
-            listing: Box::default(),
+            listing: Arc::default(),
         }
     }
 
@@ -175,7 +176,11 @@ pub mod tests {
         let mut decoded = 0;
         crate::base::fuzz::run(2000, |input| {
             let [name, listing] = [80, 300].map(|most| input.below(most)).map(|len| input.bytes(len));
-            let address = Address { host_name: printable(name), listing: listing.into(), ..example(input.number()) };
+            let address = Address {
+                host_name: printable(name).into(),
+                listing: listing.into().into(),
+                ..example(input.number())
+            };
             let (exact, mut bytes) = (address.encode(), address.encode());
             assert_eq!(Address::decode(&exact).unwrap(), address);
             input.damage(&mut bytes);

@@ -3,6 +3,7 @@
 use super::address::Address;
 use super::{Lane, LinkCounters, Notice, PeerIndex, Waiter};
 use crate::base::error::Result;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub trait Lifecycle {
@@ -11,8 +12,8 @@ pub trait Lifecycle {
     fn reaches(&mut self, address: &Address) -> Result<bool>;
 
     /// The listing of a peer that has been added, in the form that the link wants it kept in.
-    fn condense(&mut self, _peer: PeerIndex, _listing: &[u8]) -> Box<[u8]> {
-        Box::default()
+    fn condense(&mut self, _peer: PeerIndex, _listing: &[u8]) -> Arc<[u8]> {
+        Arc::default()
     }
 
     /// Whether an adapter lies between us and this address.

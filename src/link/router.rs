@@ -12,6 +12,7 @@ use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use crate::memory::Accelerator;
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub enum Polled<Receipt> {
@@ -430,7 +431,7 @@ impl<A: Routable, B: Routable> Lifecycle for Router<A, B> {
         self.second_mut().expect("it is not absent").reaches(address)
     }
 
-    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Arc<[u8]> {
         match (self.assign(peer), self.second_mut()) {
             (true, Some(second)) => second.condense(peer, listing),
             _ => self.first.condense(peer, listing),

@@ -9,6 +9,7 @@ use crate::link::{Destination, Lane, PeerIndex};
 use slab::Slab;
 use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 /// What is queued for a peer. Most peers never need it.
 #[derive(Default)]
@@ -80,6 +81,7 @@ pub struct Peers {
     table: Slab<Peer>,
     by_id: HashMap<u64, PeerIndex>,
     added: u64,
+    last_host: Arc<str>,
 }
 
 impl Peers {
@@ -113,7 +115,12 @@ impl Peers {
             if self.table.len() == self.table.capacity() {
                 self.table.reserve_exact(4 + self.table.len() / 8);
             }
-            let (address, (work, listed, loss, references, dismissed)) = (address.clone(), Default::default());
+            // The ranks of a host are mostly added in a row, and then share its name.
+            if self.last_host != address.host_name {
+                self.last_host = address.host_name.clone();
+            }
+            let address = Address { host_name: self.last_host.clone(), ..address.clone() };
+            let (work, listed, loss, references, dismissed) = Default::default();
             self.table.insert(Peer { endpoint, work, listed, loss, references, dismissed, address })
         })
     }

@@ -101,7 +101,7 @@ settings! {
         "With whole, the proxy does everything and the rank opens no device. With bulk, the proxy only sends the rank's large fragments";
     RdmaEagerLimit "rdma_eager_limit" = "12k", FRAGMENT,
         "Under the BTL, the largest message between hosts, with its header, that is sent without waiting for its receive. If you set eager_limit and not this, eager_limit applies between hosts too";
-    RdmaMaxSendSize "rdma_max_send_size" = "64k", FRAGMENT,
+    RdmaMaxSendSize "rdma_max_send_size" = "12k", FRAGMENT,
         "Under the BTL, the size of the fragments in which a longer message is sent between hosts. If you set pipeline_size and not this, pipeline_size applies between hosts too";
     Protocols "protocols" = "all", Kind::Text("all, or a list of infiniband, roce and iwarp"),
         "Use only ports that speak one of these protocols";

@@ -58,6 +58,7 @@ fn drawback(settings: &Settings, key: Key) -> Option<&'static str> {
         Key::Mtu if Options::read(settings).ok()?.largest_mtu < 5 => "packets may be smaller than the ports allow",
         Key::GidIndex if text.parse::<u8>().is_ok() => "every host must have its RoCE v2 address at that index",
         Key::ReceiveQueues if !text.contains(['s', 'x']) => "pinned memory grows with every peer",
+        Key::ReceiveQueues if text.contains(':') => "each connection takes a queue pair for every queue",
         Key::Protocols if !text.contains("all") && !text.contains("inf") && !text.contains("ib") => {
             "InfiniBand ports are left out"
         }

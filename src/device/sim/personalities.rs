@@ -22,7 +22,7 @@ const MLX5: Personality = Personality {
     name: "mlx5 InfiniBand",
     protocol: InfiniBand,
     most_qps: 131_072,
-    inline: 128,
+    inline: 512,
     sges: (30, 30),
     has_ud: true,
     has_atomics: true,
@@ -48,8 +48,8 @@ pub const PERSONALITIES: [Personality; 8] = [
     IWARP,
     Personality { name: "bnxt_re", most_qps: 65_536, inline: 96, sges: (6, 6), reads: 126, ..ROCE },
     // Its firmware sets the number of queue pairs and of reads, so those two are guesses.
-    Personality { name: "cxgb4", most_qps: 16_384, inline: 280, sges: (17, 1), ..IWARP },
-    Personality { name: "qedr", most_qps: 8568, inline: 256, sges: (4, 4), has_ud: false, reads: 32, ..ROCE },
+    Personality { name: "cxgb4", most_qps: 32_768, inline: 280, sges: (17, 1), ..IWARP },
+    Personality { name: "qedr", most_qps: 8568, inline: 256, sges: (4, 4), has_ud: false, reads: 32, ..E810 },
 ];
 
 impl Personality {

@@ -30,6 +30,8 @@ pub struct Config {
     pub grace_time: Duration,
     pub most_rails: usize,
     pub most_connections: usize,
+    /// How many connections the adapters have queue pairs for, if this process were their only user.
+    pub fitting_connections: usize,
     pub coalesces: bool,
     pub pins_the_hosts_memory: bool,
     pub records_routes: bool,
@@ -55,6 +57,7 @@ impl Config {
             grace_time: Duration::from_millis(settings.get(Key::GraceMs)),
             most_rails: settings.size(Key::MaxRails),
             most_connections: settings.size(Key::MaxConnections),
+            fitting_connections: 0,
             coalesces: settings.is_on(Key::Coalesce),
             pins_the_hosts_memory: settings.is_on(Key::ZeroCopy),
             records_routes: settings.is_on(Key::Report),
@@ -76,6 +79,12 @@ impl Config {
         let by_limit = device.pin_limit().map_or(usize::MAX, |limit| limit / 4 / QUEUE_BYTES_OF_A_CONNECTION);
         let by_budget = self.budget / 2 / self.least_pinned_by_a_connection();
         self.most_connections = self.most_connections.min(by_limit.max(FEWEST_CONNECTIONS)).min(by_budget.max(1));
+        let fitting = device.adapters().iter().enumerate().map(|(at, adapter)| {
+            let ports = device.ports().iter().filter(|port| usize::from(port.adapter) == at);
+            let rails: usize = ports.map(|port| usize::from(port.members)).sum();
+            adapter.most_qps / (self.queues.len() - 1 + rails.min(self.most_rails).max(1))
+        });
+        self.fitting_connections = fitting.min().unwrap_or(0);
         let warning =
             format!("receive_queues does not fit {}; using {}", self.limited_by, queue_spec::spell(&self.queues));
         (was_cut && self.warns_of_cuts).then_some(warning)

@@ -8,6 +8,7 @@ use crate::base::error::{Result, Status};
 use crate::device::Device;
 use crate::link::address::Address;
 use crate::link::{Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex};
+use std::sync::Arc;
 use std::time::Duration;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -62,7 +63,7 @@ impl<D: Device> Lifecycle for RdmaLink<D> {
         self.paths.reaches(&mut self.iface, &self.own, (peer, &ports)).inspect(|&reached| self.has_peers |= reached)
     }
 
-    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Box<[u8]> {
+    fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Arc<[u8]> {
         let packed = Listing::pack(listing, &self.own.listing);
         // A peer that called first has been known without its listing.
         self.peers.get_mut(peer).into_iter().for_each(|peer| peer.listing = packed.clone());

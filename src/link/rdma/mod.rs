@@ -74,7 +74,7 @@ impl<D: Device> RdmaLink<D> {
     /// Adds the listing to the address.
     pub fn open(device: D, mut config: Config, watcher: WatcherSource, address: &mut Address) -> Self {
         let (warning, greeting) =
-            (config.fit(&device), Address { listing: Box::default(), ..address.clone() }.encode());
+            (config.fit(&device), Address { listing: Default::default(), ..address.clone() }.encode());
         address.listing = Listing(device.ports().to_vec()).encode();
         let pins = config.pins_the_hosts_memory && address.mode != Mode::Whole;
         let for_the_host = if pins { device.pin_limit().map_or(usize::MAX, |limit| limit / 2) } else { 0 };

@@ -9,6 +9,7 @@ use crate::base::error::Error;
 use crate::link::PeerIndex;
 use hashbrown::HashMap;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +54,7 @@ pub struct Peer {
     pub ud: UdCarrier,
     pub identity: Identity,
     /// The peer's ports. There are none if the peer called and was never added.
-    pub listing: Box<[u8]>,
+    pub listing: Arc<[u8]>,
     pub life: Life,
     pub usage: Usage,
     /// Most peers of a large job never have a connection.

@@ -89,7 +89,7 @@ pub fn parse(text: &str) -> Result<Vec<QueueSpec>, String> {
     Ok(queues)
 }
 
-/// Cuts counts, and then sizes, until one peer's buffers fit. Returns whether anything was cut.
+/// Cuts counts, and then sizes, until the queues fit in so many bytes. Returns whether anything was cut.
 pub fn shrink_to(queues: &mut [QueueSpec], bytes: usize) -> bool {
     const FEWEST: usize = 2;
     let mut has_cut = false;

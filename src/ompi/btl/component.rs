@@ -3,6 +3,7 @@
 use super::{BTL, Btl, Role, errors, one_sided, procs, receive, send};
 use crate::base::error::{Result, Status, tell_user};
 use crate::base::settings::{Key, Settings};
+use crate::device::proxy::Mode;
 use crate::ffi::shared::contain;
 use crate::ompi::Family;
 use crate::ompi::Series;
@@ -81,7 +82,12 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         settings.size(if is_remote { remote } else { key }).min(settings.size(Key::MaxSendSize))
     };
     let eager_limit = size(Key::EagerLimit, Key::RdmaEagerLimit);
-    let pipeline_size = size(Key::PipelineSize, Key::RdmaMaxSendSize);
+    // In bulk mode, only fragments above the default size go through the proxy.
+    let is_chosen = settings.is_chosen(Key::PipelineSize) || settings.is_chosen(Key::RdmaMaxSendSize);
+    let pipeline_size = match role == Role::OneSided && Mode::read(settings) == Mode::Bulk && !is_chosen {
+        true => settings.size(Key::MaxSendSize).min(64 << 10),
+        false => size(Key::PipelineSize, Key::RdmaMaxSendSize),
+    };
     // 0 would not mean "no limit" but a loop without end.
     let unlimited = isize::MAX as usize;
     Module {

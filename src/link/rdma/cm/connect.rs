@@ -24,8 +24,7 @@ const QUOTA_BY_UDP: u32 = 16;
 
 impl<D: Device> RdmaLink<D> {
     fn connection_limit(&self) -> usize {
-        let most_qps = self.iface.domain.device().adapters().iter().map(|adapter| adapter.most_qps).min().unwrap_or(0);
-        self.admission.limit(self.iface.config.most_connections, most_qps / self.iface.config.queues.len())
+        self.admission.limit(self.iface.config.most_connections, self.iface.config.fitting_connections)
     }
 
     /// Each connection brings new credits, so a host that leaves its messages waiting gets none.
@@ -35,10 +34,10 @@ impl<D: Device> RdmaLink<D> {
 
     /// Brings up to date what follows from the number of peers on each carrier.
     pub(in crate::link::rdma) fn count_carriers(&mut self) {
-        let (held, iface) = (self.peers.connected().len(), &mut self.iface);
+        let (held, limit, iface) = (self.peers.connected().len(), self.connection_limit(), &mut self.iface);
         (iface.counters.connections, iface.counters.datagram_peers) =
             (held as u64, self.peers.without_connection() as u64);
-        let to_come = iface.config.most_connections.saturating_sub(held);
+        let to_come = limit.saturating_sub(held);
         // The first send buffer of each size is essential too.
         let first_buffers = (iface.config.budget / 8).min(128 << 10);
         iface.domain.reserve_for_connections(first_buffers + to_come * iface.config.least_pinned_by_a_connection());

@@ -302,7 +302,7 @@ mod tests {
 
     #[test]
     fn the_smallest_mtu_has_room_for_data_and_for_a_rail() {
-        let longest = Address { host_name: "n".repeat(64).into(), listing: Box::default(), ..example(1) };
+        let longest = Address { host_name: "n".repeat(64).into(), listing: Default::default(), ..example(1) };
         assert!(room_for_data(1, &longest.encode()) > 0 && room_for_rails(1) > 0);
     }
 }

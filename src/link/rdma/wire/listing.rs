@@ -2,6 +2,7 @@
 
 use crate::base::wire::Reader;
 use crate::device::port::{Gid, MOST_GIDS, MOST_PORTS, Port, Protocol};
+use std::sync::Arc;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The part of an address that says how to reach it by RDMA.
@@ -42,7 +43,7 @@ struct ListedGid {
 
 impl Listing {
     /// A peer's listing is much like our own, so only the bytes that differ are kept, each eight behind a mask.
-    pub fn pack(bytes: &[u8], own: &[u8]) -> Box<[u8]> {
+    pub fn pack(bytes: &[u8], own: &[u8]) -> Arc<[u8]> {
         let mut packed = [&[PACKED][..], &(bytes.len() as u16).to_le_bytes()].concat();
         for (group, start) in bytes.chunks(8).zip((0..).step_by(8)) {
             let differing = group.iter().enumerate().filter(|&(at, byte)| own.get(start + at) != Some(byte));
@@ -63,7 +64,7 @@ impl Listing {
         Self::decode(&(0..len).map(byte).collect::<Option<Vec<_>>>()?)
     }
 
-    pub fn encode(&self) -> Box<[u8]> {
+    pub fn encode(&self) -> Arc<[u8]> {
         let mut bytes = Vec::new();
         for &Port { ref name, adapter, lid, mtu, distance, gigabits, service, by_udp, ref gids, .. } in &self.0 {
             let (name, by_udp) = (&name.as_bytes()[..name.len().min(24)], by_udp.into());
