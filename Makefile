@@ -71,7 +71,8 @@ bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs
 	cc -O2 -Wall -Wextra -Werror bench/idle_poll.c -o build/idle_poll -Iinclude -Lbuild/lib -lferrule
 	LD_LIBRARY_PATH=build/lib build/idle_poll
 	python3 bench/full_node.py
-	python3 bench/cost.py
+	python3 bench/traffic.py
+	python3 bench/instructions.py
 	CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
 		--nocapture --test-threads 1 thousands_of_peers what_the_proxy_adds
 

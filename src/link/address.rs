@@ -178,7 +178,7 @@ pub mod tests {
             let [name, listing] = [80, 300].map(|most| input.below(most)).map(|len| input.bytes(len));
             let address = Address {
                 host_name: printable(name).into(),
-                listing: listing.into().into(),
+                listing: listing.into(),
                 ..example(input.number())
             };
             let (exact, mut bytes) = (address.encode(), address.encode());

@@ -1,14 +1,13 @@
-/* What messages cost between the two guests, in things that can be counted.  Usage: cost traffic|instructions 0|1
+/* What messages cost between the two guests, in things that can be counted.  Usage: traffic 0|1
  * The two ends swap addresses through files in the current folder. End 0 prints lines of NAME VALUE. */
 #include <ferrule.h>
 #include <inttypes.h>
 #include <sched.h>
 #include <string.h>
-#include <valgrind/callgrind.h>
 
 #include "../c_tests/check.h"
 
-enum { TAG = 1, WARM_UP = 64, ROUND_TRIPS = 2000, SAMPLES = 64, LARGE = 1 << 20 };
+enum { TAG = 1, WARM_UP = 64, ROUND_TRIPS = 2000, LARGE = 1 << 20 };
 static const char *const COUNTERS[] = {"work_requests", "receive_completions", "send_completions"};
 
 static ferrule_t *engine;
@@ -91,35 +90,16 @@ static void traffic(void) {
     printf("registrations_in_10_reuses %" PRIu64 "\n", counter("pins") - pins);
 }
 
-/* The answer is left to land before the poll, so that each count is of one call. */
-static void instructions(void) {
-    for (int step = 0; step < SAMPLES; step++) {
-        unsigned before = arrived;
-        CALLGRIND_TOGGLE_COLLECT;
-        CHECK(!send_8_bytes());
-        CALLGRIND_TOGGLE_COLLECT;
-        CALLGRIND_DUMP_STATS_AT("send");
-        usleep(20000);
-        CALLGRIND_TOGGLE_COLLECT;
-        ferrule_progress(engine);
-        CALLGRIND_TOGGLE_COLLECT;
-        CALLGRIND_DUMP_STATS_AT(arrived > before ? "deliver" : "idle");
-        while (arrived == before) poll_once();
-    }
-}
-
 int main(int words, char **word) {
     char theirs[4096];
     ferrule_address_t address;
-    CHECK(words == 3 && !ferrule_open(NULL, &engine) && !ferrule_register(engine, TAG, count, NULL));
+    CHECK(words == 2 && !ferrule_open(NULL, &engine) && !ferrule_register(engine, TAG, count, NULL));
     CHECK(!ferrule_address(engine, &address));
-    end = atoi(word[2]);
+    end = atoi(word[1]);
     address = (ferrule_address_t){theirs, swap("address", address.bytes, address.length, theirs, sizeof theirs)};
     if (ferrule_add_procs(engine, 1, &address, &peer)) FAIL("%s", ferrule_last_error());
     ping_pong(WARM_UP);
-    if (!strcmp(word[1], "traffic")) traffic();
-    else if (end) ping_pong(SAMPLES);
-    else instructions();
+    traffic();
     ping_pong(1);
     return ferrule_finalize(engine);
 }
