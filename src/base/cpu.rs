@@ -81,7 +81,6 @@ pub fn sum_of_bytes(blocks: impl Iterator<Item = [u64; 2]>) -> u32 {
         use std::arch::x86_64::*;
         let zero = _mm_setzero_si128();
         let halves = blocks.fold(zero, |sum, [low, high]| {
-            keep_loop();
             _mm_add_epi64(sum, _mm_sad_epu8(_mm_set_epi64x(high as i64, low as i64), zero))
         });
         _mm_cvtsi128_si32(_mm_add_epi64(halves, _mm_unpackhi_epi64(halves, halves))) as u32
@@ -90,11 +89,38 @@ pub fn sum_of_bytes(blocks: impl Iterator<Item = [u64; 2]>) -> u32 {
     blocks.flatten().flat_map(u64::to_le_bytes).map(u32::from).sum()
 }
 
-/// Stops the compiler from unrolling the loop that it is in, or turning it into a call.
+/// As `sum_of_bytes`, for many bytes.
+///
+/// # Safety
+/// So many cache lines must be readable there.
 #[inline(always)]
-pub fn keep_loop() {
-    // SAFETY: there are no instructions.
-    unsafe { std::arch::asm!("", options(nostack, preserves_flags)) }
+pub unsafe fn sum_of_lines(start: *const u8, lines: usize) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn with_avx2(start: *const u8, lines: usize) -> u32 {
+        use std::arch::x86_64::*;
+        let zero = _mm256_setzero_si256();
+        // SAFETY: the caller's promise.
+        let half = |at: usize| _mm256_sad_epu8(unsafe { start.cast::<__m256i>().add(at).read_unaligned() }, zero);
+        let sums =
+            (0..lines).fold(zero, |sums, at| _mm256_add_epi64(_mm256_add_epi64(sums, half(2 * at)), half(2 * at + 1)));
+        let sums = _mm_add_epi64(_mm256_castsi256_si128(sums), _mm256_extracti128_si256::<1>(sums));
+        _mm_cvtsi128_si32(_mm_add_epi64(sums, _mm_unpackhi_epi64(sums, sums))) as u32
+    }
+    #[inline(never)]
+    unsafe fn portably(start: *const u8, lines: usize) -> u32 {
+        // SAFETY: the caller's promise.
+        sum_of_bytes(
+            (0..lines * CACHE_LINE / BLOCK).map(|at| unsafe { start.cast::<[u64; 2]>().add(at).read_unaligned() }),
+        )
+    }
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the caller's promise, and the processor has AVX2.
+        return unsafe { with_avx2(start, lines) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { portably(start, lines) }
 }
 
 /// Starts fetching a line that is about to be read.

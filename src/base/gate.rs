@@ -26,9 +26,14 @@ trait Handover {
     fn pause(&self);
 
     #[inline(always)]
+    fn is_taken(&self) -> bool {
+        self.visitors(Relaxed) != 0 || self.inside(Relaxed)
+    }
+
+    #[inline(always)]
     fn try_enter_unlocked(&self) -> bool {
         // A host with many threads returns here, and so never writes `inside`. So does a host that is already inside.
-        if self.visitors(Relaxed) | u32::from(self.inside(Relaxed)) != 0 {
+        if self.is_taken() {
             return false;
         }
         self.set_inside(true, Relaxed);
@@ -62,21 +67,27 @@ trait Handover {
 
 #[derive(Default)]
 struct Words {
-    inside: AtomicBool,
+    inside: AtomicU32,
     visitors: AtomicU32,
     /// Set once a visit that never ends has begun, after which nobody needs a barrier.
     always_locked: AtomicBool,
 }
 
 impl Handover for Words {
+    /// This form takes two instructions fewer.
+    #[inline(always)]
+    fn is_taken(&self) -> bool {
+        self.visitors.load(Relaxed) | self.inside.load(Relaxed) != 0
+    }
+
     #[inline(always)]
     fn inside(&self, order: Ordering) -> bool {
-        self.inside.load(order)
+        self.inside.load(order) != 0
     }
 
     #[inline(always)]
     fn set_inside(&self, inside: bool, order: Ordering) {
-        self.inside.store(inside, order);
+        self.inside.store(inside.into(), order);
     }
 
     #[inline(always)]

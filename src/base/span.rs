@@ -145,21 +145,24 @@ impl Span {
         unsafe { self.start.cast::<[u64; 2]>().write_unaligned(words) }
     }
 
-    /// Iterates over the span's whole blocks of 16 bytes. Like `zero_blocks`, it is meant for a few of them, where a
-    /// call or an unrolled loop would cost more than it saves.
+    /// Iterates over the span's whole blocks of 16 bytes.
     #[inline(always)]
     pub fn blocks(self) -> impl DoubleEndedIterator<Item = [u64; 2]> + ExactSizeIterator {
         // SAFETY: the span was vouched for and holds the block.
         (0..self.len / BLOCK).map(move |block| unsafe { self.start.cast::<[u64; 2]>().add(block).read_unaligned() })
     }
 
+    /// Adds up the bytes of the span, whose length must be a multiple of a cache line.
     #[inline(always)]
-    pub fn zero_blocks(self) {
-        for at in (0..self.len / BLOCK).map(|block| self.start.wrapping_add(block * BLOCK)) {
-            // SAFETY: the span was vouched for and holds the block.
-            unsafe { at.cast::<[u64; 2]>().write_unaligned([0; 2]) };
-            cpu::keep_loop();
-        }
+    pub fn sum_of_lines(self) -> u32 {
+        // SAFETY: the span was vouched for and holds the lines.
+        unsafe { cpu::sum_of_lines(self.start, self.len / cpu::CACHE_LINE) }
+    }
+
+    #[inline(always)]
+    pub fn zero(self) {
+        // SAFETY: the span was vouched for.
+        unsafe { self.start.write_bytes(0, self.len) }
     }
 
     #[inline(always)]
@@ -206,6 +209,7 @@ unsafe impl<const LEN: usize> Send for FixedSpan<LEN> {}
 
 impl<const LEN: usize> FixedSpan<LEN> {
     /// Its first `LEN` bytes, if it has so many.
+    #[inline(always)]
     pub fn new(span: Span) -> Option<Self> {
         NonNull::new(span.part(0, LEN)?.start).map(Self)
     }
@@ -253,6 +257,15 @@ mod tests {
         let memory = Span::leak(&(0..=255).collect::<Vec<u8>>());
         memory.skip(1).append(memory.take(255));
         assert_eq!(memory.skip(1).read_words(), Some([0x0706_0504_0302_0100, 0x0f0e_0d0c_0b0a_0908]));
+    }
+
+    #[test]
+    fn the_sum_of_lines_counts_every_byte_once() {
+        let bytes: Vec<u8> = (0..2200u32).map(|at| (at * at % 256) as u8).collect();
+        for len in (0..2176).step_by(64) {
+            let expected: u32 = bytes[1..][..len].iter().map(|&byte| u32::from(byte)).sum();
+            assert_eq!(Span::leak(&bytes).skip(1).take(len).sum_of_lines(), expected);
+        }
     }
 
     #[test]

@@ -13,6 +13,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 #[expect(clippy::large_enum_variant, reason = "there is one in a process, and a box would cost the hot path a load")]
+#[repr(u8)]
 pub enum AnyDevice {
     Direct(Verbs),
     Whole(Box<Proxy>),
@@ -42,20 +43,55 @@ impl AnyDevice {
     }
 }
 
+macro_rules! on_any {
+    ($this:expr, $($call:tt)*) => {
+        match $this {
+            Self::Direct(device) => device.$($call)*,
+            Self::Whole(device) => device.$($call)*,
+            Self::Bulk(device) => device.$($call)*,
+        }
+    };
+}
+
 macro_rules! pass_on {
     ($(fn $name:ident($this:ident: $receiver:ty $(, $argument:ident: $kind:ty)*) $(-> $result:ty)?;)*) => {$(
         #[inline(always)]
         fn $name($this: $receiver $(, $argument: $kind)*) $(-> $result)? {
-            match $this {
-                Self::Direct(device) => device.$name($($argument),*),
-                Self::Whole(device) => device.$name($($argument),*),
-                Self::Bulk(device) => device.$name($($argument),*),
-            }
+            on_any!($this, $name($($argument),*))
         }
     )*};
 }
 
+/// The calls of the data path keep the proxy's code out of line, so that the direct device's arguments stay in registers.
+impl AnyDevice {
+    #[cold]
+    #[inline(never)]
+    fn poll_apart(&mut self, cq: Cq, into: &mut Completions) {
+        on_any!(self, poll(cq, into))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_apart(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
+        on_any!(self, post(qp, work))
+    }
+}
+
 impl Device for AnyDevice {
+    #[inline(always)]
+    fn poll(&mut self, cq: Cq, into: &mut Completions) {
+        if let Self::Direct(device) = self { device.poll(cq, into) } else { self.poll_apart(cq, into) }
+    }
+
+    #[inline(always)]
+    fn post(&mut self, qp: Qp, work: Work<'_>) -> Result<()> {
+        match (self, work.sges) {
+            (Self::Direct(device), _) => device.post(qp, work),
+            (other, &[sge]) => other.post_apart(qp, Work { sges: &[sge], ..work }),
+            (other, _) => other.post_apart(qp, work),
+        }
+    }
+
     pass_on! {
         fn adapters(self: &Self) -> &[Adapter];
         fn ports(self: &Self) -> &[Port];
@@ -66,12 +102,10 @@ impl Device for AnyDevice {
         fn register_dmabuf(self: &mut Self, adapter: usize, memory: Span, dmabuf: &DmaBuf, access: u8) -> Result<Registration>;
         fn deregister(self: &mut Self, registration: Registration);
         fn create_cq(self: &mut Self, adapter: usize, depth: usize) -> Result<Cq>;
-        fn poll(self: &mut Self, cq: Cq, into: &mut Completions);
         fn arm(self: &mut Self, cq: Cq, only_urgent: bool);
         fn create_qp(self: &mut Self, spec: QpSpec) -> Result<NewQp>;
         fn bulk_service(self: &Self, port: u8) -> u32;
         fn connect_qp(self: &mut Self, qp: Qp, partner: &Partner) -> Result<bool>;
-        fn post(self: &mut Self, qp: Qp, work: Work<'_>) -> Result<()>;
         fn post_receives(self: &mut Self, qp: Qp, buffers: impl Iterator<Item = (u64, Sge)>) -> Result<()>;
         fn halt(self: &mut Self, qp: Qp);
         fn destroy_qp(self: &mut Self, qp: Qp);

@@ -7,6 +7,7 @@ use crate::link::router::Routable;
 use crate::link::{Lane, Lifecycle, Messaging, PeerIndex, Waiter};
 use crate::transport::Endpoint;
 use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// After a long sleep, a host that has polled since may have left long ago. A second look after this long tells.
@@ -38,6 +39,7 @@ impl Duties {
     ) -> Option<Duration> {
         let (platform, mut state) = (&engine.platform, enter());
         state.link.set_resting(false);
+        engine.is_between_hosts.store(state.link.has_been_used_between_hosts(), Relaxed);
         let done = state.maintain();
         state.activity += done as u64;
         let host_is_away = std::mem::replace(&mut self.polls_seen, state.polls) == state.polls;

@@ -21,6 +21,7 @@ mod wait;
 
 pub use backpressure::Callbacks;
 pub use notifiers::Notification;
+pub use progress::Glance;
 pub use report::{ProcessReport, REPORT_MARK};
 pub use service_thread::{Service, close_sockets_in_child};
 
@@ -45,6 +46,8 @@ pub struct Engine<P: Platform = System> {
     platform: P,
     /// It lies outside the gate, so that a host without an accelerator never enters to ask.
     has_accelerator: AtomicBool,
+    /// The service thread sets this once traffic has gone between hosts.
+    is_between_hosts: AtomicBool,
     allowances: backpressure::Allowances,
     wakes: AtomicU64,
     wakes_answered: AtomicU64,
@@ -66,8 +69,8 @@ impl<P: Platform> Engine<P> {
         if settings.is_on(Key::Threads) {
             gate.allow_threads();
         }
-        let (has_accelerator, allowances, wakes, wakes_answered) = Default::default();
-        Self { gate, platform, has_accelerator, allowances, wakes, wakes_answered, address, settings }
+        let (has_accelerator, is_between_hosts, allowances, wakes, wakes_answered) = Default::default();
+        Self { gate, platform, has_accelerator, is_between_hosts, allowances, wakes, wakes_answered, address, settings }
     }
 
     pub fn allow_threads(&self) {

@@ -4,13 +4,68 @@ use super::{Engine, Notification, Platform, State};
 use crate::base::gate::Guard;
 use crate::link::router::{Polled, Routable};
 use crate::link::{Fragment, Lane, Messaging};
-use crate::tagged::is_tagged;
-use crate::transport::Batch;
+use crate::tagged::{HEADED, Notify, Report, is_tagged};
+use crate::transport::{Batch, User};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A poll delivers about this many messages at most, so that it returns even during a flood.
 const MESSAGES_PER_POLL: usize = 64;
 
+/// What `glance` has found.
+pub enum Glance {
+    Idle,
+    /// One of the user's receives has ended. Its notifier does not hear of that.
+    Ended(Notify, Report),
+    /// The caller must call `progress`.
+    Busy,
+}
+
 impl<P: Platform> Engine<P> {
+    /// Whether `glance` is worth calling.
+    #[inline(always)]
+    pub fn is_between_hosts(&self) -> bool {
+        self.is_between_hosts.load(Relaxed)
+    }
+
+    /// A poll for the two commonest cases of a job on several hosts: nothing has come, or one short message has come from
+    /// another host for a posted receive.
+    #[inline(always)]
+    pub fn glance(&self, user: &User) -> Glance {
+        let Some(mut guard) = self.gate.enter_if_free() else { return Glance::Busy };
+        let state = &mut *guard;
+        state.polls += 1;
+        if state.is_delivering() | state.tagged.has_chores() | !state.is_at_rest() {
+            return Glance::Busy;
+        }
+        match state.link.poll_between_hosts() {
+            Polled::Idle => Glance::Idle,
+            Polled::NoChores | Polled::Chores => Glance::Busy,
+            Polled::Single(fragment, receipt) if fragment.tag == HEADED => {
+                let from = state.endpoint_of(fragment.peer);
+                state.counters.count_received(1, fragment.data.len());
+                let ended = state.tagged.arrive_for(Some(*user), &mut state.transport, from, HEADED, fragment.data);
+                state.link.release_single(receipt);
+                state.activity += 1;
+                ended.map_or(Glance::Busy, |(notify, report)| Glance::Ended(notify, report))
+            }
+            Polled::Single(Fragment { peer, tag, data }, receipt) => {
+                self.deliver_single_apart(guard, Fragment { peer, tag, data }, receipt);
+                Glance::Busy
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_single_apart(
+        &self,
+        state: Guard<'_, State<P>>,
+        fragment: Fragment,
+        receipt: <P::Links as Routable>::Receipt,
+    ) {
+        let (state, _) = self.deliver_single(state, fragment, receipt);
+        self.end_poll(state, 1);
+    }
+
     /// Does what can be done without waiting, and returns how much that was.
     #[inline(always)]
     pub fn progress(&self) -> usize {
@@ -19,7 +74,7 @@ impl<P: Platform> Engine<P> {
         let mut done = 0;
         let is_busy = state.is_delivering() || state.has_queued_work();
         match if is_busy { Polled::Chores } else { state.link.poll_for_single() } {
-            Polled::NoChores => {}
+            Polled::Idle | Polled::NoChores => {}
             Polled::Chores => (state, done) = self.do_chores(state),
             Polled::Single(fragment, receipt) => {
                 let others_have_messages;

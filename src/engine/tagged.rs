@@ -83,9 +83,13 @@ impl<P: Platform> Engine<P> {
     }
 
     #[inline(always)]
-    pub fn send_tiny(&self, to: Endpoint, tag: Tag, data: Span) -> bool {
-        let state = &mut *self.enter();
-        state.tagged.send_tiny(&mut state.transport, to, tag, data)
+    pub fn send_tiny<const REMOTE: bool>(&self, to: Endpoint, tag: Tag, data: Span) -> bool {
+        // Without the mutex there is less to keep in registers, and a caller that is refused has a slower way.
+        let Some(mut guard) = (if REMOTE { self.gate.enter_if_free() } else { Some(self.enter()) }) else {
+            return false;
+        };
+        let state = &mut *guard;
+        state.tagged.send_tiny::<REMOTE>(&mut state.transport, to, tag, data)
     }
 
     #[inline(never)]

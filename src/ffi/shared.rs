@@ -100,12 +100,23 @@ impl Member {
     /// For a quick way that may decline. Whatever makes it, the ordinary way then reports.
     #[inline(always)]
     pub fn attempt(&self, action: impl FnOnce(&Engine) -> bool) -> bool {
-        self.epoch == EPOCH.load(Relaxed)
-            && contain_panic(
-                #[inline(always)]
-                || action(&self.engine),
-            )
-            .unwrap_or(false)
+        self.try_run(action).unwrap_or(false)
+    }
+
+    #[inline(always)]
+    pub fn try_run<T>(&self, action: impl FnOnce(&Engine) -> T) -> Option<T> {
+        if self.epoch != EPOCH.load(Relaxed) {
+            return None;
+        }
+        contain_panic(
+            #[inline(always)]
+            || action(&self.engine),
+        )
+    }
+
+    #[inline(always)]
+    pub fn is_between_hosts(&self) -> bool {
+        self.engine.is_between_hosts()
     }
 
     /// Drains the user's work and gives up its share. No other call may follow.

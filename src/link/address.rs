@@ -176,11 +176,8 @@ pub mod tests {
         let mut decoded = 0;
         crate::base::fuzz::run(2000, |input| {
             let [name, listing] = [80, 300].map(|most| input.below(most)).map(|len| input.bytes(len));
-            let address = Address {
-                host_name: printable(name).into(),
-                listing: listing.into(),
-                ..example(input.number())
-            };
+            let address =
+                Address { host_name: printable(name).into(), listing: listing.into(), ..example(input.number()) };
             let (exact, mut bytes) = (address.encode(), address.encode());
             assert_eq!(Address::decode(&exact).unwrap(), address);
             input.damage(&mut bytes);

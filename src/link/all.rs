@@ -49,6 +49,11 @@ impl Links {
 impl Routable for ShmLink {
     type Receipt = Infallible;
 
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        self.has_no_peers() || self.has_nothing_to_do()
+    }
+
     fn receive_message_if(&mut self, is_wanted: fn(u16) -> bool) -> Option<Fragment> {
         self.next_message_tag().filter(|&tag| is_wanted(tag)).and_then(|_| self.receive(Lane::Messages))
     }
@@ -60,6 +65,7 @@ impl<D: Device> Routable for RdmaLink<D> {
     #[inline(always)]
     fn poll_for_single(&mut self) -> Polled<rdma::Single> {
         match RdmaLink::poll_for_single(self) {
+            rdma::Polled::Idle => Polled::Idle,
             rdma::Polled::NoChores => Polled::NoChores,
             rdma::Polled::Chores => Polled::Chores,
             rdma::Polled::Single(single) => Polled::Single(single.fragment, single),

@@ -12,6 +12,12 @@ pub trait Messaging {
     /// The commonest case of `send`, with nothing else in its code. It may decline for any reason.
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool;
 
+    /// As `send_quickly`, for a caller that knows the peer to be on another host, and wants that link's code inlined.
+    #[inline(always)]
+    fn send_quickly_between_hosts(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+        self.send_quickly(peer, Lane::Messages, tag, parts)
+    }
+
     /// Sends some of the first of these waiting messages as one, if that pays. Returns how many.
     fn send_together(
         &mut self,

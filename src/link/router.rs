@@ -16,6 +16,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub enum Polled<Receipt> {
+    /// Nothing waits at all.
+    Idle,
     /// Messages may wait in their lane, but nothing else does.
     NoChores,
     /// Notices or one-sided fragments wait.
@@ -28,6 +30,7 @@ impl<Receipt> Polled<Receipt> {
     #[inline(always)]
     fn map<Other>(self, wrap: impl FnOnce(Receipt) -> Other) -> Polled<Other> {
         match self {
+            Self::Idle => Polled::Idle,
             Self::NoChores => Polled::NoChores,
             Self::Chores => Polled::Chores,
             Self::Single(fragment, receipt) => Polled::Single(fragment, wrap(receipt)),
@@ -50,6 +53,18 @@ pub trait Routable: Link {
     #[inline(always)]
     fn poll_for_single(&mut self) -> Polled<Self::Receipt> {
         if self.poll_for_chores() { Polled::Chores } else { Polled::NoChores }
+    }
+
+    /// Does an idle poll, and returns `true`, if the link can tell quickly that it has nothing to do.
+    #[inline(always)]
+    fn is_idle(&mut self) -> bool {
+        false
+    }
+
+    /// As `poll_for_single`, but gives `Chores` unless all links on this host are idle.
+    #[inline(always)]
+    fn poll_between_hosts(&mut self) -> Polled<Self::Receipt> {
+        Polled::Chores
     }
 
     /// Returns whether another link has a message waiting.
@@ -215,7 +230,18 @@ impl<A: Routable, B: Routable> Routable for Router<A, B> {
             Polled::Chores
         } else {
             let Some(second) = self.awake() else { return Polled::NoChores };
-            second.poll_for_single().map(Either::Second)
+            match second.poll_for_single() {
+                Polled::Idle => Polled::NoChores,
+                other => other.map(Either::Second),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn poll_between_hosts(&mut self) -> Polled<Self::Receipt> {
+        match self.active.as_deref_mut() {
+            Some(second) if !self.is_resting && self.first.is_idle() => second.poll_for_single().map(Either::Second),
+            _ => Polled::Chores,
         }
     }
 
@@ -264,6 +290,15 @@ impl<A: Routable, B: Routable> Messaging for Router<A, B> {
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         self.first.send_quickly(peer, lane, tag, parts)
             || (lane == Lane::Messages && self.awake().is_some_and(|second| send_apart(second, peer, tag, parts)))
+    }
+
+    #[inline(always)]
+    fn send_quickly_between_hosts(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+        !self.is_resting
+            && self.active().is_some_and(
+                #[inline(always)]
+                |second| second.send_quickly(peer, Lane::Messages, tag, parts),
+            )
     }
 
     fn send_together(

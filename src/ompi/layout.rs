@@ -54,6 +54,7 @@ pub const OB1_TRANSFER_OFFSETS: [usize; 2] = [128, 152];
 pub const BLOCKING_PML_OFFSETS: [[usize; 5]; 2] = [[64, 88, 104, 128, 144], [72, 96, 112, 136, 152]];
 /// Where `ompi_request_functions` has wait, which wait_any, wait_all and wait_some follow.
 pub const FIRST_WAIT_OFFSET: usize = 32;
+pub const TEST_OFFSET: usize = 0;
 
 pub const DATATYPE_LOOP: u16 = 0;
 

@@ -97,7 +97,7 @@ impl Talker {
             is_synchronous: self.random.u8(..5) == 0,
             is_blocking: self.random.bool(),
         };
-        if message.is_synchronous || owner.is_on_device || !self.tagged.send_tiny(transport, to, tag, data) {
+        if message.is_synchronous || owner.is_on_device || !self.tagged.send_tiny::<true>(transport, to, tag, data) {
             let started = self.tagged.send(transport, message, owner).unwrap();
             self.keep(started, None, memory);
         }

@@ -1,17 +1,17 @@
 //! Taking in a peer's fragments. Nothing in them is trusted.
 
 use super::credit::Standing;
-use super::receive::Stage;
+use super::receive::{Receive, Stage};
 use super::tag::{Envelope, Tag};
 use super::unexpected::{Arrival, Body};
 use super::wire::{BARE, HEADED, LARGEST_TINY, Note, Terms, read_begin, read_note, read_whole};
-use super::{Id, Incoming, Kind, Report, Tagged};
+use super::{Id, Incoming, Kind, Notify, Report, Tagged};
 use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
 use crate::base::error::Status;
 use crate::base::span::Span;
 use crate::link::Link;
-use crate::transport::{Counters, Endpoint, Transport};
+use crate::transport::{Counters, Endpoint, Transport, User};
 
 /// The credit that a message in one fragment takes. A tiny one takes none, as it fits its entry in the unexpected
 /// queue.
@@ -29,20 +29,41 @@ impl Tagged {
         link_tag: u16,
         bytes: Span,
     ) {
+        self.arrive_for(None, transport, from, link_tag, bytes);
+    }
+
+    /// As `arrive`. If that ends a receive of this user's at once, its notification is returned and not queued.
+    #[inline(always)]
+    pub fn arrive_for(
+        &mut self,
+        user: Option<User>,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        link_tag: u16,
+        bytes: Span,
+    ) -> Option<(Notify, Report)> {
         let Some((tag, data)) = (link_tag == HEADED).then(|| read_whole(bytes)).flatten() else {
-            return self.arrive_in_general(transport, from, link_tag, bytes);
+            self.arrive_in_general(transport, from, link_tag, bytes);
+            return None;
         };
         match self.posted.take_match(&self.receives, tag, from) {
             Some(entry) if self.receives[entry].owner.is_on_device => {
                 self.stage_whole(transport, entry, from, tag, data)
             }
             Some(entry) => {
-                let envelope = Envelope { tag, peer: from, len: data.len() };
-                let report = self.deliver_whole(transport, envelope, data, self.receives[entry].buffer);
+                let (envelope, Receive { buffer, owner, .. }) =
+                    (Envelope { tag, peer: from, len: data.len() }, &self.receives[entry]);
+                let (buffer, notify) = (*buffer, owner.notify.filter(|_| Some(owner.user) == user));
+                if let Some(notify) = notify {
+                    self.receives.remove(entry);
+                    return Some((notify, self.deliver_whole(transport, envelope, data, buffer)));
+                }
+                let report = self.deliver_whole(transport, envelope, data, buffer);
                 self.end_receive(entry, report);
             }
             None => self.hold_whole(transport, from, tag, data),
         }
+        None
     }
 
     /// Copies a message that came in one fragment to the buffer that it has matched.

@@ -33,8 +33,12 @@ impl Posted {
     /// Takes out the oldest receive that matches.
     #[inline(always)]
     pub fn take_match(&mut self, receives: &Table<Receive>, tag: Tag, source: Endpoint) -> Option<usize> {
-        if self.shapes.is_empty() && receives[*self.recent.front()? as usize].pattern.matches(tag, source) {
-            return self.recent.pop_front().map(|entry| entry as usize);
+        if self.shapes.is_empty() {
+            let oldest = *self.recent.front()? as usize;
+            if receives[oldest].pattern.matches(tag, source) {
+                self.recent.pop_front();
+                return Some(oldest);
+            }
         }
         self.take_indexed(receives, tag.0[0], tag.0[1], source)
     }

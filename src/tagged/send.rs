@@ -2,7 +2,7 @@
 
 use super::limits::Protocol;
 use super::tag::{Envelope, Tag};
-use super::wire::{HEADED, HEADER_BYTES};
+use super::wire::{HEADED, HEADER_BYTES, LARGEST_IN_ONE_LINE};
 use super::{Id, Kind, Owner, Report, Started, Tagged};
 use crate::base::buffer::Buffer;
 use crate::base::clock::Clock;
@@ -61,7 +61,7 @@ impl Tagged {
     /// The fast path of `send`. It may return `false` for any reason, and the caller then uses `send`.
     #[inline(always)]
     #[allow(unsafe_code)]
-    pub fn send_tiny(
+    pub fn send_tiny<const REMOTE: bool>(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
         to: Endpoint,
@@ -70,9 +70,11 @@ impl Tagged {
     ) -> bool {
         // SAFETY: `send_quickly` copies its parts before it returns, and keeps neither.
         let header = unsafe { Span::of(&tag.0) };
+        // The second bound lets the compiler drop the link's code for long fragments.
         let sent = data.len() <= self.limits[0].tiny
+            && (!REMOTE || data.len() <= LARGEST_IN_ONE_LINE)
             && self.busy.is_empty()
-            && transport.send_quickly(to, HEADED, [header, data]);
+            && transport.send_quickly_by::<REMOTE>(to, HEADED, [header, data]);
         if sent {
             count(&mut transport.counters, Protocol::Tiny, data.len());
         }

@@ -260,7 +260,7 @@ fn a_stalled_receiver_fetches_starved_messages_and_may_match_them_at_any_moment(
         assert_eq!((ends[1].tagged.overdraft.starved, ends[1].transport.events.warnings.len()), (0, 1));
         (0..rounds).for_each(|_| ends.iter_mut().for_each(|end| _ = end.poll()));
         for tag in [18, 19] {
-            room.zero_blocks();
+            room.zero();
             let received = ends[1].receive(exactly(tag), room.take(capacity));
             settle(&mut ends);
             assert!(ends[1].status(received).is_some() && ends[0].status(sends[tag as usize]) == Some(Status::Ok));

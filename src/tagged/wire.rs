@@ -14,6 +14,8 @@ pub const BARE: u16 = 0x1ff;
 pub const HEADER_BYTES: usize = 16;
 pub const BEGIN_BYTES: usize = 48;
 pub const LARGEST_TINY: usize = LARGEST_QUICK_FRAGMENT - HEADER_BYTES;
+/// Between hosts, so many bytes share one cache line of the eager ring with both headers.
+pub const LARGEST_IN_ONE_LINE: usize = 32;
 /// The most bytes of a message that are sent before the receiver has asked for them.
 pub const MOST_UNASKED: usize = 16 << 20;
 const KIND_SHIFT: u32 = 56;

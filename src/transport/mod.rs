@@ -106,6 +106,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     #[inline(always)]
+    pub fn is_at_rest(&self) -> bool {
+        self.busy.is_empty() & !self.events.are_waiting()
+    }
+
+    #[inline(always)]
     pub fn has_queued_work(&mut self) -> bool {
         let needs_a_look = !self.busy.is_empty() && {
             let before = self.polls_to_skip;

@@ -45,8 +45,17 @@ impl<L: Link, C: Clock> Transport<L, C> {
     /// `send_now`.
     #[inline(always)]
     pub fn send_quickly(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
-        let clear = self.peers.find(to).is_some_and(|peer| peer.loss.is_none() && !peer.listed);
-        let sent = clear && self.link.send_quickly(to.index(), Lane::Messages, tag, parts);
+        self.send_quickly_by::<false>(to, tag, parts)
+    }
+
+    /// `REMOTE` says that the peer is known to be on another host.
+    #[inline(always)]
+    pub fn send_quickly_by<const REMOTE: bool>(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
+        let sent = self.peers.find(to).is_some_and(|peer| peer.loss.is_none() && !peer.listed)
+            && match REMOTE {
+                true => self.link.send_quickly_between_hosts(to.index(), tag, parts),
+                false => self.link.send_quickly(to.index(), Lane::Messages, tag, parts),
+            };
         if sent {
             self.counters.count_sent(parts[0].len() + parts[1].len());
         }

@@ -84,7 +84,7 @@ impl Arena {
     pub fn clear(&self, pages: Span) {
         // SAFETY: they are in the mapping, and their user has finished with them.
         if unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxRemove) }.is_err() {
-            pages.zero_blocks();
+            pages.zero();
         }
     }
 }

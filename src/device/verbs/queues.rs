@@ -45,10 +45,21 @@ impl CompletionQueue {
         // SAFETY: the provider fills in as many entries as it says, and no more than are asked for.
         unsafe {
             let count = (self.poll)(self.raw(), into.remaining_capacity() as c_int, first);
-            if count <= 0 {
-                return count == 0;
-            }
-            for at in 0..count as usize {
+            count == 0 || Self::translate(first, count, into)
+        }
+    }
+
+    /// # Safety
+    /// The provider must have filled in so many entries, and there must be room for them.
+    #[inline(never)]
+    unsafe fn translate<const MOST: usize>(
+        first: *const ibv_wc,
+        count: c_int,
+        into: &mut ArrayVec<Completion, MOST>,
+    ) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            for at in 0..count.max(0) as usize {
                 let entry = first.add(at);
                 let (len, failure) = match (*entry).status {
                     IBV_WC_SUCCESS => ((*entry).byte_len, None),
@@ -57,7 +68,7 @@ impl CompletionQueue {
                 into.push_unchecked(Completion { id: (*entry).wr_id, failure, len, qp_number: (*entry).qp_num });
             }
         }
-        true
+        count > 0
     }
 
     pub fn arm(&self, only_urgent: bool) {

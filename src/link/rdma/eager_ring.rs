@@ -26,6 +26,8 @@ pub const CREDITS: u16 = UNITS as u16 - 1;
 /// This many credits gather before a message is sent only for them.
 pub const WINDOW: u16 = UNITS as u16 / 4;
 const SMALLEST_MTU: usize = 256;
+/// The data that fits a record's first unit.
+const SHORT: usize = UNIT - HEADER_BYTES;
 
 #[inline(always)]
 #[expect(clippy::manual_div_ceil, reason = "the sum cannot overflow, and takes fewer instructions")]
@@ -33,12 +35,11 @@ pub fn units(len: usize) -> u16 {
     ((HEADER_BYTES + len + UNIT - 1) / UNIT) as u16
 }
 
-/// Gives `action` the bytes of a record's blocks. A record of one unit counts as filling it, as a constant needs no
-/// loops.
+/// Gives `action` the bytes from a record's header to the end of its last unit. For a record of one unit that is a
+/// constant, which needs no loops.
 #[inline(always)]
 fn with_extent<T>(len: usize, action: impl FnOnce(usize) -> T) -> T {
-    const SHORT: usize = UNIT - HEADER_BYTES;
-    if len <= SHORT { action(SHORT) } else { action((len.min(LARGEST) + BLOCK - 1) & !(BLOCK - 1)) }
+    if len <= SHORT { action(SHORT) } else { action(usize::from(units(len.min(LARGEST))) * UNIT - HEADER_BYTES) }
 }
 
 impl RingPosition {
@@ -69,9 +70,7 @@ impl Memory {
             len,
             #[inline(always)]
             |extent| {
-                let (head, blocks) = self.record(at, extent);
-                head.write_words([0; 2]);
-                blocks.zero_blocks();
+                self.0.span().skip(at.offset()).take(HEADER_BYTES + extent).zero();
                 units(extent)
             },
         )
@@ -92,7 +91,8 @@ impl Memory {
 
 #[inline(always)]
 fn check(Header([first, second]): Header, blocks: Span) -> u32 {
-    !sum_of_bytes(std::iter::once([first >> 32, second]).chain(blocks.blocks()))
+    let rest = if blocks.len() > SHORT { blocks.skip(SHORT).sum_of_lines() } else { 0 };
+    !(sum_of_bytes(std::iter::once([first >> 32, second]).chain(blocks.take(SHORT).blocks())) + rest)
 }
 
 /// The check cannot miss a last packet of zeros, and an adapter that lost it may send the whole write again, over a
@@ -144,7 +144,7 @@ impl Writer {
                 self.next.advance(extent);
                 self.sizes[usize::from(self.next.0) % UNITS] = units(extent) as u8;
                 let (head, blocks) = self.mirror.record(at, extent);
-                blocks.skip(extent - (UNIT - HEADER_BYTES)).zero_blocks();
+                blocks.skip(extent.saturating_sub(UNIT)).take(UNIT).zero();
                 fill(blocks.take(len));
                 head.write_words([header.0[0] | u64::from(check(header, blocks)), header.0[1]]);
                 (head, if HEADER_BYTES + extent > SMALLEST_MTU { len.min(without_last_zeros(blocks)) } else { len })
@@ -161,11 +161,13 @@ pub struct Reader {
     next: RingPosition,
     /// The header of the next record, so that an idle poll computes nothing.
     head: FixedSpan<HEADER_BYTES>,
+    /// Where the reader stood when `Readers` last sorted the rings.
+    mark: u16,
 }
 
 impl Reader {
     pub fn new(peer: PeerIndex, memory: Memory) -> Self {
-        Self { peer, memory, next: RingPosition(0), head: memory.head(RingPosition(0)) }
+        Self { peer, memory, next: RingPosition(0), head: memory.head(RingPosition(0)), mark: u16::MAX }
     }
 
     /// Whether the first word of the next record has begun to land.
@@ -193,6 +195,93 @@ impl Reader {
                 Some((header, blocks.take(header.len()), at))
             },
         )
+    }
+}
+
+/// The rings that are polled. So that an idle poll costs the same however many there are, it looks at those that have had
+/// a record in the last 256 polls, and at one other in turn.
+#[derive(Default)]
+pub struct Readers {
+    /// The busy ones come first.
+    all: Vec<Reader>,
+    busy: usize,
+    polls: u8,
+}
+
+pub enum Found<'a> {
+    Nothing,
+    Record(&'a mut Reader),
+    /// All rings must be polled, which also keeps a busy one from starving the others.
+    Unknown,
+}
+
+impl Readers {
+    pub fn add(&mut self, reader: Reader) {
+        self.all.insert(0, reader);
+        self.busy += 1;
+    }
+
+    pub fn remove(&mut self, peer: PeerIndex) {
+        self.all.retain(|reader| reader.peer != peer);
+        self.busy = self.all.len();
+    }
+
+    #[inline(always)]
+    pub fn find(&mut self) -> Found<'_> {
+        self.polls = self.polls.wrapping_sub(1);
+        if self.polls == 0 {
+            self.sort();
+            return Found::Unknown;
+        }
+        if self.busy < self.all.len() {
+            // Steps of the golden ratio visit the idle rings evenly, without a division.
+            let turn = self.busy + (usize::from(self.polls.wrapping_mul(159)) * (self.all.len() - self.busy) / 256);
+            if self.all.get(turn).is_some_and(Reader::has_record) {
+                self.promote(turn);
+                return Found::Unknown;
+            }
+        }
+        for reader in &mut self.all[..self.busy] {
+            if reader.has_record() {
+                return Found::Record(reader);
+            }
+        }
+        Found::Nothing
+    }
+
+    #[cold]
+    fn promote(&mut self, at: usize) {
+        self.all.swap(self.busy, at);
+        self.busy += 1;
+    }
+
+    /// If no ring has been busy, the first stays so.
+    #[cold]
+    fn sort(&mut self) {
+        self.busy = 0;
+        for at in 0..self.all.len() {
+            let reader = &mut self.all[at];
+            if std::mem::replace(&mut reader.mark, reader.next.0) != reader.next.0 || reader.has_record() {
+                self.promote(at);
+            }
+        }
+        self.busy = self.busy.max(1).min(self.all.len());
+    }
+}
+
+impl std::ops::Deref for Readers {
+    type Target = [Reader];
+
+    #[inline(always)]
+    fn deref(&self) -> &[Reader] {
+        &self.all
+    }
+}
+
+impl std::ops::DerefMut for Readers {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [Reader] {
+        &mut self.all
     }
 }
 
@@ -232,6 +321,18 @@ mod tests {
             prop_assert_eq!(taken.to_vec(), data);
             reader.memory.clear(position, taken.len());
             prop_assert!(reader.memory.0.span().to_vec().iter().all(|&byte| byte == 0));
+        }
+    }
+
+    #[test]
+    fn a_record_in_any_of_16_idle_rings_is_seen_within_40_polls() {
+        for (peer, delay) in (0..16).flat_map(|peer| (600..856).step_by(37).map(move |delay| (peer, delay))) {
+            let (mut readers, rings) = (Readers::default(), [(); 16].map(|()| Memory::of(&chunk(0))));
+            rings.iter().enumerate().for_each(|(peer, &memory)| readers.add(Reader::new(peer, memory)));
+            (0..delay).for_each(|_| assert!(!matches!(readers.find(), Found::Record(_))));
+            assert_eq!(readers.busy, 1);
+            rings[peer].0.span().write_words([1, 0]);
+            assert!((0..40).any(|_| matches!(readers.find(), Found::Record(reader) if reader.peer == peer)));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::agenda::Agenda;
 use super::config::Config;
-use super::eager_ring::Reader;
+use super::eager_ring::Readers;
 use super::inbox::Inbox;
 use super::nic::Domain;
 use super::session::Retained;
@@ -34,8 +34,7 @@ pub struct Iface<D> {
     pub config: Config,
     pub own: Identity,
     pub inbox: Inbox,
-    /// The eager rings that are polled.
-    pub rings: Vec<Reader>,
+    pub rings: Readers,
     pub agenda: Agenda,
     pub retained: Retained,
     pub counters: LinkCounters,

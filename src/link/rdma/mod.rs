@@ -192,7 +192,10 @@ impl<D: Device> Messaging for RdmaLink<D> {
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
-        let fitting = self.peers.connection(peer).filter(|(each, _)| lane == Lane::Messages && each.fits_ring(len));
+        let fitting = self
+            .peers
+            .connection(peer)
+            .filter(|(each, _)| lane == Lane::Messages && each.is_plain() && each.fits_ring(len));
         let Some((connection, session)) = fitting else { return false };
         connection.write_to_ring(
             &mut self.iface,

@@ -2,7 +2,8 @@
 
 use super::RdmaLink;
 use super::agenda::Chore;
-use super::eager_ring::Reader;
+use super::eager_ring::{Found, Reader};
+use super::iface::Iface;
 use super::inbox::Location;
 use super::nic::WorkId;
 use super::wire::header::RingPosition;
@@ -21,6 +22,7 @@ pub struct Single {
 }
 
 pub enum Polled {
+    Idle,
     /// There may be messages in their lane, and nothing else.
     NoChores,
     /// Notices or one-sided fragments wait.
@@ -34,20 +36,22 @@ impl<D: Device> RdmaLink<D> {
     /// No message may be in hand.
     #[inline(always)]
     pub fn poll_for_single(&mut self) -> Polled {
-        let inbox = &self.iface.inbox;
-        let is_quiet = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) == 0 && !self.iface.agenda.is_pressing();
+        let Iface { inbox, agenda, .. } = &self.iface;
+        let is_quiet = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) == 0 && !agenda.is_pressing();
         if is_quiet && !self.poll_receives() && (self.iface.counters.datagram_peers == 0 || !self.poll_datagrams()) {
-            let mut readers = self.iface.rings.iter_mut();
-            let Some(reader) = readers.find(|reader| reader.has_record()) else { return Polled::NoChores };
-            if !readers.any(|other| other.has_record()) {
-                let Some((header, data, at)) = reader.take() else { return Polled::NoChores };
-                let (peer, is_alone) = (reader.peer, !reader.has_record());
-                let Some((connection, session)) = self.peers.connection(peer) else { return Polled::NoChores };
-                if is_alone && connection.absorb_if_plain(&mut self.iface, session, header) {
-                    self.iface.inbox.set_in_hand(Some(peer));
-                    return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
+            match self.iface.rings.find() {
+                Found::Nothing => return Polled::Idle,
+                Found::Unknown => {}
+                Found::Record(reader) => {
+                    let Some((header, data, at)) = reader.take() else { return Polled::Idle };
+                    let (peer, is_alone) = (reader.peer, !reader.has_record());
+                    let Some((connection, session)) = self.peers.connection(peer) else { return Polled::Idle };
+                    if is_alone && connection.absorb_if_plain(&mut self.iface, session, header) {
+                        self.iface.inbox.set_in_hand(Some(peer));
+                        return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
+                    }
+                    connection.absorb_record(&mut self.iface, session, (header, data, at));
                 }
-                connection.absorb_record(&mut self.iface, session, (header, data, at));
             }
         }
         if self.poll_for_chores() { Polled::Chores } else { Polled::NoChores }
@@ -164,7 +168,7 @@ impl<D: Device> RdmaLink<D> {
             self.timed_polls = 0;
             self.iface.agenda.notify(Notice::Overdue);
         }
-        self.iface.agenda.is_pressing()
+        count > 0 || self.iface.agenda.is_pressing()
     }
 
     /// Adds buffers to ports that are crowded, and invites one more refused peer once the host has caught up.

@@ -186,6 +186,22 @@ impl ShmLink {
         self.look_at_next_peers();
     }
 
+    #[inline(always)]
+    pub fn has_no_peers(&self) -> bool {
+        self.connections.is_empty()
+    }
+
+    /// See `Routable::is_idle`.
+    #[inline(always)]
+    pub fn has_nothing_to_do(&mut self) -> bool {
+        let has_work = self.poll() || self.has_fragment(Lane::OneSided) || self.has_fragment(Lane::Messages);
+        let is_idle = !has_work && !self.pollers[Lane::Messages as usize].has_news();
+        if is_idle {
+            self.use_idle_moment();
+        }
+        is_idle
+    }
+
     fn review(&mut self) {
         for (peer, lane) in self.sender.review() {
             let bell = self.sender.bell(peer, lane);

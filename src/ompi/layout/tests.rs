@@ -109,6 +109,7 @@ fn claims_of_the_mtl() -> Vec<(String, i64)> {
             IDENTITY_OFFSETS[0] + offset_of!(Identity, rank) => "offsetof(ompi_communicator_t, c_my_rank)",
             POINT_TO_POINT_OFFSETS[0] => "offsetof(mca_pml_base_module_t, pml_irecv)",
             POINT_TO_POINT_OFFSETS[0] + offset_of!(PointToPoint, send) => "offsetof(mca_pml_base_module_t, pml_send)",
+            TEST_OFFSET => "offsetof(ompi_request_fns_t, req_test)",
             PML_LIMITS_OFFSET => "offsetof(mca_pml_base_module_t, pml_max_contextid)"),
         std::iter::zip(["recv", "send", "probe", "mprobe", "mrecv"], BLOCKING_PML_OFFSETS[0])
             .map(|(name, at)| (format!("offsetof(mca_pml_base_module_t, pml_{name})"), at as i64)).collect(),

@@ -2,6 +2,7 @@
 
 use super::communicators::{self, Communicators, LARGEST_CONTEXT};
 use super::library::Library;
+use super::polling::{self, progress};
 use super::{MTL, Mtl, direct, messages};
 use crate::base::error::{Result, Status};
 use crate::ffi::shared::contain;
@@ -96,18 +97,11 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
             };
             engine.set_error_handler(mtl.member.user, Some(Arc::new(handler)));
             engine.set_notifier(mtl.member.user, super::complete_all);
-            direct::apply(mtl, engine);
+            let is_direct = direct::apply(mtl, engine);
             waiting::start(mtl.library.host, engine, &procs);
+            polling::set_entries(is_direct && !mtl.has_threads && !waiting::is_on());
             Ok((mtl.library.register_progress)(progress))
         })
-    }
-}
-
-unsafe extern "C" fn progress() -> c_int {
-    // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
-    match unsafe { MTL.load(Relaxed).as_ref() } {
-        Some(mtl) => mtl.run(|engine| Ok(waiting::progress(engine))),
-        None => 0,
     }
 }
 
@@ -118,6 +112,7 @@ unsafe extern "C" fn finalize(_: *mut MtlModule) -> c_int {
         mtl.is_in_use.store(false, Relaxed);
         (mtl.library.unregister_progress)(progress);
         direct::undo(mtl);
+        polling::set_entries(false);
         // Every rank has finished receiving, so what is unmatched now never will be.
         let _ = mtl.member.run(|engine| {
             engine.forsake(mtl.member.user);

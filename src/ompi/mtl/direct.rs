@@ -16,6 +16,8 @@ use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Component, Datatype, Entry, SUCCESS};
 use crate::ompi::parameters::text_of;
 use crate::ompi::symbols::Symbols;
+use crate::tagged::{LARGEST_IN_ONE_LINE, Tag};
+use crate::transport::Endpoint;
 use std::ffi::{CStr, c_int};
 
 fn is_on(name: &CStr) -> bool {
@@ -62,9 +64,11 @@ fn may_meet_device_memory(series: Series) -> bool {
     if series == Series::V4 { is_on(c"opal_cuda_support") } else { !is_null() }
 }
 
+/// Returns whether the MTL is entered directly.
+///
 /// # Safety
 /// pml/cm must have been selected, and no MPI call be under way.
-pub unsafe fn apply(mtl: &Mtl, engine: &Engine) {
+pub unsafe fn apply(mtl: &Mtl, engine: &Engine) -> bool {
     let (series, table_obstacle) = (mtl.library.host.series, obstacle(mtl));
     let obstacle = table_obstacle
         .or((!engine.settings.is_on(Key::Direct)).then_some("direct is off"))
@@ -88,6 +92,7 @@ pub unsafe fn apply(mtl: &Mtl, engine: &Engine) {
             }
         }
     }
+    obstacle.is_none()
 }
 
 /// # Safety
@@ -112,9 +117,22 @@ unsafe fn send_tiny<const BLOCKS: bool>(
     let own = unsafe { mtl.library.identity(communicator) };
     // SAFETY: as above.
     let to = unsafe { mtl.communicators.known_endpoint(own.index, rank) };
+    let tag = tag_of(mtl.communicators.context(own.index), own.rank, tag);
+    if to.is_remote() && data.len() <= LARGEST_IN_ONE_LINE {
+        return send_tiny_between_hosts(mtl, to, tag.0[0], tag.0[1], data);
+    }
     mtl.member.attempt(
         #[inline(always)]
-        |engine| engine.send_tiny(to, tag_of(mtl.communicators.context(own.index), own.rank, tag), data),
+        |engine| engine.send_tiny::<false>(to, tag, data),
+    )
+}
+
+/// The tag is passed as two words, so that it stays in registers.
+#[inline(never)]
+fn send_tiny_between_hosts(mtl: &Mtl, to: Endpoint, low: u64, high: u64, data: Span) -> bool {
+    mtl.member.attempt(
+        #[inline(always)]
+        |engine| engine.send_tiny::<true>(to, Tag([low, high]), data),
     )
 }
 

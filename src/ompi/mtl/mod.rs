@@ -9,6 +9,7 @@ mod direct;
 mod library;
 mod messages;
 mod patch;
+mod polling;
 mod requests;
 
 use super::layout::ERROR;

@@ -82,6 +82,31 @@ impl Mtl {
         Ok(own.cast())
     }
 
+    /// Takes one of our requests from the application.
+    ///
+    /// # Safety
+    /// The handle must be that request's.
+    #[inline(always)]
+    unsafe fn give_back(&self, handle: *mut *mut Request) -> *mut Own {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let own = handle.replace(self.library.null_request).cast::<Own>();
+            if (*own).base.fortran_index != NO_FORTRAN_INDEX {
+                let index = std::mem::replace(&mut (*own).base.fortran_index, NO_FORTRAN_INDEX);
+                self.library.forget_fortran_index(self.library.fortran_requests, index);
+            }
+            own
+        }
+    }
+
+    /// # Safety
+    /// The handle must be that of one of our requests, which has ended.
+    #[inline(always)]
+    pub(super) unsafe fn free_ended(&self, handle: *mut *mut Request) {
+        // SAFETY: the caller's promise.
+        unsafe { self.recycle(self.give_back(handle)) }
+    }
+
     /// # Safety
     /// The request must have ended and been freed.
     #[inline(always)]
@@ -92,6 +117,17 @@ impl Mtl {
             release((*own).base.communicator);
         }
     }
+}
+
+/// Whether it is one of ours, has not ended, and has no callback that must hear of its end.
+///
+/// # Safety
+/// The request must be valid.
+#[inline(always)]
+pub unsafe fn is_plain_and_pending(request: *const Request) -> bool {
+    // SAFETY: the caller's promise.
+    let Request { free: its_free, complete, on_completion, .. } = unsafe { &*request };
+    *its_free as usize == free as *const () as usize && *complete | on_completion.addr() == 0
 }
 
 /// # Safety
@@ -124,16 +160,14 @@ pub unsafe fn complete<const RECEIVES: bool>(own: *mut Own, report: &Report) {
     }
 }
 
+#[inline(never)]
 unsafe extern "C" fn free(handle: *mut *mut Request) -> c_int {
     // SAFETY: called through one of our requests, once.
     unsafe {
-        let mtl = Mtl::get();
-        let own = handle.replace(mtl.library.null_request).cast::<Own>();
-        let index = std::mem::replace(&mut (*own).base.fortran_index, NO_FORTRAN_INDEX);
-        mtl.library.forget_fortran_index(mtl.library.fortran_requests, index);
+        let own = Mtl::get().give_back(handle);
         (*own).is_freed = true;
         if (*own).has_ended {
-            mtl.recycle(own);
+            Mtl::get().recycle(own);
         }
     }
     SUCCESS

@@ -2,8 +2,8 @@
 
 use crate::device::Cq;
 
-/// Each further queue is four times the last, so that polling stays short. Providers add an entry and round up.
-const FIRST_DEPTH: usize = 4095;
+/// Each queue after the second is twice the last, so that there are few to poll. Providers add an entry and round up.
+const FIRST_DEPTHS: [usize; 2] = [4095, 16383];
 
 struct Queue {
     cq: Cq,
@@ -54,7 +54,8 @@ impl CompletionQueues {
     }
 
     pub fn next_depth(&self, adapter: usize) -> usize {
-        self.queues.iter().rfind(|queue| queue.adapter == adapter).map_or(FIRST_DEPTH, |last| 4 * (last.depth + 1) - 1)
+        let last = self.queues.iter().rfind(|queue| queue.adapter == adapter);
+        last.map_or(FIRST_DEPTHS[0], |last| (2 * last.depth + 1).max(FIRST_DEPTHS[1]))
     }
 
     pub fn add(&mut self, cq: Cq, adapter: usize, depth: usize) {

@@ -175,13 +175,17 @@ impl<D: Device> Domain<D> {
     /// Polls the queues that get receives, until one has completions. Gives that queue.
     #[inline(always)]
     pub fn poll_receives(&mut self, into: &mut Completions) -> Option<Cq> {
-        for &cq in self.cqs.with_receives() {
+        let &[only] = self.cqs.with_receives() else { return self.poll_several(into) };
+        self.device.poll(only, into);
+        (!into.is_empty()).then_some(only)
+    }
+
+    #[inline(never)]
+    fn poll_several(&mut self, into: &mut Completions) -> Option<Cq> {
+        self.cqs.with_receives().iter().copied().find(|&cq| {
             self.device.poll(cq, into);
-            if !into.is_empty() {
-                return Some(cq);
-            }
-        }
-        None
+            !into.is_empty()
+        })
     }
 
     pub fn arm(&mut self, only_urgent: bool) {

@@ -137,7 +137,7 @@ impl Connection {
             // With relaxed ordering, the last bytes of a record could land on its successor one lap later.
             let access = LOCAL_WRITE | REMOTE_WRITE | STRICT_ORDER;
             let Some(chunk) = iface.domain.pin_if_room(self.qps[0].adapter, eager_ring::BYTES, access) else { return };
-            iface.rings.push(Reader::new(session.peer(), Memory::of(&chunk)));
+            iface.rings.add(Reader::new(session.peer(), Memory::of(&chunk)));
             (inbound.memory, inbound.chunk, inbound.due) = (Some(Memory::of(&chunk)), Some(chunk), 0);
         }
         inbound.tenure = Tenure::Open;
@@ -195,7 +195,7 @@ impl Connection {
         outbound.review(session);
         if flags.contains(ControlFlags::RING_RETURNED) && self.inbound.tenure == Tenure::Recalled {
             self.inbound.tenure = Tenure::Returned;
-            iface.rings.retain(|reader| reader.peer != session.peer());
+            iface.rings.remove(session.peer());
             self.free_returned_ring(iface, session);
         }
     }

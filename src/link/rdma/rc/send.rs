@@ -44,6 +44,12 @@ impl Connection {
         self.outbound.has_room(len) && self.qps[0].has_token(CONTROL_TOKENS)
     }
 
+    /// Whether a header need carry no credits but the ring's, which keeps calls out of the quick path.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.control.has_ride_due()
+    }
+
     /// Sends a message to the peer's eager ring. `fits_ring` must have allowed it.
     #[inline(always)]
     pub fn write_to_ring(

@@ -246,7 +246,7 @@ impl Connection {
         LANES.into_iter().filter(|_| was_open).for_each(|lane| session.rewind(lane, 0));
         let buffers = self.unacked.iter_mut().flat_map(|lane| lane.drain(..));
         buffers.for_each(|(_, buffer)| iface.domain.give_back_send_buffer(adapter, buffer));
-        iface.rings.retain(|reader| reader.peer != session.peer());
+        iface.rings.remove(session.peer());
         self.drop_transfers(iface)
     }
 

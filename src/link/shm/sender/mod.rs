@@ -121,7 +121,7 @@ impl Sender {
         let too_many = || Status::TooLarge.because(format!("more than {MOST_PAIRS} peers share this host"));
         let pair = Pair::numbered(self.pairs.vacant_key() as u32).ok_or_else(too_many)?;
         self.segment().commit(pair.extent())?;
-        own_bytes(self.segment(), pair.extent()).zero_blocks();
+        own_bytes(self.segment(), pair.extent()).zero();
         self.pairs.insert(());
         self.receivers.resize_with(self.receivers.len().max(peer + 1), || None);
         let (claims, usage, holds_buffers, bytes_owed, mailbox) = Default::default();
