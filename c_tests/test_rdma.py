@@ -97,6 +97,14 @@ def test_the_mtl(rig, mpi):
     assert all(total(found, name) for name in ["tiny_bytes", "short_bytes", "eager_bytes", "rdma_bytes"])
 
 
+@only_rxe
+def test_receives_that_are_tested_and_waited_for(rig, mpi):
+    """With threads, or with ranks that sleep, Open MPI's own MPI_Test and MPI_Wait would serve."""
+    cases = ["polled_receives", "cancelling", "freed_early"]
+    done = carried(rig, mpi.tagged(), 2, "contract", *cases, btl="self", btl_ferrule_sleep_when_idle="off")
+    assert total(done.counters, "ring_fragments") > 500
+
+
 @on_both
 @pytest.mark.quick("4.1-rxe", "5.0-siw")
 def test_datatypes(rig, mpi):

@@ -56,6 +56,42 @@ static void truncation(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
+/* Between hosts, MPI_Test and MPI_Wait take short messages from the eager ring themselves. */
+static void polled_receives(void) {
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    for (int round = 0; round < 240; round++) {
+        MPI_Request requests[2], barrier;
+        MPI_Status status = {.MPI_ERROR = 77};
+        int size = round * 37 % 1500 + 1, is_short = round % 7 == 6, by_test = round % 2, order = round % 3 == 2;
+        int other = -1, done = 0, error = MPI_SUCCESS;
+        if (SENDS) {
+            meet();
+            MPI_Send(&round, 1, MPI_INT, PEER, order ? 4 : 5, WORLD);
+            /* The message comes only once the receiver's polls have moved a collective along. */
+            if (round % 40 == 1) MPI_Ibarrier(WORLD, &barrier), MPI_Wait(&barrier, IGNORE);
+            MPI_Isend(fill(out, size, round), size, MPI_BYTE, PEER, 3, WORLD, &requests[0]);
+            by_test ? MPI_Test(&requests[0], &done, IGNORE) : MPI_Wait(&requests[0], IGNORE);
+            MPI_Wait(&requests[0], IGNORE);
+            continue;
+        }
+        memset(in, 0x55, size + 1);
+        MPI_Irecv(&other, 1, MPI_INT, PEER, order ? 4 : 5, WORLD, &requests[1]);
+        MPI_Irecv(in, size - is_short, MPI_BYTE, order ? MPI_ANY_SOURCE : PEER, 3, WORLD, &requests[0]);
+        meet();
+        if (round % 40 == 1) MPI_Ibarrier(WORLD, &barrier);
+        while (by_test && !done) error = MPI_Test(&requests[0], &done, &status);
+        if (!by_test) error = MPI_Wait(&requests[0], &status);
+        MPI_Error_class(error, &error);
+        CHECK(error == (is_short ? MPI_ERR_TRUNCATE : MPI_SUCCESS) && requests[0] == MPI_REQUEST_NULL);
+        CHECK(status.MPI_SOURCE == PEER && status.MPI_TAG == 3 && holds(in, size - is_short, round));
+        CHECK(in[size - is_short] == 0x55 && (is_short || (count_of(&status) == size && status.MPI_ERROR == 77)));
+        MPI_Wait(&requests[1], &status);
+        CHECK(other == round && status.MPI_TAG == (order ? 4 : 5));
+        if (round % 40 == 1) MPI_Wait(&barrier, IGNORE);
+    }
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+}
+
 static void wildcards(void) {
     enum { MANY = 40 };
     int got[MANY], *largest, found;
@@ -291,7 +327,7 @@ int main(int, char **names) {
         NAMED(synchronous), NAMED(truncation),      NAMED(wildcards),           NAMED(probes),
         NAMED(cancelling),  NAMED(persistent),      NAMED(freed_early),         NAMED(reused_contexts),
         NAMED(flood),       NAMED(both_send_first), NAMED(threads_share_a_tag), NAMED(intercommunicators),
-        NAMED(from_a_group), NAMED(claimed_on_a_freed_communicator),
+        NAMED(from_a_group), NAMED(claimed_on_a_freed_communicator), NAMED(polled_receives),
     };
     return run_cases(names, cases, COUNT(cases));
 }

@@ -78,13 +78,17 @@ impl Cluster {
     }
 }
 
+/// Each of 128 ranks on one host has added each of those on the other.
+fn two_full_hosts(traits: &Traits) -> Cluster {
+    let mut cluster = Cluster::new(2, 128, traits, "");
+    cluster.add((0..256).flat_map(|from| (0..128).map(move |to| (from, to + 128 * usize::from(from < 128)))).collect());
+    cluster
+}
+
 fn all_to_all(personalities: impl Iterator<Item = Personality>) {
     for personality in personalities {
         let traits = Traits { verb_time: Personality::VERB_TIME, ..personality.traits() };
-        let mut cluster = Cluster::new(2, 128, &traits, "");
-        cluster.add(
-            (0..256).flat_map(|from| (0..128).map(move |to| (from, to + 128 * usize::from(from < 128)))).collect(),
-        );
+        let mut cluster = two_full_hosts(&traits);
         let began = cluster.now();
         cluster.pace = 20 * STEP;
         cluster.send(0..256, 1, 100);
@@ -109,6 +113,22 @@ fn all_to_all_on_two_hosts_of_128_ranks_completes_on_even_personalities() {
 #[test]
 fn all_to_all_on_two_hosts_of_128_ranks_completes_on_odd_personalities() {
     all_to_all(PERSONALITIES.into_iter().skip(1).step_by(2));
+}
+
+/// Ranks of several jobs do not know of each other, so each takes the adapter for its own.
+#[test]
+fn all_to_all_completes_when_an_e810_runs_out_of_queue_pairs() {
+    for personality in [PERSONALITIES[2], PERSONALITIES[4]] {
+        let mut cluster = two_full_hosts(&personality.traits());
+        cluster.ranks.iter_mut().for_each(|rank| rank.transport.link.set_neighbours(1));
+        cluster.pace = 20 * STEP;
+        let mut most = 0;
+        for _ in 0..3 {
+            cluster.send(0..256, 1, 100);
+            most = most.max(cluster.world.fabric.borrow().hosts[0].qps_alive[0]);
+        }
+        assert_eq!(most, 4092, "{}", personality.name);
+    }
 }
 
 #[test]

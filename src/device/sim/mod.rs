@@ -26,6 +26,8 @@ use std::time::Duration;
 #[derive(Clone, Debug)]
 pub struct Traits {
     pub adapter: Adapter,
+    /// The `errno` with which the adapter says that it has no more queue pairs.
+    pub out_of_qps: i32,
     pub protocol: Protocol,
     pub by_udp: bool,
     /// Each rail has an adapter and a network of its own.
@@ -63,6 +65,7 @@ impl Traits {
             pin_limit: None,
             page_size: 4096,
             protocol: if is_iwarp { Protocol::Iwarp } else { Protocol::RoceV2 },
+            out_of_qps: libc::ENOMEM,
             by_udp: is_iwarp,
             bond_members: 1,
             beside: None,
@@ -236,7 +239,7 @@ impl Device for Sim {
         assert!(spec.send_depth <= limits.queue_depth && spec.sges <= limits.write_sges.max(limits.read_sges));
         assert!(!spec.is_bulk || spec.receive_depth == 0, "a bulk queue pair receives");
         if fabric.hosts[machine].qps_alive[port] >= limits.most_qps {
-            return Err(Status::NoMemory.because("there are no more queue pairs"));
+            return Err(super::verbs::library::failed("create a queue pair", self.traits.out_of_qps));
         }
         assert!(spec.receive_depth <= limits.queue_depth);
         let receives = fabric.add_receive_queue(ReceiveQueue { depth: spec.receive_depth, ..ReceiveQueue::default() });

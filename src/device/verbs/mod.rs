@@ -8,7 +8,7 @@ mod events;
 mod handles;
 pub mod host;
 mod iwarp;
-mod library;
+pub(super) mod library;
 mod owned;
 mod pages;
 mod queues;
