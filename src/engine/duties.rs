@@ -90,6 +90,9 @@ fn advance<P: Platform>(platform: &P, state: &mut State<P>, host_is_away: bool) 
     if done > 0 {
         state.activity += done as u64;
         platform.wake_sleepers();
+    } else if state.tagged.has_device_requests() && state.tagged.has_waiting_sends() {
+        // The room that such a send waits for may have come, and only the host can use it.
+        platform.wake_sleepers();
     }
     done > 0
 }

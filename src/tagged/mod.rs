@@ -212,6 +212,11 @@ impl Tagged {
         self.busy.iter().for_each(|&peer| link.wake_on_room(peer, Lane::Messages, waiter));
     }
 
+    /// Whether a send has fragments that it could not send yet.
+    pub fn has_waiting_sends(&self) -> bool {
+        !self.busy.is_empty()
+    }
+
     pub fn has_unfinished_sends(&self) -> bool {
         self.awaited_receivers().next().is_some()
     }
