@@ -146,7 +146,8 @@ impl UdCarrier {
         (body, data): (Body<'_>, Span),
     ) -> bool {
         let Envelope { token, address, closed, window, mut flags } = envelope;
-        flags.set(Flags::FULL, self.has_refused);
+        // A message that has begun holds its room, which only its remaining parts can free.
+        flags.set(Flags::FULL, self.has_refused && session.expected(Lane::Messages).offset == 0);
         let (serial, expected) = (self.serial.wrapping_add(1), LANES.map(|lane| session.expected(lane)));
         let head = Head { from: iface.own.id, serial, seen: self.seen, closed, expected, window, mtu: self.mtu, flags };
         let has_gone = iface.send(&Datagram::Segment(Segment { head, sender: address, body }), data, &token, route);
