@@ -20,10 +20,12 @@ mod transport;
 mod wait;
 
 pub use backpressure::Callbacks;
+pub use duties::{Causes, Duties};
 pub use notifiers::Notification;
 pub use progress::Glance;
 pub use report::{ProcessReport, REPORT_MARK};
 pub use service_thread::{Service, close_sockets_in_child};
+pub use state::{Platform, State};
 
 use crate::base::clock::SystemClock;
 use crate::base::error::Result;
@@ -36,7 +38,6 @@ use crate::link::router::Routable;
 use crate::link::shm::Listener;
 use crate::tagged::Tagged;
 use crate::transport::Transport;
-use state::{Platform, State};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use system::System;
@@ -81,6 +82,12 @@ impl<P: Platform> Engine<P> {
     #[inline(always)]
     fn enter(&self) -> Guard<'_, State<P>> {
         self.gate.enter()
+    }
+
+    /// Lets the simulator play the service thread, audit the state and plant faults in it.
+    #[cfg(test)]
+    pub fn inspect(&self) -> Guard<'_, State<P>> {
+        self.enter()
     }
 
     /// For a call that may make work, since another thread may be asleep in the belief that there is none.

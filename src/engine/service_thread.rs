@@ -4,8 +4,7 @@
 //! It sleeps in the kernel, and wakes only for a cause: a peer's call or nudge, an adapter's event, or a tick while
 //! something is outstanding.
 
-use super::duties::{Causes, Duties};
-use super::{Engine, State, System};
+use super::{Causes, Duties, Engine, State, System};
 use crate::base::error::{Result, Status, tell_user};
 use crate::base::gate::Visit;
 use crate::base::thread;

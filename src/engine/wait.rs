@@ -38,7 +38,7 @@ fn growing_pause() -> impl FnMut() {
 
 impl<P: Platform> Engine<P> {
     /// A thread that has announced itself as a sleeper looks for work once more. Gives the state if it may sleep.
-    pub(super) fn prepare_to_sleep(&self, finished: impl FnOnce(&mut State<P>) -> bool) -> Option<Guard<'_, State<P>>> {
+    pub fn prepare_to_sleep(&self, finished: impl FnOnce(&mut State<P>) -> bool) -> Option<Guard<'_, State<P>>> {
         let mut state = self.enter();
         state.ask_for_room(Waiter::Sleeper);
         let done = state.advance();

@@ -16,7 +16,11 @@ pub fn two_rails() -> Traits {
 
 impl World {
     pub fn counters(&self, at: usize) -> LinkCounters {
-        self.nodes[at].transport.link.counters()
+        self.nodes[at].state().link.counters()
+    }
+
+    fn serve_and_poll(&mut self) {
+        self.nodes.iter_mut().for_each(|node| _ = (node.serve(), node.poll()));
     }
 
     /// Both hosts poll, as under MPI.
@@ -26,7 +30,7 @@ impl World {
             let before = self.nodes[1 - from].received[from];
             while self.nodes[1 - from].received[from] == before {
                 self.drain_fabric();
-                self.nodes.iter_mut().for_each(|node| _ = node.serve() + node.poll(1));
+                self.serve_and_poll();
             }
         }
     }
@@ -54,14 +58,16 @@ fn a_small_message_in_steady_state_is_one_unsignalled_write() {
 #[test]
 fn waiting_messages_are_coalesced_and_shared_queues_grow() {
     let mut world = world(2, Traits::roomy(false), "max_eager_rdma=0");
-    world.add(0, 1).unwrap();
+    world.add(0, 1).and(world.add(1, 0)).unwrap();
+    world.ping_pong(30);
+    let before = world.counters(1);
     (0..5000).for_each(|_| world.nodes[0].send(1, 60));
     world.finish_traffic();
-    let (sender, pinned) = (world.counters(0), world.counters(1).pinned_bytes);
+    let sender = world.counters(0);
     assert!(sender.fragments_coalesced > 4000 && sender.work_requests < 1000);
     (0..500).for_each(|_| world.nodes[0].send(1, 65536));
     world.finish_traffic();
-    assert!(world.counters(1).pinned_bytes > pinned);
+    assert!(before.connections == 1 && world.counters(1).pinned_bytes > before.pinned_bytes + (1 << 19));
     world.audit();
 }
 
@@ -79,7 +85,7 @@ fn a_send_that_completes_ahead_of_a_read_ends_no_transfer() {
         (0..8).for_each(|_| world.nodes[0].send(1, 100));
         // The origin sees each completion at once, while the read may still be unanswered.
         while world.fabric.borrow_mut().step() {
-            world.nodes.iter_mut().for_each(|node| _ = node.serve() + node.poll(8));
+            world.serve_and_poll();
         }
     }
     world.finish_traffic();
@@ -94,7 +100,7 @@ fn a_port_that_leads_nowhere_is_skipped() {
     world.ping_pong(1);
     assert!(
         world.nodes[0]
-            .transport
+            .state()
             .dump(None)
             .unwrap()
             .contains("RoCE v2 from sim1:1 GID 1 (10.16.0.0) to 10.16.0.1, MTU 1024")
@@ -107,7 +113,7 @@ fn with_no_way_through_both_ends_say_so_and_name_what_they_tried() {
     world.fabric.borrow_mut().unplugged = 3;
     for (from, to) in [(0, 1), (1, 0)] {
         let error = world.add(from, to).unwrap_err();
-        let hosts = world.nodes.iter().map(|node| &*node.address.host_name);
+        let hosts = world.nodes.iter().map(|node| &*node.engine.address.host_name);
         for word in hosts.chain(["sim0:1", "sim1:1", "GID 1 (10.16.0.1)", "Check the cables"]) {
             assert!(error.status() == Status::Unreachable && error.to_string().contains(word), "{word}: {error}");
         }
@@ -121,12 +127,12 @@ fn a_caller_without_the_token_gets_nowhere() {
     let mut world = world(2, Traits::roomy(false), "connect_timeout_ms=1000");
     world.add(0, 1).unwrap();
     let index = world.nodes[0].endpoints[1].unwrap().index();
-    world.nodes[0].transport.peers[index].address.token[0] ^= 1;
+    world.nodes[0].state().peers[index].address.token[0] ^= 1;
     world.nodes[0].expects_errors = true;
     world.nodes[0].send(1, 8);
     world.wait(Duration::from_secs(2));
     assert!(world.nodes[0].errors[0].contains("did not connect within 1000 ms"), "{:?}", world.nodes[0].errors);
-    assert_eq!((world.counters(1).connections, world.nodes[1].transport.peers.len()), (0, 0));
+    assert_eq!((world.counters(1).connections, world.nodes[1].state().peers.len()), (0, 0));
 }
 
 #[test]
@@ -149,7 +155,7 @@ fn the_budget_overrides_the_queues_with_one_warning() {
     }
     world.finish_traffic();
     assert_eq!(
-        world.nodes[0].transport.events.warnings,
+        world.nodes[0].state().events.warnings,
         ["receive_queues does not fit memory_budget (2048 KiB); using P,65536,16,0,8"]
     );
     assert!(world.counters(0).pinned_bytes <= 2 << 20);
@@ -163,7 +169,7 @@ fn a_first_message_waits_for_no_connection() {
         world.nodes[0].send(1, 8);
         world.drain_fabric();
         world.nodes[1].serve();
-        assert_eq!((world.nodes[1].poll(2), world.counters(0).connections), (1, 0));
+        assert_eq!((world.nodes[1].poll(), world.counters(0).connections), (1, 0));
     }
 }
 
@@ -177,12 +183,12 @@ fn a_peer_moves_between_carriers_in_mid_stream_with_nothing_lost_or_reordered() 
             if step % 20 < 2 {
                 world.start_something(at);
             } else if step % 301 == 300 {
-                world.nodes[at].transport.link.evict_now(0);
+                world.nodes[at].provoke(|link| link.evict_now(0));
             }
             world.pass(Duration::from_millis(10));
             (0..40).for_each(|_| _ = world.fabric.borrow_mut().step());
             world.nodes[at].serve();
-            world.nodes[at].poll(20);
+            world.nodes[at].poll();
         }
         world.finish_traffic();
         world.audit();
@@ -201,7 +207,7 @@ fn a_put_is_in_the_targets_memory_when_it_completes() {
         world.nodes[0].transfer(1, window);
         // The origin checks the target's memory at each completion, while acknowledged bytes may not have landed.
         while world.fabric.borrow_mut().step() {
-            world.nodes.iter_mut().for_each(|node| _ = node.serve());
+            world.serve_and_poll();
         }
     }
     assert!(world.nodes[0].is_idle() && world.counters(0).rdma_bytes > 1 << 19);
@@ -214,6 +220,6 @@ fn a_switch_with_a_smaller_mtu_is_found_and_named() {
     world.add(1, 2).unwrap();
     (0..50).for_each(|_| world.nodes[1].send(2, 65536));
     world.finish_traffic();
-    assert!(world.counters(1).connections == 1 && world.nodes[1].transport.dump(None).unwrap().contains("MTU 1024"));
-    assert!(world.nodes[1].transport.events.warnings[0].contains("passes 1024 bytes and not 2048"));
+    assert!(world.counters(1).connections == 1 && world.nodes[1].state().dump(None).unwrap().contains("MTU 1024"));
+    assert!(world.nodes[1].state().events.warnings[0].contains("passes 1024 bytes and not 2048"));
 }

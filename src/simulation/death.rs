@@ -24,9 +24,9 @@ pub fn run(seed: u64) {
     world.nodes.iter_mut().for_each(|node| node.talker.cancel_all());
     world.calm("failing", |world| world.nodes.iter().all(Node::is_idle));
     for node in &world.nodes {
-        let names_the_dead = |text: &String| text.contains(&*dead.address.host_name);
+        let names_the_dead = |text: &String| text.contains(&*dead.engine.address.host_name);
         assert!(node.errors.len() <= 1 && node.errors.iter().all(names_the_dead), "{:?}", node.errors);
-        let LinkCounters { connections, datagram_peers, .. } = node.transport.link.counters();
+        let LinkCounters { connections, datagram_peers, .. } = node.state().link.counters();
         assert!(connections + datagram_peers < world.nodes.len() as u64);
     }
     world.audit_links();

@@ -27,7 +27,7 @@ impl World {
 
     /// Without what follows the route's name.
     fn changes(&mut self, at: usize) -> Vec<String> {
-        let lines = self.nodes[at].transport.events.changes.drain(..);
+        let lines = std::mem::take(&mut self.nodes[at].state().events.changes).into_iter();
         lines.map(|line| line.split(" GID").next().unwrap().replace("RoCE v2 from ", "")).collect()
     }
 }
@@ -84,7 +84,7 @@ fn a_failed_adapter_is_never_used_again() {
         world.fabric.borrow_mut().hosts[1].events.push_back(crate::device::Event::AdapterFailed { adapter, cause });
         world.wait(Duration::from_secs(10));
         assert_eq!((world.stripe(), world.counters(0).failovers), (0, 1));
-        assert!(world.nodes[1].transport.dump(None).unwrap().contains(&format!("from sim{}:1", 1 - adapter)));
+        assert!(world.nodes[1].state().dump(None).unwrap().contains(&format!("from sim{}:1", 1 - adapter)));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Whole transports over the RDMA link on the simulated fabric.
+//! Whole engines, with their router and service thread, over the RDMA link on the simulated fabric.
 //!
 //! A seed picks the settings, the adapters and the traffic. A stormy phase is followed by calm ones in which all must
 //! finish. With one seed in eight a host dies. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
@@ -12,21 +12,24 @@ mod failover;
 mod node;
 mod noise;
 mod plan;
+mod process;
 mod rank;
 mod scale;
 mod talker;
 
+use crate::base::ticker::TICK;
 use crate::device::sim::{Fabric, Traits};
+use crate::engine::Platform;
 use crate::link::rdma::tests::CreditBug;
 use crate::link::{Lifecycle, Messaging};
 use crate::transport::tests::fake_link::FakeClock;
 use fastrand::Rng;
 use node::Node;
+use process::Process;
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-const TICK: Duration = Duration::from_millis(250);
 /// Ticks without any progress after which a phase has failed. A keep-alive comes after a quarter of the grace time.
 const PATIENCE: usize = 1200;
 const MOST_FAILURES: usize = 10;
@@ -49,7 +52,8 @@ impl World {
         fabric.borrow_mut().clock = clock.0.clone();
         let count = hosts.len();
         let node = |(number, (traits, settings)): (usize, (Traits, String))| {
-            Node::new(&fabric, &clock, traits, &settings, (number, count), random.fork())
+            let id = random.u64(1..1 << 32) << 8 | number as u64;
+            Node::new(Process::new(&fabric, traits, &settings, id, random.u64(..)), (number, count), random.fork())
         };
         let nodes = hosts.into_iter().enumerate().map(node).collect();
         Self { random, fabric, clock, nodes, fragile_rails: 0 }
@@ -64,16 +68,15 @@ impl World {
     }
 
     fn add(&mut self, from: usize, to: usize) -> crate::base::error::Result<()> {
-        let address = self.nodes[to].address.clone();
-        loop {
-            if let Some(endpoint) = self.nodes[from].transport.add_peer(&address)? {
-                self.nodes[from].endpoints[to] = Some(endpoint);
-                return Ok(());
-            }
+        let (engine, address) = (self.nodes[from].engine.clone(), self.nodes[to].engine.address.clone());
+        let pause = || {
             self.drain_fabric();
             self.nodes.iter_mut().for_each(|node| _ = node.serve());
             self.pass(Duration::from_millis(10));
-        }
+        };
+        let endpoint = engine.add_peers_with(&[address], pause).remove(0)?;
+        self.nodes[from].endpoints[to] = Some(endpoint);
+        Ok(())
     }
 
     fn start_something(&mut self, from: usize) {
@@ -96,9 +99,9 @@ impl World {
         for (from, topic) in (0..self.nodes.len()).flat_map(|from| (0..talker::TOPICS).map(move |topic| (from, topic)))
         {
             let sent = self.nodes[from].talker.sent[at][topic];
-            let Node { talker, transport, endpoints, .. } = &mut self.nodes[at];
+            let Node { talker, endpoints, .. } = &mut self.nodes[at];
             for _ in 0..most.min(sent - talker.posted[from][topic]) {
-                talker.receive(transport, from, topic, endpoints[from].filter(|_| self.random.bool()));
+                talker.receive(from, topic, endpoints[from].filter(|_| self.random.bool()));
             }
         }
     }
@@ -132,18 +135,21 @@ impl World {
             let at = self.random.usize(..self.nodes.len());
             match self.random.u8(..32) {
                 roll if roll < eagerness && !self.nodes[at].is_computing => self.start_something(at),
-                8..16 if !self.nodes[at].is_computing => _ = self.nodes[at].poll(self.random.usize(..40)),
-                16 => _ = self.nodes[at].serve(),
-                17 if self.random.u8(..8) == 0 => self.nodes[at].is_computing ^= true,
-                18 if self.random.u8(..8) == 0 => _ = self.nodes[at].transport.link.prepare_to_sleep(),
+                8..16 if !self.nodes[at].is_computing => _ = self.nodes[at].poll(),
+                16 | 25 => _ = self.nodes[at].serve(),
+                17 if self.random.u8(..8) == 0 => {
+                    self.nodes[at].platform.wake_sleepers();
+                    self.nodes[at].is_computing ^= true
+                }
+                18 if self.nodes[at].is_polling() && self.random.u8(..4) == 0 => self.nodes[at].try_to_sleep(),
                 20 if !self.nodes[at].is_computing && self.random.u8(..slowness) == 0 => self.post_receives(at, 2),
                 21 if self.fragile_rails > 0 && self.random.u8(..fragility) == 0 => self.meddle(at),
                 22 if self.fragile_rails > 0 && self.random.u8(..8) == 0 => self.pass(TICK),
                 23 if is_honest && self.random.u8(..fickleness) == 0 => {
-                    self.nodes[at].transport.link.evict_now(self.random.usize(..4))
+                    self.nodes[at].provoke(|link| link.evict_now(self.random.usize(..4)))
                 }
                 24 if is_honest && self.random.u8(..fickleness) == 0 => {
-                    self.nodes[at].transport.link.recall_ring_now(self.random.usize(..4))
+                    self.nodes[at].provoke(|link| link.recall_ring_now(self.random.usize(..4)))
                 }
                 19 => {
                     let microseconds = 1 << self.random.u8(..16);
@@ -151,41 +157,60 @@ impl World {
                 }
                 _ => (0..self.random.u8(..12)).for_each(|_| _ = self.fabric.borrow_mut().step()),
             }
-            bug.take_if(|bug| self.nodes[at].transport.link.plant(*bug));
+            bug.take_if(|bug| self.nodes[at].with_link(|link| link.plant(*bug)));
         }
     }
 
     /// Hosts that are not computing sleep between wake-ups, and time passes only when nothing else can happen.
     fn calm(&mut self, what: &str, is_over: impl Fn(&mut Self) -> bool) {
-        let (mut idle_ticks, mut awake) = (0, vec![true; self.nodes.len()]);
+        let mut idle_ticks = 0;
+        self.nodes.iter().for_each(|node| node.platform.wake_sleepers());
         for _ in 0..MOST_ROUNDS {
-            let mut progress = 0;
-            for (at, node) in self.nodes.iter_mut().enumerate() {
-                if self.fabric.borrow_mut().take_alarm(at) | std::mem::take(&mut awake[at]) {
-                    progress += node.serve() + node.poll_until_asleep();
+            let (before, mut has_run) = (self.activity(), false);
+            for node in &mut self.nodes {
+                has_run |= node.serve();
+                if node.is_polling() {
+                    while node.poll() > 0 {}
+                    node.try_to_sleep();
+                    has_run = true;
                 }
             }
-            idle_ticks *= usize::from(progress == 0);
-            if self.drain_fabric() > 0 || progress > 0 {
+            idle_ticks *= usize::from(self.activity() == before);
+            if self.drain_fabric() > 0 || has_run {
                 continue;
             }
-            for node in self.nodes.iter_mut().filter(|node| !node.is_computing) {
-                assert_eq!(node.deliver(1), 0, "a sleeper was not woken for a message");
+            for node in self.nodes.iter().filter(|node| !node.is_computing) {
+                node.with_link(|link| link.poll());
+                let state = node.state();
+                // What a peer wrote to a ring just before it died is found only at a tick.
+                let mut living =
+                    state.peers.iter().filter(|peer| usize::from(peer.address.id as u8) < self.nodes.len());
+                assert!(
+                    !living.any(|peer| state.holds_message_from(peer.endpoint)),
+                    "a sleeper was not woken for a message"
+                );
+                let is_owed = state.events.are_waiting() || !state.tagged.notifications.is_empty();
+                assert!(!is_owed, "a sleeper was not woken for a callback");
             }
             if is_over(self) {
-                return;
+                return self.nodes.iter().for_each(|node| node.platform.wake_sleepers());
             }
             idle_ticks += 1;
             assert!(idle_ticks < PATIENCE, "{what} did not finish:\n{}", self.state());
             self.pass(TICK);
-            // A host that computes gets a tick only while something is outstanding.
-            awake = self.nodes.iter().map(|node| !node.is_computing || node.needs_tick()).collect();
+            // Such a host takes only short naps.
+            let attentive = self.nodes.iter().filter(|node| node.state().tagged.holds_senders_back());
+            attentive.for_each(|node| node.platform.wake_sleepers());
         }
         panic!("{what} goes on for ever:\n{}", self.state());
     }
 
+    fn activity(&self) -> u64 {
+        self.nodes.iter().map(|node| node.state().activity).sum()
+    }
+
     fn state(&self) -> String {
-        self.nodes.iter().map(|node| node.transport.dump(None).unwrap()).collect::<Vec<_>>().join("\n")
+        self.nodes.iter().map(|node| node.state().dump(None).unwrap()).collect::<Vec<_>>().join("\n")
     }
 
     fn finish_traffic(&mut self) {
@@ -206,12 +231,12 @@ impl World {
         // Quiet peers acknowledge at their second tick, and an idle connection is found broken after a second.
         for _ in 0..1 + 2 * usize::from(self.fragile_rails > 0) {
             self.wait(6 * TICK);
-            self.calm("reconnecting", |world| world.nodes.iter().all(|node| node.transport.link.is_settled()));
+            self.calm("reconnecting", |world| world.nodes.iter().all(|node| node.with_link(|link| link.is_settled())));
         }
         self.wait(3 * TICK);
         self.fabric.borrow_mut().land_late_writes();
         for (at, node) in self.nodes.iter().enumerate() {
-            assert_eq!(node.transport.counters.unexpected_bytes, 0);
+            assert_eq!(node.state().counters.unexpected_bytes, 0);
             node.check_wiped();
             node.check_word(self.nodes.iter().map(|origin| &origin.atomics[at]));
         }
@@ -219,14 +244,14 @@ impl World {
     }
 
     fn audit_links(&mut self) {
-        self.nodes.iter_mut().for_each(|node| _ = node.transport.link.poll());
+        self.nodes.iter().for_each(|node| _ = node.state().link.poll());
         self.nodes.iter_mut().for_each(Node::close_window);
-        for node in &self.nodes {
-            node.transport.link.audit(|peer| {
-                let other =
-                    self.nodes.iter().find(|other| other.address.id == node.transport.peers[peer].address.id).unwrap();
-                let back = other.transport.peers.iter().find(|each| each.address.id == node.address.id).unwrap();
-                (&other.transport.link, back.endpoint.index())
+        let states: Vec<_> = self.nodes.iter().map(|node| node.state()).collect();
+        for (node, state) in self.nodes.iter().zip(&states) {
+            state.link.second().unwrap().audit(|peer| {
+                let other = &states[state.peers[peer].address.id as u8 as usize];
+                let back = other.peers.iter().find(|each| each.address.id == node.engine.address.id).unwrap();
+                (other.link.second().unwrap(), back.endpoint.index())
             });
         }
     }
@@ -236,11 +261,10 @@ impl World {
         for is_last_round in [false, true] {
             let leaving: Vec<usize> = (0..self.nodes.len()).filter(|_| is_last_round || self.random.bool()).collect();
             self.calm("leaving", |world| {
-                leaving.iter().filter(|&&at| !world.nodes[at].transport.link.leave()).count() == 0
+                leaving.iter().filter(|&&at| !world.nodes[at].state().link.leave()).count() == 0
             });
         }
-        let peers =
-            |node: &Node| node.transport.link.counters().connections + node.transport.link.counters().datagram_peers;
+        let peers = |node: &Node| node.with_link(|link| link.counters().connections + link.counters().datagram_peers);
         // A goodbye by datagram can be lost every time, and then only silence ends the exchange.
         self.wait(Duration::from_secs(5));
         self.pass(Duration::from_secs(if self.nodes.iter().any(|node| peers(node) > 0) { 3600 } else { 0 }));

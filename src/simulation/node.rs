@@ -1,28 +1,49 @@
 //! One simulated process: it starts random work, and checks all that arrives and all that completes.
 
 use super::noise::{NOISE, SLICE, noise};
+use super::process::Process;
 use super::talker::Talker;
 use crate::base::callback::Callback;
 use crate::base::error::Status;
 use crate::base::settings::LARGEST_FRAGMENT;
 use crate::base::span::Span;
 use crate::base::storage::Storage;
-use crate::device::sim::{Fabric, Sim, Traits};
-use crate::link::address::Address;
-use crate::link::rdma::{Polled, RdmaLink, Single, tests::open};
+use crate::engine::{Notification, Platform};
 use crate::link::region::RegionHandle;
-use crate::link::{Lifecycle, Messaging};
-use crate::transport::tests::fake_link::FakeClock;
 use crate::transport::*;
 use fastrand::Rng;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 /// A window has a word for atomics, then bytes to get, then a slice for each origin's puts.
 const READABLE: std::ops::Range<usize> = 8..100_000;
 pub const LONG: usize = 80 << 10;
+const TAGS: u16 = 255;
 const OWNER: User = User(User::LAST);
+
+/// What a callback has been told.
+enum Heard {
+    Message(Endpoint, u16, Vec<u8>),
+    Completion(u32, Outcome),
+    Notification(Notification),
+    Error(String),
+}
+
+thread_local! {
+    /// A notifier can capture nothing, so all callbacks leave their news here for the node that is polling.
+    static HEARD: RefCell<Vec<Heard>> = const { RefCell::new(Vec::new()) };
+}
+
+fn hear(news: Heard) {
+    HEARD.with_borrow_mut(|heard| heard.push(news));
+}
+
+fn receive(batch: &Batch) {
+    let data = batch.messages[batch.delivered.replace(batch.delivered.get() + 1)];
+    assert!(data.start().addr().is_multiple_of(8));
+    hear(Heard::Message(batch.endpoint, batch.tag, data.to_vec()));
+}
 
 enum Check {
     Nothing,
@@ -39,9 +60,8 @@ pub struct Atomics {
 }
 
 pub struct Node {
-    pub transport: Transport<RdmaLink<Sim>, FakeClock>,
+    pub process: Process,
     pub talker: Talker,
-    pub address: Address,
     pub endpoints: Vec<Option<Endpoint>>,
     pub is_computing: bool,
     pub expects_errors: bool,
@@ -51,7 +71,7 @@ pub struct Node {
     pub atomics: Vec<Atomics>,
     sent: Vec<usize>,
     put_so_far: Vec<usize>,
-    /// By the user number that each piece of work is given.
+    /// By the number that each piece of work is given.
     pending: BTreeMap<u32, Check>,
     started: u32,
     number: usize,
@@ -61,20 +81,27 @@ pub struct Node {
     wiped: Vec<Span>,
 }
 
+impl std::ops::Deref for Node {
+    type Target = Process;
+
+    fn deref(&self) -> &Process {
+        &self.process
+    }
+}
+
 impl Node {
-    pub fn new(
-        fabric: &Rc<RefCell<Fabric>>,
-        clock: &FakeClock,
-        traits: Traits,
-        settings: &str,
-        (number, count): (usize, usize),
-        mut random: Rng,
-    ) -> Self {
-        let (link, address) = open(fabric, traits, settings, random.u64(..1 << 32) << 8 | number as u64);
+    pub fn new(process: Process, (number, count): (usize, usize), mut random: Rng) -> Self {
+        // A seed that has failed may have left some.
+        HEARD.take();
+        let engine = &process.engine;
+        // SAFETY: it captures nothing.
+        let receiver = unsafe { Callback::new(receive) };
+        (0..TAGS).for_each(|tag| _ = engine.set_receiver(OWNER, tag, Some(receiver)).unwrap());
+        engine.set_notifier(OWNER, |ended| ended.iter().for_each(|&each| hear(Heard::Notification(each))));
+        engine.set_error_handler(OWNER, Some(Arc::new(|_, error| hear(Heard::Error(error.to_string())))));
         Self {
-            transport: Transport::new(link, clock.clone(), random.u64(..)),
-            talker: Talker::new(settings, number, count, random.fork()),
-            address,
+            talker: Talker::new(engine.clone(), number, count, random.fork()),
+            process,
             endpoints: vec![None; count],
             is_computing: false,
             expects_errors: false,
@@ -105,19 +132,21 @@ impl Node {
         self.window.unwrap_or_else(|| {
             let memory = self.keep(Storage::zeroed(READABLE.end + self.sent.len() * SLICE));
             memory.skip(READABLE.start).append_bytes(&NOISE[READABLE]);
-            *self.window.insert((self.transport.register(OWNER, memory, 0xf, None), memory))
+            *self.window.insert((self.process.engine.register(OWNER, memory, 0xf, None), memory))
         })
     }
 
     pub fn close_window(&mut self) {
-        self.transport.deregister_all(OWNER);
+        self.state().deregister_all(OWNER);
     }
 
     fn completion(&mut self, check: Check) -> Completion {
         self.started += 1;
         self.pending.insert(self.started, check);
-        // SAFETY: it does nothing.
-        Completion { user: User(self.started), callback: Some(unsafe { Callback::new(|_| ()) }) }
+        let number = self.started;
+        // SAFETY: it captures only a number.
+        let callback = unsafe { Callback::new(move |&outcome| hear(Heard::Completion(number, outcome))) };
+        Completion { user: OWNER, callback: Some(callback) }
     }
 
     fn size(&mut self, most: usize) -> usize {
@@ -129,8 +158,7 @@ impl Node {
         match self.random.u8(..16) {
             0 => (0..self.random.usize(..200)).for_each(|_| self.send(to, 60)),
             1..5 => self.send(to, LARGEST_FRAGMENT),
-            5..9 => (0..self.random.usize(1..6))
-                .for_each(|_| self.talker.send(&mut self.transport, to, self.endpoints[to].unwrap())),
+            5..9 => (0..self.random.usize(1..6)).for_each(|_| self.talker.send(to, self.endpoints[to].unwrap())),
             9..13 => self.transfer(to, window),
             _ => (0..self.random.usize(1..6)).for_each(|_| self.apply_atomic(to, window.0)),
         }
@@ -139,17 +167,17 @@ impl Node {
     pub fn send(&mut self, to: usize, most: usize) {
         let (endpoint, serial, len) = (self.endpoints[to].unwrap(), self.sent[to], self.size(most));
         // The tag and the length are both checked, through the choice of bytes.
-        let (tag, bytes) = (serial as u16 % 255, noise(serial + len, len));
+        let (tag, bytes) = (serial as u16 % TAGS, noise(serial + len, len));
         self.sent[to] += 1;
-        let block = self.transport.take_block(len).unwrap();
+        let block = self.engine.take_block(len).unwrap();
         block.payload().append_bytes(bytes);
         let parts = [block.payload().take(len / 2), block.payload().take(len).skip(len / 2)];
-        if len <= crate::link::LARGEST_QUICK_FRAGMENT && self.transport.send_quickly(endpoint, tag, parts) {
-            return self.transport.free_block(block).unwrap();
+        if len <= crate::link::LARGEST_QUICK_FRAGMENT && self.engine.send_quickly(endpoint, tag, parts) {
+            return self.engine.free_block(block).unwrap();
         }
         let (completion, ordered) = (self.completion(Check::Nothing), self.random.u8(..16) == 0);
         let outgoing = Outgoing { block, parts, tag, ordered, engine_frees: true, always_call_back: true, completion };
-        assert_eq!(self.transport.send(endpoint, outgoing).unwrap(), Sent::Pending);
+        assert_eq!(self.engine.send(endpoint, outgoing).unwrap(), Sent::Pending);
     }
 
     pub fn transfer(&mut self, to: usize, (region, theirs): (RegionHandle, Span)) {
@@ -178,7 +206,7 @@ impl Node {
             action: if is_put { Action::Put } else { Action::Get },
             local: pieces[0],
             local_region: local_access
-                .map(|access| self.transport.register(OWNER, pieces[0], access, self.endpoints[to]).key.index),
+                .map(|access| self.engine.register(OWNER, pieces[0], access, self.endpoints[to]).key.index),
             address: region.base + offset as u64,
             region,
             ordered: self.random.u8(..8) == 0,
@@ -186,9 +214,9 @@ impl Node {
         };
         let endpoint = self.endpoints[to].unwrap();
         if pieces.len() == 1 {
-            self.transport.submit(endpoint, request)
+            self.engine.submit(endpoint, request)
         } else {
-            self.transport.submit_list(endpoint, request, &pieces)
+            self.engine.submit_list(endpoint, request, &pieces)
         }
         .unwrap();
     }
@@ -206,7 +234,7 @@ impl Node {
             (Action::Atomic(Atomic { op, width: 8, operand, compare: 0 }), self.completion(check));
         let request =
             Request { action, local, local_region: None, address: region.base, region, ordered: false, completion };
-        self.transport.submit(self.endpoints[to].unwrap(), request).unwrap();
+        self.engine.submit(self.endpoints[to].unwrap(), request).unwrap();
     }
 
     pub fn check_wiped(&self) {
@@ -221,117 +249,66 @@ impl Node {
         assert_eq!(self.window.map_or(0, |(_, memory)| memory.load_word()), expected);
     }
 
-    /// What the service thread does.
-    pub fn serve(&mut self) -> usize {
-        let done = self.transport.maintain();
-        self.transport.link.await_everyone(!self.is_computing);
-        self.transport.await_peers();
-        self.talker.tagged.await_peers(&mut self.transport.link);
-        self.transport.link.watch(!self.is_computing);
-        done + (0..).map(|_| self.advance()).take_while(|&moved| moved > 0).sum::<usize>() + self.check_completions()
+    /// See `Process::serve`.
+    pub fn serve(&mut self) -> bool {
+        let has_run = self.process.serve();
+        self.talker.check_limit();
+        has_run
     }
 
-    fn advance(&mut self) -> usize {
-        self.transport.advance() + self.talker.tagged.advance(&mut self.transport)
-    }
-
-    fn check_completions(&mut self) -> usize {
-        let mut count = self.talker.check_reports(&self.transport, self.expects_errors);
-        while let Some(finished) = self.transport.next_completion() {
-            let (completion, outcome, disposal) = (finished.completion, finished.outcome, finished.disposal);
-            self.transport.settle(disposal);
-            count += 1;
-            if completion.user == User::ENGINE {
-                continue;
-            }
-            assert!(
-                outcome.status == Status::Ok || self.expects_errors,
-                "{:?}",
-                self.transport.describe(outcome.endpoint)
-            );
-            match self.pending.remove(&completion.user.0).expect("work completes only once") {
-                Check::Holds(places, bytes) if outcome.status == Status::Ok => {
-                    assert!(
-                        places.iter().flat_map(|place| place.to_vec()).eq(bytes.iter().copied()),
-                        "the bytes are in place"
-                    );
-                    // Newer data, on which no late write may land.
-                    places.iter().for_each(|place| _ = place.append_bytes(&vec![0; place.len()]));
-                    self.wiped.extend(places);
-                }
-                Check::Fetched(to, result) if outcome.status == Status::Ok => {
-                    self.atomics[to].fetched.push(result.load_word() as u32)
-                }
-                _ => {}
+    /// Makes one call of progress, checks what it brings, and returns how much that was.
+    pub fn poll(&mut self) -> usize {
+        assert!(HEARD.with_borrow(Vec::is_empty), "callbacks run only in a poll");
+        self.platform.wake_sleepers();
+        let done = self.engine.progress();
+        for news in HEARD.take() {
+            match news {
+                Heard::Message(from, tag, data) => self.check_message(from, tag, &data),
+                Heard::Completion(number, outcome) => self.check_completion(number, outcome),
+                Heard::Notification((_, name, report)) => self.talker.take_notification(name, report),
+                Heard::Error(text) if self.expects_errors => self.errors.push(text),
+                Heard::Error(text) => panic!("{text}"),
             }
         }
-        while let Some(event) = self.transport.next_error() {
-            assert!(self.expects_errors, "{}", event.error);
-            self.errors.push(event.error.to_string());
-        }
-        count
+        done + self.talker.check_reports(self.expects_errors)
     }
 
-    /// Checks up to so many messages.
-    pub fn deliver(&mut self, most: usize) -> usize {
-        let (mut batch, mut count) = (Batch::default(), 0);
-        if most == 0 {
-            self.transport.link.poll();
-        } else if let Polled::Single(single @ Single { fragment, .. }) = self.transport.link.poll_for_single() {
-            self.check_message(&Batch::of(self.transport.endpoint_of(fragment.peer), fragment));
-            self.transport.counters.count_received(1, fragment.data.len());
-            self.transport.link.release_single(single);
-            count += 1;
+    fn check_completion(&mut self, number: u32, Outcome { endpoint, status }: Outcome) {
+        assert!(status == Status::Ok || self.expects_errors, "{:?}", self.state().describe(endpoint));
+        match self.pending.remove(&number).expect("work completes only once") {
+            Check::Holds(places, bytes) if status == Status::Ok => {
+                assert!(
+                    places.iter().flat_map(|place| place.to_vec()).eq(bytes.iter().copied()),
+                    "the bytes are in place"
+                );
+                // Newer data, on which no late write may land.
+                places.iter().for_each(|place| _ = place.append_bytes(&vec![0; place.len()]));
+                self.wiped.extend(places);
+            }
+            Check::Fetched(to, result) if status == Status::Ok => {
+                self.atomics[to].fetched.push(result.load_word() as u32)
+            }
+            _ => {}
         }
-        while count < most && self.transport.next_message(&mut batch) {
-            self.check_message(&batch);
-            self.transport.release_messages(1, batch.messages[0].len());
-            count += 1;
-        }
-        count
     }
 
-    fn check_message(&mut self, &Batch { endpoint, tag, ref messages, .. }: &Batch) {
-        let (from, data) = (self.transport.peers[endpoint.index()].address.id as u8 as usize, messages[0]);
-        if crate::tagged::is_tagged(tag) {
-            return self.talker.tagged.arrive(&mut self.transport, endpoint, tag, data);
-        }
+    fn check_message(&mut self, from: Endpoint, tag: u16, data: &[u8]) {
+        let from = self.state().peers[from.index()].address.id as u8 as usize;
         let serial = self.received[from];
         assert!(
-            tag == serial as u16 % 255 && data.to_vec() == noise(serial + data.len(), data.len()),
+            tag == serial as u16 % TAGS && data == noise(serial + data.len(), data.len()),
             "messages come whole and in order"
         );
-        assert!(data.start().addr().is_multiple_of(8));
         self.received[from] += 1;
     }
 
-    pub fn poll(&mut self, most: usize) -> usize {
-        // A message can skip its lane only if no other poll has come first.
-        let early = if most % 2 == 1 { self.deliver(1) } else { 0 };
-        early + self.advance() + self.check_completions() + self.deliver(most - early)
-    }
-
-    pub fn poll_until_asleep(&mut self) -> usize {
-        let mut total = 0;
-        while !self.is_computing
-            && let done = self.poll(usize::MAX)
-        {
-            total += done;
-            if done == 0 && self.transport.link.prepare_to_sleep() {
-                break;
-            }
-        }
-        total
-    }
-
-    pub fn needs_tick(&self) -> bool {
-        self.transport.has_unfinished_work()
-            || self.talker.tagged.has_unfinished_sends()
-            || self.transport.link.needs_maintenance()
+    /// Whether the host is neither computing nor asleep.
+    pub fn is_polling(&self) -> bool {
+        !self.is_computing && !self.platform.has_sleepers()
     }
 
     pub fn has_no_operations(&self) -> bool {
-        self.transport.peers.iter().all(|peer| peer.work.as_ref().is_none_or(|work| work.origin.operations.is_empty()))
+        self.state().peers.iter().all(|peer| peer.work.as_ref().is_none_or(|work| work.origin.operations.is_empty()))
     }
 
     pub fn is_done(&self, received_by: impl Fn(usize) -> usize) -> bool {
@@ -339,6 +316,6 @@ impl Node {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.pending.is_empty() && self.talker.is_idle() && self.transport.pool.blocks_in_use() == 0
+        self.pending.is_empty() && self.talker.is_idle() && self.state().pool.blocks_in_use() == 0
     }
 }

@@ -30,7 +30,8 @@ const MLX5: Personality = Personality {
     has_atomics: true,
     reads: 16,
 };
-const ROCE: Personality = Personality { name: "mlx5 RoCE", protocol: RoceV2, most_qps: 262_144, out_of_qps: libc::EAGAIN, ..MLX5 };
+const ROCE: Personality =
+    Personality { name: "mlx5 RoCE", protocol: RoceV2, most_qps: 262_144, out_of_qps: libc::EAGAIN, ..MLX5 };
 const E810: Personality = Personality {
     name: "E810, Intel's driver",
     most_qps: 4092,
@@ -49,10 +50,27 @@ pub const PERSONALITIES: [Personality; 8] = [
     E810,
     Personality { name: "E810, Linux's driver", most_qps: 262_144, sges: (13, 13), reads: 127, ..E810 },
     IWARP,
-    Personality { name: "bnxt_re", most_qps: 65_536, out_of_qps: libc::ENOMEM, inline: 96, sges: (6, 6), reads: 126, ..ROCE },
+    Personality {
+        name: "bnxt_re",
+        most_qps: 65_536,
+        out_of_qps: libc::ENOMEM,
+        inline: 96,
+        sges: (6, 6),
+        reads: 126,
+        ..ROCE
+    },
     // Its firmware sets the number of queue pairs and of reads, so those two are guesses.
     Personality { name: "cxgb4", most_qps: 32_768, out_of_qps: libc::ENOMEM, inline: 280, sges: (17, 1), ..IWARP },
-    Personality { name: "qedr", most_qps: 8568, out_of_qps: libc::ENOMEM, inline: 256, sges: (4, 4), has_ud: false, reads: 32, ..E810 },
+    Personality {
+        name: "qedr",
+        most_qps: 8568,
+        out_of_qps: libc::ENOMEM,
+        inline: 256,
+        sges: (4, 4),
+        has_ud: false,
+        reads: 32,
+        ..E810
+    },
 ];
 
 impl Personality {

@@ -4,6 +4,7 @@ use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
 use crate::base::fuzz::Input;
 use crate::base::span::Span;
+use crate::base::ticker::TICK;
 use crate::link::address::Address;
 use crate::link::region::RegionHandle;
 use crate::link::{Destination, Direction, Fragment, Lane, Lifecycle, Messaging, Notice, PeerIndex, RemoteMemory, Run};
@@ -21,6 +22,23 @@ impl Clock for FakeClock {
     }
 }
 
+/// It is `Ticker` on such a clock.
+#[derive(Clone, Default)]
+pub struct FakeTicker {
+    pub clock: FakeClock,
+    pub due: Rc<Cell<Option<Duration>>>,
+}
+
+impl FakeTicker {
+    pub fn arm(&self) {
+        self.due.set(self.due.get().or(Some(self.clock.now() + TICK)));
+    }
+
+    pub fn take_tick(&self) -> bool {
+        self.due.get().is_some_and(|due| due <= self.clock.now()) && self.due.take().is_some()
+    }
+}
+
 pub type Queues = Rc<RefCell<[VecDeque<(u16, Vec<u8>)>; 2]>>;
 
 /// Its only peer has index 0.
@@ -34,6 +52,7 @@ pub struct FakeLink {
     pub fetches: bool,
     pub notices: VecDeque<Notice>,
     pub nudges: usize,
+    pub ticker: FakeTicker,
     /// Addresses with a higher id than this are refused.
     pub last_reached: Option<u64>,
 }
@@ -159,7 +178,11 @@ impl Lifecycle for FakeLink {
     }
 
     fn prepare_to_sleep(&mut self) -> bool {
-        false
+        self.incoming.borrow().iter().all(VecDeque::is_empty)
+    }
+
+    fn request_maintenance(&mut self) {
+        self.ticker.arm();
     }
 
     fn needs_maintenance(&self) -> bool {
