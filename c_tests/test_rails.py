@@ -10,12 +10,6 @@ OLD, NEW = SERIES
 LOSS = "for rail in r0 r1; do tc qdisc replace dev $rail root netem limit 10000 loss 5%; done"
 
 
-def sent_bytes(rig):
-    files = [f"/sys/class/net/{rail}/statistics/{way}_bytes" for rail in ("r0", "r1") for way in ("tx", "rx")]
-    numbers = [int(word) for word in rig.run("cat", *files).stdout.split()]
-    return sum(numbers[:2]), sum(numbers[2:])
-
-
 def meddled(rig, mpi, traffic, *commands, **options):
     with rig.rewired(""), rig.cables_by_request():
         done = rig.mpirun(mpi, 2, mpi.program("failover"), traffic, *commands, limit=150, **options)
@@ -28,11 +22,14 @@ def meddled(rig, mpi, traffic, *commands, **options):
 @pytest.mark.quick("swapped-rxe")
 def test_two_equal_rails_share_the_load(rig, wiring):
     mpi = NEW.tagged() if wiring else OLD
+    counts = "cat /sys/class/net/r[01]/statistics/[rt]x_bytes"
     with rig.rewired("", wiring):
-        before = sent_bytes(rig)
-        carried(rig, mpi, 2, "failover", "messages")
-        first, second = (now - then for now, then in zip(sent_bytes(rig), before, strict=True))
-    assert 0.4 < first / (first + second) < 0.6 and first > 8 << 20
+        # A connection gains its second rail only once there have been long transfers.
+        done = carried(rig, mpi, 2, "failover", "messages", f"sleep 1; {counts}")
+        before, after = done.stdout.split()[:4], rig.run("sh", "-c", counts).stdout.split()
+    moved = [int(now) - int(then) for now, then in zip(after, before, strict=True)]
+    first, second = sum(moved[:2]), sum(moved[2:])
+    assert 0.4 < first / (first + second) < 0.6 and first > 6 << 20
 
 
 @on_both

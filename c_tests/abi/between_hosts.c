@@ -119,7 +119,9 @@ CASE(a_forged_right_gets_nothing_from_the_adapter, 2, "rdma") {
     start(NULL);
     share_window(memory, sizeof memory, FERRULE_ACCESS_REMOTE_READ, windows);
     windows[1].handle.bytes[1] = FERRULE_ACCESS_ALL;
-    if (!rank) GIVES(put(1, &windows[1], 0, "written", 8), FERRULE_ERR_PEER_LOST);
+    /* siw breaks the connection without saying why, so there the put ends up as a message, which the target refuses. */
+    int status = rank ? FERRULE_ERR_ACCESS : put(1, &windows[1], 0, "written", 8);
+    CHECK(status == FERRULE_ERR_PEER_LOST || status == FERRULE_ERR_ACCESS);
     barrier();
     EQUAL(memory[0], 0);
     ferrule_finalize(engine);
@@ -177,6 +179,7 @@ CASE(a_killed_peer_ends_a_receive_that_is_seldom_tested, 2, "rdma") {
 CASE(a_stopped_peer_is_not_dead, 2, "rdma") {
     start("ib_timeout=15");
     ping_pong(1);
+    UNTIL(counter("connections_made"));
     barrier();
     /* For longer than the adapter's retries last. */
     pid_t own = getpid();

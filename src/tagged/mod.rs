@@ -28,7 +28,7 @@ mod wire;
 pub use limits::Limits;
 pub use send::Message;
 pub use tag::{Envelope, Pattern, Space, Tag};
-pub use wire::{HEADED, LARGEST_IN_ONE_LINE, is_tagged, read_whole};
+pub use wire::{HEADED, LARGEST_IN_ONE_LINE, LARGEST_TINY, is_tagged, read_whole};
 
 use crate::base::clock::Clock;
 use crate::base::error::Status;

@@ -16,7 +16,7 @@ use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Component, Datatype, Entry, SUCCESS};
 use crate::ompi::parameters::text_of;
 use crate::ompi::symbols::Symbols;
-use crate::tagged::{LARGEST_IN_ONE_LINE, Tag};
+use crate::tagged::{LARGEST_IN_ONE_LINE, LARGEST_TINY, Tag};
 use crate::transport::Endpoint;
 use std::ffi::{CStr, c_int};
 
@@ -113,6 +113,9 @@ unsafe fn send_tiny<const BLOCKS: bool>(
     tag: c_int,
     data: Span,
 ) -> bool {
+    if data.len() > LARGEST_TINY {
+        return false;
+    }
     // SAFETY: the caller's promise.
     let own = unsafe { mtl.library.identity(communicator) };
     // SAFETY: as above.
