@@ -122,12 +122,9 @@ fn all_to_all_completes_when_an_e810_runs_out_of_queue_pairs() {
         let mut cluster = two_full_hosts(&personality.traits());
         cluster.ranks.iter_mut().for_each(|rank| rank.transport.link.set_neighbours(1));
         cluster.pace = 20 * STEP;
-        let mut most = 0;
-        for _ in 0..3 {
-            cluster.send(0..256, 1, 100);
-            most = most.max(cluster.world.fabric.borrow().hosts[0].qps_alive[0]);
-        }
-        assert_eq!(most, 4092, "{}", personality.name);
+        cluster.send(0..256, 2, 100);
+        cluster.send(0..256, 1, 100);
+        assert!(cluster.world.fabric.borrow().qps_refused > 0, "{}", personality.name);
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Fabric {
     pub unplugged: u8,
     /// Whether peers may have lied. A wrong address, number, key or credit is then an error and not a panic.
     pub forgives: bool,
+    /// How often an adapter has had no queue pair left.
+    pub qps_refused: usize,
     pub hosts: Vec<Host>,
     pub regions: BTreeMap<u32, Region>,
     pub last_key: u32,

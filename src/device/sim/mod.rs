@@ -239,6 +239,7 @@ impl Device for Sim {
         assert!(spec.send_depth <= limits.queue_depth && spec.sges <= limits.write_sges.max(limits.read_sges));
         assert!(!spec.is_bulk || spec.receive_depth == 0, "a bulk queue pair receives");
         if fabric.hosts[machine].qps_alive[port] >= limits.most_qps {
+            fabric.qps_refused += 1;
             return Err(super::verbs::library::failed("create a queue pair", self.traits.out_of_qps));
         }
         assert!(spec.receive_depth <= limits.queue_depth);

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 /// What a carrier must know of the engine at one end.
 #[derive(Clone, Copy)]
+#[repr(C, packed)]
 pub struct Identity {
     pub id: u64,
     pub token: [u8; 16],

@@ -61,6 +61,8 @@ pub struct Peer {
     pub history: Option<Box<History>>,
 }
 
+const _: () = assert!(size_of::<Peer>() <= 184, "a rank with 100,000 peers must fit in 96 MiB");
+
 impl Peer {
     pub fn history(&mut self) -> &mut History {
         self.history.get_or_insert_default()

@@ -67,9 +67,9 @@ pub struct UdCarrier {
     serial: u32,
     seen: u32,
     window: Window,
-    /// The flags of the newest segment, and the microsecond at which that came.
+    /// The flags of the newest segment, and when that came, in hundredths of a second.
     theirs: Option<Flags>,
-    heard_at: u64,
+    heard_at: u32,
     debt: Debt,
     has_refused: bool,
     outstanding: Option<Box<Outstanding>>,
@@ -105,7 +105,7 @@ impl UdCarrier {
     }
 
     pub fn heard(&self) -> Option<Duration> {
-        self.theirs.map(|_| Duration::from_micros(self.heard_at))
+        self.theirs.map(|_| Duration::from_millis(10) * self.heard_at)
     }
 
     pub fn peer_says(&self, flag: Flags) -> bool {
@@ -237,7 +237,7 @@ impl UdCarrier {
             return false;
         }
         (self.seen, self.mtu) = (head.serial, self.mtu.min(head.mtu));
-        (self.theirs, self.heard_at) = (Some(head.flags), now.as_micros() as u64);
+        (self.theirs, self.heard_at) = (Some(head.flags), (now.as_millis() / 10) as u32);
         self.window.limit_to(head.window);
         for (lane, expected) in LANES.into_iter().zip(head.expected) {
             let is_current = session.take_ack(&mut iface.retained, lane, expected.number);
