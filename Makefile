@@ -72,7 +72,7 @@ bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs
 	LD_LIBRARY_PATH=build/lib build/idle_poll
 	python3 bench/full_node.py
 	python3 bench/traffic.py
-	CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
+	FERRULE_PEERS=100000 CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
 		--nocapture --test-threads 1 thousands_of_peers what_the_proxy_adds simulation::clusters
 	python3 bench/instructions.py
 

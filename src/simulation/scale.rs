@@ -1,4 +1,4 @@
-//! One rank with thousands of peers: what it holds, and how its times grow. `make bench` prints the figures.
+//! One rank with thousands of peers: what it holds, and how its times grow. `FERRULE_PEERS` sets their number.
 
 use super::rank::Rank;
 use super::*;
@@ -155,7 +155,8 @@ fn bytes_for_a_stranger(count: usize) -> usize {
 #[test]
 fn thousands_of_peers_fit_in_96_mib() {
     // The hash tables are as full at 1,750 and at 7,000 peers as they are at 112,000.
-    let figures = [1750, if cfg!(debug_assertions) { 7000 } else { 100_000 }].map(|count| (count, trade_with(count)));
+    let many = std::env::var("FERRULE_PEERS").map_or(7000, |count| count.parse().unwrap());
+    let figures = [1750, many].map(|count| (count, trade_with(count)));
     for (count, (bytes, time, idle_poll)) in figures {
         let (mib, each) = (bytes as f64 / MIB as f64, time / count as u32);
         println!("{count} peers: {mib:.1} MiB, {each:.0?} each to connect and trade, {idle_poll:?} an idle poll");
