@@ -72,8 +72,7 @@ pub fn read(host: &Host) -> Result<Settings> {
         // The other component may not be loaded.
         register(host, family)?;
         for (key, name) in KEYS.map(|key| (key, family.parameter(key))) {
-            if let Some(text) = text_of(host, &name).filter(|_| look_up(host, &name).is_some_and(|(_, is_set)| is_set))
-            {
+            if let Some(text) = text_of(host, &name).filter(|_| is_set(host, family, key)) {
                 settings.set(key, &name.to_string_lossy(), without_comment(&text))?;
             }
         }
@@ -83,6 +82,11 @@ pub fn read(host: &Host) -> Result<Settings> {
         warn_once_on_this_host(&warning, &warning);
     }
     Ok(settings)
+}
+
+/// Whether the user has set this setting under this component's own name.
+pub fn is_set(host: &Host, family: Family, key: Key) -> bool {
+    look_up(host, &family.parameter(key)).is_some_and(|(_, is_set)| is_set)
 }
 
 /// Where a registered parameter's value lies, and whether anybody has set it.

@@ -93,6 +93,10 @@ settings! {
         "The largest message in device memory that an adapter fetches through a dma-buf";
     Direct "direct" = "on", Kind::Switch,
         "Let MPI's sends and receives call the MTL directly, which is faster than passing through Open MPI's pml/cm";
+    Priority "priority" = "100", Kind::Number { least: 0, most: i32::MAX as u64 },
+        "The MTL's priority when Open MPI chooses a PML and an MTL, where ob1 has 20 and UCX up to 51. Open MPI ranks BTLs by exclusivity instead";
+    Exclusivity "exclusivity" = "65537", Kind::Number { least: 0, most: u32::MAX as u64 },
+        "The BTL's rank among the BTLs that reach a peer, of which the highest carries the messages. vader and sm have 65536, and TCP has 100";
     Rdma "rdma" = "on", Kind::Switch,
         "Use RDMA adapters for peers that do not share memory";
     Proxy "proxy" = "", Kind::Text("the path of a socket"),

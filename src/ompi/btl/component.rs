@@ -68,13 +68,24 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
     Ok(btl)
 }
 
+/// Modules that tie share a peer's messages, so the one-sided module stays below the local one, and below btl/self.
+fn exclusivity(role: Role, settings: &Settings) -> u32 {
+    const ABOVE_NETWORKS: u32 = 2048;
+    let local = (settings.get(Key::Exclusivity) as u32).max(1);
+    match role {
+        Role::Local => local,
+        Role::OneSided if local > EXCLUSIVITY_HIGH + 1 => EXCLUSIVITY_HIGH - 1,
+        Role::OneSided => ABOVE_NETWORKS.min(local - 1),
+    }
+}
+
 fn module(role: Role, series: Series, settings: &Settings) -> Module {
     let remote_completion = if series == Series::V5 { FLAG_REMOTE_COMPLETION } else { 0 };
     // ob1 weighs a peer's RDMA modules by bandwidth, even those that it does not use.
-    let (exclusivity, bandwidth, flags) = match role {
-        Role::Local if settings.is_on(Key::SingleCopySends) => (EXCLUSIVITY_HIGH + 1, 40_000, FLAG_GET),
-        Role::Local => (EXCLUSIVITY_HIGH + 1, 40_000, 0),
-        Role::OneSided => (2048, 1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
+    let (bandwidth, flags) = match role {
+        Role::Local if settings.is_on(Key::SingleCopySends) => (40_000, FLAG_GET),
+        Role::Local => (40_000, 0),
+        Role::OneSided => (1, FLAG_PUT | FLAG_GET | FLAG_ATOMIC_OPS | FLAG_ATOMIC_FOPS | remote_completion),
     };
     // Between hosts, longer messages are fetched without a copy, and what cannot be goes in the largest fragments.
     let size = |key, remote| {
@@ -99,7 +110,7 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
         pipeline_fragment_size: unlimited,
         // ob1's RDMA pipeline has the sender put a whole message, even into a receive that is too short for it.
         min_pipeline_size: unlimited,
-        exclusivity,
+        exclusivity: exclusivity(role, settings),
         // Each rank's osc/rdma takes the module with the lowest latency, and breaks a tie in an order that depends on
         // the rank. A tie with vader, whose latency is 1, would make the ranks of one window choose differently.
         latency: if role == Role::OneSided { 0 } else { 1 },

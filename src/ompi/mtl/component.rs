@@ -5,37 +5,36 @@ use super::library::Library;
 use super::polling::{self, progress};
 use super::{MTL, Mtl, direct, messages};
 use crate::base::error::{Result, Status};
+use crate::base::settings::Key;
 use crate::ffi::shared::contain;
 use crate::ompi::Family;
 use crate::ompi::component::{decline, describe, join, leave};
 use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
-use crate::ompi::parameters::text_of;
+use crate::ompi::parameters::{self, is_set, text_of};
 use crate::ompi::waiting;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-/// Above UCX's PML.
-const PRIORITY: c_int = 100;
-
 #[unsafe(no_mangle)]
 static mut mca_mtl_ferrule_component: Component<MtlCalls> =
     describe(Family::Mtl, Some(query), MtlCalls { init, handles_device_memory: false });
 
-/// It has no TCP to fall back on, so it stands only when the `mtl` parameter names it.
+/// It has no TCP to fall back on, so it stands only when the `mtl` parameter names it, or the user gives it a priority.
 unsafe extern "C" fn query(module: *mut *mut c_void, priority: *mut c_int) -> c_int {
     let is_named = |list: String| !list.trim().starts_with('^') && list.split(',').any(|name| name.trim() == "ferrule");
-    if !Host::get().is_ok_and(|host| text_of(host, c"mtl").is_some_and(is_named)) {
-        return ERR_NOT_AVAILABLE;
-    } else if let Err(error) = contain(Library::find) {
-        decline(&error);
+    let is_wanted = |host| text_of(host, c"mtl").is_some_and(is_named) || is_set(host, Family::Mtl, Key::Priority);
+    if !Host::get().is_ok_and(is_wanted) {
         return ERR_NOT_AVAILABLE;
     }
+    let Ok(settings) = contain(|| parameters::read(Library::find()?.host)).inspect_err(decline) else {
+        return ERR_NOT_AVAILABLE;
+    };
     // SAFETY: Open MPI passes valid pointers.
-    unsafe { (*module, *priority) = ((&raw mut MODULE).cast(), PRIORITY) };
+    unsafe { (*module, *priority) = ((&raw mut MODULE).cast(), settings.get(Key::Priority) as c_int) };
     SUCCESS
 }
 
