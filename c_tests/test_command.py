@@ -165,6 +165,13 @@ def test_check_on_one_host(mpi):
     assert report["ok"] and link["route"] == "shared memory" and link["operations"] > 100
 
 
+def test_check_and_bench_run_two_ranks_here_unless_told_otherwise(mpi):
+    (link,) = json.loads(ferrule("check", mpi, "--json").stdout)["links"]
+    assert link["route"] == "shared memory"
+    assert "shared memory" in ferrule("bench", mpi, "--sizes", 8).stdout
+    assert "<MPIRUN-ARGS>" in ferrule("run", mpi, check=False).stderr
+
+
 def test_check_saves_one_file_with_no_token(tmp_path):
     file, ticket = tmp_path / "a cluster.json", tmp_path / "ticket"
     wrapper = ["sh", "-c", f'echo "$FERRULE_JOB_TICKET" >>{ticket}; exec "$@"', "-"]

@@ -48,18 +48,20 @@ Examples:
     Doctor(Doctor),
     /// Test every pair of hosts on every rail
     #[command(after_help = "ferrule must be at the same path on every host. Two ranks on a host also test its shared \
-memory. The exit status is 1 if a link is broken, or an assumption about the hardware fails.
+memory. With no arguments for mpirun, it runs two ranks here. The exit status is 1 if a link is broken, or an assumption about the hardware fails.
 
 Examples:
+  ferrule check
   ferrule check --host a,b,c
   ferrule check --host a,b,c --pull-cable 60 --save cluster.json
   ferrule check --json --hostfile hosts --map-by ppr:2:node")]
     Check(Check),
     /// Measure latency, bandwidth and message rate between two ranks
-    #[command(after_help = "It uses the first two hosts, or two ranks of the only one.
+    #[command(after_help = "It uses the first two hosts, or two ranks of the only one. With no arguments for mpirun, \
+it runs two ranks here.
 
 Examples:
-  ferrule bench -n 2
+  ferrule bench
   ferrule bench --host a,b --sizes 8,4k,1m --csv
   ferrule bench --host a,b --svg plot.svg")]
     Bench(Bench),
@@ -108,11 +110,12 @@ pub struct Launch {
     #[command(flatten)]
     pub common: Common,
     /// Passed to mpirun as they are
-    #[arg(value_name = "MPIRUN-ARGS", required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    #[arg(value_name = "MPIRUN-ARGS", trailing_var_arg = true, allow_hyphen_values = true)]
     pub words: Vec<OsString>,
 }
 
 #[derive(Args)]
+#[command(mut_arg("words", |words| words.required(true)))]
 pub struct Run {
     /// Use ferrule's own matching (the MTL). It is faster, but cannot fall back on TCP
     #[arg(long)]

@@ -4,7 +4,7 @@
 
 use super::arguments::Launch;
 use super::failure;
-use super::mpirun::{Mpirun, with_exports};
+use super::mpirun::{Mpirun, TWO_RANKS_HERE, with_exports};
 use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use super::process::pass_signals_to;
 use crate::base::error::{Error, Result};
@@ -51,7 +51,8 @@ impl Job {
             files: mpirun.files(),
         };
         let mut command = Command::new(&mpirun.path);
-        command.args(with_exports(TICKET.into(), words.clone()));
+        let words = if words.is_empty() { TWO_RANKS_HERE.map(Into::into).into() } else { words.clone() };
+        command.args(with_exports(TICKET.into(), words));
         command.arg(std::env::current_exe().map_err(failure)?).arg("rank");
         command.env(TICKET, serde_json::to_string(&ticket).map_err(failure)?).stdin(Stdio::null());
         // Standard output is for the report alone.

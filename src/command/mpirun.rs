@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
+/// The arguments for two ranks on this host, even if it has one core.
+pub const TWO_RANKS_HERE: [&str; 3] = ["--oversubscribe", "-n", "2"];
 
 pub struct Mpirun {
     pub path: PathBuf,
