@@ -37,6 +37,19 @@ def test_run_leaves_every_argument_untouched_and_dry_run_prints_the_same(mpi):
     assert json.loads(ferrule("run", mpi, "--dry-run", "--json", *job).stdout)["command"] == shlex.split(line)
 
 
+def test_runs_own_options_may_stand_anywhere_before_the_program():
+    def command(*words):
+        return json.loads(run(FERRULE, "run", "--dry-run", "--json", *words).stdout)["command"]
+
+    theirs, program = ["-np", "2", "--mca", "a", "b", "--oversubscribe", "--map-by=core"], ["app", "--report", "-n"]
+    ours = ["--tagged", "--mpirun", NEW.tool("mpirun")]
+    expected = command(*ours, *theirs, *program)
+    assert expected[-10:] == theirs + program and "btl_ferrule_report" not in expected
+    assert all(command(*theirs[:at], *ours, *theirs[at:], *program) == expected for at in (2, 5, 6, 7))
+    for words in (["--wdir", "--report", "app"], ["--unheard-of", "app", "--report"], ["-n", "2", "--", "--report"]):
+        assert command(*words)[-len(words) :] == words
+
+
 def test_run_reaches_every_program_of_a_job_and_keeps_the_users_lists(mpi):
     hello = ["-n", 1, mpi.program("hello")]
     done = ferrule("run", mpi, "--oversubscribe", "--mca", "btl", "^openib", *hello, ":", *hello, FERRULE_VERBOSE=2)

@@ -1,5 +1,6 @@
 //! The command line, and its help.
 
+use super::mpirun_options::first_option_len;
 use crate::base::settings::parse_bytes;
 use crate::base::settings::{KEYS, Key, Setting};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, ValueHint};
@@ -27,7 +28,7 @@ pub struct Line {
 #[derive(Subcommand)]
 pub enum Task {
     /// Run mpirun with the flags that load ferrule
-    #[command(after_help = "ferrule's own options come first. The exit status is mpirun's.
+    #[command(after_help = "ferrule's own options may stand anywhere before the program. The exit status is mpirun's.
 
 Examples:
   ferrule run -n 4 ./app input.dat
@@ -221,22 +222,23 @@ fn size(text: &str) -> Result<usize, &'static str> {
     bytes.map(|bytes| bytes as usize).ok_or("it must be a size from 0 to 1g, such as 4k")
 }
 
-/// check and bench start no program of the user's, so their own options may stand anywhere.
+/// Moves our own options ahead of mpirun's. They may stand anywhere before the program, and only `run` has one.
 fn own_options_first(mut words: Vec<OsString>) -> Vec<OsString> {
     let line = Line::command();
-    let task = words.get(1).filter(|&name| name == "check" || name == "bench");
+    let task = words.get(1).filter(|&name| name == "run" || name == "check" || name == "bench");
     let Some(task) = task.and_then(|name| line.find_subcommand(name)) else { return words };
-    let (mut rest, mut theirs) = (words.split_off(2).into_iter(), Vec::new());
-    while let Some(word) = rest.next() {
-        let text = word.to_string_lossy().into_owned();
+    let (all, mut theirs) = (words.split_off(2), Vec::new());
+    let mut rest = &all[..];
+    while let Some(text) = rest.first().map(|word| word.to_string_lossy()) {
         let name = text.strip_prefix("--").and_then(|name| name.split('=').next());
-        match task.get_arguments().find(|option| name.is_some() && option.get_long() == name) {
-            Some(option) if option.get_action().takes_values() && !text.contains('=') => {
-                words.extend([word].into_iter().chain(rest.next()))
-            }
-            Some(_) => words.push(word),
-            None => theirs.push(word),
-        }
+        let (list, len) = match task.get_arguments().find(|option| name.is_some() && option.get_long() == name) {
+            Some(option) => (&mut words, 1 + usize::from(option.get_action().takes_values() && !text.contains('='))),
+            None if task.get_name() == "run" => (&mut theirs, first_option_len(rest).unwrap_or(rest.len())),
+            None => (&mut theirs, 1),
+        };
+        let (taken, after) = rest.split_at(len.min(rest.len()));
+        list.extend_from_slice(taken);
+        rest = after;
     }
     [words, theirs].concat()
 }
@@ -264,7 +266,7 @@ mod tests {
     }
 
     #[test]
-    fn what_follows_mpiruns_first_argument_is_not_ours() {
+    fn what_follows_the_program_is_not_ours() {
         Line::command().debug_assert();
         let Task::Run(run) = parsed("ferrule run --tagged -host a app --json -h -- --report") else { panic!() };
         assert!(run.tagged && !run.report && !run.launch.common.json);

@@ -8,6 +8,7 @@ mod env;
 mod job;
 mod manual;
 mod mpirun;
+mod mpirun_options;
 mod opened;
 mod orders;
 mod output;
