@@ -105,6 +105,16 @@ def test_env_stands_for_the_flags(either):
     )
 
 
+def test_env_made_under_one_series_is_quiet_under_the_other():
+    for maker, user in [(OLD, NEW), (NEW, OLD)]:
+        job = shlex.join(map(str, [user.tool("mpirun"), *TWO, user.program("hello")]))
+        errors = run("sh", "-c", ferrule("env", maker).stdout + job, FERRULE_VERBOSE=2, **LOOPBACK).stderr
+        assert total(counters(errors), "fragments_sent")
+        assert all(line.startswith("ferrule: ") for line in errors.splitlines()), errors
+    line = ferrule("run", NEW, "--dry-run", "app", OMPI_MCA_opal_mca_base_component_path="/mine").stdout
+    assert f"OMPI_MCA_opal_mca_base_component_path={PLUGINS}:/mine " in line
+
+
 def test_doctor_on_a_sound_host(mpi):
     text = ferrule("doctor", mpi).stdout
     assert re.search(rf"^ok +Open MPI +{mpi.name}\.\d+ at .* is supported", text) and "\x1b" not in text

@@ -1,7 +1,7 @@
 //! `ferrule env`: the variables that stand for `ferrule run`'s flags.
 
 use super::arguments::{Env, Format};
-use super::mpirun::{COMPONENT_PATH, Mpirun, component_path, selections};
+use super::mpirun::{FULL_COMPONENT_PATH, Mpirun, component_path, path_variable, selections};
 use super::output::{print, print_json, quoted_text};
 use super::process::plugin_folder;
 use super::{Exit, failure};
@@ -34,7 +34,10 @@ pub fn env(Env { tagged, format, common }: Env) -> Result<Exit> {
     let selections = selections(tagged).into_iter();
     let mut variables: BTreeMap<_, _> =
         selections.map(|(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
-    variables.insert(COMPONENT_PATH.into(), text(component_path(&plugin_folder()?, std::env::var_os(COMPONENT_PATH)))?);
+    let path = text(component_path(&plugin_folder()?, std::env::var_os(path_variable())))?;
+    // The output may later meet 5.0, whose PMIx has a path that is not known here. Programs look for the short name in JSON.
+    let name = if mpirun.is_series_4() && !common.json { FULL_COMPONENT_PATH } else { path_variable() };
+    variables.insert(name.into(), path);
     if !mpirun.is_series_4() {
         // PMIx takes Open MPI's path for its own unless it has one, and then warns of every file in it.
         let beside = || Some(mpirun.folder("ompi_info", "libdir")?.join("pmix"));

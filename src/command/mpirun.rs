@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 pub const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
+/// The same parameter under its full name, which wins over the other, and which PMIx does not take for its own.
+pub const FULL_COMPONENT_PATH: &str = "OMPI_MCA_opal_mca_base_component_path";
 /// The arguments for two ranks on this host, even if it has one core.
 pub const TWO_RANKS_HERE: [&str; 3] = ["--oversubscribe", "-n", "2"];
 
@@ -90,6 +92,11 @@ pub fn selections(is_tagged: bool) -> Vec<(&'static str, &'static str)> {
     // UCX would take messages and windows wherever it is installed, and vader or sm would take windows on one host.
     let pml = if is_tagged { &[("pml", "cm"), ("mtl", "ferrule")][..] } else { &[("pml", "ob1")] };
     [pml, &[("btl", "self,ferrule,tcp"), ("osc", "^ucx")]].concat()
+}
+
+/// The variable from which Open MPI would take its component path here.
+pub fn path_variable() -> &'static str {
+    if std::env::var_os(FULL_COMPONENT_PATH).is_some() { FULL_COMPONENT_PATH } else { COMPONENT_PATH }
 }
 
 /// ferrule's plugins before those that the user has named, or before the default ones.

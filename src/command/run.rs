@@ -1,7 +1,7 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
 use super::arguments::Run;
-use super::mpirun::{COMPONENT_PATH, Mpirun, admits, component_path, given, selections, with_exports};
+use super::mpirun::{Mpirun, admits, component_path, given, path_variable, selections, with_exports};
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
 use super::{Exit, failure, summary};
@@ -42,9 +42,9 @@ fn flags(is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
 
 pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
-    let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(COMPONENT_PATH));
+    let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(path_variable()));
     // With `--mca`, 5.0's PMIx would look for its own components there.
-    let path = [COMPONENT_PATH.into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
+    let path = [path_variable().into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
     let mut line = [vec![mpirun.path.clone().into()], flags(tagged, &words)].concat();
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));

@@ -1,7 +1,7 @@
 //! Whether there is an Open MPI, and whether it takes the plugin.
 
 use super::{Findings, install};
-use crate::command::mpirun::{COMPONENT_PATH, Mpirun, component_path};
+use crate::command::mpirun::{Mpirun, component_path, path_variable};
 use crate::command::output::quoted_text;
 use crate::command::process::plugin_folder;
 use std::path::Path;
@@ -18,7 +18,7 @@ pub fn examine(found: &mut Findings, chosen: Option<&Path>) -> Option<Mpirun> {
     };
     // Only loading it shows whether this build's layouts are known.
     let mut info = mpirun.tool("ompi_info");
-    info.args(["--param", "btl", "ferrule", "--parsable"]).env(COMPONENT_PATH, component_path(&plugins, None));
+    info.args(["--param", "btl", "ferrule", "--parsable"]).env(path_variable(), component_path(&plugins, None));
     match info.env("OMPI_MCA_btl", "ferrule").output() {
         Ok(answer) if String::from_utf8_lossy(&answer.stdout).contains("btl_ferrule_verbose") => {
             found.ok(TOPIC, format!("{name} is supported, and loads {}", plugins.display()))
