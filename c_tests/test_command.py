@@ -60,6 +60,17 @@ def test_run_reaches_every_program_of_a_job_and_keeps_the_users_lists(mpi):
         assert f"--mca btl {ours} " in ferrule("run", mpi, "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout
 
 
+@pytest.mark.parametrize("exports", ["", "-x MINE=1"], ids=["plain", "with -x"])
+def test_run_reaches_every_program_of_an_appfile(mpi, exports, tmp_path):
+    (tmp_path / "appfile").write_text(f"-n 1 {exports} {mpi.program('hello')} word\n" * 2)
+    job = ["--oversubscribe", "--app", tmp_path / "appfile"]
+    done = ferrule("run", mpi, *job, FERRULE_VERBOSE=2)
+    assert done.stdout == "[word]\n" and [bool(each["fragments_sent"]) for each in counters(done.stderr)] == [True, True]
+    assert ("need `-x FERRULE_VERBOSE`" in done.stderr) == (mpi == OLD and bool(exports))
+    line = ferrule("run", mpi, "--dry-run", *job, FERRULE_VERBOSE=2).stdout
+    assert ("mca_base_env_list FERRULE_VERBOSE" in line) == (mpi == OLD and not exports)
+
+
 def test_a_list_of_variables_is_extended_as_it_excludes_exports(mpi):
     job = [*TWO, "sh", "-c", f'echo "$MINE"; exec {mpi.program("hello")}']
     assert ferrule("run", mpi, "--mca", "mca_base_env_list", "MINE=1", *job).stdout == "1\n1\n"

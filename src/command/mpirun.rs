@@ -12,6 +12,8 @@ use std::process::{Command, Stdio};
 pub const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
 /// The same parameter under its full name, which wins over the other, and which PMIx does not take for its own.
 pub const FULL_COMPONENT_PATH: &str = "OMPI_MCA_opal_mca_base_component_path";
+/// The parameter that lists variables for every rank.
+pub const LIST: &str = "mca_base_env_list";
 /// The arguments for two ranks on this host, even if it has one core.
 pub const TWO_RANKS_HERE: [&str; 3] = ["--oversubscribe", "-n", "2"];
 
@@ -130,13 +132,24 @@ pub fn given(words: &[OsString], name: &str) -> Option<String> {
     place_of(words, name).map(|at| words[at].to_string_lossy().into()).or_else(by_export)
 }
 
+/// The names of ferrule's variables that are set here.
+pub fn set_variables() -> Vec<OsString> {
+    let names = KEYS.into_iter().map(|key| key.variable()).chain(["FERRULE_LOG".into()]);
+    names.filter(|name| variable(name).is_some()).map(Into::into).collect()
+}
+
+fn inherited(name: &str) -> Option<String> {
+    variable(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| !value.is_empty())
+}
+
+/// Whether the user passes variables to the ranks by a list, which mpirun refuses to mix with -x.
+pub fn has_variable_list(words: &[OsString]) -> bool {
+    place_of(words, LIST).is_some() || inherited(LIST).is_some()
+}
+
 /// The user's arguments, and what passes this variable and ferrule's settings to every rank. It is NAME or NAME=VALUE.
 pub fn with_exports(first: OsString, mut words: Vec<OsString>) -> Vec<OsString> {
-    const LIST: &str = "mca_base_env_list";
-    let names = KEYS.into_iter().map(|key| key.variable()).chain(["FERRULE_LOG".into()]);
-    let exports: Vec<_> =
-        [first].into_iter().chain(names.filter(|name| variable(name).is_some()).map(Into::into)).collect();
-    let inherited = |name: &str| variable(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| !value.is_empty());
+    let exports = [vec![first], set_variables()].concat();
     // mpirun refuses to mix that list with -x.
     if let Some(list) = inherited(LIST).filter(|_| place_of(&words, LIST).is_none()) {
         words.splice(..0, ["--mca", LIST, &list].map(OsString::from));

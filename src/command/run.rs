@@ -1,7 +1,11 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
 use super::arguments::Run;
-use super::mpirun::{Mpirun, admits, component_path, given, path_variable, selections, with_exports};
+use super::mpirun::{
+    LIST, Mpirun, admits, component_path, given, has_variable_list, path_variable, selections, set_variables,
+    with_exports,
+};
+use super::mpirun_options::appfile;
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
 use super::{Exit, failure, summary};
@@ -40,6 +44,25 @@ fn flags(is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
     flags
 }
 
+/// The flags that pass ferrule's variables to the programs of an appfile under 4.1, where our -x would not reach them.
+fn appfile_exports(file: &OsStr, words: &[OsString]) -> Vec<OsString> {
+    let (names, text) = (set_variables(), std::fs::read(file).unwrap_or_default());
+    let has_exports =
+        text.split(u8::is_ascii_whitespace).any(|word| word == b"-x") || words.iter().any(|word| word == "-x");
+    if names.is_empty() {
+        return Vec::new();
+    } else if has_exports {
+        let names = names.join(OsStr::new(" -x "));
+        tell_user(format_args!(
+            "ranks on other hosts need `-x {}` on each line of {}",
+            names.display(),
+            file.display()
+        ));
+        return Vec::new();
+    }
+    vec!["--mca".into(), LIST.into(), names.join(OsStr::new(";"))]
+}
+
 pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
     let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(path_variable()));
@@ -49,7 +72,11 @@ pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
     }
-    line.extend(with_exports(path, words));
+    match appfile(&words).filter(|_| mpirun.is_series_4() && !has_variable_list(&words)) {
+        // 4.1's mpirun passes every `OMPI_` variable of its own to all ranks.
+        Some(file) => line = [vec!["env".into(), path], line, appfile_exports(file, &words), words].concat(),
+        None => line.extend(with_exports(path, words)),
+    }
     if dry_run && launch.common.json {
         let words: Vec<_> = line.iter().map(|word| word.to_string_lossy()).collect();
         return print_json(&serde_json::json!({ "command": words })).map(|()| 0);
