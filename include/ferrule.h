@@ -144,6 +144,11 @@ struct ferrule_descriptor_t;
 #define FERRULE_CAN_DEVICE_MEMORY 64
 
 /**
+ * No address is longer than this, on any host and in any release, so a launcher may exchange slots of this size.
+ */
+#define FERRULE_MAX_ADDRESS_LENGTH 8192
+
+/**
  * A hint that the fragment is urgent. It never overtakes earlier fragments to the same peer.
  */
 #define FERRULE_SEND_PRIORITY 1
@@ -267,6 +272,26 @@ struct ferrule_descriptor_t;
  * The send ends only once a receive has matched it.
  */
 #define FERRULE_TAGGED_SYNCHRONOUS 1
+
+/**
+ * The first part of this header's version.
+ */
+#define FERRULE_VERSION_MAJOR 0
+
+/**
+ * The second part.
+ */
+#define FERRULE_VERSION_MINOR 1
+
+/**
+ * The third part.
+ */
+#define FERRULE_VERSION_PATCH 0
+
+/**
+ * This header's version as one number, which grows with each release. 1.2.3 is 1002003.
+ */
+#define FERRULE_VERSION (((FERRULE_VERSION_MAJOR * 1000000) + (FERRULE_VERSION_MINOR * 1000)) + FERRULE_VERSION_PATCH)
 
 /**
  * One user's handle on the process's engine.
@@ -970,6 +995,9 @@ int ferrule_tagged_isend(struct ferrule_t *ferrule,
  *
  * A message goes to the oldest receive that it matches. Of one that is too long, `capacity` bytes are delivered.
  *
+ * A test or wait ends a receive from any source with PEER_LOST if a peer has died and no other is left. Peers that
+ * finalized, or that `ferrule_del_procs` has dropped, do not count as dead, so a server can wait for its next client.
+ *
  * Ownership: `buffer` is ferrule's until the request has been ended. Threads: the usual rule. Errors: INVALID.
  */
 int ferrule_tagged_irecv(struct ferrule_t *ferrule,
@@ -979,6 +1007,19 @@ int ferrule_tagged_irecv(struct ferrule_t *ferrule,
                          void *buffer,
                          size_t capacity,
                          ferrule_request_t *request);
+
+/**
+ * Receives as `ferrule_tagged_irecv` does, and sleeps until the message has come. `status` may be NULL.
+ *
+ * Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID, IN_CALLBACK, TRUNCATED, PEER_LOST, SYSTEM.
+ */
+int ferrule_tagged_recv(struct ferrule_t *ferrule,
+                        ferrule_endpoint_t source,
+                        struct ferrule_tag_t tag,
+                        struct ferrule_tag_t ignore,
+                        void *buffer,
+                        size_t capacity,
+                        struct ferrule_tagged_status_t *status);
 
 /**
  * Looks for the message that such a receive would get, making progress if there is none. Returns 1 if there is one, or 0.
@@ -1014,6 +1055,13 @@ int ferrule_tagged_imrecv(struct ferrule_t *ferrule,
 int ferrule_tagged_limits(struct ferrule_t *ferrule,
                           ferrule_endpoint_t endpoint,
                           struct ferrule_tagged_limits_t *limits);
+
+/**
+ * `FERRULE_VERSION` of the running library. A library has every call of a header that is not newer.
+ *
+ * Ownership: nothing changes hands. Threads: any. Errors: none.
+ */
+uint32_t ferrule_version(void);
 
 #ifdef __cplusplus
 }  // extern "C"

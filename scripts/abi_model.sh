@@ -13,7 +13,8 @@ gcc -fsyntax-only -aux-info prototypes -x c ferrule.h
     echo '#include "ferrule.h"'
     sed -n 's/.* extern \(.*ferrule_.*\);$/\1 { __builtin_trap(); }/p' prototypes
     echo 'enum constants {'
-    sed -n 's/^#define \(FERRULE_[A-Z0-9_]*\) .*/value_of_\1 = \1,/p' ferrule.h
+    # The version is the one constant that may change.
+    sed -n '/FERRULE_VERSION/d; s/^#define \(FERRULE_[A-Z0-9_]*\) .*/value_of_\1 = \1,/p' ferrule.h
     echo '} constants;'
 } >model.c
 gcc -std=gnu2x -g -shared -fPIC model.c -o "$output"

@@ -147,3 +147,15 @@ CASE(settings_and_limits, 1, "valgrind") {
     CHECK(read(ends[0], text, sizeof text - 1) > 0 && strstr(text, "shared memory") && strstr(text, "peers=1"));
     still_works();
 }
+
+CASE(the_header_has_the_version_and_a_bound_on_addresses, 1, "") {
+#if FERRULE_VERSION < 1000
+#error the version must be a number that the preprocessor can compare
+#endif
+    ferrule_address_t address;
+    EQUAL(ferrule_version(), FERRULE_VERSION);
+    start(NULL);
+    OK(ferrule_address(engine, &address));
+    CHECK(address.length && address.length <= FERRULE_MAX_ADDRESS_LENGTH);
+    finish();
+}

@@ -121,6 +121,63 @@ CASE(a_death_ends_the_tagged_requests_that_need_the_peer, 2, "any_link") {
     OK(ferrule_finalize(engine));
 }
 
+static int receive_any(uint64_t low, size_t capacity) {
+    return ferrule_tagged_recv(engine, FERRULE_ANY_SOURCE, tag(low), EXACT, in, capacity, &found);
+}
+
+CASE(a_blocking_receive_waits_for_its_message, 2, "valgrind") {
+    start(NULL);
+    if (rank) {
+        OK(ferrule_tagged_send(engine, peers[0], tag(1), "early", 6, 0));
+        OK(ferrule_tagged_send(engine, peers[0], tag(2), fill(out, MIB, 2), MIB, FERRULE_TAGGED_SYNCHRONOUS));
+    } else {
+        OK(receive_any(2, sizeof in));
+        CHECK(found.peer == peers[1] && found.length == MIB && holds(in, MIB, 2));
+        GIVES(ferrule_tagged_recv(engine, peers[1], tag(1), EXACT, NULL, 6, NULL), FERRULE_ERR_INVALID);
+        GIVES(ferrule_tagged_recv(engine, peers[1], tag(1), EXACT, in, 6, &(ferrule_tagged_status_t){0}),
+              FERRULE_ERR_INVALID);
+        GIVES(receive_any(1, 3), FERRULE_ERR_TRUNCATED);
+        CHECK(found.length == 6 && found.delivered == 3 && !memcmp(in, "ear", 3));
+    }
+    finish();
+}
+
+CASE(a_receive_from_any_source_ends_once_a_death_leaves_no_peer, 3, "") {
+    start(NULL);
+    if (rank) OK(ferrule_tagged_send(engine, peers[0], tag(1), "last words", 11, 0));
+    if (rank == 1) die();
+    if (rank == 2) {
+        OK(receive_any(2, 0));
+        OK(ferrule_tagged_send(engine, peers[0], tag(3), "", 1, 0));
+        die();
+    }
+    UNTIL(errors.count);
+    ferrule_request_t request = irecv(FERRULE_ANY_SOURCE, 3, 1);
+    GIVES(ferrule_tagged_wait(engine, request, 20, NULL), 0);
+    OK(ferrule_tagged_send(engine, peers[2], tag(2), "", 0, 0));
+    GIVES(wait_for(request), 1);
+    GIVES(receive_any(4, 1), FERRULE_ERR_PEER_LOST);
+    CHECK(strstr(ferrule_last_error(), "lost process"));
+    GIVES(ferrule_tagged_test(engine, irecv(FERRULE_ANY_SOURCE, 4, 1), NULL), FERRULE_ERR_PEER_LOST);
+    for (int each = 0; each < 2; each++) OK(receive_any(1, 11));
+    OK(ferrule_del_procs(engine, 2, &peers[1]));
+    GIVES(ferrule_tagged_wait(engine, irecv(FERRULE_ANY_SOURCE, 4, 1), 20, NULL), 0);
+    OK(ferrule_finalize(engine));
+}
+
+CASE(a_receive_from_any_source_ends_when_its_only_caller_dies, 2, "") {
+    open_engine(NULL);
+    OK(add_ranks(rank ? 1 : 0));
+    if (rank) {
+        OK(ferrule_tagged_send(engine, peers[0], tag(1), "", 0, FERRULE_TAGGED_SYNCHRONOUS));
+        die();
+    }
+    OK(receive_any(1, 0));
+    GIVES(receive_any(2, 0), FERRULE_ERR_PEER_LOST);
+    GIVES(ferrule_tagged_wait(engine, irecv(FERRULE_ANY_SOURCE, 2, 0), 20, NULL), 0);
+    OK(ferrule_finalize(engine));
+}
+
 CASE(finalize_finishes_tagged_sends_or_gives_up, 2, "any_link") {
     start("linger_ms=3000");
     if (!rank) {

@@ -28,6 +28,15 @@ impl<P: Platform> State<P> {
         true
     }
 
+    /// As `Tagged::take_report`, but a receive from any source fails if a peer has died and no other is left.
+    pub(super) fn take_final_report(&mut self, id: Id, own_id: u64) -> Result<Option<Report>> {
+        // Unfinished work may be a message that the engine is sending to itself.
+        if self.counters.peers_lost > 0 && self.is_alone(own_id) && !self.has_unfinished_work() {
+            self.tagged.fail_open_receive(id, || self.transport.take_death());
+        }
+        self.tagged.take_report(id)
+    }
+
     #[inline(never)]
     pub(super) fn arrive_apart(&mut self, from: Endpoint, tag: u16, data: Span) {
         self.tagged.arrive(&mut self.transport, from, tag, data);
@@ -124,6 +133,11 @@ impl<P: Platform> Engine<P> {
     #[inline(always)]
     pub fn take_report(&self, id: Id) -> Result<Option<Report>> {
         self.enter().tagged.take_report(id)
+    }
+
+    /// See `State::take_final_report`.
+    pub fn take_final_report(&self, id: Id) -> Result<Option<Report>> {
+        self.enter().take_final_report(id, self.address.id)
     }
 
     #[inline]

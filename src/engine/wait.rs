@@ -103,12 +103,12 @@ impl Engine {
         self.enter().activity - before
     }
 
-    /// See `Tagged::take_report`.
+    /// See `State::take_final_report`.
     pub fn wait_for_report(&self, id: Id, timeout: Option<Duration>) -> Result<Option<Report>> {
         let mut outcome = self.enter().tagged.take_report(id).transpose();
         if outcome.is_none() {
             self.block(timeout.and_then(|timeout| Instant::now().checked_add(timeout)), |state| {
-                outcome = outcome.take().or_else(|| state.tagged.take_report(id).transpose());
+                outcome = outcome.take().or_else(|| state.take_final_report(id, self.address.id).transpose());
                 outcome.is_some()
             });
         }

@@ -18,3 +18,4 @@ pub mod send;
 pub(crate) mod shared;
 pub mod status;
 pub mod tagged;
+pub mod version;

@@ -1,11 +1,14 @@
 //! Addresses and endpoints.
 
 use super::call::{FERRULE_NO_ENDPOINT, call, ferrule_endpoint_t, ferrule_t, required};
-use crate::base::error::{Result, tell_user};
+use crate::base::error::{Result, Status, tell_user};
 use crate::engine::Engine;
 use crate::link::address::Address;
 use crate::transport::Endpoint;
 use std::ffi::{c_int, c_void};
+
+/// No address is longer than this, on any host and in any release, so a launcher may exchange slots of this size.
+pub const FERRULE_MAX_ADDRESS_LENGTH: usize = 8192;
 
 /// Where an address's bytes lie. They are plain data, for the host to pass to peers by any means.
 #[repr(C)]
@@ -22,6 +25,9 @@ pub unsafe extern "C" fn ferrule_address(ferrule: *mut ferrule_t, address: *mut 
     // SAFETY: the pointers are NULL or valid.
     unsafe {
         call(ferrule, |ferrule, _| {
+            if ferrule.address.len() > FERRULE_MAX_ADDRESS_LENGTH {
+                return Err(Status::Internal.because("the address is longer than FERRULE_MAX_ADDRESS_LENGTH"));
+            }
             let own = ferrule_address_t { bytes: ferrule.address.as_ptr().cast(), length: ferrule.address.len() };
             required(address, "address")?.write(own);
             Ok(())

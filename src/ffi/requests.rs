@@ -1,6 +1,6 @@
 //! Ending the requests of tagged messages.
 
-use super::call::{Growable, call_for_count, ferrule_endpoint_t, ferrule_t, refuse_in_callback};
+use super::call::{FERRULE_NO_ENDPOINT, Growable, call_for_count, ferrule_endpoint_t, ferrule_t, refuse_in_callback};
 use crate::base::error::{Result, Status};
 use crate::engine::Engine;
 use crate::tagged::{Envelope, Id, Report, Tag};
@@ -53,6 +53,9 @@ pub(super) fn conclude(engine: &Engine, &Report { envelope, delivered, status }:
         Status::Truncated => {
             status.because(format!("a message of {} bytes came for a buffer of {delivered}", envelope.len))
         }
+        Status::PeerLost if envelope.peer.0 == FERRULE_NO_ENDPOINT => {
+            status.because("a peer died, and no other is left")
+        }
         Status::PeerLost => engine.describe(envelope.peer).map_or_else(|_| status.into(), |fate| status.because(fate)),
         Status::System => status.because("a copy to device memory failed"),
         _ => status.into(),
@@ -95,7 +98,7 @@ pub unsafe extern "C" fn ferrule_tagged_test(
             return Ok(at_once);
         }
         engine.progress();
-        engine.take_report(Id(request))
+        engine.take_final_report(Id(request))
     };
     // SAFETY: the pointers are NULL or valid.
     unsafe { end(ferrule, status, take) }

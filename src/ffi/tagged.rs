@@ -127,6 +127,9 @@ pub unsafe extern "C" fn ferrule_tagged_isend(
 ///
 /// A message goes to the oldest receive that it matches. Of one that is too long, `capacity` bytes are delivered.
 ///
+/// A test or wait ends a receive from any source with PEER_LOST if a peer has died and no other is left. Peers that
+/// finalized, or that `ferrule_del_procs` has dropped, do not count as dead, so a server can wait for its next client.
+///
 /// Ownership: `buffer` is ferrule's until the request has been ended. Threads: the usual rule. Errors: INVALID.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrule_tagged_irecv(
@@ -144,6 +147,35 @@ pub unsafe extern "C" fn ferrule_tagged_irecv(
             let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?.into());
             let owner = with_memory(owner, engine, buffer);
             engine.receive(pattern, buffer, owner)
+        })
+    }
+}
+
+/// Receives as `ferrule_tagged_irecv` does, and sleeps until the message has come. `status` may be NULL.
+///
+/// Ownership: nothing changes hands. Threads: the usual rule. Errors: INVALID, IN_CALLBACK, TRUNCATED, PEER_LOST, SYSTEM.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ferrule_tagged_recv(
+    ferrule: *mut ferrule_t,
+    source: ferrule_endpoint_t,
+    tag: ferrule_tag_t,
+    ignore: ferrule_tag_t,
+    buffer: *mut c_void,
+    capacity: usize,
+    status: *mut ferrule_tagged_status_t,
+) -> c_int {
+    // SAFETY: the pointers are NULL or valid, and the receive ends within the call.
+    unsafe {
+        call(ferrule, |ferrule, engine| {
+            refuse_in_callback("ferrule_tagged_recv")?;
+            let (pattern, buffer) = (pattern(source, tag, ignore)?, span(buffer, capacity, "buffer")?.into());
+            let (fill_in, owner) = (room_for_status(status)?, Owner::silent(ferrule.member.user));
+            let report = match engine.receive(pattern, buffer, with_memory(owner, engine, buffer))? {
+                Started::Ended(report) => report,
+                Started::Pending(id) => engine.wait_for_report(id, None)?.ok_or(Status::Internal)?,
+            };
+            fill_in(&report);
+            conclude(engine, &report)
         })
     }
 }

@@ -45,6 +45,19 @@ impl Tagged {
         Ok(is_posted)
     }
 
+    /// If the request is an unmatched receive from any source, and `lost` names a peer, fails it for the loss of that peer.
+    pub fn fail_open_receive(&mut self, id: Id, lost: impl FnOnce() -> Option<Endpoint>) {
+        let is_open =
+            |receive: &mut Receive| matches!(receive.stage, Stage::Posted) && receive.pattern.source().is_none();
+        if self.find_receive(id).is_some_and(is_open)
+            && let Some(peer) = lost()
+        {
+            self.posted.remove(&self.receives, id.entry());
+            let envelope = Envelope { peer, ..Envelope::default() };
+            self.end_receive(id.entry(), Report { envelope, delivered: 0, status: Status::PeerLost });
+        }
+    }
+
     #[inline(never)]
     pub(super) fn take_news(&mut self, transport: &mut Transport<impl Link, impl Clock>) -> usize {
         let mut count = 0;

@@ -1,7 +1,7 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
 use super::endpoint::Endpoint;
-use super::peers::Loss;
+use super::peers::{Loss, Peer};
 use super::{News, Transport};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result};
@@ -45,6 +45,20 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline]
     pub fn is_lost(&self, endpoint: Endpoint) -> bool {
         self.peers.find(endpoint).is_none_or(|peer| peer.loss.is_some())
+    }
+
+    /// Whether every peer but the engine with this id is lost, and all that they sent has been taken.
+    pub fn is_alone(&self, own_id: u64) -> bool {
+        let is_gone = |peer: &Peer| peer.loss.is_some() || peer.address.id == own_id;
+        self.peers.iter().all(|peer| is_gone(peer) && !self.link.holds_message_from(peer.endpoint.index()))
+    }
+
+    /// An added peer that has ended without finalizing. The death of one that was never added is told only once, as
+    /// endpoint 0, because the host cannot delete it.
+    pub fn take_death(&mut self) -> Option<Endpoint> {
+        let has_died = |peer: &&Peer| peer.loss.as_ref().is_some_and(|loss| !loss.error.is_orderly_loss());
+        let added = self.peers.iter().filter(has_died).find(|peer| peer.references > 0).map(|peer| peer.endpoint);
+        added.or(std::mem::take(&mut self.peers.caller_has_died).then(Endpoint::default))
     }
 
     /// Queues `News::Lost` again if the peer is lost, for a request that began to wait for it after the first notice.
@@ -114,11 +128,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
     fn lose_peer(&mut self, index: PeerIndex, cause: &Error, notable: bool) {
         let peer = &mut self.peers[index];
         let (is_news, endpoint) = (peer.loss.is_none(), peer.endpoint);
+        let is_a_callers_death = is_news && notable && peer.references == 0 && !cause.is_orderly_loss();
         let loss = peer.loss.get_or_insert_with(|| Loss {
             error: cause.within(format_args!("lost {}", peer.address)),
             reported: false,
         });
         let status = loss.error.status();
+        self.peers.caller_has_died |= is_a_callers_death;
         let failed = self.fail_operations(index, status) + self.fail_backlog(index, None, status);
         self.events.news.extend(is_news.then_some(News::Lost(endpoint)));
         if notable || failed > 0 {

@@ -82,6 +82,8 @@ pub struct Peers {
     by_id: HashMap<u64, PeerIndex>,
     added: u64,
     last_host: Arc<str>,
+    /// Whether a peer that the host never added has died. Such a peer leaves no entry behind.
+    pub caller_has_died: bool,
 }
 
 impl Peers {
