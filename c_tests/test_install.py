@@ -27,9 +27,9 @@ def builds_the_example(prefix, program):
     flags = run("pkg-config", "--cflags", "--libs", "--static", "ferrule", PKG_CONFIG_PATH=prefix / "lib/pkgconfig")
     shared = shlex.split(flags.stdout)
     static = ["-l:libferrule.a" if flag == "-lferrule" else flag for flag in shared]
-    for flags, variables in [(shared, {"LD_LIBRARY_PATH": prefix / "lib"}), (static, {})]:
+    for flags in (shared, static):
         run("cc", *STRICT, "-std=c11", "-pedantic", ROOT / "docs/example.c", "-o", program, *flags)
-        assert run(program, **variables).stdout == 'received "hello from the child"\n'
+        assert run(program).stdout == 'received "hello from the child"\n'
 
 
 def test_install_and_uninstall(tmp_path):
@@ -61,6 +61,7 @@ def test_the_debian_package(tmp_path):
     assert re.fullmatch(r"libc6 \(>= 2\.\d+\), libgcc-s1\n", run("dpkg-deb", "--field", package, "Depends").stdout)
     run("dpkg-deb", "--extract", package, tmp_path / "a root")
     runs_a_job(tmp_path / "a root/usr", SERIES[0])
+    assert "rpath" not in (tmp_path / "a root/usr/lib/pkgconfig/ferrule.pc").read_text()
 
 
 def test_a_clone_builds_and_installs(tmp_path):

@@ -39,6 +39,8 @@ version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
     printf '%s\n' "$prefix" | sed 's/[ #\\"'\'']/\\&/g; s/^/prefix=/'
     sed "s/@VERSION@/$version/" pkgconfig/ferrule.pc.in
 } >"$root/lib/pkgconfig/ferrule.pc"
+# The loader searches /usr/lib by itself, and distributions forbid a run path to it.
+[[ ${prefix%/} != /usr ]] || sed -i 's/ -Wl,-rpath,[^ ]*//' "$root/lib/pkgconfig/ferrule.pc"
 unit=$(<scripts/ferrule-proxy.service.in)
 printf '%s\n' "${unit/@PREFIX@/"${prefix//%/%%}"}" >"$root/lib/systemd/system/ferrule-proxy.service"
 
