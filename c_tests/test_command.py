@@ -105,6 +105,18 @@ def test_a_missing_or_foreign_mpirun_is_named(tmp_path):
         assert done.returncode == 1 and '3.1.6", and ferrule supports Open MPI 4.1 and 5.0' in done.stdout + done.stderr
 
 
+def test_an_open_mpi_that_loads_no_plugins_is_named(tmp_path):
+    # These are the answers of PyPI's wheel.
+    for name, answer in [("mpirun", "mpirun (Open MPI) 5.0.11"), ("ompi_info", "option:dlopen:no")]:
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{answer}'\n")
+        (tmp_path / name).chmod(0o755)
+    for task in (["run", "app"], ["env"]):
+        done = run(FERRULE, *task, check=False, PATH=tmp_path)
+        assert (done.returncode, done.stdout) == (1, "") and "built with --disable-dlopen" in done.stderr
+    (problem,) = findings(run(FERRULE, "doctor", "--json", check=False, PATH=tmp_path), "problem")
+    assert "built with --disable-dlopen" in problem["text"] and "install openmpi" in problem["fix"]
+
+
 def test_env_stands_for_the_flags(either):
     tagged = ["--tagged"] if either.entry else []
     job = shlex.join(map(str, [either.tool("mpirun"), *TWO, either.program("hello")]))

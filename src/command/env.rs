@@ -30,6 +30,7 @@ fn assignment(format: Format, name: &str, value: &str) -> String {
 
 pub fn env(Env { tagged, format, common }: Env) -> Result<Exit> {
     let mpirun = Mpirun::find(common.mpirun.as_deref())?;
+    mpirun.check_loads_plugins()?;
     let text = |path: OsString| path.into_string().map_err(|path| failure(format!("{path:?} is not UTF-8")));
     let selections = selections(tagged).into_iter();
     let mut variables: BTreeMap<_, _> =

@@ -65,6 +65,7 @@ fn appfile_exports(file: &OsStr, words: &[OsString]) -> Vec<OsString> {
 
 pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
     let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
+    mpirun.check_loads_plugins()?;
     let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(path_variable()));
     // With `--mca`, 5.0's PMIx would look for its own components there.
     let path = [path_variable().into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));

@@ -11,6 +11,10 @@ const TOPIC: &str = "Open MPI";
 pub fn examine(found: &mut Findings, chosen: Option<&Path>) -> Option<Mpirun> {
     let supported = install("openmpi-bin", "openmpi");
     let mpirun = Mpirun::find(chosen).inspect_err(|error| found.problem(TOPIC, error, &supported)).ok()?;
+    if let Err(error) = mpirun.check_loads_plugins() {
+        found.problem(TOPIC, error, supported);
+        return Some(mpirun);
+    }
     let name = format!("{} at {}", mpirun.version, mpirun.path.display());
     let plugins = match plugin_folder() {
         Ok(plugins) => plugins,
