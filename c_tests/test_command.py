@@ -65,7 +65,10 @@ def test_run_reaches_every_program_of_an_appfile(mpi, exports, tmp_path):
     (tmp_path / "appfile").write_text(f"-n 1 {exports} {mpi.program('hello')} word\n" * 2)
     job = ["--oversubscribe", "--app", tmp_path / "appfile"]
     done = ferrule("run", mpi, *job, FERRULE_VERBOSE=2)
-    assert done.stdout == "[word]\n" and [bool(each["fragments_sent"]) for each in counters(done.stderr)] == [True, True]
+    assert done.stdout == "[word]\n" and [bool(each["fragments_sent"]) for each in counters(done.stderr)] == [
+        True,
+        True,
+    ]
     assert ("need `-x FERRULE_VERBOSE`" in done.stderr) == (mpi == OLD and bool(exports))
     line = ferrule("run", mpi, "--dry-run", *job, FERRULE_VERBOSE=2).stdout
     assert ("mca_base_env_list FERRULE_VERBOSE" in line) == (mpi == OLD and not exports)
@@ -142,6 +145,36 @@ def test_doctor_on_a_sound_host(mpi):
     text = ferrule("doctor", mpi).stdout
     assert re.search(rf"^ok +Open MPI +{mpi.name}\.\d+ at .* is supported", text) and "\x1b" not in text
     assert all(topic in text for topic in ["RDMA", "memlock", "single copy", "userfaultfd", "shared memory"])
+    assert re.search(r"ok +job +under `ferrule run` .* carries their messages and their window", text)
+    assert re.search(r"note +job +under a plain mpirun two ranks run, and they do not use ferrule", text)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "first", "end", "cause"),
+    [(OLD, "", "\r\n", "has CRLF line ends"), (NEW, "osc = ^ucx,pt2pt", "\n", "line 1 of .* is two lines in one")],
+    ids=["crlf", "joined"],
+)
+def test_doctor_finds_a_parameter_file_under_which_jobs_die(mpi, first, end, cause, tmp_path):
+    (file := tmp_path / ".openmpi/mca-params.conf").parent.mkdir()
+    lines = [f"opal_mca_base_component_path = {PLUGINS}:SYSTEM_DEFAULT", "pml = ob1", "btl = self,ferrule", ""]
+    file.write_text(first + end.join(lines))
+    done = ferrule("doctor", mpi, "--json", check=False, HOME=tmp_path)
+    *_, job, fault = findings(done, "problem")
+    assert done.returncode == 1 and job["text"].startswith("under a plain mpirun a job of two ranks fails")
+    assert "\n> " in job["text"] and re.search(cause, fault["text"])
+    (editor := tmp_path / "editor").write_text('sed -i "${1#+}s/pt2pt/&\\n/" "$2"')
+    run("sh", "-c", fault["fix"], EDITOR=f"sh {editor}")
+    text = ferrule("doctor", mpi, HOME=tmp_path).stdout
+    assert re.search(r"ok +job +under a plain mpirun .* and their window", text) and "parameter file" not in text
+
+
+def test_doctor_names_its_host_and_runs_its_jobs_under_a_launcher(mpi):
+    slurm = {"SLURM_JOBID": 1, "SLURM_JOB_ID": 1, "SLURM_STEP_ID": 0, "SLURM_PROCID": 0}
+    under_mpirun = [mpi.tool("mpirun"), "-n", 1, FERRULE, "doctor", "--mpirun", mpi.tool("mpirun")]
+    text = run(*under_mpirun, **LOOPBACK).stdout
+    assert len(re.findall("two ranks run", text)) == 2
+    for each in [text, *([ferrule("doctor", mpi, **slurm).stdout] if mpi == OLD else [])]:
+        assert each and all(line.startswith(f"{os.uname().nodename}: ") for line in each.splitlines())
 
 
 def test_doctors_fixes_mend_a_parameter_file(tmp_path):
@@ -158,7 +191,7 @@ def test_doctors_fixes_mend_a_parameter_file(tmp_path):
     def warnings():
         return [
             each
-            for each in findings(ferrule("doctor", OLD, "--json", HOME=home), "warning")
+            for each in findings(ferrule("doctor", OLD, "--no-job", "--json", HOME=home), "warning")
             if each["topic"] == "settings"
         ]
 

@@ -71,7 +71,7 @@ def test_a_dead_daemon_is_an_error_in_its_ranks(path):
         run(harness(), *harness_cases("proxy"), *APART, FERRULE_PROXY=path, DAEMON=daemon.pid, limit=25)
         assert daemon.wait(10) == -signal.SIGKILL and path.exists()
     with started(path):
-        assert run(FERRULE, "doctor", "--proxy", path).stdout.count("other clients: 0; quota: 256 MiB") == 1
+        assert run(FERRULE, "doctor", "--no-job", "--proxy", path).stdout.count("other clients: 0; quota: 256 MiB") == 1
     assert not path.exists()
 
 
@@ -125,7 +125,7 @@ def test_what_is_in_the_way_is_named_and_left_alone(path):
 
 
 def test_doctor_says_how_to_start_it(path):
-    done = run(FERRULE, "doctor", "--json", check=False, FERRULE_PROXY=path)
+    done = run(FERRULE, "doctor", "--no-job", "--json", check=False, FERRULE_PROXY=path)
     (problem,) = (each for each in json.loads(done.stdout)["findings"] if each["level"] == "problem")
     assert done.returncode and "it is not running" in problem["text"] and f"proxy --socket '{path}'" in problem["fix"]
 

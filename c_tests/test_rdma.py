@@ -292,7 +292,9 @@ def test_iwarp_listens_though_tcp_has_most_of_the_ports(rig):
         print(61000, 61031, file=open(choices, "w"), flush=True)
         subprocess.run(sys.argv[1:])
         print(before.strip(), file=open(choices, "w"), flush=True)"""
-    assert len(json.loads(rig.run("python3", "-Ic", script, FERRULE, "doctor", "--json").stdout)["ports"]) == 2
+    assert (
+        len(json.loads(rig.run("python3", "-Ic", script, FERRULE, "doctor", "--no-job", "--json").stdout)["ports"]) == 2
+    )
 
 
 @only_rxe

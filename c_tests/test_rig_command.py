@@ -25,19 +25,21 @@ def verdicts(report):
 @pytest.mark.quick("siw")
 def test_doctor_shows_the_ports_and_mends_one_that_is_down(rig):
     with rig.rewired("ip link set r1 down", ""):
-        report = json.loads(rig.run(FERRULE, "doctor", "--json").stdout)
+        report = json.loads(rig.run(FERRULE, "doctor", "--no-job", "--json").stdout)
         (port,), (down,) = report["ports"], (each for each in report["findings"] if each["level"] == "warning")
         assert (port["name"], port["link_layer"], port["gid"]) == (f"{rig.device}0:1", "Ethernet", "192.0.2.1")
         assert (
             port["protocol"] == {"rxe": "RoCE v2", "siw": "iWARP"}[rig.device] and down["topic"] == f"{rig.device}1:1"
         )
         rig.run("sh", "-c", down["fix"].removeprefix("sudo "))
-        assert any(len(json.loads(rig.run(FERRULE, "doctor", "--json").stdout)["ports"]) == 2 for _ in range(5))
+        assert any(
+            len(json.loads(rig.run(FERRULE, "doctor", "--no-job", "--json").stdout)["ports"]) == 2 for _ in range(5)
+        )
 
 
 @only_rxe
 def test_doctor_finds_a_small_memlock_limit(rig):
-    done = rig.run("prlimit", "--memlock=65536:unlimited", FERRULE, "doctor", check=False)
+    done = rig.run("prlimit", "--memlock=65536:unlimited", FERRULE, "doctor", "--no-job", check=False)
     assert done.returncode and "`ulimit -l` is 64 KiB: RDMA needs 2 MiB\n" in done.stdout
     assert "fix: ulimit -l unlimited\n" in done.stdout
 

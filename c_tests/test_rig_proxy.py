@@ -80,7 +80,9 @@ def test_kills_of_either_side(proxies):
 @only_rxe
 @pytest.mark.soak
 def test_doctor_in_the_sandbox(proxies):
-    text = proxies.run("sandbox.sh", "whole", "-", FERRULE, "doctor").stdout
+    text = proxies.run("sandbox.sh", "whole", "-", FERRULE, "doctor", "--no-job").stdout
     assert "in whole mode; other clients: 0" in text and "GID 1 (192.0.2.1)" in text
-    done = proxies.run("sandbox.sh", "whole", "-", "env", "-u", "FERRULE_PROXY", FERRULE, "doctor", check=False)
+    done = proxies.run(
+        "sandbox.sh", "whole", "-", "env", "-u", "FERRULE_PROXY", FERRULE, "doctor", "--no-job", check=False
+    )
     assert done.returncode and "/dev/infiniband is not here" in done.stdout and "`ferrule proxy`" in done.stdout

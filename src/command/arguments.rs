@@ -41,7 +41,8 @@ Examples:
   ferrule env --format module > modulefiles/ferrule")]
     Env(Env),
     /// Look at this host, and say how to mend what is wrong
-    #[command(after_help = "The exit status is 1 if there is a problem. Warnings do not count.
+    #[command(after_help = "It ends with two small MPI jobs here, one by `ferrule run` and one by a plain mpirun. \
+The exit status is 1 if there is a problem. Warnings do not count.
 
 Examples:
   ferrule doctor
@@ -94,6 +95,9 @@ Example:
     /// What check and bench start on each host
     #[command(hide = true)]
     Rank,
+    /// What doctor runs as an MPI job
+    #[command(hide = true)]
+    MpiRank { folder: Option<PathBuf> },
 }
 
 #[derive(Args)]
@@ -158,6 +162,9 @@ pub struct Doctor {
     /// Look at the proxy on this socket, as the setting `proxy` would
     #[arg(long, value_name = "PATH")]
     pub proxy: Option<String>,
+    /// Do not run the two-rank MPI jobs
+    #[arg(long)]
+    pub no_job: bool,
     #[command(flatten)]
     pub common: Common,
 }

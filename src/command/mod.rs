@@ -50,5 +50,6 @@ fn perform(task: Task) -> Result<Exit> {
         Task::Completions { shell } => manual::completions(shell),
         Task::Man { folder } => manual::man_pages(&folder),
         Task::Rank => rank::serve(),
+        Task::MpiRank { folder } => doctor::mpi_rank::serve(folder),
     }
 }

@@ -12,6 +12,7 @@ use std::process::{Command, Stdio};
 pub const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
 /// The same parameter under its full name, which wins over the other, and which PMIx does not take for its own.
 pub const FULL_COMPONENT_PATH: &str = "OMPI_MCA_opal_mca_base_component_path";
+const DEFAULT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
 /// The parameter that lists variables for every rank.
 pub const LIST: &str = "mca_base_env_list";
 /// The arguments for two ranks on this host, even if it has one core.
@@ -41,7 +42,9 @@ impl Mpirun {
         let path = if chosen.components().count() > 1 { Some(chosen.into()) } else { on_path(chosen.as_os_str()) };
         let missing = || failure(format!("there is no {} on PATH; load Open MPI, or give --mpirun", chosen.display()));
         let path: PathBuf = path.ok_or_else(missing)?;
-        let answer = Command::new(&path).arg("--version").stdin(Stdio::null()).output();
+        // With a damaged component path in a parameter file, 4.1's mpirun does not even know this option.
+        let answer =
+            Command::new(&path).arg("--version").env(FULL_COMPONENT_PATH, DEFAULT_PATH).stdin(Stdio::null()).output();
         let answer = answer.map_err(|error| failure(format!("cannot run {}: {error}", path.display())))?;
         let text = String::from_utf8_lossy(&[answer.stdout, answer.stderr].concat()).into_owned();
         let first_line = text.lines().next().unwrap_or_default();
@@ -127,7 +130,7 @@ pub fn path_variable() -> &'static str {
 
 /// ferrule's plugins before those that the user has named, or before the default ones.
 pub fn component_path(plugins: &Path, users: Option<OsString>) -> OsString {
-    let others = users.filter(|path| !path.is_empty()).unwrap_or("SYSTEM_DEFAULT:USER_DEFAULT".into());
+    let others = users.filter(|path| !path.is_empty()).unwrap_or(DEFAULT_PATH.into());
     if std::env::split_paths(&others).any(|folder| folder == plugins) {
         return others;
     }

@@ -140,6 +140,11 @@ impl Member {
     }
 }
 
+/// The process's engine, if some user has it open.
+pub fn open_engine() -> Option<Arc<Engine>> {
+    SHARED.lock().as_ref().map(|shared| shared.engine.clone())
+}
+
 /// A later user may ask for threads, but cannot change what the engine was built with.
 fn adapt(engine: &Engine, wanted: &Settings) -> Result<()> {
     for key in KEYS.into_iter().filter(|key| ![Key::Threads, Key::Verbose].contains(key)) {

@@ -1,7 +1,11 @@
 //! `ferrule doctor`: what this host has, and a command for each thing that is wrong.
 
 mod adapters;
+mod files;
 mod host;
+mod jobs;
+mod launcher;
+pub mod mpi_rank;
 mod open_mpi;
 mod parameters;
 mod proxy;
@@ -71,8 +75,7 @@ impl Findings {
     }
 
     fn json(&self) -> serde_json::Value {
-        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        serde_json::json!({ "host": host, "ok": self.is_sound(), "findings": self.findings, "ports": self.ports })
+        serde_json::json!({ "host": host_name(), "ok": self.is_sound(), "findings": self.findings, "ports": self.ports })
     }
 
     fn text(&self) -> String {
@@ -92,6 +95,10 @@ impl Findings {
     }
 }
 
+fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
+}
+
 /// The command that installs these packages here, given Debian's names and Red Hat's.
 fn install(debian: &str, red_hat: &str) -> String {
     match Path::new("/etc/debian_version").exists() {
@@ -100,10 +107,11 @@ fn install(debian: &str, red_hat: &str) -> String {
     }
 }
 
-fn examine(mpirun: Option<&Path>, proxy: Option<String>) -> Result<Findings> {
+fn examine(mpirun: Option<&Path>, proxy: Option<String>, runs_jobs: bool) -> Result<Findings> {
     let mut found = Findings::default();
     let mpirun = open_mpi::examine(&mut found, mpirun);
-    let site = Site::read(&mpirun.map(|mpirun| mpirun.files()).unwrap_or_default());
+    let files = mpirun.as_ref().map(|mpirun| mpirun.files()).unwrap_or_default();
+    let site = Site::read(&files);
     let mut settings = parameters::examine(&mut found, &site);
     proxy.into_iter().try_for_each(|path| settings.set(Key::Proxy, "--proxy", &path))?;
     proxy::examine(&mut found, &settings);
@@ -111,18 +119,35 @@ fn examine(mpirun: Option<&Path>, proxy: Option<String>) -> Result<Findings> {
         adapters::examine(&mut found, &settings);
     }
     host::examine(&mut found, &settings);
+    // A job would fail for the problem that is known, and so hide any other.
+    let may_run_jobs = runs_jobs && found.is_sound();
+    if runs_jobs && !may_run_jobs {
+        found.note("job", "none is tried until the problems above are mended");
+    }
+    jobs::examine(&mut found, mpirun.as_ref().filter(|_| may_run_jobs), &files, &site);
     Ok(found)
 }
 
-/// What `ferrule doctor --json` would print here.
+/// What `ferrule doctor --no-job --json` would print here.
 pub fn report(mpirun: Option<&Path>) -> Result<serde_json::Value> {
-    examine(mpirun, None).map(|found| found.json())
+    examine(mpirun, None, false).map(|found| found.json())
 }
 
-pub fn doctor(Doctor { proxy, common }: Doctor) -> Result<Exit> {
-    let found = examine(common.mpirun.as_deref(), proxy)?;
+pub fn doctor(Doctor { proxy, no_job, common }: Doctor) -> Result<Exit> {
+    let found = examine(common.mpirun.as_deref(), proxy, !no_job)?;
     if common.json {
         print_json(&found.json())?
+    } else if launcher::has_started_us() {
+        // The launcher mixes the lines of all hosts.
+        let host = host_name();
+        print(
+            found
+                .text()
+                .lines()
+                .filter(|line| !line.is_empty())
+                .map(|line| format!("{host}: {line}\n"))
+                .collect::<String>(),
+        )?
     } else {
         print(found.text())?
     }

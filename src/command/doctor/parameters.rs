@@ -1,6 +1,7 @@
 //! The settings in force here: which are wrong, which are ignored, and which hold ferrule back.
 
 use super::Findings;
+use super::files::editing;
 use crate::base::error::Result;
 use crate::base::settings::{KEYS, Key, Settings, Value, misspelt_variables, variable};
 use crate::command::mpirun::admits;
@@ -20,8 +21,6 @@ fn removal(site: &Site, name: &str) -> String {
         None => format!("unset {}", quoted_text(name)),
         Some(None) => format!("unset {}", quoted_text(&format!("{VARIABLE_PREFIX}{name}"))),
         Some(Some(file)) => {
-            let may_write =
-                file.parent().is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok());
             let is_own_line = |line: &str| {
                 line.trim_start().strip_prefix(name).is_some_and(|rest| rest.trim_start().starts_with('='))
             };
@@ -30,7 +29,7 @@ fn removal(site: &Site, name: &str) -> String {
                 true => format!("sed -i '/^[[:space:]]*{name}[[:space:]]*=/s/^/# /'"),
                 false => "${EDITOR:-vi}".into(),
             };
-            format!("{}{editor} {}", if may_write { "" } else { "sudo " }, quoted_text(&file.to_string_lossy()))
+            editing(&editor, file)
         }
     }
 }
