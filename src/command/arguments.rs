@@ -67,6 +67,18 @@ Examples:
   ferrule bench --host a,b --sizes 8,4k,1m --csv
   ferrule bench --host a,b --svg plot.svg")]
     Bench(Bench),
+    /// Show what a rank is waiting for, when a job hangs
+    #[command(after_help = "Run it on the rank's host, as the rank's user. The rank goes on undisturbed.
+
+Example:
+  for pid in $(pgrep -x app); do ferrule inspect $pid; done")]
+    Inspect {
+        /// The process of the rank
+        pid: u32,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Use the adapters on behalf of ranks that cannot, or that are far from them
     #[command(
         after_help = "It runs in the foreground. Ranks use it with `--mca btl_ferrule_proxy PATH`. Settings that \

@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod doctor;
 mod env;
+mod inspect;
 mod job;
 mod manual;
 mod mpirun;
@@ -45,6 +46,7 @@ fn perform(task: Task) -> Result<Exit> {
         Task::Doctor(arguments) => doctor::doctor(arguments),
         Task::Check(arguments) => check::check(arguments),
         Task::Bench(arguments) => bench::bench(arguments),
+        Task::Inspect { pid, json } => inspect::inspect(pid, json),
         Task::Proxy(arguments) => proxy::proxy(arguments),
         Task::Settings { json } => manual::settings(json),
         Task::Completions { shell } => manual::completions(shell),

@@ -6,6 +6,7 @@
 
 mod backpressure;
 mod duties;
+mod inspection;
 mod notifiers;
 mod peers;
 mod progress;
@@ -21,6 +22,7 @@ mod wait;
 
 pub use backpressure::Callbacks;
 pub use duties::{Causes, Duties};
+pub use inspection::{Alike, BusyPeer, Entry, Inspection};
 pub use notifiers::Notification;
 pub use progress::Glance;
 pub use report::{ProcessReport, REPORT_MARK};

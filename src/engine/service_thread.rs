@@ -103,6 +103,7 @@ impl Worker {
             let visit = engine.gate.visit();
             // Callers are admitted even when stopping, as a peer that has our mailbox can tell that the end was orderly.
             self.admit_callers(&visit);
+            self.listener.answer_questions(|| serde_json::to_vec(&visit.enter().inspect()).expect("its keys are text"));
             if stopping {
                 return;
             }

@@ -18,6 +18,8 @@ pub mod site;
 mod symbols;
 mod waiting;
 
+pub use mtl::read_tag;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Series {
     V4,

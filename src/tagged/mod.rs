@@ -13,6 +13,7 @@ mod ending;
 mod index;
 mod limits;
 mod overdraft;
+mod pending;
 mod posted;
 mod push;
 mod receive;
@@ -26,6 +27,7 @@ mod unexpected;
 mod wire;
 
 pub use limits::Limits;
+pub use pending::{Pending, Queue};
 pub use send::Message;
 pub use tag::{Envelope, Pattern, Space, Tag};
 pub use wire::{HEADED, LARGEST_IN_ONE_LINE, LARGEST_TINY, is_tagged, read_whole};

@@ -79,6 +79,10 @@ impl Pattern {
         Self { tag: tag.without(ignore), ignore, source: source.unwrap_or(ANY) }
     }
 
+    pub fn tag(&self) -> Tag {
+        self.tag
+    }
+
     #[inline(always)]
     pub fn shape(&self) -> Shape {
         Shape { ignore: self.ignore, is_from_any: self.source == ANY }

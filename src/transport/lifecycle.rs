@@ -186,6 +186,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(text)
     }
 
+    /// The peers that have fragments or one-sided operations outstanding.
+    pub fn busy_peers(&self) -> impl Iterator<Item = Endpoint> {
+        self.busy.iter().map(|&peer| self.endpoint_of(peer))
+    }
+
     /// The path alone, without the state of its queues.
     pub fn path_to(&self, endpoint: Endpoint) -> Result<String> {
         let text = self.link.describe(endpoint.index(), &self.peers.get(endpoint)?.address);

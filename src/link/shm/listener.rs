@@ -1,5 +1,6 @@
 //! The listening side of an engine's two sockets, on which the service thread sleeps. See `socket.rs`.
 
+use super::question;
 use super::segment::Pair;
 use super::socket::{Dialler, FILES_SPACE, SOCKET_FLAGS, Socket, process_if_same_user};
 use super::spares::{Spares, Temporary};
@@ -8,7 +9,7 @@ use crate::base::ticker::TICK;
 use crate::link::address::Address;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
 use std::io::IoSliceMut;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
@@ -33,6 +34,8 @@ pub struct Listener {
     bell: OwnedFd,
     /// Callers that have connected but whose greeting has not been read.
     callers: Vec<(Temporary, libc::pid_t)>,
+    /// Callers that have sent the question of `ferrule inspect` instead.
+    askers: Vec<Temporary>,
     spares: Arc<Spares>,
 }
 
@@ -42,7 +45,14 @@ impl Listener {
         let door = Socket::Door.bind(address.id).map_err(failed)?;
         net::listen(&door, i32::MAX).map_err(failed)?;
         let bell = Socket::Bell.bind(address.id).map_err(failed)?;
-        Ok(Self { token: address.token, door, bell, callers: Vec::new(), spares: dialler.0.clone() })
+        Ok(Self {
+            token: address.token,
+            door,
+            bell,
+            callers: Vec::new(),
+            askers: Vec::new(),
+            spares: dialler.0.clone(),
+        })
     }
 
     /// A forked child closes these, or it would keep a dead parent looking alive.
@@ -76,14 +86,20 @@ impl Listener {
                 Err(Errno::AGAIN | Errno::INTR) => at += 1,
                 Err(errno @ (Errno::MFILE | Errno::NOMEM)) => return Err(failed(errno)),
                 outcome => {
-                    self.callers.remove(at);
-                    if let Ok(Some(greeting)) = outcome {
-                        return Ok(Some(greeting));
+                    let (socket, _) = self.callers.remove(at);
+                    match outcome {
+                        Ok(Some(greeting)) => return Ok(Some(greeting)),
+                        _ if question::is_asked_on(&socket) => self.askers.push(socket),
+                        _ => log::warn!("refused a caller that had no valid greeting"),
                     }
-                    log::warn!("refused a caller that had no valid greeting");
                 }
             }
         }
+    }
+
+    /// Answers those that `next_greeting` has met. It never waits for one of them.
+    pub fn answer_questions(&mut self, answer: impl Fn() -> Vec<u8>) {
+        self.askers.drain(..).for_each(|socket| _ = net::send(&socket, &answer(), SendFlags::NOSIGNAL));
     }
 
     fn accept(&mut self) -> rustix::io::Result<bool> {

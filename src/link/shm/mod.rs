@@ -17,6 +17,7 @@ mod outbox;
 mod peers;
 mod poller;
 mod pool;
+pub mod question;
 mod ring;
 mod segment;
 mod sender;

@@ -140,6 +140,12 @@ fn tag_of(context: u32, source: c_int, tag: c_int) -> Tag {
     Tag::new(Space::OpenMpi, u64::from(source as u32) << 32 | u64::from(tag as u32), context)
 }
 
+/// The context, the source and the tag that these stand for, if they are the MTL's. `None` is a wildcard.
+pub fn read_tag(Tag([low, high]): Tag, Tag([ignored, _]): Tag) -> Option<(u32, Option<c_int>, Option<c_int>)> {
+    let field = |shift: u32| ((ignored >> shift) as u32 == 0).then_some((low >> shift) as c_int);
+    (high >> 32 == Space::OpenMpi as u64).then(|| (high as u32, field(32), field(0)))
+}
+
 /// The tags of collectives are negative, and no wildcard matches them.
 #[inline(always)]
 fn pattern_of(context: u32, source: c_int, tag: c_int) -> Pattern {
