@@ -14,16 +14,26 @@ TARGET = 0.85
 MOST_PINNED_KIB = 2048
 FERRULE = ["--mca", "pml", "cm", "--mca", "mtl", "ferrule", "--mca", "btl", "self"]
 FERRULE += ["-x", f"OMPI_MCA_mca_base_component_path={ROOT}/build/lib/ferrule/openmpi:SYSTEM_DEFAULT"]
-UCX = "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any".split()
-UCX += "-x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_NET_DEVICES=rxe0:1 -x UCX_IB_GID_INDEX=1".split()
+UCX = ["--mca", "pml", "ucx", "--mca", "btl", "self", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
+UCX += ["-x", "UCX_TLS=rc_verbs,ud_verbs,self", "-x", "UCX_NET_DEVICES=rxe0:1", "-x", "UCX_IB_GID_INDEX=1"]
 JOBS = {"UCX, one rail": (UCX, 1), "ferrule, two rails": (FERRULE, 1), "ferrule, 16 peers": (FERRULE, 16)}
 
 
 def command(flags: list[str], peers: int) -> str:
     line = [f"{MPI}/mpirun", "--allow-run-as-root", "--host", f"a:1,b:{peers}", "--bind-to", "none"]
-    line += "--prtemca plm_ssh_agent /run/rig/rsh --prtemca oob_tcp_if_include ctl --mca osc ^ucx".split()
+    line += [
+        "--prtemca",
+        "plm_ssh_agent",
+        "/run/rig/rsh",
+        "--prtemca",
+        "oob_tcp_if_include",
+        "ctl",
+        "--mca",
+        "osc",
+        "^ucx",
+    ]
     # Sixteen ranks on one processor would make both stacks give it up in every poll.
-    line += "--mca mpi_yield_when_idle 0 --mca btl_ferrule_sleep_when_idle off".split()
+    line += ["--mca", "mpi_yield_when_idle", "0", "--mca", "btl_ferrule_sleep_when_idle", "off"]
     return shlex.join([*line, *flags, str(PROGRAM), "8", "1024"])
 
 

@@ -148,9 +148,8 @@ impl Sender {
     }
 
     fn release_idle_slabs(&mut self) {
-        if let start = self.pool.end()
-            && start < self.committed
-        {
+        let start = self.pool.end();
+        if start < self.committed {
             self.backing.discard(Extent { start, len: self.committed - start + SLAB_BYTES });
             self.committed = start;
         }
