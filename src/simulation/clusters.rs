@@ -188,3 +188,20 @@ fn a_thousand_senders_to_one_receiver_resend_under_5_percent() {
         assert!(resent < 5000);
     }
 }
+
+#[test]
+fn a_long_message_by_datagrams_arrives_soon_though_its_sender_computes() {
+    let mut cluster = Cluster::new(2, 1, &PERSONALITIES[0].traits(), "max_connections=0");
+    cluster.add(vec![(1, 0)]);
+    assert!(cluster.ranks[1].send(cluster.owed[1][0].0, 60_000));
+    cluster.world.fabric.borrow_mut().take_alarm(1);
+    let has_arrived = (0..200).any(|_| {
+        cluster.world.drain_fabric();
+        cluster.world.pass(STEP);
+        if cluster.world.fabric.borrow_mut().take_alarm(1) {
+            cluster.ranks[1].turn();
+        }
+        cluster.ranks[0].turn() == 1
+    });
+    assert!(has_arrived, "it waits for the sender's tick");
+}

@@ -26,6 +26,9 @@ pub const CREDITS: u16 = UNITS as u16 - 1;
 /// This many credits gather before a message is sent only for them.
 pub const WINDOW: u16 = UNITS as u16 / 4;
 const SMALLEST_MTU: usize = 256;
+/// A write's length is a multiple of this. Soft-RoCE and siw use the kernel's memcpy, which stores other tails twice.
+const WRITE_STEP: usize = 32;
+const STUCK_TICKS: u8 = 20;
 /// The data that fits a record's first unit.
 const SHORT: usize = UNIT - HEADER_BYTES;
 
@@ -150,7 +153,10 @@ impl Writer {
                 (head, if HEADER_BYTES + extent > SMALLEST_MTU { len.min(without_last_zeros(blocks)) } else { len })
             },
         );
-        let sge = Sge { len: (HEADER_BYTES + written) as u32, ..Sge::new(head, self.key) };
+        let sge = Sge {
+            len: ((HEADER_BYTES + written + WRITE_STEP - 1) & !(WRITE_STEP - 1)) as u32,
+            ..Sge::new(head, self.key)
+        };
         (sge, Remote { address: self.ring.address.wrapping_add(at.offset() as u64), ..self.ring })
     }
 }
@@ -161,19 +167,33 @@ pub struct Reader {
     next: RingPosition,
     /// The header of the next record, so that an idle poll computes nothing.
     head: FixedSpan<HEADER_BYTES>,
-    /// Where the reader stood when `Readers` last sorted the rings.
-    mark: u16,
+    /// Where the reader stood at the last tick, and for how many ticks a record there has failed its check.
+    stuck: (u16, u8),
 }
 
 impl Reader {
     pub fn new(peer: PeerIndex, memory: Memory) -> Self {
-        Self { peer, memory, next: RingPosition(0), head: memory.head(RingPosition(0)), mark: u16::MAX }
+        Self { peer, memory, next: RingPosition(0), head: memory.head(RingPosition(0)), stuck: (0, 0) }
     }
 
     /// Whether the first word of the next record has begun to land.
     #[inline(always)]
     pub fn has_record(&self) -> bool {
-        self.head.span().read_words() != Some([0])
+        self.first_word() != 0
+    }
+
+    #[inline(always)]
+    fn first_word(&self) -> u64 {
+        self.head.span().read_words().map_or(0, |[word]| word)
+    }
+
+    /// Counts a tick, before which all whole records have been taken. Returns whether one has long stayed incomplete.
+    ///
+    /// Bytes that land a second time, after their record was cleared, would make a later record fail its check for ever.
+    pub fn is_stuck(&mut self) -> bool {
+        let is_waiting = self.has_record() && self.stuck.0 == self.next.0;
+        self.stuck = (self.next.0, if is_waiting { self.stuck.1.saturating_add(1) } else { 0 });
+        self.stuck.1 >= STUCK_TICKS
     }
 
     /// The next record, if all of it has landed. It stays until it is cleared.
@@ -198,13 +218,10 @@ impl Reader {
     }
 }
 
-/// The rings that are polled. So that an idle poll costs the same however many there are, it looks at those that have had
-/// a record in the last 256 polls, and at one other in turn.
+/// The rings that are polled. The one that had the last record comes first.
 #[derive(Default)]
 pub struct Readers {
-    /// The busy ones come first.
     all: Vec<Reader>,
-    busy: usize,
     polls: u8,
 }
 
@@ -217,55 +234,38 @@ pub enum Found<'a> {
 
 impl Readers {
     pub fn add(&mut self, reader: Reader) {
-        self.all.insert(0, reader);
-        self.busy += 1;
+        self.all.push(reader);
     }
 
     pub fn remove(&mut self, peer: PeerIndex) {
         self.all.retain(|reader| reader.peer != peer);
-        self.busy = self.all.len();
     }
 
+    /// Every poll looks at every ring, as a host may poll only once in milliseconds.
     #[inline(always)]
     pub fn find(&mut self) -> Found<'_> {
         self.polls = self.polls.wrapping_sub(1);
+        let Some((first, others)) = self.all.split_first() else { return Found::Nothing };
         if self.polls == 0 {
-            self.sort();
             return Found::Unknown;
-        }
-        if self.busy < self.all.len() {
-            // Steps of the golden ratio visit the idle rings evenly, without a division.
-            let turn = self.busy + (usize::from(self.polls.wrapping_mul(159)) * (self.all.len() - self.busy) / 256);
-            if self.all.get(turn).is_some_and(Reader::has_record) {
-                self.promote(turn);
-                return Found::Unknown;
+        } else if !first.has_record() {
+            if others.is_empty() || Self::first_words(others) == 0 {
+                return Found::Nothing;
             }
+            self.bring_forward();
         }
-        for reader in &mut self.all[..self.busy] {
-            if reader.has_record() {
-                return Found::Record(reader);
-            }
-        }
-        Found::Nothing
+        Found::Record(&mut self.all[0])
     }
 
-    #[cold]
-    fn promote(&mut self, at: usize) {
-        self.all.swap(self.busy, at);
-        self.busy += 1;
+    #[inline(never)]
+    fn first_words(readers: &[Reader]) -> u64 {
+        readers.iter().fold(0, |words, reader| words | reader.first_word())
     }
 
-    /// If no ring has been busy, the first stays so.
-    #[cold]
-    fn sort(&mut self) {
-        self.busy = 0;
-        for at in 0..self.all.len() {
-            let reader = &mut self.all[at];
-            if std::mem::replace(&mut reader.mark, reader.next.0) != reader.next.0 || reader.has_record() {
-                self.promote(at);
-            }
-        }
-        self.busy = self.busy.max(1).min(self.all.len());
+    #[inline(never)]
+    fn bring_forward(&mut self) {
+        let at = self.all.iter().position(Reader::has_record);
+        self.all.swap(0, at.unwrap_or(0));
     }
 }
 
@@ -325,14 +325,15 @@ mod tests {
     }
 
     #[test]
-    fn a_record_in_any_of_16_idle_rings_is_seen_within_40_polls() {
-        for (peer, delay) in (0..16).flat_map(|peer| (600..856).step_by(37).map(move |delay| (peer, delay))) {
+    fn a_record_in_any_of_16_rings_is_found_by_the_next_poll_and_a_spoilt_one_counts_as_stuck() {
+        for peer in 0..16 {
             let (mut readers, rings) = (Readers::default(), [(); 16].map(|()| Memory::of(&chunk(0))));
             rings.iter().enumerate().for_each(|(peer, &memory)| readers.add(Reader::new(peer, memory)));
-            (0..delay).for_each(|_| assert!(!matches!(readers.find(), Found::Record(_))));
-            assert_eq!(readers.busy, 1);
+            (0..600).for_each(|_| assert!(!matches!(readers.find(), Found::Record(_))));
+            assert!(!(0..100).any(|_| readers[peer].is_stuck()));
             rings[peer].0.span().write_words([1, 0]);
-            assert!((0..40).any(|_| matches!(readers.find(), Found::Record(reader) if reader.peer == peer)));
+            let Found::Record(reader) = readers.find() else { panic!("ring {peer} was passed over") };
+            assert_eq!((reader.peer, (1..100).find(|_| reader.is_stuck())), (peer, Some(STUCK_TICKS)));
         }
     }
 
@@ -344,7 +345,7 @@ mod tests {
             let data = [vec![1; ones], vec![0; len - ones]].concat();
             let header = Header::new(1, len, 2, 3, Grant::new(0, 0));
             let (sge, _) = writer.build(header, len, |room| _ = room.append_bytes(&data));
-            assert_eq!(sge.len as usize, HEADER_BYTES + written);
+            assert_eq!(sge.len as usize, (HEADER_BYTES + written).next_multiple_of(WRITE_STEP));
         }
     }
 

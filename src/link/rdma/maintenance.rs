@@ -38,6 +38,14 @@ impl<D: Device> RdmaLink<D> {
                 self.retire_connection(index);
             }
         }
+        for reader in self.iface.rings.iter_mut() {
+            if reader.is_stuck() {
+                // The sender has a copy, and sends it again once the connection has gone.
+                self.iface
+                    .agenda
+                    .fail(reader.peer, Status::PeerLost.because("a message in the eager ring stays incomplete"));
+            }
+        }
         if self.ticks.is_everyone_awaited {
             // Thousands of peers without a connection share out the ticks.
             let (all, silence) = (self.peers.end(), self.iface.config.grace_time / 4);

@@ -14,6 +14,7 @@ use std::time::Duration;
 const COURTESY: Duration = Duration::from_secs(2);
 /// An attempt to connect gets this much time, and as much again for each of the last four that have failed.
 const ATTEMPT_TIME: Duration = Duration::from_secs(2);
+const PAUSE_IN_A_MESSAGE: Duration = Duration::from_millis(20);
 const REPEAT: Duration = Duration::from_millis(100);
 /// A process that has itself been stopped must not take its own silence for the peer's.
 const FEWEST_PINGS: u32 = 4;
@@ -35,12 +36,22 @@ impl<D: Device> RdmaLink<D> {
                 self.time_attempt(index, now);
                 self.time_silence(index, now);
                 self.pump(index, true);
+                if self.awaits_the_rest(index) {
+                    self.ask_if_silent(index, PAUSE_IN_A_MESSAGE);
+                }
             }
         }
         let peer = &self.peers[index];
-        if peer.life != Life::Active || peer.ud.has_timers() || (peer.connection.is_some() && !peer.is_connected()) {
+        let is_connecting = peer.connection.is_some() && !peer.is_connected();
+        if peer.life != Life::Active || peer.ud.has_timers() || is_connecting || self.awaits_the_rest(index) {
             self.iface.agenda.timed.insert(index);
         }
+    }
+
+    /// Whether a message by datagrams has arrived in part. Its sender may have gone on to compute, as its send has
+    /// completed, and only a ping wakes its service thread.
+    fn awaits_the_rest(&self, index: PeerIndex) -> bool {
+        !self.peers[index].is_connected() && self.peers[index].session.expected(Lane::Messages).offset > 0
     }
 
     fn time_attempt(&mut self, index: PeerIndex, now: Duration) {
@@ -137,8 +148,11 @@ impl<D: Device> RdmaLink<D> {
                 self.ask_if_silent(index, Duration::ZERO);
             }
         }
-        self.peers.iter().all(|peer| {
-            peer.is_over() || (is_late && (peer.life == Life::Closed || peer.session.unacknowledged() == 0))
+        self.peers.iter().all(|peer| match peer.life {
+            Life::Over { .. } => true,
+            Life::Closed => is_late,
+            Life::Leaving => is_late && peer.ud.question().is_none_or(|goodbye| now >= goodbye.since + COURTESY),
+            Life::Active => false,
         })
     }
 }

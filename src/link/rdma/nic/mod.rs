@@ -20,6 +20,8 @@ use completion_queues::CompletionQueues;
 use pools::Pools;
 use registration::Regions;
 
+const PAUSE_AFTER_A_REFUSAL: u8 = 50;
+
 #[derive(Default)]
 struct Nic {
     failure: Option<Error>,
@@ -34,6 +36,8 @@ struct Budget {
     pinned: usize,
     /// What is set aside for the connections that may yet be made.
     reserved: usize,
+    /// After a registration has failed, nothing optional is pinned for so many more ticks.
+    pause: u8,
 }
 
 /// The adapters, with all that has been pinned or made on them for no peer in particular.
@@ -49,7 +53,7 @@ pub struct Domain<D> {
 impl<D: Device> Domain<D> {
     pub fn new(device: D, budget: usize, cache: Cache, atomic_adapter: Option<usize>) -> Self {
         let nics = device.adapters().iter().map(|_| Nic::default()).collect();
-        let budget = Budget { limit: budget, pinned: 0, reserved: 0 };
+        let budget = Budget { limit: budget, pinned: 0, reserved: 0, pause: 0 };
         Self { device, budget, nics, cqs: Default::default(), cache, regions: Regions::new(atomic_adapter) }
     }
 
@@ -99,14 +103,18 @@ impl<D: Device> Domain<D> {
 
     /// Gives the bytes that may still be pinned for something that the link can do without.
     pub fn room_in_budget(&self) -> usize {
-        self.budget.limit.saturating_sub(self.budget.pinned + self.budget.reserved)
+        let Budget { limit, pinned, reserved, pause } = self.budget;
+        if pause > 0 { 0 } else { limit.saturating_sub(pinned + reserved) }
     }
 
     /// Pins new memory whatever the budget says. A caller that can do without it asks `room_in_budget` first.
     pub fn pin(&mut self, adapter: usize, len: usize, access: u8) -> Result<Chunk> {
         let memory = self.device.allocate(len.next_multiple_of(self.device.page_size()))?;
         let registration = self.making_room(|device| device.register(adapter, memory, access));
-        let registration = registration.inspect_err(|_| self.device.free(memory))?;
+        let registration = registration.inspect_err(|_| {
+            self.device.free(memory);
+            self.budget.pause = PAUSE_AFTER_A_REFUSAL;
+        })?;
         self.budget.pinned += memory.len();
         Ok(Chunk { memory, registration })
     }

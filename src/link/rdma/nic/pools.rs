@@ -61,12 +61,7 @@ impl<D: Device> Domain<D> {
         match (count > 0).then(|| self.pin(adapter, count * stride(size), access)) {
             Some(Ok(chunk)) => Ok(chunk.buffers(size).collect()),
             Some(Err(error)) if least > 0 => Err(error),
-            Some(Err(_)) => {
-                // No more can be pinned, so stop asking.
-                self.budget.limit = self.budget.pinned;
-                Ok(Vec::new())
-            }
-            None => Ok(Vec::new()),
+            Some(Err(_)) | None => Ok(Vec::new()),
         }
     }
 
@@ -135,6 +130,7 @@ impl<D: Device> Domain<D> {
 
     /// Does the work that is due a few times a second.
     pub fn tick(&mut self) {
+        self.budget.pause = self.budget.pause.saturating_sub(1);
         self.nics.iter_mut().flat_map(|nic| &mut nic.pools.receive).for_each(|(_, pool)| pool.is_short = false);
         self.cache.forget_released(&mut self.device);
     }
