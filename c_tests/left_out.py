@@ -5,6 +5,11 @@ from support import VARIANT
 REASONS = {
     "aarch64": {
         "qemu-user ignores MADV_REMOVE": ["a_client_keeps_within_its_quota_and_its_memory"],
+        "qemu-user answers mincore in the host's pages, which overruns the buffer": [
+            "a_span_that_outlives_its_owner",
+            "a_burst_gives_its_pages_back",
+        ],
+        "stories with a thousand ranks would take too long": ["simulation::clusters"],
         "qemu-user has no robust futexes": ["the_kernel_tells_of_a_peers_end"],
         "qemu-user has no process_vm_readv": [
             "nothing_is_fetched_from_an_engine",
