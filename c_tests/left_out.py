@@ -30,6 +30,10 @@ REASONS = {
         "QEMU 7.2 aborts when the child of a process with threads starts one": ["a_forked_child_opens_its_own_engine"],
         "valgrind cannot run an emulated program": ["under_valgrind"],
     },
-    "asan": {"valgrind and the sanitizer exclude each other": ["valgrind"]},
+    "asan": {
+        "valgrind and the sanitizer exclude each other": ["valgrind"],
+        "ompi_info is not built with the sanitizer, and cannot load the library": ["test_ompi_info"],
+        "they bound resident memory, and the sanitizer holds freed blocks back": ["test_floods", "floods_take_no_mem"],
+    },
 }
 LEFT_OUT = [name for names in REASONS.get(VARIANT, {}).values() for name in names]

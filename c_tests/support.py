@@ -30,6 +30,8 @@ if VARIANT == "asan":
     STRICT += ["-fsanitize=address"]
     # Open MPI leaks, and valgrind looks for leaks in the C harness. Some tests preload a library ahead of the runtime.
     ENVIRONMENT |= {"ASAN_OPTIONS": "detect_leaks=0:verify_asan_link_order=0"}
+    # PMIx would map its store at a fixed address, which lies in the sanitizer's shadow memory.
+    ENVIRONMENT |= {"PMIX_MCA_gds": "hash"}
 if VARIANT == "aarch64":
     # With these pages, QEMU 7.2 leaves a part of the loader unmapped that printing a backtrace reads.
     ENVIRONMENT |= {"QEMU_LD_PREFIX": "/usr/aarch64-linux-gnu", "QEMU_PAGESIZE": "65536", "RUST_BACKTRACE": "0"}
