@@ -247,6 +247,23 @@ def test_ports_that_lead_nowhere_leave_the_job_to_tcp_with_one_warning(rig):
     assert warning.endswith("TCP is used instead") and not total(done.counters, "work_requests")
 
 
+@only_rxe
+@pytest.mark.parametrize(
+    ("on_b", "reason"),
+    [
+        ("ip link set r0 down; ip link set r1 down", "b has no usable RDMA port"),
+        pytest.param(f"{NOWHERE.format('r0')}; {NOWHERE.format('r1')}", "no probe between", marks=pytest.mark.soak),
+    ],
+    ids=["down", "nowhere"],
+)
+def test_the_mtl_falls_back_on_tcp_with_one_line(rig, on_b, reason):
+    with rig.rewired("", on_b):
+        done = rig.mpirun(OLD.tagged(), 4, OLD.program("messages"), "collectives", btl_ferrule_probe_ms=1500)
+    (line,) = said(done)
+    assert line.startswith("falling back on TCP between a and b: ") and reason in line
+    assert all(each["tcp_bytes_sent"] and not each["work_requests"] for each in done.counters)
+
+
 EITHER = "(192.0.2.2|198.51.100.2)"
 # What each guest does to its rails, and the address on b that must be chosen.
 WIRINGS = {
@@ -321,5 +338,6 @@ def test_packet_settings_reach_the_wire(rig):
 @only_rxe
 @pytest.mark.soak
 def test_a_partition_that_no_port_is_in_is_named(rig):
-    done = rig.mpirun(NEW, 2, NEW.program("messages"), "collectives", btl_ferrule_pkey=5, check=False)
+    options = {"btl_ferrule_pkey": 5, "btl_ferrule_links": "shm,rdma"}
+    done = rig.mpirun(NEW, 2, NEW.program("messages"), "collectives", check=False, **options)
     assert done.returncode and "rxe0:1: it is not in the partition that pkey names" in said(done)[0]

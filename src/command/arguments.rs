@@ -134,7 +134,7 @@ pub struct Launch {
 #[derive(Args)]
 #[command(mut_arg("words", |words| words.required(true)))]
 pub struct Run {
-    /// Use ferrule's own matching (the MTL). It is faster, but cannot fall back on TCP
+    /// Use ferrule's own matching (the MTL). It is faster
     #[arg(long)]
     pub tagged: bool,
     /// Print the line instead of running it

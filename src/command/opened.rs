@@ -25,6 +25,8 @@ impl Opened {
     pub fn new(settings: Settings) -> Result<Self> {
         // SAFETY: as the comment says.
         let (engine, _service) = unsafe { Engine::open(settings) }?;
+        // The commands that add peers are there to try RDMA, and TCP would hide its faults.
+        engine.forgo_tcp();
         Ok(Self { engine, _service })
     }
 }

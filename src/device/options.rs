@@ -148,7 +148,8 @@ fn parse_port(text: &str) -> Option<(String, Option<u8>)> {
     }
 }
 
-fn parse_network(text: &str) -> Option<(Ipv6Addr, u8)> {
+/// Gives an IPv4 network as mapped to IPv6.
+pub fn parse_network(text: &str) -> Option<(Ipv6Addr, u8)> {
     let (address, bits) = text.split_once('/').map_or((text, None), |(address, bits)| (address, Some(bits)));
     let address: IpAddr = address.parse().ok()?;
     let width = if address.is_ipv4() { 32 } else { 128 };

@@ -1,11 +1,12 @@
 //! The transport and the tagged engine behind their gate. Hosts reach them only through `Engine`'s methods.
 //!
-//! This is where callbacks run, threads meet and calls block. Only `system`, `wait`, `backpressure` and
+//! This is where callbacks run, threads meet and calls block. Only `system`, `fallback`, `wait`, `backpressure` and
 //! `service_thread` need the operating system; the rest runs under the simulator too.
 #![allow(unsafe_code)]
 
 mod backpressure;
 mod duties;
+mod fallback;
 mod inspection;
 mod notifiers;
 mod peers;

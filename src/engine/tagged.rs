@@ -60,7 +60,7 @@ impl<P: Platform> Engine<P> {
 
     pub fn limits(&self, peer: Endpoint) -> Result<Limits> {
         let state = self.enter();
-        state.check_endpoint(peer).map(|()| *state.tagged.limits(peer))
+        state.check_endpoint(peer).map(|()| state.tagged.limits_on_link(&state.transport, peer))
     }
 
     pub fn expect_senders(&self, count: usize) {

@@ -65,6 +65,7 @@ pub unsafe extern "C" fn ferrule_open(settings: *const c_char, ferrule: *mut *mu
         out.write(std::ptr::null_mut());
         let text = if settings.is_null() { c"" } else { CStr::from_ptr(settings) };
         let member = Member::join(Settings::parse(&text.to_string_lossy())?)?;
+        member.run(|engine| if engine.settings.is_chosen(Key::Links) { engine.listen() } else { Ok(()) })?;
         let (address, max_send_size) =
             member.run(|engine| Ok((engine.address.encode(), engine.settings.size(Key::MaxSendSize))))?;
         out.write(Box::into_raw(Box::new(ferrule_t { member, address, max_send_size })));

@@ -62,7 +62,9 @@ pub unsafe extern "C" fn ferrule_add_procs(
             };
             let mut valid = Vec::new();
             let checks: Vec<_> = (0..count).map(|at| decode(at).map(|address| valid.push(address))).collect();
-            let (mut added, mut outcome) = (engine.add_peers(&valid).into_iter(), Ok(()));
+            let added = engine.add_peers(&valid);
+            engine.warn_of_fallback(&valid, &added);
+            let (mut added, mut outcome) = (added.into_iter(), Ok(()));
             for (at, check) in checks.into_iter().enumerate() {
                 let endpoint = check.and_then(|()| added.next().expect("each valid address has an outcome"));
                 endpoints.add(at).write(endpoint.as_ref().map_or(FERRULE_NO_ENDPOINT, |endpoint| endpoint.0));

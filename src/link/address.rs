@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
@@ -41,8 +41,11 @@ pub struct Address {
     pub pid: u32,
     pub mode: Mode,
     pub host_name: Arc<str>,
-    /// The engine's RDMA ports, which only that link reads. The listing is empty if it has none.
+    /// The engine's RDMA ports, and then its TCP port and IP addresses. Only each link reads its part. They share one
+    /// field because a rank keeps an address for each of its peers.
     pub listing: Arc<[u8]>,
+    /// How many of the listing's last bytes are TCP's.
+    pub tcp_len: u8,
 }
 
 /// What follows the magic number and the version. The host name and the listing come after it.
@@ -76,16 +79,42 @@ impl Address {
             mode: Mode::Direct,
             host_name: printable(&host_name).into(),
             listing: Arc::default(),
+            tcp_len: 0,
         })
     }
 
+    /// It is empty if the engine has no RDMA port.
+    pub fn rdma_listing(&self) -> &[u8] {
+        &self.listing[..self.listing.len() - usize::from(self.tcp_len)]
+    }
+
+    /// It is empty if the engine has no TCP port.
+    pub fn tcp_listing(&self) -> &[u8] {
+        &self.listing[self.rdma_listing().len()..]
+    }
+
+    /// The same address with only this TCP listing, of which 255 bytes fit.
+    pub fn with_only_tcp(&self, listing: &[u8]) -> Self {
+        Self { listing: listing.into(), tcp_len: listing.len().try_into().expect("it fits"), ..self.clone() }
+    }
+
+    /// Gives the engine a kernel of its own, so that it and every peer agree that they cannot share memory.
+    pub fn isolate(&mut self) {
+        self.place.boot = self.id;
+    }
+
+    pub fn is_isolated(&self) -> bool {
+        self.place.boot == self.id
+    }
+
     pub fn encode(&self) -> Vec<u8> {
-        let Self { id, token, place, pid, mode, ref host_name, ref listing } = *self;
+        let Self { id, token, place, pid, mode, ref host_name, ref listing, tcp_len } = *self;
         let (head, listing_len) =
             (Head { id, token, place, pid, mode: mode as u8, name_len: host_name.len() as u8 }, listing.len() as u16);
         let mut bytes =
             [&MAGIC[..], VERSION.as_bytes(), head.as_bytes(), host_name.as_bytes(), listing_len.as_bytes(), listing]
                 .concat();
+        bytes.push(tcp_len);
         bytes.extend(checksum(&bytes).to_le_bytes());
         bytes
     }
@@ -110,8 +139,10 @@ impl Address {
     fn read_fields(reader: &mut Reader<'_>) -> Option<Self> {
         let Head { id, token, place, pid, mode, name_len } = reader.read()?;
         let host_name = printable(reader.bytes(name_len.into())?);
-        let listing = reader.read::<u16>().and_then(|len| reader.bytes(len.into()))?.into();
-        Some(Self { id, token, place, pid, mode: Mode::from_code(mode)?, host_name: host_name.into(), listing })
+        let listing: Arc<[u8]> = reader.read::<u16>().and_then(|len| reader.bytes(len.into()))?.into();
+        let tcp_len = reader.read::<u8>().filter(|&len| usize::from(len) <= listing.len())?;
+        let (mode, host_name) = (Mode::from_code(mode)?, host_name.into());
+        Some(Self { id, token, place, pid, mode, host_name, listing, tcp_len })
     }
 }
 
@@ -153,14 +184,15 @@ pub mod tests {
             mode: Mode::Direct,
             host_name: "n1".into(),
             listing: Arc::default(),
+            tcp_len: 0,
         }
     }
 
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-        let golden = "4652554c 03000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 4961362b7a6591d9";
+        let golden = "4652554c 04000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 00 3ddadaf9584f6b93";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 
@@ -176,8 +208,12 @@ pub mod tests {
         let mut decoded = 0;
         crate::base::fuzz::run(2000, |input| {
             let [name, listing] = [80, 300].map(|most| input.below(most)).map(|len| input.bytes(len));
-            let address =
-                Address { host_name: printable(name).into(), listing: listing.into(), ..example(input.number()) };
+            let address = Address {
+                host_name: printable(name).into(),
+                listing: listing.into(),
+                tcp_len: input.below(listing.len() + 1) as u8,
+                ..example(input.number())
+            };
             let (exact, mut bytes) = (address.encode(), address.encode());
             assert_eq!(Address::decode(&exact).unwrap(), address);
             input.damage(&mut bytes);

@@ -1,5 +1,6 @@
 //! Sending and receiving fragments.
 
+use super::address::Address;
 use super::{Destination, Fragment, Lane, PeerIndex, Run};
 use crate::base::error::Result;
 use crate::base::span::Span;
@@ -25,6 +26,28 @@ pub trait Messaging {
         _messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
         Ok(0)
+    }
+
+    /// Whether the messages to this peer on another host travel in a stream of bytes. Only then do the next three do
+    /// anything.
+    #[inline(always)]
+    fn streams_to(&self, _peer: PeerIndex) -> bool {
+        false
+    }
+
+    /// Says that `send_stream` will follow the next message at once, so that the two can leave together.
+    fn expect_stream(&mut self, _peer: PeerIndex, _address: &Address) {}
+
+    /// Sends the front of `data` without copying it, as messages with this tag that may be cut anywhere. Gives how
+    /// many bytes have gone. A `send` to the peer must have come first.
+    fn send_stream(&mut self, _peer: PeerIndex, _tag: u16, _data: Span) -> usize {
+        0
+    }
+
+    /// If the message in hand is this peer's and came from `send_stream`, reads on in the same data, straight into
+    /// `room`. Gives how many bytes have come, which `receive` then skips.
+    fn receive_stream(&mut self, _peer: PeerIndex, _room: Span) -> usize {
+        0
     }
 
     /// How long the next fragment on `Lane::OneSided` may be, up to `wanted`. Fragments of 256 bytes need not ask.

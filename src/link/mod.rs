@@ -11,6 +11,7 @@ pub mod region;
 mod remote_memory;
 pub mod router;
 pub mod shm;
+pub mod tcp;
 
 pub use lifecycle::Lifecycle;
 pub use messaging::Messaging;
@@ -153,6 +154,11 @@ pub struct LinkCounters {
     pub pinned_bytes: u64,
     pub connections: u64,
     pub datagram_peers: u64,
+    pub tcp_bytes_sent: u64,
+    pub tcp_bytes_received: u64,
+    pub tcp_bytes_in_place: u64,
+    pub tcp_writes: u64,
+    pub tcp_connections_made: u64,
 }
 
 impl LinkCounters {

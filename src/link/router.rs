@@ -43,6 +43,9 @@ pub trait Routable: Link {
     /// It is `Infallible` for a link whose messages never skip their lane.
     type Receipt;
 
+    /// A router may itself have peers on other hosts, which the first of two plain links never has.
+    const IS_ROUTER: bool = false;
+
     /// Polls, and returns whether notices or one-sided fragments wait.
     #[inline(always)]
     fn poll_for_chores(&mut self) -> bool {
@@ -101,8 +104,10 @@ pub struct Router<A, B> {
     /// The second link moves from `dormant` to `active` when it is first used. Until then a poll passes it by.
     dormant: Option<Box<B>>,
     active: Option<Box<B>>,
-    /// Why there is no second link.
+    /// Why there is no second link, unless it has been dropped.
     absence: Option<Error>,
+    /// Why the first link did not reach the last peer that the second one did.
+    fallback: Option<Error>,
     /// For each peer on another host, whether the second link carries its traffic.
     is_on_second: Vec<bool>,
     /// For each lane, whether the last fragment received came from the second link.
@@ -121,6 +126,7 @@ impl<A: Routable, B: Routable> Router<A, B> {
         Self {
             first,
             absence: second.as_ref().err().cloned(),
+            fallback: None,
             dormant: second.ok().map(Box::new),
             active: None,
             is_on_second: Vec::new(),
@@ -134,6 +140,19 @@ impl<A: Routable, B: Routable> Router<A, B> {
 
     pub fn first(&mut self) -> &mut A {
         &mut self.first
+    }
+
+    pub fn first_ref(&self) -> &A {
+        &self.first
+    }
+
+    /// Goes on as if there had never been a second link, unless that is in use.
+    pub fn drop_second(&mut self) {
+        (self.dormant, self.absence) = (None, None);
+    }
+
+    pub fn fallback(&self) -> Option<&Error> {
+        self.fallback.as_ref()
     }
 
     pub fn second(&self) -> Option<&B> {
@@ -190,13 +209,28 @@ impl<A: Routable, B: Routable> Router<A, B> {
         [&mut self.first as &mut dyn Lifecycle].into_iter().chain(self.active.as_deref_mut().map(|second| second as _))
     }
 
-    /// Gives the peer to the link that spoke last, and returns whether that is the second.
+    /// Gives the peer to the link that spoke last, and returns whether that is the second. A peer that the other link
+    /// knows stays with it, which keeps its messages in order if the two ends have come to different verdicts.
     fn assign(&mut self, peer: PeerIndex) -> bool {
         if self.second_spoke_last && peer >= self.is_on_second.len() {
             self.is_on_second.resize(peer + 1, false);
         }
-        self.is_on_second.get_mut(peer).into_iter().for_each(|entry| *entry = self.second_spoke_last);
+        let is_taken = match self.second_spoke_last {
+            true => self.first.knows(peer),
+            false => self.second().is_some_and(|second| second.knows(peer)),
+        };
+        self.is_on_second
+            .get_mut(peer)
+            .filter(|_| !is_taken)
+            .into_iter()
+            .for_each(|entry| *entry = self.second_spoke_last);
         self.second_spoke_last
+    }
+
+    /// Whether a first link that reaches other hosts must leave this peer's messages alone.
+    #[inline(always)]
+    fn bypasses_first(&self, peer: PeerIndex) -> bool {
+        A::IS_ROUTER && self.active.is_some() && self.is_on_second.get(peer) == Some(&true)
     }
 
     /// A peer on this host that called first has not been assigned, and its index may have been another's.
@@ -221,6 +255,8 @@ impl<A: Routable, B: Routable> Router<A, B> {
 impl<A: Routable, B: Routable> Routable for Router<A, B> {
     type Receipt = Either<A::Receipt, B::Receipt>;
 
+    const IS_ROUTER: bool = true;
+
     /// Only the last link in use lets a message skip its lane, so that no link goes unpolled.
     #[inline(always)]
     fn poll_for_single(&mut self) -> Polled<Self::Receipt> {
@@ -240,6 +276,7 @@ impl<A: Routable, B: Routable> Routable for Router<A, B> {
     #[inline(always)]
     fn poll_between_hosts(&mut self) -> Polled<Self::Receipt> {
         match self.active.as_deref_mut() {
+            None if A::IS_ROUTER => self.first.poll_between_hosts().map(Either::First),
             Some(second) if !self.is_resting && self.first.is_idle() => second.poll_for_single().map(Either::Second),
             _ => Polled::Chores,
         }
@@ -288,12 +325,18 @@ impl<A: Routable, B: Routable> Messaging for Router<A, B> {
 
     #[inline(always)]
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
+        if A::IS_ROUTER {
+            return !self.bypasses_first(peer) && self.first.send_quickly(peer, lane, tag, parts);
+        }
         self.first.send_quickly(peer, lane, tag, parts)
             || (lane == Lane::Messages && self.awake().is_some_and(|second| send_apart(second, peer, tag, parts)))
     }
 
     #[inline(always)]
     fn send_quickly_between_hosts(&mut self, peer: PeerIndex, tag: u16, parts: [Span; 2]) -> bool {
+        if A::IS_ROUTER {
+            return !self.bypasses_first(peer) && self.first.send_quickly_between_hosts(peer, tag, parts);
+        }
         !self.is_resting
             && self.active().is_some_and(
                 #[inline(always)]
@@ -306,10 +349,28 @@ impl<A: Routable, B: Routable> Messaging for Router<A, B> {
         peer: PeerIndex,
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
-        match (self.first.send_together(peer, messages.clone())?, self.active()) {
+        let count = if self.bypasses_first(peer) { 0 } else { self.first.send_together(peer, messages.clone())? };
+        match (count, self.active()) {
             (0, Some(second)) => second.send_together(peer, messages),
             (count, _) => Ok(count),
         }
+    }
+
+    #[inline(always)]
+    fn streams_to(&self, peer: PeerIndex) -> bool {
+        self.is_on_second.get(peer) == Some(&true) && self.second().is_some_and(|second| second.streams_to(peer))
+    }
+
+    fn expect_stream(&mut self, peer: PeerIndex, address: &Address) {
+        self.second_to(peer, address).into_iter().for_each(|second| second.expect_stream(peer, address));
+    }
+
+    fn send_stream(&mut self, peer: PeerIndex, tag: u16, data: Span) -> usize {
+        self.awake().map_or(0, |second| second.send_stream(peer, tag, data))
+    }
+
+    fn receive_stream(&mut self, peer: PeerIndex, room: Span) -> usize {
+        self.active().map_or(0, |second| second.receive_stream(peer, room))
     }
 
     #[inline(always)]
@@ -451,19 +512,29 @@ impl<A: Routable, B: Routable> RemoteMemory for Router<A, B> {
 impl<A: Routable, B: Routable> Lifecycle for Router<A, B> {
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let verdict = self.first.reaches(address);
-        self.second_spoke_last = verdict.is_err() && self.is_remote(address);
-        if !self.second_spoke_last {
-            if verdict.is_ok() && !self.is_remote(address) && self.neighbours.insert(address.id) {
-                let count = self.neighbours.len();
-                self.second_mut().into_iter().for_each(|second| second.set_neighbours(count));
+        let has_second = self.absence.is_some() || self.second().is_some();
+        self.second_spoke_last = verdict.is_err() && self.is_remote(address) && has_second;
+        let refusal = match verdict {
+            Err(refusal) if self.second_spoke_last => refusal,
+            _ => {
+                if verdict.is_ok() && !self.is_remote(address) && self.neighbours.insert(address.id) {
+                    let count = self.neighbours.len();
+                    self.second_mut().into_iter().for_each(|second| second.set_neighbours(count));
+                }
+                return verdict;
             }
-            return verdict;
-        } else if let Some(absence) = &self.absence {
-            return verdict.map_err(|refusal| refusal.status().because(format!("{refusal}, and here {absence}")));
-        } else if self.is_resting {
-            self.end_rest();
+        };
+        // Only a router's refusal says more than that the peer is on another host.
+        let after_both = |why: &dyn std::fmt::Display| refusal.status().because(format!("{refusal}; {why}"));
+        match &self.absence {
+            Some(absence) if A::IS_ROUTER => return Err(after_both(absence)),
+            Some(absence) => return Err(refusal.status().because(format!("{refusal}, and here {absence}"))),
+            None if self.is_resting => self.end_rest(),
+            None => {}
         }
-        self.second_mut().expect("it is not absent").reaches(address)
+        let verdict = self.second_mut().expect("it is not absent").reaches(address);
+        let verdict = verdict.map_err(|error| if A::IS_ROUTER { after_both(&error) } else { error });
+        verdict.inspect(|_| self.fallback = Some(refusal))
     }
 
     fn condense(&mut self, peer: PeerIndex, listing: &[u8]) -> Arc<[u8]> {

@@ -16,6 +16,7 @@ pub mod openib;
 mod parameters;
 pub mod site;
 mod symbols;
+mod tcp;
 mod waiting;
 
 pub use mtl::read_tag;

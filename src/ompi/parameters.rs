@@ -5,8 +5,8 @@
 use super::Family;
 use super::host::Host;
 use super::layout::{INFO_LEVEL_1, SUCCESS, VARIABLE_SCOPE_READONLY, VARIABLE_STRING};
-use super::openib;
 use super::site::{Files, Site, without_comment};
+use super::{openib, tcp};
 use crate::base::error::{Result, Status};
 use crate::base::settings::{KEYS, Key, Settings, variable};
 use crate::base::warning::warn_once_on_this_host;
@@ -78,7 +78,8 @@ pub fn read(host: &Host) -> Result<Settings> {
         }
     }
     let mut settings = settings.or_variables(variable)?;
-    for warning in openib::fill(&mut settings, &site)? {
+    let tcp_warnings = tcp::fill(&mut settings, &site, tcp::has_tcp_btl(host))?;
+    for warning in openib::fill(&mut settings, &site)?.into_iter().chain(tcp_warnings) {
         warn_once_on_this_host(&warning, &warning);
     }
     Ok(settings)

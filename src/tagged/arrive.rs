@@ -131,7 +131,11 @@ impl Tagged {
         bytes: Span,
     ) {
         let makes_sense = if link_tag == BARE {
-            self.take_data(&mut transport.counters, from, bytes)
+            let is_expected = self.take_data(&mut transport.counters, from, bytes);
+            if is_expected && transport.streams_to(from) {
+                self.take_stream(transport, from);
+            }
+            is_expected
         } else if let Some((tag, terms, first)) = read_begin(bytes) {
             self.take_begin(transport, from, tag, terms, first)
         } else {
@@ -185,6 +189,22 @@ impl Tagged {
             data.push_onto(held);
         }
         true
+    }
+
+    /// Has the link put the data that follows the fragment in hand straight into its receive's buffer.
+    #[inline(never)]
+    fn take_stream(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint) {
+        let Incoming { target, offset, left } = self.flow(from).incoming;
+        if let Some(Receive { buffer: Buffer::Flat(buffer), owner, stage: Stage::Filling { missing, .. }, .. }) =
+            self.find_receive(target)
+            && !owner.is_on_device
+        {
+            let count = transport.link.receive_stream(from.index(), buffer.skip(offset).take(left));
+            *missing -= count;
+            transport.counters.count_received(0, count);
+            self.flow(from).incoming = Incoming { target, offset: offset + count, left: left - count };
+            self.end_if_full(target.entry());
+        }
     }
 
     fn take_note(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, note: Note) -> bool {

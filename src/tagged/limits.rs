@@ -58,6 +58,12 @@ impl Limits {
         Self { tiny, short, eager: [waiting.max(short), blocking.max(short)], pulls, is_remote, sends_in_bulk }
     }
 
+    /// Over a stream nothing can be fetched, so waiting for the receive pays as late as it does on one host.
+    pub fn for_streams(settings: &Settings) -> Self {
+        let (local, remote) = (Self::read(settings, false), Self::read(settings, true));
+        Self { eager: local.eager.map(|limit| limit.max(remote.short)), pulls: false, ..remote }
+    }
+
     #[inline(always)]
     pub fn protocol(&self, len: usize, is_blocking: bool) -> Protocol {
         match len {

@@ -135,6 +135,8 @@ struct Flow {
 pub struct Tagged {
     /// The limits for peers on this host, and those for other hosts.
     limits: [Limits; 2],
+    /// Beyond the short limit, these replace the limits for other hosts where the link is a stream.
+    stream_limits: Limits,
     posted: posted::Posted,
     unexpected: unexpected::Unexpected,
     receives: Table<receive::Receive>,
@@ -163,6 +165,7 @@ impl Tagged {
         let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
         Self {
             limits,
+            stream_limits: Limits::for_streams(settings),
             posted,
             unexpected,
             receives,
@@ -181,6 +184,12 @@ impl Tagged {
     #[inline(always)]
     pub fn limits(&self, peer: Endpoint) -> &Limits {
         &self.limits[usize::from(peer.is_remote())]
+    }
+
+    /// As `limits`, but also right for the messages above the short limit.
+    #[inline(always)]
+    pub fn limits_on_link(&self, transport: &Transport<impl Link, impl Clock>, peer: Endpoint) -> Limits {
+        if transport.streams_to(peer) { self.stream_limits } else { *self.limits(peer) }
     }
 
     /// Shrinks each sender's initial credit so that this many senders together keep to the limit. Every engine of a job

@@ -29,6 +29,13 @@ impl Flow {
     }
 }
 
+impl Send {
+    /// The data, if the kernel can read it where it lies.
+    fn streamable(&self) -> Option<Span> {
+        self.message.data.flat().filter(|_| !self.owner.is_on_device)
+    }
+}
+
 impl Tagged {
     pub(super) fn start_pumping(&mut self, transport: &mut Transport<impl Link, impl Clock>, peer: Endpoint) {
         self.pump(transport, peer);
@@ -80,6 +87,9 @@ impl Tagged {
         let (offset, len) = (send.sent, WINDOW.min(send.until - send.sent));
         let (words, is_last) =
             (Note::Resume { receive: send.receive, offset, len }.words(), offset + len == send.until);
+        if transport.streams_to(peer) && send.streamable().is_some() {
+            transport.expect_stream(peer)?;
+        }
         let sent =
             transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
         if sent {
@@ -110,7 +120,13 @@ impl Tagged {
     ) -> Result<bool> {
         let Send { message: Message { to, data, .. }, owner, sent, until, .. } = self.sends[entry];
         let mut rest = data.skip(sent);
-        if owner.is_on_device {
+        if transport.streams_to(to)
+            && let Some(whole) = self.sends[entry].streamable()
+        {
+            let count = transport.send_stream(to, BARE, whole.take(stop).skip(sent))?;
+            self.note_sent(transport, entry, count, stop);
+            return Ok(count > 0);
+        } else if owner.is_on_device {
             // A send stages data beyond its turn only if it is alone, so that sends that wait hold no staging buffers.
             let is_alone = self.flow(to).cleared.iter().all(|&other| other == entry);
             let end = if is_alone { until } else { stop };
@@ -142,7 +158,8 @@ impl Tagged {
     /// Sends the first fragment of the flow's oldest send, unless that has to wait for room or for an answer.
     fn begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) -> Result<bool> {
         let Message { to, tag, data, is_synchronous, is_blocking } = self.sends[entry].message;
-        let (limits, is_on_device) = (*self.limits(to), self.sends[entry].owner.is_on_device);
+        let (is_streamed, is_on_device) = (transport.streams_to(to), self.sends[entry].owner.is_on_device);
+        let limits = self.limits_on_link(transport, to);
         let mut protocol = limits.protocol(data.len(), is_blocking);
         let is_whole = data.len() <= limits.short && !is_synchronous && !is_on_device;
         let unasked = match protocol {
@@ -203,7 +220,11 @@ impl Tagged {
         }
         let awaits_answer = is_synchronous || protocol == Protocol::Rendezvous;
         terms.send = if awaits_answer { Id::new(Kind::Send, entry, send.serial) } else { Id::NONE };
-        let first = first.take(chunk);
+        let follows_as_stream = is_streamed && first.len() > chunk && send.streamable().is_some();
+        if follows_as_stream {
+            transport.expect_stream(to)?;
+        }
+        let first = first.take(if follows_as_stream { 0 } else { chunk });
         let fill = |room: Span| {
             let room = append_words(room, terms.header(tag));
             let handle = send.region.as_ref().filter(|_| terms.has_handle);

@@ -18,7 +18,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let index = self.peers.find_or_insert(address, self.link.is_remote(address));
         let peer = &mut self.peers[index];
         (peer.references, peer.dismissed) = (peer.references + 1, false);
-        peer.address.listing = self.link.condense(index, &address.listing);
+        let condensed = self.link.condense(index, address.rdma_listing());
+        (peer.address.listing, peer.address.tcp_len) = match peer.endpoint.is_remote() && self.link.streams_to(index) {
+            true => (address.listing.clone(), address.tcp_len),
+            false => (condensed, 0),
+        };
         Ok(Some(peer.endpoint))
     }
 

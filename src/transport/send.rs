@@ -90,6 +90,28 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
+    /// See `Messaging::streams_to`.
+    #[inline(always)]
+    pub fn streams_to(&self, peer: Endpoint) -> bool {
+        peer.is_remote() && self.link.streams_to(peer.index())
+    }
+
+    /// See `Messaging::expect_stream`.
+    pub fn expect_stream(&mut self, to: Endpoint) -> Result<()> {
+        self.living_peer(to).map(|index| self.link.expect_stream(index, &self.peers[index].address))
+    }
+
+    /// See `Messaging::send_stream`. Like `send_now`, it lets the backlog go first.
+    pub fn send_stream(&mut self, to: Endpoint, tag: u16, data: Span) -> Result<usize> {
+        let index = self.living_peer(to)?;
+        let is_held_up = self.peers[index].work.as_ref().is_some_and(|work| work.holds_up_new_send(false));
+        let count = if is_held_up { 0 } else { self.link.send_stream(index, tag, data) };
+        if count > 0 {
+            self.counters.count_sent(count);
+        }
+        Ok(count)
+    }
+
     /// After an error the host still holds the block.
     #[inline]
     pub fn send(&mut self, to: Endpoint, outgoing: Outgoing) -> Result<Sent> {

@@ -40,6 +40,7 @@ const SHORT: Kind = Kind::Bytes { least: 0, most: 64 << 10 };
 const EAGER: Kind = Kind::Bytes { least: 0, most: 16 << 20 };
 const PORTS: Kind = Kind::Text("a list of adapter or adapter:port");
 const NETWORKS: Kind = Kind::Text("a list of networks, such as 192.0.2.0/24");
+const INTERFACES: Kind = Kind::Text("a list of interfaces or networks, such as eth0,192.0.2.0/24");
 const MILLISECONDS: Kind = Kind::Number { least: 1, most: 86_400_000 };
 
 settings! {
@@ -71,15 +72,15 @@ settings! {
     ShortLimit "short_limit" = "16k", SHORT,
         "The largest tagged message that is sent as one fragment on one host";
     SendEagerLimit "send_eager_limit" = "128k", EAGER,
-        "The largest tagged message that a blocking send on one host sends without waiting for its receive";
+        "The largest tagged message that a blocking send on one host or over TCP sends without waiting for its receive";
     IsendEagerLimit "isend_eager_limit" = "128k", EAGER,
-        "The largest tagged message that a non-blocking send on one host sends without waiting for its receive";
+        "The largest tagged message that a non-blocking send on one host or over TCP sends without waiting for its receive";
     RdmaShortLimit "rdma_short_limit" = "12272", SHORT,
         "The largest tagged message that is sent as one fragment between hosts";
     RdmaSendEagerLimit "rdma_send_eager_limit" = "48k", EAGER,
-        "The largest tagged message that a blocking send between hosts sends without waiting for its receive";
+        "The largest tagged message that a blocking send over RDMA sends without waiting for its receive";
     RdmaIsendEagerLimit "rdma_isend_eager_limit" = "12272", EAGER,
-        "The largest tagged message that a non-blocking send between hosts sends without waiting for its receive. It is low because the receiver can fetch a larger one while the sender computes";
+        "The largest tagged message that a non-blocking send over RDMA sends without waiting for its receive. It is low because the receiver can fetch a larger one while the sender computes";
     UnexpectedLimit "unexpected_limit" = "64m", Kind::Bytes { least: 0, most: 1 << 40 },
         "The most memory for tagged messages that arrive before their receive is posted. The default is exceeded if the job would otherwise hang, but a limit that you set never is";
     StagingWindow "staging_window" = "256k", Kind::Bytes { least: 4096, most: 64 << 20 },
@@ -97,6 +98,14 @@ settings! {
         "The MTL's priority when Open MPI chooses a PML and an MTL, where ob1 has 20 and UCX up to 51. Open MPI ranks BTLs by exclusivity instead";
     Exclusivity "exclusivity" = "65537", Kind::Number { least: 0, most: u32::MAX as u64 },
         "The BTL's rank among the BTLs that reach a peer, of which the highest carries the messages. vader and sm have 65536, and TCP has 100";
+    Links "links" = "shm,rdma,tcp", Kind::Text("a list of shm, rdma and tcp"),
+        "The links that may be used. Each peer gets the first of shared memory, RDMA and TCP that is listed and reaches it";
+    TcpIfInclude "tcp_if_include" = "", INTERFACES,
+        "Let other hosts reach this one by TCP only at these interfaces. Under Open MPI, the default is btl_tcp_if_include";
+    TcpIfExclude "tcp_if_exclude" = "", INTERFACES,
+        "Let other hosts reach this one by TCP at all interfaces but these. Under Open MPI, the default is btl_tcp_if_exclude";
+    TcpPorts "tcp_ports" = "any", Kind::Text("any, or a range of ports such as 50000-50999"),
+        "The TCP ports from which each rank takes one. Under Open MPI, the default follows btl_tcp_port_min_v4 and btl_tcp_port_range_v4";
     Rdma "rdma" = "on", Kind::Switch,
         "Use RDMA adapters for peers that do not share memory";
     Proxy "proxy" = "", Kind::Text("the path of a socket"),
@@ -160,7 +169,7 @@ settings! {
     MaxInlineData "max_inline_data" = "128", Kind::Bytes { least: 0, most: 1024 },
         "The largest send that is copied into its work request, if the adapter allows as much";
     Coalesce "coalesce" = "on", Kind::Switch,
-        "Combine small messages that are waiting for the same peer into one send";
+        "Combine small messages that are waiting for the same peer into one send, and over TCP those that are sent in a burst";
     ZeroCopy "zero_copy" = "on", Kind::Switch, "Let adapters read and write the application's memory. Otherwise all data is copied";
     AtomicDomain "atomic_domain" = "auto", Kind::Choice(&["auto", "cpu", "adapter"]),
         "Whether the processor or the adapter applies atomics to memory that is registered here. auto means the adapter if the host has one port and its adapter supports atomics";
@@ -171,8 +180,9 @@ settings! {
 }
 
 /// The settings that a site may need, which the reference lists first. The rest are for tuning.
-pub const COMMON: [Key; 10] = [
+pub const COMMON: [Key; 11] = [
     Key::Verbose,
+    Key::Links,
     Key::IfInclude,
     Key::IfExclude,
     Key::IpaddrInclude,

@@ -87,6 +87,7 @@ pub struct IpAddress {
     pub address: Ipv6Addr,
     /// Of 128 bits.
     pub prefix: u8,
+    pub has_carrier: bool,
 }
 
 /// Those of interfaces that are up.
@@ -105,7 +106,8 @@ pub fn ip_addresses() -> Vec<IpAddress> {
                 let name = CStr::from_ptr(entry.ifa_name).to_string_lossy();
                 let interface = name.split(':').next().unwrap_or_default().into();
                 let prefix = 128 - as_gid(mask).to_bits().trailing_zeros() as u8;
-                found.push(IpAddress { interface, address: as_gid(address), prefix });
+                let has_carrier = entry.ifa_flags & libc::IFF_RUNNING as u32 != 0;
+                found.push(IpAddress { interface, address: as_gid(address), prefix, has_carrier });
             }
         }
         libc::freeifaddrs(first);

@@ -64,7 +64,7 @@ impl<D: Device> RdmaLink<D> {
 impl<D: Device> Lifecycle for RdmaLink<D> {
     fn reaches(&mut self, peer: &Address) -> Result<bool> {
         self.iface.domain.total_failure().map_or(Ok(()), |failure| Err(Status::Unreachable.because(failure)))?;
-        let ports = self.ports_of(&peer.listing);
+        let ports = self.ports_of(peer.rdma_listing());
         if ports.is_empty() {
             return Err(Status::Unreachable.because("it has no usable RDMA port"));
         }
@@ -89,7 +89,7 @@ impl<D: Device> Lifecycle for RdmaLink<D> {
 
     fn describe(&self, index: PeerIndex, address: &Address) -> String {
         let Some(peer) = self.peers.get(index) else {
-            let planned = self.paths.best(&self.routes_to(&address.listing));
+            let planned = self.paths.best(&self.routes_to(address.rdma_listing()));
             return planned.map_or_else(|| "RDMA".into(), |best| describe(&self.iface, best.route, ""));
         };
         let (route, carrier) = match &peer.connection {

@@ -335,7 +335,9 @@ impl Lifecycle for ShmLink {
             true => here.user != there.user,
             false => self.dialler.belongs_to_another_user(address.id),
         };
-        let obstacle = if here.boot != there.boot {
+        let obstacle = if here.boot != there.boot && (self.address.is_isolated() || address.is_isolated()) {
+            "links leaves out shm"
+        } else if here.boot != there.boot {
             "it is on another host"
         } else if here.network_namespace != there.network_namespace {
             "it is in another network namespace"

@@ -54,7 +54,7 @@ unsafe fn start<'a>(thread_multiple: bool) -> Result<&'a Btl> {
         host,
         max_send_size: settings.size(Key::MaxSendSize),
         own_endpoint,
-        looks_abroad,
+        looks_abroad: looks_abroad.into(),
         modules: [Role::Local, Role::OneSided].map(|role| UnsafeCell::new(module(role, host.series, &settings))),
         modules_open: AtomicU8::new(2),
         has_procs: false.into(),

@@ -32,8 +32,8 @@ struct Btl {
     host: &'static Host,
     max_send_size: usize,
     own_endpoint: Endpoint,
-    /// Whether there is an adapter, or a fault to tell of if one is needed.
-    looks_abroad: bool,
+    /// Whether there is an adapter or our own TCP, or a fault to tell of if one is needed.
+    looks_abroad: AtomicBool,
     modules: [UnsafeCell<Module>; 2],
     modules_open: AtomicU8,
     /// Whether Open MPI has added its first processes.

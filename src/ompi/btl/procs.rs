@@ -8,7 +8,7 @@ use crate::link::address::Address;
 use crate::ompi::Family;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
 use crate::ompi::modex::Topic;
-use crate::ompi::waiting;
+use crate::ompi::{tcp, waiting};
 use crate::transport::Endpoint;
 use parking_lot::Mutex;
 use std::collections::HashMap;
@@ -49,10 +49,10 @@ impl Btl {
             return (role == Role::OneSided).then(|| Ok(engine.address.clone()));
         } else if name.job == self.host.own_name().job
             && !on_this_node
-            && !(self.looks_abroad && role == Role::OneSided)
+            && !(self.looks_abroad.load(Relaxed) && role == Role::OneSided)
         {
             // Looking its address up could cost a round trip to its host.
-            return if self.looks_abroad { None } else { elsewhere() };
+            return if self.looks_abroad.load(Relaxed) { None } else { elsewhere() };
         }
         let bytes = self
             .host
@@ -70,15 +70,36 @@ impl Btl {
         if on_this_node || address.host_name == engine.address.host_name { Some(Ok(address)) } else { elsewhere() }
     }
 
+    /// Under any other PML only windows use the BTL, and each needs one BTL that reaches all of its ranks.
+    fn leaves_tcp_to_open_mpi(&self) -> bool {
+        self.host.has_selected_ob1() && tcp::has_tcp_btl(self.host)
+    }
+
+    /// # Safety
+    /// `procs` must be the first that Open MPI adds, with no MPI call under way if it has selected ob1.
+    unsafe fn begin(&self, engine: &Engine, procs: &[*const Proc]) -> Result<()> {
+        if self.leaves_tcp_to_open_mpi() {
+            engine.forgo_tcp();
+        }
+        self.looks_abroad.fetch_or(engine.has_tcp(), Relaxed);
+        if self.host.has_selected_ob1() {
+            // SAFETY: the caller's promise.
+            unsafe {
+                waiting::start(self.host, engine, procs);
+                tcp::prepare(self.host, engine, Family::Btl, procs, true)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Says once why RDMA is not used where the user will expect it. A peer without ports speaks for itself.
     fn warn(&self, engine: &Engine, peer: &Address, error: &Error) {
-        // SAFETY: the name is a C string, and the index is ours.
-        let has_tcp = unsafe { (self.host.find_variable)(c"btl_tcp_if_include".as_ptr(), &mut 0) } == SUCCESS;
-        let own = &engine.address;
+        let (own, has_tcp) = (&engine.address, self.leaves_tcp_to_open_mpi());
         // When the job goes on, the other host sees the same and need not say it too.
-        let is_ours_to_say =
-            own.listing.is_empty() || !has_tcp || (!peer.listing.is_empty() && own.host_name <= peer.host_name);
-        if self.looks_abroad && is_ours_to_say && !own.place.can_share_with(&peer.place) {
+        let is_ours_to_say = own.rdma_listing().is_empty()
+            || !has_tcp
+            || (!peer.rdma_listing().is_empty() && own.host_name <= peer.host_name);
+        if self.looks_abroad.load(Relaxed) && is_ours_to_say && !own.place.can_share_with(&peer.place) {
             let sequel = if has_tcp { ". TCP is used instead" } else { "" };
             warn_once_on_this_host("unreachable", &format!("{own} {error}{sequel}"));
         }
@@ -104,8 +125,8 @@ pub unsafe extern "C" fn add_procs(
         let btl = Btl::get();
         let role = if module == btl.module(Role::Local) { Role::Local } else { Role::OneSided };
         btl.run(|engine| {
-            if count > 0 && !btl.has_procs.swap(true, Relaxed) && btl.host.has_selected_ob1() {
-                waiting::start(btl.host, engine, std::slice::from_raw_parts(procs, count));
+            if count > 0 && !btl.has_procs.swap(true, Relaxed) {
+                btl.begin(engine, std::slice::from_raw_parts(procs, count))?;
             }
             let (mut addresses, mut ours) = (Vec::new(), Vec::new());
             for at in 0..count {
@@ -119,6 +140,7 @@ pub unsafe extern "C" fn add_procs(
                 let name = (*proc).name;
                 let reached = has_address.and_then(|()| {
                     let (outcome, address) = added.next().expect("each address has an outcome");
+                    tcp::tell_of_other_job(btl.host, engine, name, address, &outcome);
                     outcome.inspect_err(|error| btl.warn(engine, address, error))
                 });
                 let other_version = reached.as_ref().is_err_and(|error| error.status() == Status::BadAddress);

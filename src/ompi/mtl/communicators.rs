@@ -10,6 +10,7 @@ use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Proc, ProcName, SUCCESS};
 use crate::ompi::modex::Topic;
 use crate::ompi::symbols::unsupported;
+use crate::ompi::tcp;
 use crate::tagged::Pattern;
 use crate::transport::Endpoint;
 use once_cell::sync::OnceCell;
@@ -171,8 +172,10 @@ impl Mtl {
         if let Some(&known) = self.communicators.peers.lock().get(&name) {
             return Ok(known);
         }
-        let advice = "The MTL must reach every rank; `--mca pml ob1` can fall back on TCP";
-        let added = engine.add_peer(&self.address_of(engine, name)?);
+        let advice = "The MTL must reach every rank";
+        let address = self.address_of(engine, name)?;
+        let added = engine.add_peer(&address);
+        tcp::tell_of_other_job(self.library.host, engine, name, &address, &added);
         let peer = added.map_err(|error| error.status().because(format!("{error}. {advice}")))?;
         self.keep(engine, name, peer).map(|()| peer)
     }
@@ -182,8 +185,11 @@ impl Mtl {
     pub(super) fn add_ahead_of_use(&self, engine: &Engine, names: &[ProcName]) -> Result<()> {
         let (names, addresses): (Vec<_>, Vec<_>) =
             names.iter().filter_map(|&name| Some((name, self.address_of(engine, name).ok()?))).unzip();
-        let mut added = names.into_iter().zip(engine.add_peers(&addresses));
-        added.try_for_each(|(name, peer)| peer.map_or(Ok(()), |peer| self.keep(engine, name, peer)))
+        let mut added = names.into_iter().zip(&addresses).zip(engine.add_peers(&addresses));
+        added.try_for_each(|((name, address), peer)| {
+            tcp::tell_of_other_job(self.library.host, engine, name, address, &peer);
+            peer.map_or(Ok(()), |peer| self.keep(engine, name, peer))
+        })
     }
 
     fn address_of(&self, engine: &Engine, name: ProcName) -> Result<Address> {

@@ -13,7 +13,7 @@ use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{self, is_set, text_of};
-use crate::ompi::waiting;
+use crate::ompi::{tcp, waiting};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 static mut mca_mtl_ferrule_component: Component<MtlCalls> =
     describe(Family::Mtl, Some(query), MtlCalls { init, handles_device_memory: false });
 
-/// It has no TCP to fall back on, so it stands only when the `mtl` parameter names it, or the user gives it a priority.
+/// It stands only when the `mtl` parameter names it, or the user gives it a priority.
 unsafe extern "C" fn query(module: *mut *mut c_void, priority: *mut c_int) -> c_int {
     let is_named = |list: String| !list.trim().starts_with('^') && list.split(',').any(|name| name.trim() == "ferrule");
     let is_wanted = |host| text_of(host, c"mtl").is_some_and(is_named) || is_set(host, Family::Mtl, Key::Priority);
@@ -83,7 +83,10 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
         mtl.communicators.note_jobs(mtl.library.host.own_name(), procs.iter().map(|proc| proc.expose_provenance()));
         // An entry with its lowest bit set is only the name of a process, which is added at its first use.
         let names: Vec<_> = procs.iter().filter(|proc| proc.addr() & 1 == 0).map(|&proc| (*proc).name).collect();
-        let added = mtl.run(|engine| mtl.add_ahead_of_use(engine, &names).map(|()| SUCCESS));
+        let added = mtl.run(|engine| {
+            tcp::prepare(mtl.library.host, engine, Family::Mtl, &procs, !mtl.is_in_use.load(Relaxed))?;
+            mtl.add_ahead_of_use(engine, &names).map(|()| SUCCESS)
+        });
         if added != SUCCESS || mtl.is_in_use.swap(true, Relaxed) {
             return added;
         }

@@ -33,7 +33,7 @@ impl<D: Device> RdmaLink<D> {
     #[cold]
     pub(in crate::link::rdma) fn call(&mut self, index: PeerIndex, address: &Address) -> Result<()> {
         self.iface.domain.total_failure().map_or(Ok(()), Err)?;
-        let routes = self.routes_to(&address.listing);
+        let routes = self.routes_to(address.rdma_listing());
         let best = self.paths.best(&routes).ok_or_else(|| Status::PeerLost.because("its connection has ended"))?;
         if let Some(allowed) = routes.iter().find(|each| each.route == best.route && each.mtu > best.mtu) {
             let (route, found) = (best.route.describe(self.iface.domain.ports()), mtu_bytes(best.mtu));
@@ -54,7 +54,7 @@ impl<D: Device> RdmaLink<D> {
             connection: None,
             ud: UdCarrier::new(route, mtu),
             identity: address.into(),
-            listing: address.listing.clone(),
+            listing: if address.tcp_len == 0 { address.listing.clone() } else { address.rdma_listing().into() },
             life: Life::Active,
             usage: Default::default(),
             history: None,
