@@ -133,9 +133,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let peer = &mut self.peers[index];
         let (is_news, endpoint) = (peer.loss.is_none(), peer.endpoint);
         let is_a_callers_death = is_news && notable && peer.references == 0 && !cause.is_orderly_loss();
-        let loss = peer.loss.get_or_insert_with(|| Loss {
-            error: cause.within(format_args!("lost {}", peer.address)),
-            reported: false,
+        let loss = peer.loss.get_or_insert_with(|| {
+            Box::new(Loss { error: cause.within(format_args!("lost {}", peer.address)), reported: false })
         });
         let status = loss.error.status();
         self.peers.caller_has_died |= is_a_callers_death;

@@ -6,8 +6,8 @@ use super::one_sided::{Origin, Target};
 use crate::base::error::{Error, Result, Status};
 use crate::link::address::Address;
 use crate::link::{Destination, Lane, PeerIndex};
+use hashbrown::HashTable;
 use slab::Slab;
-use std::collections::HashMap;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ pub struct Peer {
     pub work: Option<Box<Work>>,
     /// Whether the peer is in `Transport::busy`, as it is whenever it has work.
     pub listed: bool,
-    pub loss: Option<Loss>,
+    pub loss: Option<Box<Loss>>,
     /// How many more times the peer was added than deleted. A peer that contacted us first starts at 0.
     pub references: u32,
     /// The host has deleted the peer, so its death is not an error.
@@ -79,11 +79,16 @@ impl Peer {
 #[derive(Default)]
 pub struct Peers {
     table: Slab<Peer>,
-    by_id: HashMap<u64, PeerIndex>,
+    /// The ids lie only in the table, as a second copy would take 1.5 MiB at 100,000 peers.
+    by_id: HashTable<u32>,
     added: u64,
     last_host: Arc<str>,
     /// Whether a peer that the host never added has died. Such a peer leaves no entry behind.
     pub caller_has_died: bool,
+}
+
+fn hash(id: u64) -> u64 {
+    id.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26)
 }
 
 impl Peers {
@@ -110,25 +115,31 @@ impl Peers {
     }
 
     pub fn find_or_insert(&mut self, address: &Address, is_remote: bool) -> PeerIndex {
-        *self.by_id.entry(address.id).or_insert_with(|| {
-            let endpoint = Endpoint::new(self.table.vacant_key(), self.added, is_remote);
-            self.added += 1;
-            // The table grows by an eighth, because doubling could waste as much memory as a large job's peers take.
-            if self.table.len() == self.table.capacity() {
-                self.table.reserve_exact(4 + self.table.len() / 8);
-            }
-            // The ranks of a host are mostly added in a row, and then share its name.
-            if self.last_host != address.host_name {
-                self.last_host = address.host_name.clone();
-            }
-            let address = Address { host_name: self.last_host.clone(), ..address.clone() };
-            let (work, listed, loss, references, dismissed) = Default::default();
-            self.table.insert(Peer { endpoint, work, listed, loss, references, dismissed, address })
-        })
+        if let Some(&index) = self.by_id.find(hash(address.id), |&at| self.table[at as usize].address.id == address.id)
+        {
+            return index as PeerIndex;
+        }
+        let endpoint = Endpoint::new(self.table.vacant_key(), self.added, is_remote);
+        self.added += 1;
+        // The table grows by a sixteenth, because doubling could waste as much memory as a large job's peers take.
+        if self.table.len() == self.table.capacity() {
+            self.table.reserve_exact(4 + self.table.len() / 16);
+        }
+        // The ranks of a host are mostly added in a row, and then share its name.
+        if self.last_host != address.host_name {
+            self.last_host = address.host_name.clone();
+        }
+        let address = Address { host_name: self.last_host.clone(), ..address.clone() };
+        let (work, listed, loss, references, dismissed) = Default::default();
+        let id = address.id;
+        let index = self.table.insert(Peer { endpoint, work, listed, loss, references, dismissed, address });
+        self.by_id.insert_unique(hash(id), index as u32, |&other| hash(self.table[other as usize].address.id));
+        index
     }
 
     pub fn remove(&mut self, peer: PeerIndex) {
-        self.by_id.remove(&self.table.remove(peer).address.id);
+        let id = self.table.remove(peer).address.id;
+        self.by_id.find_entry(hash(id), |&at| at as PeerIndex == peer).expect("every peer is listed").remove();
     }
 }
 
