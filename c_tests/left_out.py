@@ -10,10 +10,12 @@ REASONS = {
             "a_burst_gives_its_pages_back",
         ],
         "stories with a thousand ranks would take too long": ["simulation::clusters"],
+        "qemu-user with these pages refuses one of its fixed mappings": ["the_query_and_the_text"],
         "qemu-user has no robust futexes": ["the_kernel_tells_of_a_peers_end"],
         "qemu-user has no process_vm_readv": [
             "nothing_is_fetched_from_an_engine",
             "a_target_helps_with_long_puts",
+            "a_damaged_header_ends_the_fetches",
         ],
         "qemu-user refuses seccomp filters": [
             "single_copy_refused_",

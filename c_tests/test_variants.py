@@ -1,6 +1,8 @@
 """What only `make asan` or `make aarch64` runs. They also run other suites, without the tests in left_out.py."""
 
+import os
 import re
+import shutil
 
 import pytest
 from between_hosts import unit_tests
@@ -23,7 +25,10 @@ if VARIANT == "aarch64":
         assert run(build("page", source), check=False).returncode == 64
 
     @pytest.mark.timeout(3600)
-    def test_unit_tests():
+    def test_unit_tests(tmp_path):
         skips = [f"--skip={name}" for name in LEFT_OUT]
-        done = run("qemu-aarch64", unit_tests(), *skips, limit=3000, FERRULE_SEEDS=16, PROPTEST_CASES=8)
+        # Some tests compare Rust's layouts with those of the C compiler.
+        (tmp_path / "cc").symlink_to(shutil.which("aarch64-linux-gnu-gcc"))
+        variables = {"FERRULE_SEEDS": 16, "PROPTEST_CASES": 8, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        done = run("qemu-aarch64", unit_tests(), *skips, limit=3000, **variables)
         assert re.search(r"ok\. \d{3,} passed", done.stdout)
