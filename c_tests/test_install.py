@@ -64,6 +64,7 @@ def test_the_debian_package(tmp_path):
     assert "rpath" not in (tmp_path / "a root/usr/lib/pkgconfig/ferrule.pc").read_text()
 
 
+@pytest.mark.soak
 def test_a_clone_builds_and_installs(tmp_path):
     origin, clone, prefix = tmp_path / "origin.git", tmp_path / "a clone", tmp_path / "my prefix"
     git = [

@@ -69,7 +69,7 @@ def mpi4py_failures(mpi, ranks, btl, folder):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.quick("4.1-btl", "5.0-direct")
+@pytest.mark.quick("5.0-direct")
 def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
     mpi = either
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)

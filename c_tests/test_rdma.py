@@ -62,7 +62,7 @@ def test_harness(rig, case):
 
 
 @on_both
-@pytest.mark.quick("5.0-rxe", "4.1-siw")
+@pytest.mark.quick("5.0-rxe")
 def test_messages_with_two_ranks_a_host(rig, mpi):
     done = carried(rig, mpi, 4, "messages", *MESSAGE_CASES)
     assert total(done.counters, "rdma_bytes") > 100 * MIB and total(done.counters, "ring_fragments")
