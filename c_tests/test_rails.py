@@ -73,7 +73,9 @@ def test_5_percent_loss(rig):
         done = rig.mpirun(
             NEW.tagged(), 2, NEW.program("messages"), "datatypes", "collectives", btl_ferrule_ib_timeout=12
         )
-    assert total(done.counters, "rdma_bytes") and not total(done.counters, "peers_lost")
+    # The loss can hold a connection up for as long as the job lasts.
+    assert total(done.counters, "bytes_received") + total(done.counters, "rdma_bytes") > 2 << 20
+    assert len(done.counters) == 2 and not total(done.counters, "peers_lost")
 
 
 @only_rxe

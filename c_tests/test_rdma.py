@@ -156,7 +156,9 @@ def test_8_ranks_with_tiny_queues_flood_a_sleeper_and_each_other(rig, queues):
 @pytest.mark.soak
 def test_only_the_peers_in_use_are_connected(rig):
     found = carried(rig, OLD, 8, "messages", "datatypes", btl_ferrule_registration_budget=0).counters
-    assert all(each["connections_made"] == 2 and each["pinned_bytes"] < 4 * MIB for each in found)
+    assert {each["connections"] + each["datagram_peers"] for each in found} <= {0, 1, 2}
+    # A connection is made a second time to gain a rail.
+    assert all(1 <= each["connections_made"] <= 4 and each["pinned_bytes"] < 4 * MIB for each in found), found
 
 
 @on_both
