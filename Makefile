@@ -8,7 +8,7 @@ export PREFIX DESTDIR FERRULE_CACHE OMPI5_PREFIX CARGO_TARGET_DIR
 TOOLS = "$$FERRULE_CACHE/venv/bin"
 HEADER = cargo run --locked -q --profile test --example generate-header
 
-.PHONY: all demo check test lint soak seeds long-tests fuzz asan aarch64 bench install uninstall dist deb header docs abi bindings clean help
+.PHONY: all demo check test lint soak seeds long-tests fuzz asan aarch64 gpu bench install uninstall dist deb header docs abi bindings clean help
 .NOTPARALLEL:
 
 all: ## Build the command, the library and the plugins under build/
@@ -58,6 +58,10 @@ asan: ## The C harness and the MPI tests under AddressSanitizer; ONLY=WORD picks
 aarch64: ## The unit tests and the C harness on emulated aarch64 with 64 KiB pages; ONLY=WORD picks tests
 	@scripts/setup.sh aarch64
 	scripts/test_variant.sh aarch64 -k "$(ONLY)"
+
+gpu: all ## The tests that need an NVIDIA GPU
+	@scripts/setup.sh gpu
+	$(TOOLS)/pytest -m gpu
 
 bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs a quiet machine
 	@scripts/setup.sh bench

@@ -74,12 +74,14 @@ def harness():
     return build("harness", *sorted(TESTS.glob("abi/*.c")), *WITH_FERRULE)
 
 
+def cuda_headers():
+    return next(CACHE.glob("cuda/targets/*/include"))
+
+
 @functools.cache
 def stand_in_cuda():
-    headers = next(CACHE.glob("cuda/targets/*/include"))
-    return build(
-        "libcuda.so.1", TESTS / "stand_in_cuda.c", "-isystem", headers, "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
-    )
+    flags = ["-isystem", cuda_headers(), "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
+    return build("libcuda.so.1", TESTS / "stand_in_cuda.c", *flags)
 
 
 def harness_cases(trait=None):

@@ -100,7 +100,7 @@ if [[ $goal != build && $goal != fuzz ]]; then
     need openmpi-bin has_open_mpi mpirun --version
     need libopenmpi-dev has_open_mpi mpicc --showme:version
 fi
-case $goal in check | test | bench | asan | aarch64) need python3-venv python3 -c 'import ensurepip' ;; esac
+case $goal in check | test | bench | asan | aarch64 | gpu) need python3-venv python3 -c 'import ensurepip' ;; esac
 if [[ $goal == check || $goal == test || $goal == aarch64 ]]; then
     need shellcheck command -v shellcheck
     need librdmacm-dev cc -E -include rdma/rdma_cma.h -x c /dev/null
@@ -146,9 +146,9 @@ if [[ $goal == aarch64 ]]; then
 fi
 install_missing
 
-case $goal in check | test | bench | asan | aarch64) mkdir -p "$FERRULE_CACHE" ;; esac
-case $goal in check | test | asan | aarch64) install_python_tools ;; esac
-case $goal in asan) install_open_mpi_5 && install_cuda_header ;; esac
+case $goal in check | test | bench | asan | aarch64 | gpu) mkdir -p "$FERRULE_CACHE" ;; esac
+case $goal in check | test | asan | aarch64 | gpu) install_python_tools ;; esac
+case $goal in asan | gpu) install_open_mpi_5 && install_cuda_header ;; esac
 case $goal in aarch64) install_rust_for_aarch64 ;; esac
 case $goal in test) install_mpi4py_tests && install_cuda_header ;; esac
 case $goal in bench) install_peer mpich5 mpich==5.0.2 && install_peer intel impi-{rt,devel}==2021.18.1 ;; esac
