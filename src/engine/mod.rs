@@ -13,6 +13,7 @@ mod peers;
 mod progress;
 mod report;
 mod service_thread;
+mod shared_memory;
 mod state;
 mod system;
 mod tagged;
@@ -21,6 +22,8 @@ mod tests;
 mod transport;
 mod wait;
 
+#[allow(unused_imports)]
+pub use crate::link::shm::shared::{SharedMemory, Ticket};
 pub use backpressure::Callbacks;
 pub use duties::{Causes, Duties};
 pub use inspection::{Alike, BusyPeer, Entry, Inspection};
@@ -112,7 +115,7 @@ impl Engine {
         let (clock, ticker) = (SystemClock::start(), Arc::new(Ticker::new()?));
         let (mut links, alarms) = Links::open(&mut address, &settings, ticker.clone())?;
         let listener = Listener::open(&address, links.shm().dialler())?;
-        let system = System { mailbox: links.shm().mailbox().clone(), ticker };
+        let system = System { mailbox: links.shm().mailbox().clone(), shelf: listener.shelf().clone(), ticker };
         let transport = Transport::new(links, clock, u64::from_le_bytes(random()?));
         // SAFETY: the caller's promise.
         let engine = Arc::new(unsafe { Self::new(system, transport, address, settings) });

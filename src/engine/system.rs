@@ -5,11 +5,13 @@ use crate::base::clock::SystemClock;
 use crate::base::ticker::Ticker;
 use crate::link::all::Links;
 use crate::link::shm::Mailbox;
+use crate::link::shm::shared::Shelf;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub struct System {
     pub(super) mailbox: Mailbox,
+    pub(super) shelf: Shelf,
     pub(super) ticker: Arc<Ticker>,
 }
 

@@ -189,6 +189,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(text)
     }
 
+    pub fn address_of(&self, endpoint: Endpoint) -> Result<&Address> {
+        self.peers.get(endpoint).map(|peer| &peer.address)
+    }
+
     /// The peers that have fragments or one-sided operations outstanding.
     pub fn busy_peers(&self) -> impl Iterator<Item = Endpoint> {
         self.busy.iter().map(|&peer| self.endpoint_of(peer))

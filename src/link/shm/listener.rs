@@ -2,16 +2,15 @@
 
 use super::question;
 use super::segment::Pair;
-use super::socket::{Dialler, FILES_SPACE, SOCKET_FLAGS, Socket, process_if_same_user};
+use super::shared::{Shelf, Ticket};
+use super::socket::{Dialler, SOCKET_FLAGS, Socket, peek_with_file, process_if_same_user};
 use super::spares::{Spares, Temporary};
 use crate::base::error::{Error, Result};
 use crate::base::ticker::TICK;
 use crate::link::address::Address;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags};
-use std::io::IoSliceMut;
-use std::mem::MaybeUninit;
+use rustix::net::{self, RecvFlags, SendFlags};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,6 +36,7 @@ pub struct Listener {
     /// Callers that have sent the question of `ferrule inspect` instead.
     askers: Vec<Temporary>,
     spares: Arc<Spares>,
+    shelf: Shelf,
 }
 
 impl Listener {
@@ -52,7 +52,13 @@ impl Listener {
             callers: Vec::new(),
             askers: Vec::new(),
             spares: dialler.0.clone(),
+            shelf: Shelf::default(),
         })
+    }
+
+    /// The files that this listener hands to peers with a ticket.
+    pub fn shelf(&self) -> &Shelf {
+        &self.shelf
     }
 
     /// A forked child closes these, or it would keep a dead parent looking alive.
@@ -82,17 +88,25 @@ impl Listener {
             if at == self.callers.len() && !self.accept().map_err(failed)? {
                 return Ok(None);
             }
-            match self.spares.with_room(0, || self.read(&self.callers[at])) {
-                Err(Errno::AGAIN | Errno::INTR) => at += 1,
-                Err(errno @ (Errno::MFILE | Errno::NOMEM)) => return Err(failed(errno)),
-                outcome => {
-                    let (socket, _) = self.callers.remove(at);
-                    match outcome {
-                        Ok(Some(greeting)) => return Ok(Some(greeting)),
-                        _ if question::is_asked_on(&socket) => self.askers.push(socket),
-                        _ => log::warn!("refused a caller that had no valid greeting"),
-                    }
+            let mut bytes = [0; LONGEST_GREETING];
+            let (len, file) = match self.spares.with_room(0, || peek_with_file(&self.callers[at].0, &mut bytes)) {
+                Err(Errno::AGAIN | Errno::INTR) => {
+                    at += 1;
+                    continue;
                 }
+                Err(errno @ (Errno::MFILE | Errno::NOMEM)) => return Err(failed(errno)),
+                outcome => outcome.unwrap_or_default(),
+            };
+            let ((socket, pid), file) = (self.callers.remove(at), file.map(|file| self.spares.adopt(file)));
+            let message = bytes[..len].strip_prefix(&self.token);
+            if let Some((pair, from)) = message.and_then(decode_greeting) {
+                return Ok(Some(Greeting { from, pid, offer: file.map(|file| (file, pair)) }));
+            } else if let Some(ticket) = message.and_then(Ticket::in_request) {
+                self.shelf.hand_over(&ticket, &socket);
+            } else if question::is_asked_on(&socket) {
+                self.askers.push(socket);
+            } else {
+                log::warn!("refused a caller that had no valid greeting");
             }
         }
     }
@@ -121,30 +135,9 @@ impl Listener {
         }
         Ok(false)
     }
+}
 
-    fn read(&self, (socket, pid): &(Temporary, libc::pid_t)) -> rustix::io::Result<Option<Greeting>> {
-        let mut bytes = [0; LONGEST_GREETING];
-        let mut space = [MaybeUninit::uninit(); FILES_SPACE];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        // The message is only peeked at. With no descriptor free, a real read would drop the segment, and with it the
-        // fragments that the peer has already sent.
-        let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
-        let message = net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags)?;
-        let mut file = None;
-        for item in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = item {
-                file = rights.map(|each| self.spares.adopt(each)).last();
-            }
-        }
-        let decode = |bytes: &[u8]| {
-            let (pair, address) = bytes.strip_prefix(&self.token)?.split_first_chunk()?;
-            Pair::numbered(u32::from_le_bytes(*pair)).zip(Address::decode(address).ok())
-        };
-        let Some((pair, from)) = decode(&bytes[..message.bytes]) else { return Ok(None) };
-        if message.flags.contains(ReturnFlags::CTRUNC) {
-            // If a file did arrive, the caller has sent too many, and no later try would fare better.
-            return if file.is_some() { Ok(None) } else { Err(Errno::MFILE) };
-        }
-        Ok(Some(Greeting { from, pid: *pid, offer: file.map(|file| (file, pair)) }))
-    }
+fn decode_greeting(after_token: &[u8]) -> Option<(Pair, Address)> {
+    let (pair, address) = after_token.split_first_chunk()?;
+    Pair::numbered(u32::from_le_bytes(*pair)).zip(Address::decode(address).ok())
 }

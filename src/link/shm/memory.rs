@@ -9,9 +9,59 @@ use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
 use rustix::process::Resource;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+
+/// Creates a sparse file of zeros whose size nobody can change.
+pub fn create_file(len: usize) -> Result<OwnedFd> {
+    // Past this limit the kernel would send SIGXFSZ.
+    if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < len as u64) {
+        let cause = format!("cannot create {} KiB of shared memory; raise `ulimit -f`", len >> 10);
+        return Err(Status::NoMemory.because(cause));
+    }
+    let failed = |errno| Error::system("create shared memory", errno);
+    let file = rustix::fs::memfd_create(c"ferrule", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
+    rustix::fs::ftruncate(&file, len as u64).map_err(failed)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
+    Ok(file)
+}
+
+/// Maps the whole of a file that `create_file` made with this length, here or in a peer.
+pub fn map_file(file: &impl AsFd, len: usize) -> Result<MappedFile> {
+    // A file that is short, or could be cut short, would give SIGBUS.
+    let sealed = rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    if !sealed || !rustix::fs::fstat(file).is_ok_and(|status| status.st_size as u64 == len as u64) {
+        return Err(Status::Protocol.because("its shared memory has the wrong size or is not sealed"));
+    }
+    let mapped = MappedFile::new(file, len)?;
+    // SAFETY: the pages are ours. A core dump would otherwise fill every peer's sparse file.
+    let _ = unsafe { rustix::mm::madvise(mapped.span().start().cast(), len, Advice::LinuxDontDump) };
+    Ok(mapped)
+}
+
+/// Has the kernel allocate a range of a mapped file, so that a shortage is an error now, not SIGBUS later.
+pub fn populate(mapping: Span, range: Range<usize>) -> Result<()> {
+    let page = rustix::param::page_size();
+    let first = range.start / page * page;
+    let pages = range.end.checked_sub(first).and_then(|len| mapping.part(first, len));
+    let pages = pages.ok_or_else(|| Status::Invalid.because("the range is outside the shared memory"))?;
+    // SAFETY: the span was vouched for, and populating leaves the contents of its pages alone.
+    let populated = unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxPopulateWrite) };
+    let outcome = match populated {
+        // Before Linux 5.14 the advice is unknown. A read by the kernel also allocates a shared page, and reports
+        // failure as EFAULT.
+        Err(Errno::INVAL) => {
+            (0..pages.len()).step_by(page).try_for_each(|at| touch_in_kernel(mapping.skip(first + at)))
+        }
+        other => other,
+    };
+    outcome.map_err(|errno| {
+        let errno = if errno == Errno::FAULT { Errno::NOMEM } else { errno };
+        Error::system(&format!("allocate {} KiB of shared memory", pages.len().div_ceil(1024)), errno)
+    })
+}
 
 /// A mapping of `LEN` bytes, which lasts until its last clone is dropped.
 #[derive(Clone)]
@@ -28,51 +78,20 @@ unsafe impl<const LEN: usize> Sync for Mapping<LEN> {}
 impl<const LEN: usize> Mapping<LEN> {
     /// Creates zeroed memory. Only ranges that have been passed to `commit` may be touched.
     pub fn create() -> Result<(Self, Backing)> {
-        // Past this limit the kernel would send SIGXFSZ.
-        if rustix::process::getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < LEN as u64) {
-            let cause = format!("cannot create {} KiB of shared memory; raise `ulimit -f`", LEN >> 10);
-            return Err(Status::NoMemory.because(cause));
-        }
-        let failed = |errno| Error::system("create shared memory", errno);
-        let file =
-            rustix::fs::memfd_create(c"ferrule", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING).map_err(failed)?;
-        rustix::fs::ftruncate(&file, LEN as u64).map_err(failed)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL).map_err(failed)?;
+        let file = create_file(LEN)?;
         Ok((Self::attach(&file)?, Backing(file)))
     }
 
     pub fn attach(file: &impl AsFd) -> Result<Self> {
-        // A file that is short, or could be cut short, would give SIGBUS.
-        let sealed = rustix::fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        if !sealed || !rustix::fs::fstat(file).is_ok_and(|status| status.st_size == LEN as i64) {
-            return Err(Status::Protocol.because("its shared memory has the wrong size or is not sealed"));
-        }
-        let mapped = MappedFile::new(file, LEN)?;
-        let start = mapped.span().start().cast();
-        // SAFETY: the pages are ours. A core dump would otherwise fill every peer's sparse file.
-        let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxDontDump) };
-        // SAFETY: as above. Where shared memory gets huge pages by default, each touched page would take 2 MiB.
-        let _ = unsafe { rustix::mm::madvise(start, LEN, Advice::LinuxNoHugepage) };
-        Ok(Self { start: start.cast(), _file: Arc::new(mapped) })
+        let mapped = map_file(file, LEN)?;
+        let start = mapped.span().start();
+        // SAFETY: the pages are ours. Where shared memory gets huge pages by default, each touched page would take 2 MiB.
+        let _ = unsafe { rustix::mm::madvise(start.cast(), LEN, Advice::LinuxNoHugepage) };
+        Ok(Self { start, _file: Arc::new(mapped) })
     }
 
-    /// Has the kernel allocate a range that holds no data yet, so that a shortage is an error now, not SIGBUS later.
     pub fn commit(&self, extent: Extent) -> Result<()> {
-        let page = rustix::param::page_size();
-        let first = extent.start as usize / page * page;
-        let pages = self.span().part(first, extent.end() as usize - first).expect("the range is inside the mapping");
-        // SAFETY: the pages are ours, and populating leaves their contents alone.
-        let populated = unsafe { rustix::mm::madvise(pages.start().cast(), pages.len(), Advice::LinuxPopulateWrite) };
-        let outcome = match populated {
-            // Before Linux 5.14 the advice is unknown. A read by the kernel also allocates a shared page, and reports
-            // failure as EFAULT.
-            Err(Errno::INVAL) => (0..pages.len()).step_by(page).try_for_each(|at| touch_in_kernel(pages.skip(at))),
-            other => other,
-        };
-        outcome.map_err(|errno| {
-            let errno = if errno == Errno::FAULT { Errno::NOMEM } else { errno };
-            Error::system(&format!("allocate {} KiB of shared memory", pages.len().div_ceil(1024)), errno)
-        })
+        populate(self.span(), extent.start as usize..extent.end() as usize)
     }
 
     #[inline(always)]

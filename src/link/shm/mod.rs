@@ -21,6 +21,7 @@ pub mod question;
 mod ring;
 mod segment;
 mod sender;
+pub mod shared;
 pub mod single_copy;
 mod socket;
 mod spares;

@@ -11,15 +11,16 @@ use crate::base::peer::credentials;
 use crate::link::address::Address;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SocketAddrUnix, SocketFlags, SocketType};
-use std::io::IoSlice;
+use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 pub const SOCKET_FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-/// A greeting carries the sender's segment.
-pub const FILES_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
+/// A message carries at most one file.
+const FILES_SPACE: usize = rustix::cmsg_space!(ScmRights(1));
 
 #[derive(Clone, Copy)]
 pub enum Socket {
@@ -87,12 +88,8 @@ impl Dialler {
             Ok((None, _)) => return Err(Status::Unreachable.because("it belongs to another user")),
             Ok((Some(_), socket)) => {
                 let (file, pair) = offer.unzip();
-                let mut space = [MaybeUninit::uninit(); FILES_SPACE];
-                let mut control = SendAncillaryBuffer::new(&mut space);
-                control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
                 let (pair, address) = (pair.map_or(0, Pair::number).to_le_bytes(), from.encode());
-                let parts = [&to.token[..], &pair, &address].map(IoSlice::new);
-                net::sendmsg(socket, &parts, &mut control, SendFlags::NOSIGNAL)
+                send_with_file(socket, [&to.token, &pair, &address], file)
             }
             Err(errno) => Err(errno),
         };
@@ -104,6 +101,36 @@ impl Dialler {
             Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => Err(Status::PeerLost.because("it has ended")),
             Err(errno) => Err(Error::system("connect to it", errno)),
         }
+    }
+}
+
+pub fn send_with_file<const N: usize>(
+    socket: impl AsFd,
+    parts: [&[u8]; N],
+    file: Option<BorrowedFd<'_>>,
+) -> rustix::io::Result<usize> {
+    let mut space = [MaybeUninit::uninit(); FILES_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    net::sendmsg(socket, &parts.map(IoSlice::new), &mut control, SendFlags::NOSIGNAL)
+}
+
+/// Gives the length of the next message, and its file. A message with too many files reads as empty.
+///
+/// The message is only peeked at. With no descriptor free, a real read would drop the file for good.
+pub fn peek_with_file(socket: impl AsFd, bytes: &mut [u8]) -> rustix::io::Result<(usize, Option<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); FILES_SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::PEEK | RecvFlags::CMSG_CLOEXEC;
+    let message = net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
+    let files = control.drain().filter_map(|item| match item {
+        RecvAncillaryMessage::ScmRights(rights) => rights.last(),
+        _ => None,
+    });
+    match (message.flags.contains(ReturnFlags::CTRUNC), files.last()) {
+        (false, file) => Ok((message.bytes, file)),
+        (true, Some(_)) => Ok((0, None)),
+        (true, None) => Err(Errno::MFILE),
     }
 }
 
