@@ -27,13 +27,36 @@ def findings(done, level):
     return [each for each in json.loads(done.stdout)["findings"] if each["level"] == level]
 
 
+def carrier(errors):
+    """Which of ferrule's components carried the messages, by the counters that verbose=2 prints."""
+    found = counters(errors)
+    return "mtl" if total(found, "tiny_messages") else "btl" if total(found, "fragments_sent") else None
+
+
+@pytest.mark.quick("5.0")
+def test_run_chooses_the_mtl_unless_ob1_is_meant(mpi):
+    for line, variables, expected in [
+        ("", {}, "mtl"),
+        ("--tagged", {"OMPI_MCA_pml": "ob1"}, "mtl"),
+        ("--mca pml ^ucx --mca mtl ^ofi,psm,psm2", {}, "mtl"),
+        ("--btl", {"OMPI_MCA_pml": "cm", "OMPI_MCA_mtl": "ferrule"}, "btl"),
+        ("--mca pml ob1", {}, "btl"),
+        ("--mca mtl ^ferrule", {}, "btl"),
+        ("", {"OMPI_MCA_pml": "ob1"}, "btl"),
+        (f"--mca btl self,{mpi.stock}", {}, None),
+    ]:
+        errors = ferrule("run", mpi, *line.split(), *TWO, mpi.program("hello"), FERRULE_VERBOSE=2, **variables).stderr
+        assert carrier(errors) == expected and ("leaves out" in errors) == (expected is None), line
+    assert "cannot be used with" in ferrule("run", mpi, "--btl", "--tagged", "app", check=False).stderr
+
+
 def test_run_leaves_every_argument_untouched_and_dry_run_prints_the_same(mpi):
     words = ["a b", "$HOME", "it's", "--json", "-h", "*", "é;`x`"]
     job = [*TWO, mpi.program("hello"), *words]
     done = ferrule("run", mpi, *job)
     assert (done.stdout, done.stderr) == ("".join(f"[{word}]\n" for word in words), "")
     line = ferrule("run", mpi, "--dry-run", *job).stdout
-    assert run("sh", "-c", line).stdout == done.stdout and "--mca btl self,ferrule,tcp" in line
+    assert run("sh", "-c", line).stdout == done.stdout and "--mca mtl ferrule" in line
     assert json.loads(ferrule("run", mpi, "--dry-run", "--json", *job).stdout)["command"] == shlex.split(line)
 
 
@@ -57,7 +80,7 @@ def test_run_reaches_every_program_of_a_job_and_keeps_the_users_lists(mpi):
     done = ferrule("run", mpi, "--dry-run", "-mca", "btl", "openib,self", *hello)
     assert "leaves out ferrule" in done.stderr and shlex.split(done.stdout).count("btl") == 1
     for inherited, ours in [("^tcp", "self,ferrule"), ("openib,self,vader", "self,ferrule,tcp")]:
-        assert f"--mca btl {ours} " in ferrule("run", mpi, "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout
+        assert f"--mca btl {ours} " in ferrule("run", mpi, "--btl", "--dry-run", *hello, OMPI_MCA_btl=inherited).stdout
 
 
 @pytest.mark.parametrize("exports", ["", "-x MINE=1"], ids=["plain", "with -x"])
@@ -84,7 +107,7 @@ def test_the_report(mpi):
     done = ferrule("run", mpi, "--report", "--json", *TWO, mpi.program("windows"), "created", "counters")
     report = json.loads(done.stdout)
     assert (report["ranks"], done.stderr) == (2, "") and report["counters"]["puts"] and report["counters"]["atomics"]
-    text = ferrule("run", mpi, "--tagged", "--report", "--tag-output", *TWO, mpi.program("messages"), "sizes").stderr
+    text = ferrule("run", mpi, "--report", "--tag-output", *TWO, mpi.program("messages"), "sizes").stderr
     assert text.startswith("ferrule: report of 2 ranks on 1 host\n  Path           shared memory\n"), text
     assert re.search(r"MiB rendezvous in \d+ messages.*Credit stalls.*Cache hits.*Failovers.*Pinned", text, re.DOTALL)
 
@@ -121,10 +144,10 @@ def test_an_open_mpi_that_loads_no_plugins_is_named(tmp_path):
 
 
 def test_env_stands_for_the_flags(either):
-    tagged = ["--tagged"] if either.entry else []
+    flags = [] if either.entry else ["--btl"]
     job = shlex.join(map(str, [either.tool("mpirun"), *TWO, either.program("hello")]))
-    errors = run("sh", "-c", ferrule("env", either, *tagged).stdout + job, FERRULE_VERBOSE=2, **LOOPBACK).stderr
-    assert total(counters(errors), "tiny_messages" if tagged else "fragments_sent")
+    errors = run("sh", "-c", ferrule("env", either, *flags).stdout + job, FERRULE_VERBOSE=2, **LOOPBACK).stderr
+    assert carrier(errors) == ("mtl" if either.entry else "btl")
     assert all(line.startswith("ferrule: ") for line in errors.splitlines()), errors
     assert json.loads(ferrule("env", either, "--json").stdout)["OMPI_MCA_mca_base_component_path"].startswith(
         str(PLUGINS)

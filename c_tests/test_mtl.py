@@ -82,7 +82,7 @@ def test_monitoring_keeps_the_table():
     assert "through pml/cm: monitoring" in mpi.run(2, mpi.program("messages"), "sizes", **options).stderr
 
 
-def test_it_is_chosen_only_when_named(mpi):
+def test_it_leaves_a_list_of_btls_to_ob1(mpi):
     found = mpi.counted(2, mpi.program("messages"), "collectives", pml="ob1,cm", mtl="^ofi,psm,psm2")
     assert total(found, "fragments_sent") and not any(carried(found))
 

@@ -48,7 +48,7 @@ print "energy $(pe:%.17g) of $(atoms) atoms"
 def test_lammps_gives_the_stock_transports_bits(mpi, tmp_path):
     (tmp_path / "in.melt").write_text(MELTING_CRYSTAL)
     job = [*libraries(mpi), "-x", "OMP_NUM_THREADS=1", "lmp", "-in", "in.melt", "-log", "none"]
-    launch = [FERRULE, "run", "--tagged", "--mpirun", mpi.tool("mpirun"), "-n", 4, "--oversubscribe"]
+    launch = [FERRULE, "run", "--mpirun", mpi.tool("mpirun"), "-n", 4, "--oversubscribe"]
     ours = run(*launch, *job, cwd=tmp_path, FERRULE_VERBOSE=2)
     stock = mpi.run(4, *job, cwd=tmp_path, btl=f"self,{mpi.stock}")
     [energy], [expected] = (re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, stock))

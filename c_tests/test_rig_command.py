@@ -88,7 +88,7 @@ def test_the_report_shows_the_path_that_openibs_parameters_chose(rig):
     openib = ["--mca", "btl_openib_if_include", "rxe1:1", "--mca", "btl_openib_receive_queues", "P,65536,2"]
     openib += ["--mca", "btl_openib_cpc_include", "rdmacm"]
     job = ["--mca", "mpi_yield_when_idle", 1, *openib, OLD.program("messages"), "datatypes"]
-    report = json.loads(ferrule(rig, "run", OLD, "--report", "--json", *job).stdout)
+    report = json.loads(ferrule(rig, "run", OLD, "--btl", "--report", "--json", *job).stdout)
     assert [path["route"] for path in report["paths"]] == [
         f"RoCE v2 from rxe1:1 GID 1 (198.51.100.{here}) to 198.51.100.{3 - here}" for here in (1, 2)
     ]

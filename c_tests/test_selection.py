@@ -17,3 +17,9 @@ def test_priority_decides_between_the_mtl_and_ob1(mpi):
     beaten = mpi.counted(*job, **open_choice, mtl_ferrule_priority=19)
     assert total(beaten, "fragments_sent") and not total(beaten, "tiny_messages")
     assert total(mpi.tagged().counted(*job, mtl_ferrule_priority=0), "tiny_messages")
+
+
+def test_a_loaded_mtl_stands_unless_the_btls_are_listed(mpi):
+    job, open_choice = [2, mpi.program("hello")], {"pml": "^ucx", "mtl": "^ofi,psm,psm2"}
+    assert total(mpi.counted(*job, **open_choice, btl="^uct,openib,ofi,tcp"), "tiny_messages")
+    assert not total(mpi.counted(*job, **open_choice, btl="self,ferrule"), "tiny_messages")

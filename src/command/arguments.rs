@@ -32,7 +32,7 @@ pub enum Task {
 
 Examples:
   ferrule run -n 4 ./app input.dat
-  ferrule run --tagged --report --hostfile hosts -n 256 ./app
+  ferrule run --report --hostfile hosts -n 256 ./app
   ferrule run --dry-run -n 2 ./app")]
     Run(Run),
     /// Print the variables that load ferrule, for srun or a module file
@@ -123,6 +123,16 @@ pub struct Common {
 }
 
 #[derive(Args)]
+pub struct Matching {
+    /// Leave the matching of messages to Open MPI's ob1, over ferrule's BTL. It is slower
+    #[arg(long, conflicts_with = "tagged")]
+    pub btl: bool,
+    /// Use ferrule's own matching (the MTL), which is the default
+    #[arg(long)]
+    pub tagged: bool,
+}
+
+#[derive(Args)]
 pub struct Launch {
     #[command(flatten)]
     pub common: Common,
@@ -134,9 +144,8 @@ pub struct Launch {
 #[derive(Args)]
 #[command(mut_arg("words", |words| words.required(true)))]
 pub struct Run {
-    /// Use ferrule's own matching (the MTL). It is faster
-    #[arg(long)]
-    pub tagged: bool,
+    #[command(flatten)]
+    pub matching: Matching,
     /// Print the line instead of running it
     #[arg(long)]
     pub dry_run: bool,
@@ -159,9 +168,8 @@ pub enum Format {
 
 #[derive(Args)]
 pub struct Env {
-    /// Use ferrule's own matching (the MTL)
-    #[arg(long)]
-    pub tagged: bool,
+    #[command(flatten)]
+    pub matching: Matching,
     /// The language to print
     #[arg(long, value_enum, default_value = "sh", ignore_case = true, conflicts_with = "json")]
     pub format: Format,
@@ -288,7 +296,7 @@ mod tests {
     fn what_follows_the_program_is_not_ours() {
         Line::command().debug_assert();
         let Task::Run(run) = parsed("ferrule run --tagged -host a app --json -h -- --report") else { panic!() };
-        assert!(run.tagged && !run.report && !run.launch.common.json);
+        assert!(run.matching.tagged && !run.report && !run.launch.common.json);
         assert_eq!(run.launch.words, ["-host", "a", "app", "--json", "-h", "--", "--report"]);
     }
 

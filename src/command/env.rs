@@ -1,9 +1,10 @@
 //! `ferrule env`: the variables that stand for `ferrule run`'s flags.
 
 use super::arguments::{Env, Format};
-use super::mpirun::{FULL_COMPONENT_PATH, Mpirun, component_path, path_variable, selections};
+use super::mpirun::{FULL_COMPONENT_PATH, Mpirun, component_path, path_variable};
 use super::output::{print, print_json, quoted_text};
 use super::process::plugin_folder;
+use super::selection::Carrier;
 use super::{Exit, failure};
 use crate::base::error::Result;
 use crate::ompi::site::VARIABLE_PREFIX;
@@ -28,13 +29,13 @@ fn assignment(format: Format, name: &str, value: &str) -> String {
     }
 }
 
-pub fn env(Env { tagged, format, common }: Env) -> Result<Exit> {
+pub fn env(Env { matching, format, common }: Env) -> Result<Exit> {
     let mpirun = Mpirun::find(common.mpirun.as_deref())?;
     mpirun.check_loads_plugins()?;
     let text = |path: OsString| path.into_string().map_err(|path| failure(format!("{path:?} is not UTF-8")));
-    let selections = selections(tagged).into_iter();
+    let selections = Carrier::asked(&matching).unwrap_or(Carrier::Mtl).lists().iter();
     let mut variables: BTreeMap<_, _> =
-        selections.map(|(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
+        selections.map(|&(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
     let path = text(component_path(&plugin_folder()?, std::env::var_os(path_variable())))?;
     // The output may later meet 5.0, whose PMIx has a path that is not known here. Programs look for the short name in JSON.
     let name = if mpirun.is_series_4() && !common.json { FULL_COMPONENT_PATH } else { path_variable() };

@@ -17,6 +17,7 @@ mod process;
 mod proxy;
 mod rank;
 mod run;
+mod selection;
 mod summary;
 
 use crate::base::error::{Error, Result, Status, tell_user};

@@ -116,13 +116,6 @@ impl Mpirun {
     }
 }
 
-/// The frameworks to choose for, with their components.
-pub fn selections(is_tagged: bool) -> Vec<(&'static str, &'static str)> {
-    // UCX would take messages and windows wherever it is installed, and vader or sm would take windows on one host.
-    let pml = if is_tagged { &[("pml", "cm"), ("mtl", "ferrule")][..] } else { &[("pml", "ob1")] };
-    [pml, &[("btl", "self,ferrule,tcp"), ("osc", "^ucx")]].concat()
-}
-
 /// The variable from which Open MPI would take its component path here.
 pub fn path_variable() -> &'static str {
     if std::env::var_os(FULL_COMPONENT_PATH).is_some() { FULL_COMPONENT_PATH } else { COMPONENT_PATH }
@@ -135,12 +128,6 @@ pub fn component_path(plugins: &Path, users: Option<OsString>) -> OsString {
         return others;
     }
     [plugins.as_os_str(), &others].join(OsStr::new(":"))
-}
-
-/// Whether a list of components, which may begin with `^`, lets this one be chosen.
-pub fn admits(list: &str, component: &str) -> bool {
-    let list = list.trim_matches(['"', ' ']);
-    list.is_empty() || list.starts_with('^') != list.split([',', '^']).any(|name| name.trim() == component)
 }
 
 /// Where the user's own arguments give a parameter its value with a flag.
@@ -165,7 +152,8 @@ pub fn set_variables() -> Vec<OsString> {
     names.filter(|name| variable(name).is_some()).map(Into::into).collect()
 }
 
-fn inherited(name: &str) -> Option<String> {
+/// The value that the environment gives to a parameter.
+pub fn inherited(name: &str) -> Option<String> {
     variable(&format!("{VARIABLE_PREFIX}{name}")).filter(|value| !value.is_empty())
 }
 
@@ -194,15 +182,4 @@ pub fn with_exports(first: OsString, mut words: Vec<OsString>) -> Vec<OsString> 
         .map(|program| [&flags, program].concat())
         .collect::<Vec<_>>()
         .join(&OsString::from(":"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lists_admit_or_exclude() {
-        let lists = ["", "^openib", "self, ferrule", "^tcp,ferrule", "openib,self,vader"];
-        assert_eq!(lists.map(|list| admits(list, "ferrule")), [true, true, true, false, false]);
-    }
 }

@@ -2,53 +2,30 @@
 
 use super::arguments::Run;
 use super::mpirun::{
-    LIST, Mpirun, admits, component_path, given, has_variable_list, path_variable, selections, set_variables,
-    with_exports,
+    LIST, Mpirun, component_path, given, has_variable_list, inherited, path_variable, set_variables, with_exports,
 };
 use super::mpirun_options::appfile;
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
+use super::selection::Carrier;
 use super::{Exit, failure, summary};
 use crate::base::error::{Result, tell_user};
-use crate::base::settings::variable;
-use crate::ompi::site::VARIABLE_PREFIX;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-/// The flags for the frameworks that the user has left open. mpirun refuses a parameter that is given twice.
-fn flags(is_tagged: bool, words: &[OsString]) -> Vec<OsString> {
-    let mut flags = Vec::new();
-    for (framework, ours) in selections(is_tagged) {
-        let needed = match framework {
-            "btl" => "ferrule",
-            "osc" => "rdma",
-            _ => ours,
-        };
-        // A list in the environment counts unless it is meant for another transport.
-        let inherited = variable(&format!("{VARIABLE_PREFIX}{framework}")).filter(|list| admits(list, needed));
-        let list = match (framework, inherited) {
-            ("btl", Some(list)) => Vec::from_iter(ours.split(',').filter(|name| admits(&list, name))).join(","),
-            ("osc", Some(list)) => list,
-            _ => ours.into(),
-        };
-        match given(words, framework) {
-            Some(list) if framework != "osc" && !admits(&list, needed) => {
-                tell_user(format_args!("`--mca {framework} {list}` leaves out {needed}, which ferrule needs; drop it"))
-            }
-            Some(_) => {}
-            None => flags.extend(["--mca", framework, &list].map(OsString::from)),
-        }
-    }
-    flags
+/// The words of an appfile, without its comments. mpirun will say so if the file cannot be read.
+fn words_in(file: &OsString) -> Vec<OsString> {
+    let text = std::fs::read(file).unwrap_or_default();
+    let lines = text.split(|&byte| byte == b'\n').filter_map(|line| line.split(|&byte| byte == b'#').next());
+    let words = lines.flat_map(|line| line.split(u8::is_ascii_whitespace)).filter(|word| !word.is_empty());
+    words.map(|word| OsStr::from_bytes(word).into()).collect()
 }
 
 /// The flags that pass ferrule's variables to the programs of an appfile under 4.1, where our -x would not reach them.
-fn appfile_exports(file: &OsStr, words: &[OsString]) -> Vec<OsString> {
-    let (names, text) = (set_variables(), std::fs::read(file).unwrap_or_default());
-    let has_exports =
-        text.split(u8::is_ascii_whitespace).any(|word| word == b"-x") || words.iter().any(|word| word == "-x");
+fn appfile_exports(file: &OsStr, options: &[OsString]) -> Vec<OsString> {
+    let (names, has_exports) = (set_variables(), options.iter().any(|word| word == "-x"));
     if names.is_empty() {
         return Vec::new();
     } else if has_exports {
@@ -63,19 +40,21 @@ fn appfile_exports(file: &OsStr, words: &[OsString]) -> Vec<OsString> {
     vec!["--mca".into(), LIST.into(), names.join(OsStr::new(";"))]
 }
 
-pub fn run(Run { tagged, dry_run, report, launch }: Run) -> Result<Exit> {
+pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
     let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
     mpirun.check_loads_plugins()?;
     let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(path_variable()));
     // With `--mca`, 5.0's PMIx would look for its own components there.
     let path = [path_variable().into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
-    let mut line = [vec![mpirun.path.clone().into()], flags(tagged, &words)].concat();
+    let options = [words.clone(), appfile(&words).map(words_in).unwrap_or_default()].concat();
+    let carrier = Carrier::asked(&matching).unwrap_or_else(|| Carrier::fitting(&options, inherited));
+    let mut line = [vec![mpirun.path.clone().into()], carrier.flags(&words)].concat();
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
     }
     match appfile(&words).filter(|_| mpirun.is_series_4() && !has_variable_list(&words)) {
         // 4.1's mpirun passes every `OMPI_` variable of its own to all ranks.
-        Some(file) => line = [vec!["env".into(), path], line, appfile_exports(file, &words), words].concat(),
+        Some(file) => line = [vec!["env".into(), path], line, appfile_exports(file, &options), words].concat(),
         None => line.extend(with_exports(path, words)),
     }
     if dry_run && launch.common.json {

@@ -8,6 +8,12 @@ use std::path::{Path, PathBuf};
 pub const VARIABLE_PREFIX: &str = "OMPI_MCA_";
 const OWN_PREFIXES: [&str; 2] = ["btl_ferrule_", "mtl_ferrule_"];
 
+/// Whether a list of components, which may begin with `^`, lets this one be chosen.
+pub fn admits(list: &str, component: &str) -> bool {
+    let list = list.trim_matches(['"', ' ']);
+    list.is_empty() || list.starts_with('^') != list.split([',', '^']).any(|name| name.trim() == component)
+}
+
 pub struct Parameter {
     pub value: String,
     /// `None` is the environment, where mpirun also puts those on its command line.
@@ -96,6 +102,12 @@ impl Site {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn lists_admit_or_exclude() {
+        let lists = ["", "^openib", "self, ferrule", "^tcp,ferrule", "openib,self,vader"];
+        assert_eq!(lists.map(|list| admits(list, "ferrule")), [true, true, true, false, false]);
+    }
 
     #[test]
     fn both_kinds_of_line_are_read() {

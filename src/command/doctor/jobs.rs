@@ -3,9 +3,9 @@
 use super::files::{Fault, faults};
 use super::mpi_rank::{Carried, MARK};
 use super::{Findings, launcher};
-use crate::command::mpirun::{Mpirun, TWO_RANKS_HERE, admits};
+use crate::command::mpirun::{Mpirun, TWO_RANKS_HERE};
 use crate::command::output::quoted_text;
-use crate::ompi::site::{Files, Site};
+use crate::ompi::site::{Files, Site, admits};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
 use std::ffi::OsString;

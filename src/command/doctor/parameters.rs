@@ -4,13 +4,12 @@ use super::Findings;
 use super::files::editing;
 use crate::base::error::Result;
 use crate::base::settings::{KEYS, Key, Settings, Value, misspelt_variables, variable};
-use crate::command::mpirun::admits;
 use crate::command::opened::settings_of;
 use crate::command::output::quoted_text;
 use crate::device::options::Options;
 use crate::link::rdma::Config;
 use crate::ompi::openib::{self, setting_for, why_ignored};
-use crate::ompi::site::{Site, VARIABLE_PREFIX};
+use crate::ompi::site::{Site, VARIABLE_PREFIX, admits};
 
 const TOPIC: &str = "settings";
 

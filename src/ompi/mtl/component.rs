@@ -13,6 +13,7 @@ use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{self, is_set, text_of};
+use crate::ompi::site::admits;
 use crate::ompi::{tcp, waiting};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -23,10 +24,18 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 static mut mca_mtl_ferrule_component: Component<MtlCalls> =
     describe(Family::Mtl, Some(query), MtlCalls { init, handles_device_memory: false });
 
-/// It stands only when the `mtl` parameter names it, or the user gives it a priority.
+/// Being loaded is enough, unless the user lists the BTLs or leaves ferrule's out: that shows that ob1 is meant.
+fn is_wanted(host: &Host) -> bool {
+    let list = |framework| text_of(host, framework).unwrap_or_default().trim().to_owned();
+    let is_open = |list: &str| list.is_empty() || (list.starts_with('^') && admits(list, "ferrule"));
+    // Open MPI has loaded this component, so a list of MTLs that is not open names it.
+    is_open(&list(c"btl"))
+        || !is_open(&list(c"mtl"))
+        || !admits(&list(c"pml"), "ob1")
+        || is_set(host, Family::Mtl, Key::Priority)
+}
+
 unsafe extern "C" fn query(module: *mut *mut c_void, priority: *mut c_int) -> c_int {
-    let is_named = |list: String| !list.trim().starts_with('^') && list.split(',').any(|name| name.trim() == "ferrule");
-    let is_wanted = |host| text_of(host, c"mtl").is_some_and(is_named) || is_set(host, Family::Mtl, Key::Priority);
     if !Host::get().is_ok_and(is_wanted) {
         return ERR_NOT_AVAILABLE;
     }
