@@ -6,8 +6,8 @@ import statistics
 import subprocess
 import tempfile
 
-from compare import TAGGED, UCX
-from measure import ENV, FERRULE, OB1, build, tools
+from compare import UCX
+from measure import ENV, FERRULE, OB1, TAGGED, build, tools
 
 CONTENDERS = {
     "ferrule-btl": ("4", FERRULE),
