@@ -40,6 +40,7 @@ use crate::base::settings::{Key, Settings};
 use crate::base::ticker::Ticker;
 use crate::link::address::{Address, random};
 use crate::link::all::Links;
+use crate::link::directories;
 use crate::link::router::Routable;
 use crate::link::shm::Listener;
 use crate::tagged::Tagged;
@@ -114,7 +115,7 @@ impl Engine {
         let mut address = Address::generate()?;
         let (clock, ticker) = (SystemClock::start(), Arc::new(Ticker::new()?));
         let (mut links, alarms) = Links::open(&mut address, &settings, ticker.clone())?;
-        let listener = Listener::open(&address, links.shm().dialler())?;
+        let listener = Listener::open(&address, links.shm().dialler(), directories::of_this_process())?;
         let system = System { mailbox: links.shm().mailbox().clone(), shelf: listener.shelf().clone(), ticker };
         let transport = Transport::new(links, clock, u64::from_le_bytes(random()?));
         // SAFETY: the caller's promise.

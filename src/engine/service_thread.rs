@@ -23,7 +23,7 @@ const LOOK_FOR_DEATHS: Duration = Duration::from_secs(2);
 const PATIENCE_IN_ADMITTING: Duration = Duration::from_secs(2);
 
 /// The newest engine's sockets, where the fork handler can find them without a lock.
-static SOCKETS: [AtomicI32; 2] = [const { AtomicI32::new(-1) }; 2];
+static SOCKETS: [AtomicI32; 3] = [const { AtomicI32::new(-1) }; 3];
 
 /// Closes the sockets that a forked child has inherited. It is async-signal-safe.
 ///
@@ -93,12 +93,12 @@ impl Worker {
     }
 
     fn run(&mut self, stop: &AtomicBool) {
-        let engine = self.engine.clone();
+        let (engine, alarms) = (self.engine.clone(), self.alarms.clone());
+        let files = Vec::from_iter(alarms.iter().map(AsFd::as_fd).chain([engine.platform.ticker.as_fd()]));
         let (mut duties, mut longest_sleep) = (Duties::default(), None);
         loop {
-            let files = self.alarms.iter().map(AsFd::as_fd).chain([self.engine.platform.ticker.as_fd()]);
-            let (was_nudged, is_tick) =
-                (self.listener.wait(longest_sleep, files), self.engine.platform.ticker.take_tick());
+            self.listener.wait(longest_sleep, &files);
+            let is_tick = engine.platform.ticker.take_tick();
             let stopping = stop.load(Ordering::Acquire);
             let visit = engine.gate.visit();
             // Callers are admitted even when stopping, as a peer that has our mailbox can tell that the end was orderly.
@@ -107,6 +107,7 @@ impl Worker {
             if stopping {
                 return;
             }
+            let was_nudged = self.listener.take_wake_up();
             longest_sleep = duties.serve(&engine, || visit.enter(), Causes { was_nudged, is_tick });
             let mut state = visit.enter();
             longest_sleep = longest_sleep.or(state.link.shm().must_look_for_deaths().then_some(LOOK_FOR_DEATHS));

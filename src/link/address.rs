@@ -1,5 +1,6 @@
 //! The plain bytes that hosts exchange so that engines can find each other.
 
+use super::directories;
 use crate::base::error::{Error, Result, Status};
 use crate::base::wire::{Reader, digest};
 use crate::device::proxy::Mode;
@@ -10,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
@@ -19,14 +20,23 @@ const LONGEST_HOST_NAME: usize = 64;
 pub struct Place {
     pub boot: u64,
     pub network_namespace: u64,
-    pub user_namespace: u64,
+    pub user_namespace: u32,
     pub user: u32,
+    /// The digests of its `Directories`.
+    pub directories: [u32; 2],
 }
 
 impl Place {
     #[inline(always)]
     pub fn can_share_with(&self, other: &Self) -> bool {
-        (self.boot, self.network_namespace) == (other.boot, other.network_namespace)
+        self.boot == other.boot
+            && (self.network_namespace == other.network_namespace || self.common_directories(other) != [false; 2])
+    }
+
+    #[inline]
+    pub fn common_directories(&self, other: &Self) -> [bool; 2] {
+        let (ours, theirs) = (self.directories, other.directories);
+        [0, 1].map(|at| ours[at] != 0 && ours[at] == theirs[at])
     }
 }
 
@@ -72,8 +82,9 @@ impl Address {
             place: Place {
                 boot: checksum(&boot),
                 network_namespace: namespace("net"),
-                user_namespace: namespace("user"),
+                user_namespace: namespace("user") as u32,
                 user: rustix::process::geteuid().as_raw(),
+                directories: directories::of_this_process().map(|each| each.map_or(0, |each| each.digest)),
             },
             pid: std::process::id(),
             mode: Mode::Direct,
@@ -175,7 +186,7 @@ pub mod tests {
     use super::*;
 
     pub fn example(id: u64) -> Address {
-        let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5 };
+        let place = Place { boot: 2, network_namespace: 3, user_namespace: 4, user: 5, directories: [7, 0] };
         Address {
             id,
             token: [0xaa; 16],
@@ -191,8 +202,8 @@ pub mod tests {
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-        let golden = "4652554c 04000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 0400000000000000 05000000 06000000 00 02 6e31 0000 00 3ddadaf9584f6b93";
+        let golden = "4652554c 05000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 04000000 05000000 07000000 00000000 06000000 00 02 6e31 0000 00 aa918cdcc9f4fd4b";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

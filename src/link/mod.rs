@@ -4,6 +4,7 @@ pub mod address;
 pub mod all;
 #[cfg(test)]
 mod conformance;
+pub mod directories;
 mod lifecycle;
 mod messaging;
 pub mod rdma;

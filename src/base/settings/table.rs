@@ -149,7 +149,7 @@ settings! {
     ConnectTimeoutMs "connect_timeout_ms" = "30000", MILLISECONDS,
         "How many milliseconds a peer has to answer its first message";
     GraceMs "grace_ms" = "60000", MILLISECONDS,
-        "For how many milliseconds a peer on another host may be unreachable before it is reported lost";
+        "For how many milliseconds a peer on another host, or in another network namespace, may be unreachable before it is reported lost";
     MaxRails "max_rails" = "4", Kind::Number { least: 1, most: 8 },
         "Over how many rails, which are pairs of ports, a large transfer is striped";
     MaxConnections "max_connections" = "192", Kind::Number { least: 0, most: 1 << 20 },

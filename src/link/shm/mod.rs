@@ -1,8 +1,8 @@
 //! The shared-memory link, between engines on one host and from an engine to itself.
 //!
 //! Each engine writes what it sends into its own `segment`. `sender` has an `outbox` for each peer and lane, and
-//! `poller` an `inbox`; they are the two ends of a `ring`. Peers exchange segments through `socket` and `listener`, and
-//! learn of one another's deaths through `life`.
+//! `poller` an `inbox`; they are the two ends of a `ring`. Peers exchange segments through `socket` and `listener`,
+//! helped by `namespaces` where their network namespaces differ, and learn of one another's deaths through `life`.
 
 mod claims;
 mod connection;
@@ -13,7 +13,9 @@ mod life;
 mod listener;
 mod mailbox;
 mod memory;
+mod namespaces;
 mod outbox;
+mod passing;
 mod peers;
 mod poller;
 mod pool;
@@ -45,6 +47,7 @@ use crate::base::settings::{Key, Settings};
 use crate::base::span::Span;
 use crate::base::ticker::Ticker;
 use connection::Connection;
+use namespaces::OtherNamespaces;
 use poller::Poller;
 use sender::{Room, Sender};
 use std::collections::VecDeque;
@@ -75,6 +78,8 @@ pub struct ShmLink {
     next_looked_at: PeerIndex,
     ticker: Arc<Ticker>,
     next_review: Duration,
+    /// For so many reviews a peer in another network namespace is sought.
+    longest_search: u32,
     notices: VecDeque<Notice>,
 }
 
@@ -108,6 +113,9 @@ impl ShmLink {
             next_looked_at: 0,
             ticker,
             next_review: Duration::ZERO,
+            longest_search: (settings.get(Key::GraceMs) / REVIEW_INTERVAL.as_millis() as u64)
+                .try_into()
+                .unwrap_or(u32::MAX),
             notices: VecDeque::new(),
         })
     }
@@ -212,6 +220,7 @@ impl ShmLink {
         if self.is_watch_stale {
             self.renew_watch();
         }
+        self.seek_again();
     }
 }
 
@@ -340,8 +349,10 @@ impl Lifecycle for ShmLink {
             "links leaves out shm"
         } else if here.boot != there.boot {
             "it is on another host"
+        } else if !here.can_share_with(&there) {
+            "it is in another network namespace, and is no rank of this job and user with the same /dev/shm"
         } else if here.network_namespace != there.network_namespace {
-            "it is in another network namespace"
+            return self.seek(address).map(|()| true);
         } else if is_another_user() {
             "it belongs to another user"
         } else {
@@ -403,6 +414,7 @@ impl Lifecycle for ShmLink {
     fn needs_maintenance(&self) -> bool {
         self.is_watch_stale
             || self.sender.needs_review()
+            || self.dialler.others.get().is_some_and(OtherNamespaces::is_seeking)
             || !self.connections.iter().flatten().all(|each| each.is_at_rest())
     }
 

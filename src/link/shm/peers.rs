@@ -23,6 +23,24 @@ impl ShmLink {
         })
     }
 
+    /// Starts to exchange relays with a peer in another network namespace. Sends to it wait until that is done.
+    pub(super) fn seek(&mut self, peer: &Address) -> Result<()> {
+        let others = self.dialler.others.get().ok_or(Status::Unreachable)?;
+        if others.seek(peer)? {
+            self.dialler.ring_bell(self.address.id);
+        }
+        self.ticker.arm();
+        Ok(())
+    }
+
+    pub(super) fn seek_again(&mut self) {
+        let missing = self.dialler.others.get().map(|others| others.seek_again(self.longest_search));
+        self.notices.extend(missing.iter().flatten().take(1).map(|peer| {
+            let cause = "is in another network namespace, and has not added this process in time (see grace_ms)";
+            Notice::Warning(format!("{peer} {cause}"))
+        }));
+    }
+
     /// Handles a peer's greeting: maps its segment, and answers with ours.
     pub fn admit(&mut self, peer: PeerIndex, greeting: Greeting) -> Result<()> {
         let has_greeted = self.entry(peer, &greeting.from).mailbox.is_some();

@@ -1,6 +1,7 @@
 //! Asking another process's engine what it is waiting for. The question goes to its door, in place of a greeting.
 
-use super::socket::{Dialler, Socket, process_if_same_user};
+use super::passing::process_if_same_user;
+use super::socket::Dialler;
 use crate::base::error::{Error, Result, Status};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -44,7 +45,7 @@ pub fn ask(pid: u32) -> Result<Vec<u8>> {
         _ => Status::System.because(error),
     })?;
     let id = engines.first().ok_or_else(|| refusal("it does not use ferrule; give the PID of a rank, not mpirun's"))?;
-    let socket = Dialler::new()?.connect(Socket::Door, *id).map_err(|errno| match errno {
+    let socket = Dialler::new()?.connect(*id).map_err(|errno| match errno {
         Errno::CONNREFUSED => {
             refusal("it has ended, or is in another network namespace; ask from inside its container")
         }

@@ -6,7 +6,8 @@
 #![allow(dead_code)]
 
 use super::memory::{create_file, map_file, populate};
-use super::socket::{Dialler, Socket, peek_with_file, process_if_same_user, send_with_file};
+use super::passing::{discard_message, peek_with_file, process_if_same_user, send_with_file};
+use super::socket::Dialler;
 use super::spares::Temporary;
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
@@ -15,7 +16,6 @@ use crate::link::address::{Address, random};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
@@ -109,8 +109,7 @@ impl Shelf {
 
     /// Answers a request without waiting. A caller that cannot be answered has gone.
     pub(super) fn hand_over(&self, ticket: &Ticket, caller: &impl AsFd) {
-        // A socket that is closed with a message unread would reset its peer.
-        let _ = net::recv(caller, &mut [0u8; 0], RecvFlags::empty());
+        discard_message(caller);
         let answer = |byte: u8, file| send_with_file(caller, [&[byte]], file);
         let _ = match self.0.lock().get(ticket) {
             // It fails while the user has too many descriptors in flight.
@@ -136,14 +135,14 @@ pub fn attach(dialler: &Dialler, owner: &Address, ticket: &Ticket) -> Result<Sha
 }
 
 fn request(dialler: &Dialler, owner: &Address, ticket: &Ticket) -> rustix::io::Result<(u8, Option<Temporary>)> {
-    let socket = dialler.connect(Socket::Door, owner.id)?;
+    let socket = dialler.connect(owner.id)?;
     // Another user may have taken the name of an owner that has ended.
     process_if_same_user(&socket).ok_or(Errno::CONNREFUSED)?;
     send_with_file(&socket, [&owner.token, REQUEST, ticket.as_bytes()], None)?;
     rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::IN)], None))?;
     let mut answer = [0];
-    match dialler.0.with_room(0, || peek_with_file(&socket, &mut answer))? {
+    match dialler.spares.with_room(0, || peek_with_file(&socket, &mut answer))? {
         (0, _) => Err(Errno::CONNRESET),
-        (_, file) => Ok((answer[0], file.map(|file| dialler.0.adopt(file)))),
+        (_, file) => Ok((answer[0], file.map(|file| dialler.spares.adopt(file)))),
     }
 }

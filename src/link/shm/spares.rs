@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 /// One for the host thread's greeting, and three for the service thread: a caller's socket, its segment, and our
-/// answer.
+/// answer. A call through a relay takes two for a moment.
 const SPARES: usize = 4;
 
 pub struct Spares {

@@ -2,10 +2,12 @@
 
 mod crowd;
 mod fuzz;
+mod namespaces;
 
 use super::segment::Pair as PairLines;
 use super::*;
 use crate::link::conformance::{Pair, conformance};
+use crate::link::directories::Directories;
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::os::fd::AsFd;
 
@@ -24,9 +26,12 @@ struct End {
 
 impl End {
     fn new(budget: Budget) -> Self {
-        let address = Address::generate().unwrap();
+        Self::at(Address::generate().unwrap(), Directories::default(), budget)
+    }
+
+    fn at(address: Address, directories: Directories, budget: Budget) -> Self {
         let link = open(&address, budget);
-        Self { listener: Listener::open(&address, link.dialler()).unwrap(), link, address }
+        Self { listener: Listener::open(&address, link.dialler(), directories).unwrap(), link, address }
     }
 
     /// Does the service thread's part. `number` gives a caller's index.

@@ -94,7 +94,7 @@ fn fuzz_shared_memory_greetings() {
         let mut control = SendAncillaryBuffer::new(&mut space);
         let files: Vec<_> = (0..input.pick(&[1, 1, 0, 2, 8])).map(|_| input.pick(&files)).collect();
         control.push(SendAncillaryMessage::ScmRights(&files));
-        let socket = caller.link.dialler.connect(socket::Socket::Door, callee.address.id).unwrap();
+        let socket = caller.link.dialler.connect(callee.address.id).unwrap();
         net::sendmsg(&socket, &[std::io::IoSlice::new(&greeting)], &mut control, SendFlags::NOSIGNAL).unwrap();
         drop(socket);
         if let Some(taken) = callee.listener.next_greeting().unwrap() {
