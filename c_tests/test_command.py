@@ -16,7 +16,7 @@ from support import ENVIRONMENT, FERRULE, PLUGINS, ROOT, SERIES, counters, in_tw
 OLD, NEW = SERIES
 TWO = ["--oversubscribe", "--bind-to", "none", "-n", 2]
 LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo"}
-TASKS = ["run", "env", "doctor", "check", "bench", "inspect", "settings"]
+TASKS = ["run", "env", "report", "doctor", "check", "bench", "inspect", "settings"]
 
 
 def ferrule(task, mpi, *arguments, **options):
@@ -103,15 +103,6 @@ def test_a_list_of_variables_is_extended_as_it_excludes_exports(mpi):
     assert ferrule("run", mpi, *job, OMPI_MCA_mca_base_env_list="MINE=2").stdout == "2\n2\n"
 
 
-def test_the_report(mpi):
-    done = ferrule("run", mpi, "--report", "--json", *TWO, mpi.program("windows"), "created", "counters")
-    report = json.loads(done.stdout)
-    assert (report["ranks"], done.stderr) == (2, "") and report["counters"]["puts"] and report["counters"]["atomics"]
-    text = ferrule("run", mpi, "--report", "--tag-output", *TWO, mpi.program("messages"), "sizes").stderr
-    assert text.startswith("ferrule: report of 2 ranks on 1 host\n  Path           shared memory\n"), text
-    assert re.search(r"MiB rendezvous in \d+ messages.*Credit stalls.*Cache hits.*Failovers.*Pinned", text, re.DOTALL)
-
-
 @pytest.mark.parametrize("options", [[], ["--report"]], ids=["plain", "report"])
 def test_run_passes_on_the_status_and_signals(options):
     assert ferrule("run", OLD, *options, "-n", 1, "sh", "-c", "exit 7", check=False).returncode == 7
@@ -167,6 +158,7 @@ def test_env_made_under_one_series_is_quiet_under_the_other():
 def test_doctor_on_a_sound_host(mpi):
     text = ferrule("doctor", mpi).stdout
     assert re.search(rf"^ok +Open MPI +{mpi.name}\.\d+ at .* is supported", text) and "\x1b" not in text
+    assert os.path.exists("/sys/class/infiniband") or "no adapter, so traffic between hosts will use TCP" in text
     assert all(topic in text for topic in ["RDMA", "memlock", "single copy", "userfaultfd", "shared memory"])
     assert re.search(r"ok +job +under `ferrule run` .* carries their messages and their window", text)
     assert re.search(r"note +job +under a plain mpirun two ranks run, and they do not use ferrule", text)

@@ -41,14 +41,21 @@ CONTROL = "cable ctl 203.0.113.1/24 203.0.113.2/24"
 DATA = "cable data 192.0.2.1/24 192.0.2.2/24"
 
 
-def between_hosts(mpi, wiring, ranks, *arguments, check=True, **parameters):
-    """The ranks alternate between the two hosts."""
+def placing(mpi, ranks):
+    """mpirun's flags by which the ranks alternate between the two hosts."""
     option, agent = ("--mca", "plm_rsh_agent") if mpi.name == "4.1" else ("--prtemca", "plm_ssh_agent")
-    placing = ["--host", f"one:{ranks // 2},two:{ranks // 2}", "--map-by", "node"]
-    placing += [option, agent, TESTS / "own_network.sh", option, "oob_tcp_if_include", "ctl"]
-    line = shlex.join(map(str, mpi.command(ranks, *placing, *arguments, **{"btl_ferrule_verbose": 2} | parameters)))
+    flags = ["--host", f"one:{ranks // 2},two:{ranks // 2}", "--map-by", "node"]
+    return [*flags, option, agent, TESTS / "own_network.sh", option, "oob_tcp_if_include", "ctl"]
+
+
+def on_the_first_host(wiring, command, **options):
     unshare = ["unshare", "--map-root-user", "--net", "--mount", "--uts"]
-    return run(*unshare, "sh", "-c", f"{PRELUDE}{wiring}; exec {line}", check=check)
+    return run(*unshare, "sh", "-c", f"{PRELUDE}{wiring}; exec {shlex.join(map(str, command))}", **options)
+
+
+def between_hosts(mpi, wiring, ranks, *arguments, check=True, **parameters):
+    command = mpi.command(ranks, *placing(mpi, ranks), *arguments, **{"btl_ferrule_verbose": 2} | parameters)
+    return on_the_first_host(wiring, command, check=check)
 
 
 def said(done):

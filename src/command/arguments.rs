@@ -40,6 +40,18 @@ Examples:
   eval \"$(ferrule env)\"; srun --mpi=pmix ./app
   ferrule env --format module > modulefiles/ferrule")]
     Env(Env),
+    /// Sum up the reports in the output of a job that `run` did not start
+    #[command(after_help = "Ranks print their reports on standard error if the setting `report` is on.
+
+Example:
+  FERRULE_REPORT=on srun ./app 2> job.err; ferrule report job.err")]
+    Report {
+        /// Files with the job's standard error. Without any, it reads standard input
+        files: Vec<PathBuf>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Look at this host, and say how to mend what is wrong
     #[command(after_help = "It ends with two small MPI jobs here, one by `ferrule run` and one by a plain mpirun. \
 The exit status is 1 if there is a problem. Warnings do not count.

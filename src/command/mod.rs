@@ -16,6 +16,7 @@ mod output;
 mod process;
 mod proxy;
 mod rank;
+mod report;
 mod run;
 mod selection;
 mod summary;
@@ -44,6 +45,7 @@ fn perform(task: Task) -> Result<Exit> {
     match task {
         Task::Run(arguments) => run::run(arguments),
         Task::Env(arguments) => env::env(arguments),
+        Task::Report { files, json } => report::report(files, json),
         Task::Doctor(arguments) => doctor::doctor(arguments),
         Task::Check(arguments) => check::check(arguments),
         Task::Bench(arguments) => bench::bench(arguments),

@@ -7,8 +7,9 @@ use super::mpirun::{
 use super::mpirun_options::appfile;
 use super::output::{print, print_json, quoted};
 use super::process::plugin_folder;
+use super::report::run_and_report;
 use super::selection::Carrier;
-use super::{Exit, failure, summary};
+use super::{Exit, failure};
 use crate::base::error::{Result, tell_user};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -67,7 +68,7 @@ pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
     let mut command = Command::new(&line[0]);
     command.args(&line[1..]);
     if report {
-        return summary::run_and_report(command, launch.common.json);
+        return run_and_report(command, launch.common.json);
     }
     Err(failure(format!("cannot run {}: {}", mpirun.path.display(), command.exec())))
 }

@@ -29,7 +29,7 @@ pub use duties::{Causes, Duties};
 pub use inspection::{Alike, BusyPeer, Entry, Inspection};
 pub use notifiers::Notification;
 pub use progress::Glance;
-pub use report::{ProcessReport, REPORT_MARK};
+pub use report::{Bypass, ProcessReport, REPORT_MARK};
 pub use service_thread::{Service, close_sockets_in_child};
 pub use state::{Platform, State};
 

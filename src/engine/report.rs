@@ -3,17 +3,47 @@
 use super::Engine;
 use crate::base::error::Result;
 use crate::device::port::Port;
+use crate::link::address::{Address, Place};
 use crate::transport::{COUNTER_NAMES, Endpoint};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
+use std::sync::OnceLock;
 
 /// What a line with a report begins with, after the name that all of ferrule's lines have.
 pub const REPORT_MARK: &str = "report of a process: ";
 
+/// Traffic that the host may have sent past ferrule, where no counter sees it.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Bypass {
+    /// Another stack, of this name, carried all messages.
+    Messages(String),
+    /// Other BTLs carried the messages for some peers.
+    SomePeers,
+    /// The process made windows. Only the counters show whether they used ferrule.
+    Windows,
+}
+
+/// They belong to the process, which may open one engine after another.
+static BYPASSES: Mutex<BTreeSet<Bypass>> = Mutex::new(BTreeSet::new());
+
+impl Bypass {
+    pub fn note(self) {
+        BYPASSES.lock().insert(self);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct ProcessReport {
     pub host: String,
+    /// The id of the process's first engine to report.
+    pub process: u64,
+    pub place: Place,
+    /// Without any, what went through shared memory went from the process to itself.
+    pub has_neighbours: bool,
+    pub bypasses: BTreeSet<Bypass>,
     pub counters: BTreeMap<String, u64>,
     /// Each other host, with each route to it.
     pub routes: Vec<(Box<str>, String)>,
@@ -55,11 +85,17 @@ impl Engine {
 
     /// A line for the counters and one for each route, as launchers keep only short lines whole.
     pub fn report_lines(&self) -> Vec<String> {
+        static PROCESS: OnceLock<u64> = OnceLock::new();
         let counters = COUNTER_NAMES.iter().map(|name| name.to_string_lossy().into()).zip(self.counters()).collect();
         let routes = self.enter().link.rdma().map_or_else(|_| Vec::new(), |rdma| rdma.routes_used());
         let routes = routes.into_iter().map(|route| (BTreeMap::new(), vec![route]));
+        let process = *PROCESS.get_or_init(|| self.address.id);
+        // An engine that may not use shared memory has an address of a made-up place.
+        let place = Address::generate().map_or(self.address.place, |address| address.place);
+        let has_neighbours = self.enter().link.first_ref().has_neighbours();
         let line = |(counters, routes)| {
-            let report = ProcessReport { host: self.address.host_name.to_string(), counters, routes };
+            let (host, bypasses) = (self.address.host_name.to_string(), BYPASSES.lock().clone());
+            let report = ProcessReport { host, process, place, has_neighbours, bypasses, counters, routes };
             format!("{REPORT_MARK}{}", serde_json::to_string(&report).expect("its keys are text"))
         };
         std::iter::once((counters, Vec::new())).chain(routes).map(line).collect()

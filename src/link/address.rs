@@ -15,7 +15,7 @@ const VERSION: u32 = 5;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, serde::Serialize, serde::Deserialize)]
 #[repr(C, packed(4))]
 pub struct Place {
     pub boot: u64,

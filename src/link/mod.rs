@@ -160,6 +160,8 @@ pub struct LinkCounters {
     pub tcp_bytes_in_place: u64,
     pub tcp_writes: u64,
     pub tcp_connections_made: u64,
+    pub shm_bytes_sent: u64,
+    pub rdma_bytes_sent: u64,
 }
 
 impl LinkCounters {

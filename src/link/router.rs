@@ -142,6 +142,11 @@ impl<A: Routable, B: Routable> Router<A, B> {
         &mut self.first
     }
 
+    /// Whether another engine on this host has ever been added.
+    pub fn has_neighbours(&self) -> bool {
+        self.neighbours.len() > 1
+    }
+
     pub fn first_ref(&self) -> &A {
         &self.first
     }

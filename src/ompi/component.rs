@@ -5,7 +5,7 @@ use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
 use super::modex::Topic;
 use super::parameters::{self};
-use super::{hooks, waiting};
+use super::{bypass, hooks, waiting};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{Key, variable};
 use crate::base::warning::warn_once_on_this_host;
@@ -96,13 +96,20 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
     memory::set_runtime_threads(host.runtime_threads());
     // SAFETY: the caller's promise.
     let member = unsafe { Member::join(settings) }.inspect_err(|_| memory::withdraw_hooks())?;
-    let published = member.run(|engine| host.modex.publish(Topic::Address(family), &engine.address.encode()));
+    let published = member.run(|engine| {
+        if engine.settings.is_on(Key::Report) {
+            // SAFETY: Open MPI starts its components before there is any window.
+            unsafe { bypass::watch_windows() }?;
+        }
+        host.modex.publish(Topic::Address(family), &engine.address.encode())
+    });
     published.and_then(|()| waiting::publish_affinity(host)).inspect_err(|_| leave(&member))?;
     Ok(member)
 }
 
 /// A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
 pub fn leave(member: &Member) {
+    Host::get().into_iter().for_each(bypass::note_pml);
     memory::withdraw_hooks();
     if let Err(error) = member.leave()
         && error.status() == Status::TimedOut

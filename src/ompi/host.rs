@@ -71,11 +71,16 @@ impl Host {
     }
 
     pub fn has_selected_ob1(&self) -> bool {
+        self.selected_pml().is_some_and(|name| name == "ob1")
+    }
+
+    /// It is `None` until Open MPI has chosen.
+    pub fn selected_pml(&self) -> Option<String> {
         // SAFETY: the symbol is a component.
-        unsafe {
-            let selected = Symbols::open().find::<*const Component<()>>(c"mca_pml_base_selected_component");
-            selected.is_ok_and(|pml| (*pml).name.starts_with(b"ob1\0"))
-        }
+        let name =
+            unsafe { (*Symbols::open().find::<*const Component<()>>(c"mca_pml_base_selected_component").ok()?).name };
+        let name = name.split(|&byte| byte == 0).next().filter(|name| !name.is_empty())?;
+        Some(String::from_utf8_lossy(name).into())
     }
 
     /// Such as "rank 0 to rank 1".

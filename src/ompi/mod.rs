@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod btl;
+mod bypass;
 mod component;
 mod convertor;
 mod hooks;

@@ -38,7 +38,7 @@ counters! {
     of_the_link: work_requests, send_completions, receive_completions, control_messages, credit_stalls, ring_fragments,
         fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, striped_bytes, bulk_bytes, failovers, fragments_interrupted,
         transfers_interrupted, datagrams_sent, datagrams_resent, pinned_bytes, connections, datagram_peers,
-        tcp_bytes_sent, tcp_bytes_received, tcp_bytes_in_place, tcp_writes, tcp_connections_made;
+        tcp_bytes_sent, tcp_bytes_received, tcp_bytes_in_place, tcp_writes, tcp_connections_made, shm_bytes_sent, rdma_bytes_sent;
     levels: peers(transport) = transport.peers.len(), descriptors(transport) = transport.pool.blocks_in_use(),
         registrations(transport) = transport.regions.len();
 }

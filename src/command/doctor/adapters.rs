@@ -9,6 +9,7 @@ use crate::device::options::Options;
 use crate::device::port::{Gid, Port, Protocol};
 use crate::device::verbs::Verbs;
 use crate::device::verbs::host::{attribute, has_adapters};
+use crate::link::all::Allowed;
 use serde::Serialize;
 
 const TOPIC: &str = "RDMA";
@@ -113,7 +114,14 @@ pub fn examine(found: &mut Findings, settings: &Settings) {
     let names = entries("/sys/class/infiniband");
     let listed = names.join(", ");
     if names.is_empty() && !has_adapters() {
-        return found.note(TOPIC, "there is no adapter, so other hosts are reached by TCP");
+        return match Allowed::read(settings).is_ok_and(|links| !links.tcp) {
+            true => found.warning(
+                TOPIC,
+                "there is no adapter, and `links` forbids TCP, so a job on several hosts will fail",
+                "export FERRULE_LINKS=shm,rdma,tcp  # or correct that setting where it stands",
+            ),
+            false => found.note(TOPIC, "there is no adapter, so traffic between hosts will use TCP"),
+        };
     } else if !has_adapters() {
         return found.problem(
             TOPIC,

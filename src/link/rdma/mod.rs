@@ -183,10 +183,14 @@ impl<D: Device> RdmaLink<D> {
 impl<D: Device> Messaging for RdmaLink<D> {
     #[inline(always)]
     fn send(&mut self, to: Destination<'_>, tag: u16, len: usize, fill: impl FnOnce(Span)) -> Result<bool> {
-        match self.peers.get_mut(to.peer).and_then(Peer::open) {
-            Some((connection, session)) => Ok(connection.send(&mut self.iface, session, (to.lane, tag), len, fill)),
-            None => self.send_by_datagram(to, tag, len, fill),
+        let is_sent = match self.peers.get_mut(to.peer).and_then(Peer::open) {
+            Some((connection, session)) => connection.send(&mut self.iface, session, (to.lane, tag), len, fill),
+            None => self.send_by_datagram(to, tag, len, fill)?,
+        };
+        if is_sent {
+            self.iface.counters.rdma_bytes_sent += len as u64;
         }
+        Ok(is_sent)
     }
 
     #[inline(always)]
@@ -205,6 +209,7 @@ impl<D: Device> Messaging for RdmaLink<D> {
             #[inline(always)]
             |room| _ = room.append(parts[0]).append(parts[1]),
         );
+        self.iface.counters.rdma_bytes_sent += len as u64;
         true
     }
 
@@ -214,7 +219,11 @@ impl<D: Device> Messaging for RdmaLink<D> {
         messages: impl Iterator<Item = (u16, [Span; 2])> + Clone,
     ) -> Result<usize> {
         let open = self.peers.get_mut(peer).and_then(Peer::open).filter(|_| self.iface.config.coalesces);
-        Ok(open.map_or(0, |(connection, session)| connection.send_together(&mut self.iface, session, messages)))
+        let Some((connection, session)) = open else { return Ok(0) };
+        let count = connection.send_together(&mut self.iface, session, messages.clone());
+        let lengths = messages.take(count).map(|(_, parts)| (parts[0].len() + parts[1].len()) as u64);
+        self.iface.counters.rdma_bytes_sent += lengths.sum::<u64>();
+        Ok(count)
     }
 
     fn one_sided_room(&mut self, peer: PeerIndex, wanted: usize) -> usize {

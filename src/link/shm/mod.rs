@@ -39,7 +39,8 @@ pub use socket::Dialler;
 use super::address::Address;
 use super::region::RegionHandle;
 use super::{
-    Destination, Direction, Fragment, LANES, Lane, Lifecycle, Messaging, Notice, PeerIndex, RemoteMemory, Run, Waiter,
+    Destination, Direction, Fragment, LANES, Lane, Lifecycle, LinkCounters, Messaging, Notice, PeerIndex, RemoteMemory,
+    Run, Waiter,
 };
 use crate::base::cpu::{self, LineTaking};
 use crate::base::error::{Result, Status};
@@ -64,6 +65,7 @@ pub struct ShmLink {
     /// Just before a fragment of up to this size is likely to be sent, its cache lines are prefetched for writing.
     longest_claimed: usize,
     taking: LineTaking,
+    bytes_sent: u64,
     single_copy_min: Option<usize>,
     connections: Vec<Option<Box<Connection>>>,
     address: Address,
@@ -102,6 +104,7 @@ impl ShmLink {
                 _ => sender::LONGEST_LATE_CLAIM as usize,
             },
             taking,
+            bytes_sent: 0,
             single_copy_min: settings.is_on(Key::SingleCopy).then(|| settings.size(Key::SingleCopyMin)),
             connections: Vec::new(),
             address: address.clone(),
@@ -229,6 +232,7 @@ impl Messaging for ShmLink {
     fn send_quickly(&mut self, peer: PeerIndex, lane: Lane, tag: u16, parts: [Span; 2]) -> bool {
         let Some(bell) = self.sender.send_inline(peer, lane, tag, parts) else { return false };
         self.announce(peer, lane, bell);
+        self.bytes_sent += (parts[0].len() + parts[1].len()) as u64;
         true
     }
 
@@ -242,6 +246,7 @@ impl Messaging for ShmLink {
         fill(room.bytes);
         let bell = self.sender.publish(to.peer, to.lane, tag, room);
         self.announce(to.peer, to.lane, bell);
+        self.bytes_sent += len as u64;
         Ok(true)
     }
 
@@ -339,6 +344,10 @@ impl RemoteMemory for ShmLink {
 }
 
 impl Lifecycle for ShmLink {
+    fn counters(&self) -> LinkCounters {
+        LinkCounters { shm_bytes_sent: self.bytes_sent, ..Default::default() }
+    }
+
     fn reaches(&mut self, address: &Address) -> Result<bool> {
         let (here, there) = (self.address.place, address.place);
         let is_another_user = || match here.user_namespace == there.user_namespace {

@@ -3,7 +3,7 @@
 use super::{Btl, Role};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::warning::warn_once_on_this_host;
-use crate::engine::Engine;
+use crate::engine::{Bypass, Engine};
 use crate::link::address::Address;
 use crate::ompi::Family;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
@@ -148,6 +148,9 @@ pub unsafe extern "C" fn add_procs(
                 let is_told_here = role == reached.as_ref().map_or(Role::OneSided, |&endpoint| btl.role_for(endpoint));
                 if is_told_here && name != btl.host.own_name() && (btl.member.verbose >= 1 || other_version) {
                     btl.tell_path(engine, name, &reached);
+                }
+                if reached.is_err() && btl.host.has_selected_ob1() {
+                    Bypass::SomePeers.note();
                 }
                 let Ok(endpoint) = reached.inspect_err(|_| waiting::note_other_transport()) else { continue };
                 btl.procs.hold(endpoint, proc);

@@ -14,7 +14,7 @@ use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{self, is_set, text_of};
 use crate::ompi::site::admits;
-use crate::ompi::{tcp, waiting};
+use crate::ompi::{bypass, tcp, waiting};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -99,6 +99,7 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
         if added != SUCCESS || mtl.is_in_use.swap(true, Relaxed) {
             return added;
         }
+        bypass::note_mtl_in_use();
         mtl.run(|engine| {
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
                 let is_fatal = |peer| Mtl::get().communicators.cannot_lose(peer, error);
