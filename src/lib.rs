@@ -1,6 +1,6 @@
 //! ferrule moves bytes between processes, for C programs and for unmodified Open MPI.
 //!
-//! The layers, each importing only those after it: `command`, `ompi`, `ffi`, `engine`, `tagged`, `transport`, `link`,
+//! The layers, each importing only those after it: `command`, `ompi`, `ffi`, `engine`, `collective`, `tagged`, `transport`, `link`,
 //! `memory`, `device`, `base`. docs/architecture.md explains them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
@@ -8,6 +8,8 @@ compile_error!("ferrule needs 64-bit little-endian Linux");
 
 /// cbindgen:ignore
 mod base;
+/// cbindgen:ignore
+mod collective;
 /// cbindgen:ignore
 mod command;
 /// cbindgen:ignore

@@ -4,8 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 /// From the bottom up.
-const LAYERS: [&str; 11] =
-    ["base", "device", "memory", "link", "transport", "tagged", "engine", "ffi", "ompi", "command", "simulation"];
+const LAYERS: &[&str] = &[
+    "base",
+    "device",
+    "memory",
+    "link",
+    "transport",
+    "tagged",
+    "collective",
+    "engine",
+    "ffi",
+    "ompi",
+    "command",
+    "simulation",
+];
 
 type Module = Vec<String>;
 

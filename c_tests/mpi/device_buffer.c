@@ -47,4 +47,33 @@ static void sizes(void) {
     if (of_cuda && has_cuda) *has_cuda = false;
 }
 
-int main(int, char **names) { return run_cases(names, (struct test_case[]){NAMED(sizes)}, 1); }
+/* Only the odd ranks have their buffers on the device. Every other integer is used, or all are. */
+static void collectives(void) {
+    enum { ACCELERATOR_NAME_AT = 84 };
+    static int on_host[2 * MIB / sizeof(int)];
+    bool *has_cuda = dlsym(RTLD_DEFAULT, "opal_cuda_support");
+    char *accelerator = dlsym(RTLD_DEFAULT, "opal_accelerator_base_selected_component");
+    device = ((char *(*)(void))dlsym(RTLD_DEFAULT, "stand_in_memory"))();
+    if (has_cuda) *has_cuda = true;
+    if (accelerator) strcpy(accelerator + ACCELERATOR_NAME_AT, "fake");
+    char *out = rank % 2 ? device : (char *)on_host, *in = out + MIB;
+    int *sent = rank % 2 ? (int *)bytes_of(device, out) : on_host, *received = sent + MIB / sizeof(int);
+    MPI_Datatype spaced;
+    MPI_Type_create_resized(MPI_INT, 0, 2 * sizeof(int), &spaced), MPI_Type_commit(&spaced);
+    for (int count = 1; count < 40000; count = count * 31 + 2)
+        for (int step = 1; step <= 2; step++) {
+            MPI_Datatype type = step == 1 ? MPI_INT : spaced;
+            for (int at = 0; at < count * ranks * step; at++) sent[at] = at + rank;
+            MPI_Allreduce(out, in, count, MPI_INT, MPI_SUM, WORLD);
+            for (int at = 0; at < count; at++) EQUAL(received[at], ranks * at + ranks * (ranks - 1) / 2);
+            MPI_Allgather(out, count, type, in, count, MPI_INT, WORLD);
+            for (int at = 0; at < count * ranks; at++) EQUAL(received[at], at % count * step + at / count);
+            MPI_Alltoall(out, count, MPI_INT, in, count, type, WORLD);
+            for (int at = 0; at < count * ranks; at++) EQUAL(received[at * step], rank * count + at % count + at / count);
+            MPI_Bcast(out, count, type, 1, WORLD);
+            for (int at = 0; at < count * step; at++) EQUAL(sent[at], at + (at % step ? rank : 1));
+        }
+    if (has_cuda) *has_cuda = false;
+}
+
+int main(int, char **names) { return run_cases(names, (struct test_case[]){NAMED(sizes), NAMED(collectives)}, 2); }

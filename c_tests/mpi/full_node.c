@@ -74,7 +74,8 @@ static void memory(void) {
     long before = descriptors();
     for (int round = 0; round < 9; round++) all_to_all((int[]){8, 4096, 65536}[round % 3]);
     check_memory();
-    EQUAL(mappings(), ranks);
+    /* Each rank has a segment, and so have the collectives of MPI_COMM_WORLD. */
+    EQUAL(mappings(), ranks + 1);
     /* A greeting that is under way at either count holds a spare's place, or up to four more. */
     AT_MOST(descriptors(), before + 4);
     for (int round = 0; round < 3; round++) put_and_get_all((int[]){8, 4096, 32768}[round]);

@@ -14,7 +14,8 @@ int main(void) {
     if (rank) MPI_Isend(large, sizeof large, MPI_CHAR, 0, 8, WORLD, &request);
     for (int tag = 0; rank && tag < 100; tag++) MPI_Irecv(NULL, 0, MPI_CHAR, 0, tag, other, &request);
     if (!rank) MPI_Irecv(small, 8, MPI_CHAR, MPI_ANY_SOURCE, MPI_ANY_TAG, other, &request);
-    MPI_Barrier(WORLD);
+    /* Unlike a barrier, this message comes after the earlier ones. */
+    MPI_Sendrecv(NULL, 0, MPI_CHAR, !rank, 1, NULL, 0, MPI_CHAR, !rank, 1, WORLD, MPI_STATUS_IGNORE);
     printf("%d %d\n", rank, getpid());
     fflush(stdout);
     /* One rank waits in MPI, and the other makes no call. */

@@ -59,6 +59,14 @@ impl Engine {
         COUNTER_NAMES.iter().position(|&known| known == name).map(|index| self.counters()[index])
     }
 
+    /// `memory` is what all communicators hold now, of which the counter keeps the most.
+    #[inline(always)]
+    pub fn count_collective(&self, is_served: bool, memory: usize) {
+        let counters = &mut self.enter().counters;
+        *if is_served { &mut counters.collectives } else { &mut counters.collectives_passed_down } += 1;
+        counters.collective_memory = counters.collective_memory.max(memory as u64);
+    }
+
     pub fn counters_as_text(&self) -> String {
         self.enter().with_levels_updated().counters_as_text()
     }

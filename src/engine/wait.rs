@@ -9,7 +9,7 @@ use crate::link::address::Address;
 use crate::link::{Lifecycle, Waiter};
 use crate::tagged::{Id, Report};
 use crate::transport::{Endpoint, Fence, User};
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 /// A call polls this long before it sleeps, which is about what going to sleep and being woken would cost.
@@ -70,27 +70,36 @@ impl Engine {
             } else if done > 0 {
                 (last_work, nap) = (now, FIRST_NAP);
             } else if now - last_work > SPIN {
-                self.nap(nap.min(left), &mut finished);
+                self.nap(nap.min(left), None, &mut finished);
                 nap = (nap * 4).min(LONGEST_NAP);
             }
         }
     }
 
-    fn nap(&self, longest: Duration, finished: impl FnOnce(&mut State<System>) -> bool) {
+    fn nap(
+        &self,
+        longest: Duration,
+        also: Option<(&AtomicU32, u32)>,
+        finished: impl FnOnce(&mut State<System>) -> bool,
+    ) {
         let sleeper = self.platform.mailbox.announce_sleeper();
         if let Some(mut state) = self.prepare_to_sleep(finished) {
             state.counters.sleeps += 1;
             let longest = if state.link.shm().may_miss_a_wake_up() { longest.min(FIRST_NAP) } else { longest };
             let longest = if state.tagged.holds_senders_back() { longest.min(LONGEST_ATTENTIVE_NAP) } else { longest };
             drop(state);
-            sleeper.sleep(longest);
+            match also {
+                Some((word, seen)) => sleeper.sleep_watching(word, seen, longest),
+                None => sleeper.sleep(longest),
+            }
         }
     }
 
     /// For a host with a wait loop of its own, which has been polling in vain for `waited`: sleeps until there is work.
-    pub fn doze(&self, waited: Duration, longest: Duration) {
+    /// `also` is a futex in shared memory that ends the sleep too, with its last value.
+    pub fn doze(&self, waited: Duration, longest: Duration, also: Option<(&AtomicU32, u32)>) {
         let has_queued_work = self.enter().has_unfinished_work();
-        self.nap(if has_queued_work { longest.min(waited.max(FIRST_NAP)) } else { longest }, |_| false);
+        self.nap(if has_queued_work { longest.min(waited.max(FIRST_NAP)) } else { longest }, also, |_| false);
     }
 
     /// Returns how much was done, by any thread, or 0 after a time-out or a wake-up.

@@ -5,7 +5,7 @@ use super::host::Host;
 use super::layout::{Component, ERR_NOT_AVAILABLE, Query, SUCCESS};
 use super::modex::Topic;
 use super::parameters::{self};
-use super::{bypass, hooks, waiting};
+use super::{bypass, hooks, serving, waiting};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::base::settings::{Key, variable};
 use crate::base::warning::warn_once_on_this_host;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 const DEFERENCE: Duration = Duration::from_secs(5);
 
-const fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
     bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
     bytes
@@ -101,7 +101,8 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
             // SAFETY: Open MPI starts its components before there is any window.
             unsafe { bypass::watch_windows() }?;
         }
-        host.modex.publish(Topic::Address(family), &engine.address.encode())
+        host.modex.publish(Topic::Address(family), &engine.address.encode())?;
+        serving::offer_collectives(host, engine, family)
     });
     published.and_then(|()| waiting::publish_affinity(host)).inspect_err(|_| leave(&member))?;
     Ok(member)
@@ -110,6 +111,7 @@ pub unsafe fn join(host: &Host, family: Family, thread_multiple: bool) -> Result
 /// A peer that has ended no longer wants its data, but one that lives and takes none is worth a line.
 pub fn leave(member: &Member) {
     Host::get().into_iter().for_each(bypass::note_pml);
+    serving::end(member);
     memory::withdraw_hooks();
     if let Err(error) = member.leave()
         && error.status() == Status::TimedOut

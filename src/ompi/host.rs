@@ -5,7 +5,7 @@ use super::layout::mtl::Convert;
 use super::layout::{CLASS_SIZES, Component, Proc, ProcName};
 use super::modex::Modex;
 use super::symbols::{Symbols, unsupported};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use once_cell::sync::OnceCell;
 use std::ffi::{c_char, c_int, c_void};
 
@@ -85,8 +85,18 @@ impl Host {
 
     /// Such as "rank 0 to rank 1".
     pub fn name_pair(&self, peer: ProcName) -> String {
+        format!("rank {} to {}", self.own_name().rank, self.name_rank(peer))
+    }
+
+    fn name_rank(&self, peer: ProcName) -> String {
         let job = if peer.job == self.own_name().job { String::new() } else { format!(" of job {:#x}", peer.job) };
-        format!("rank {} to rank {}{job}", self.own_name().rank, peer.rank)
+        format!("rank {}{job}", peer.rank)
+    }
+
+    /// The engine knows a peer only as a process on a host, so this adds its rank to an error about it.
+    pub fn blame(&self, peer: Option<ProcName>, error: &Error) -> Error {
+        let named = |peer| error.status().because(format!("{error} (it is {})", self.name_rank(peer)));
+        peer.map_or_else(|| error.clone(), named)
     }
 
     fn find() -> Result<Self> {

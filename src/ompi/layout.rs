@@ -3,6 +3,7 @@
 //! `host` checks the sizes against the running library, and the tests below check the fields against real headers.
 //! Fields that ferrule does not use are padding.
 
+pub mod coll;
 pub mod mtl;
 
 use std::ffi::{c_char, c_int, c_void};
@@ -108,7 +109,7 @@ pub struct Datatype {
     pub flags: u16,
     pub size: usize,
     pub true_lower_bound: isize,
-    _true_upper_bound: isize,
+    pub true_upper_bound: isize,
     pub lower_bound: isize,
     pub upper_bound: isize,
     _names_and_plain_description: [usize; 14],

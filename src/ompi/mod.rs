@@ -5,6 +5,7 @@
 
 mod btl;
 mod bypass;
+mod coll;
 mod component;
 mod convertor;
 mod hooks;
@@ -15,6 +16,7 @@ mod mtl;
 mod object;
 pub mod openib;
 mod parameters;
+mod serving;
 pub mod site;
 mod symbols;
 mod tcp;

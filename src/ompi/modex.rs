@@ -16,6 +16,8 @@ pub enum Topic {
     Address(Family),
     /// A digest of the cores that the process may run on.
     Affinity,
+    /// Present if the process takes part in ferrule's collectives while that component serves it.
+    Collectives(Family),
 }
 
 impl Topic {
@@ -24,6 +26,8 @@ impl Topic {
             Self::Address(Family::Btl) => c"ferrule.btl",
             Self::Address(Family::Mtl) => c"ferrule.mtl",
             Self::Affinity => c"ferrule.cpus",
+            Self::Collectives(Family::Btl) => c"ferrule.btl.coll",
+            Self::Collectives(Family::Mtl) => c"ferrule.mtl.coll",
         }
     }
 }

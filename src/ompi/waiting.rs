@@ -79,14 +79,22 @@ fn rest_if_idle(engine: &Engine, done: usize) -> c_int {
         WAIT.set(Some(Wait::default()));
         return done as c_int;
     }
-    let sleeps = idle_polls >= SPINS + if first_sleep.is_none() { YIELDS } else { 0 };
+    let sleeps = is_time_to_sleep(idle_polls, first_sleep.is_some());
     if sleeps {
         let waited = first_sleep.get_or_insert_with(Instant::now).elapsed();
-        let shortest = if HAS_OTHERS.load(Relaxed) { SHORTEST_SLEEP_BESIDE_OTHERS } else { SHORTEST_SLEEP };
-        engine.doze(waited, (waited / PART_OF_THE_WAIT).clamp(shortest, LONGEST_SLEEP));
+        engine.doze(waited, longest_sleep(waited), None);
     }
     WAIT.set(Some(Wait { idle_polls: if sleeps { 0 } else { idle_polls + 1 }, first_sleep }));
     if !sleeps && idle_polls >= SPINS { yield_now() } else { 1 }
+}
+
+pub fn is_time_to_sleep(idle_polls: u32, has_slept: bool) -> bool {
+    idle_polls >= SPINS + if has_slept { 0 } else { YIELDS }
+}
+
+pub fn longest_sleep(waited: Duration) -> Duration {
+    let shortest = if HAS_OTHERS.load(Relaxed) { SHORTEST_SLEEP_BESIDE_OTHERS } else { SHORTEST_SLEEP };
+    (waited / PART_OF_THE_WAIT).clamp(shortest, LONGEST_SLEEP)
 }
 
 fn affinity() -> u64 {

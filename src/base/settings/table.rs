@@ -94,6 +94,8 @@ settings! {
         "The largest message in device memory that an adapter fetches through a dma-buf";
     Direct "direct" = "on", Kind::Switch,
         "Let MPI's sends and receives call the MTL directly, which is faster than passing through Open MPI's pml/cm";
+    Collectives "collectives" = "on", Kind::Switch,
+        "Under Open MPI, let ferrule carry out barrier, bcast, reduce, allreduce, allgather and alltoall through shared memory. It must be the same on all ranks";
     Priority "priority" = "100", Kind::Number { least: 0, most: i32::MAX as u64 },
         "The MTL's priority when Open MPI chooses a PML and an MTL, where ob1 has 20 and UCX up to 51. Open MPI ranks BTLs by exclusivity instead";
     Exclusivity "exclusivity" = "65537", Kind::Number { least: 0, most: u32::MAX as u64 },

@@ -4,13 +4,13 @@
 //! whatever way, and wakes one waiter. Peers wait for the words of all their peers at once, with `futex_waitv`.
 #![allow(unsafe_code)]
 
-use super::mailbox::Mailbox;
+use super::mailbox::{Mailbox, waiting_for};
 use crate::base::settings::is_under_valgrind;
 use crate::base::thread;
 use crate::base::ticker::Ticker;
 use parking_lot::Mutex;
 use rustix::io::Errno;
-use rustix::thread::futex::{self, ClockId, Flags, OWNER_DIED, WAITERS, WaitFlags, WaitPtr, WaitvFlags};
+use rustix::thread::futex::{self, ClockId, Flags, OWNER_DIED, WAITERS, WaitFlags, WaitvFlags};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -103,11 +103,6 @@ impl Orders {
         loop {
             let version = self.version.load(Acquire);
             let Some(peers) = self.peers.lock().clone() else { return };
-            let waiting_for = |word: &AtomicU32, value: u32, flags| {
-                let mut wait = futex::Wait::new();
-                (wait.val, wait.uaddr, wait.flags) = (value.into(), WaitPtr::new(word.as_ptr().cast()), flags);
-                wait
-            };
             // If a peer has already died, its word differs from this value, so the wait ends at once.
             let alive =
                 |peer: &Mailbox| waiting_for(peer.life(), peer.life().load(Relaxed) & !OWNER_DIED, WaitFlags::SIZE_U32);

@@ -8,12 +8,16 @@ use super::pool::Buffer;
 use super::ring::Extent;
 use super::segment::{MAILBOX_BYTES, Pair, Segment};
 use crate::base::error::Result;
+use crate::base::settings::is_under_valgrind;
 use crate::link::Lane;
 use crate::link::region::RegionHandle;
+use once_cell::sync::Lazy;
+use rustix::io::Errno;
 use rustix::thread::futex;
+use rustix::time::{ClockId, clock_gettime};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 /// The offset of the doorbells, one u64 for each lane.
@@ -196,6 +200,13 @@ impl Doorbell for LaneDoorbell<'_> {
     }
 }
 
+/// One word of those that `futex_waitv` takes.
+pub fn waiting_for(word: &AtomicU32, value: u32, flags: futex::WaitFlags) -> futex::Wait {
+    let mut wait = futex::Wait::new();
+    (wait.val, wait.uaddr, wait.flags) = (value.into(), futex::WaitPtr::new(word.as_ptr().cast()), flags);
+    wait
+}
+
 pub struct Sleeper<'a> {
     mailbox: &'a Mailbox,
     wake_count: u32,
@@ -207,6 +218,25 @@ impl Sleeper<'_> {
         let limit = futex::Timespec::try_from(longest).expect("naps are short");
         // The outcome does not matter, because the caller looks for work in any case.
         let _ = futex::wait(self.mailbox.wake_count(), futex::Flags::empty(), self.wake_count, Some(&limit));
+    }
+
+    /// As `sleep`, but it also ends when another shared futex is woken, or no longer holds `seen`.
+    pub fn sleep_watching(self, word: &AtomicU32, seen: u32, longest: Duration) {
+        /// Without `futex_waitv`, which came with Linux 5.16, the mailbox goes unwatched for at most this long.
+        const LONGEST_UNWATCHED: Duration = Duration::from_millis(1);
+        // valgrind does not know the call, and says so at length.
+        static HAS_WAITV: Lazy<AtomicBool> = Lazy::new(|| AtomicBool::new(!is_under_valgrind("core")));
+        let timespec = |duration: Duration| futex::Timespec::try_from(duration).expect("naps are short");
+        if HAS_WAITV.load(Relaxed) {
+            let waits = [(self.mailbox.wake_count(), self.wake_count), (word, seen)]
+                .map(|(word, value)| waiting_for(word, value, futex::WaitFlags::SIZE_U32));
+            let deadline = clock_gettime(ClockId::Monotonic) + timespec(longest);
+            match futex::waitv(&waits, futex::WaitvFlags::empty(), Some(&deadline), ClockId::Monotonic) {
+                Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::TIMEDOUT) => return,
+                Err(_) => HAS_WAITV.store(false, Relaxed),
+            }
+        }
+        let _ = futex::wait(word, futex::Flags::empty(), seen, Some(&timespec(longest.min(LONGEST_UNWATCHED))));
     }
 }
 

@@ -58,7 +58,10 @@ impl Btl {
         match (error.status(), endpoint.and_then(|endpoint| self.procs.find(endpoint))) {
             (Status::NoReceiver, _) => {}
             (_, None) if endpoint.is_some() => {}
-            (Status::PeerLost, failed) => self.raise(failed, error),
+            (Status::PeerLost, failed) => {
+                // SAFETY: Open MPI keeps a process while the BTL holds its endpoint.
+                self.raise(failed, &self.host.blame(failed.map(|proc| unsafe { (*proc).name }), error));
+            }
             _ => self.raise(None, error),
         }
     }

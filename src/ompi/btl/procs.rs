@@ -8,7 +8,7 @@ use crate::link::address::Address;
 use crate::ompi::Family;
 use crate::ompi::layout::{HostEndpoint, Module, PROC_ON_HOST, Proc, ProcName, SUCCESS};
 use crate::ompi::modex::Topic;
-use crate::ompi::{tcp, waiting};
+use crate::ompi::{serving, tcp, waiting};
 use crate::transport::Endpoint;
 use parking_lot::Mutex;
 use std::collections::HashMap;
@@ -85,6 +85,7 @@ impl Btl {
         if self.host.has_selected_ob1() {
             // SAFETY: the caller's promise.
             unsafe {
+                serving::begin(&self.member);
                 waiting::start(self.host, engine, procs);
                 tcp::prepare(self.host, engine, Family::Btl, procs, true)?;
             }

@@ -1,5 +1,6 @@
 //! Communicators, and the way from a rank in one to an endpoint.
 
+use super::library::unknown_layout;
 use super::{Mtl, tag_of};
 use crate::base::error::{Error, Result, Status, tell_user};
 use crate::engine::Engine;
@@ -9,11 +10,9 @@ use crate::ompi::Series;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Proc, ProcName, SUCCESS};
 use crate::ompi::modex::Topic;
-use crate::ompi::symbols::unsupported;
 use crate::ompi::tcp;
 use crate::tagged::Pattern;
 use crate::transport::Endpoint;
-use once_cell::sync::OnceCell;
 use parking_lot::Mutex;
 use std::collections::{HashMap, HashSet};
 use std::ffi::c_int;
@@ -43,8 +42,6 @@ pub struct Communicators {
     /// The peers whose loss matters, with the communicator that makes it so for those of other jobs, which may disconnect.
     needed: Mutex<HashSet<(Option<u32>, Endpoint)>>,
     knows_other_jobs: AtomicBool,
-    /// It moved within the 5.0 series, so it is found and not assumed.
-    remote_group_offset: OnceCell<usize>,
 }
 
 fn zeros<T>(count: usize) -> *mut T {
@@ -56,8 +53,8 @@ fn zeros<T>(count: usize) -> *mut T {
 
 impl Communicators {
     pub fn new() -> Self {
-        let (extended, peers, needed, knows_other_jobs, remote_group_offset) = Default::default();
-        Self { slots: zeros(LARGEST_CONTEXT + 1), extended, peers, needed, knows_other_jobs, remote_group_offset }
+        let (extended, peers, needed, knows_other_jobs) = Default::default();
+        Self { slots: zeros(LARGEST_CONTEXT + 1), extended, peers, needed, knows_other_jobs }
     }
 
     #[inline(always)]
@@ -110,6 +107,10 @@ impl Communicators {
         self.knows_other_jobs.fetch_or(procs.any(|proc| unsafe { name_of(proc) }.job != own.job), Relaxed);
     }
 
+    pub fn name_at(&self, peer: Endpoint) -> Option<ProcName> {
+        self.peers.lock().iter().find_map(|(&name, &each)| (each == peer).then_some(name))
+    }
+
     pub fn delete_peers(&self, engine: &Engine, is_meant: impl Fn(&ProcName) -> bool) -> Result<()> {
         self.peers.lock().extract_if(|name, _| is_meant(name)).try_for_each(|(_, peer)| engine.delete_peer(peer))
     }
@@ -150,7 +151,7 @@ impl Mtl {
             let index = self.library.identity(communicator).index;
             let entry = self.communicators.entry(index, rank);
             if entry.load(Relaxed) == 0 {
-                let proc = *(*self.remote_group(communicator)?).procs.add(rank as usize);
+                let proc = *(*self.library.remote_group(communicator)?).procs.add(rank as usize);
                 entry.store(self.reach_in(index, engine, name_of(proc))?.0, Relaxed);
             }
             Ok(Endpoint(entry.load(Relaxed)))
@@ -206,34 +207,11 @@ impl Mtl {
         let earlier = self.communicators.peers.lock().insert(name, peer);
         earlier.map_or(Ok(()), |earlier| engine.delete_peer(earlier))
     }
-
-    /// The first communicator must be an intracommunicator, whose local and remote groups are the same and adjacent.
-    ///
-    /// # Safety
-    /// The communicator must be alive.
-    unsafe fn remote_group(&self, communicator: *mut Communicator) -> Result<*const Group> {
-        // SAFETY: the caller's promise. The reference that `group_of` takes is given back.
-        unsafe {
-            let words = communicator.cast::<*const Group>();
-            let offset = self.communicators.remote_group_offset.get_or_try_init(|| {
-                let mut group = std::ptr::null_mut();
-                (self.library.group_of)(communicator, &mut group);
-                (*group).object.references -= 1;
-                let mut candidates = self.library.identity_offset / 8 + 2..self.library.communicator_size / 8;
-                candidates.find(|&at| *words.add(at - 1) == group && *words.add(at) == group).ok_or_else(unknown_layout)
-            })?;
-            Ok(*words.add(*offset))
-        }
-    }
-}
-
-fn unknown_layout() -> Error {
-    unsupported("this Open MPI's communicators have an unknown layout, or sparse groups".into())
 }
 
 /// # Safety
 /// `proc` must be an entry of a group.
-unsafe fn name_of(proc: usize) -> ProcName {
+pub unsafe fn name_of(proc: usize) -> ProcName {
     if proc & 1 == 1 {
         return ProcName { job: proc as u32 & 0xffff_0000 | (proc as u32 & 0xffff) >> 1, rank: (proc >> 32) as u32 };
     }
@@ -247,8 +225,8 @@ pub unsafe extern "C" fn add_comm(_: *mut MtlModule, communicator: *mut Communic
         let mtl = Mtl::get();
         mtl.run(|engine| {
             let (Identity { index, rank, flags }, remote) =
-                (mtl.library.identity(communicator), mtl.remote_group(communicator)?);
-            let local = *communicator.cast::<*const Group>().add(mtl.communicators.remote_group_offset.wait() - 1);
+                (mtl.library.identity(communicator), mtl.library.remote_group(communicator)?);
+            let local = *mtl.library.remote_group_place(communicator)?.sub(1);
             let is_as_expected = index as usize <= LARGEST_CONTEXT
                 && rank == (*local).own_rank
                 && (*remote).flags & GROUP_DENSE != 0

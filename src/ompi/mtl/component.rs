@@ -14,7 +14,7 @@ use crate::ompi::layout::mtl::{MTL_FLAG_EXTENDED_CONTEXTS, MtlCalls, MtlModule};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, Entry, Proc, SUCCESS};
 use crate::ompi::parameters::{self, is_set, text_of};
 use crate::ompi::site::admits;
-use crate::ompi::{bypass, tcp, waiting};
+use crate::ompi::{bypass, serving, tcp, waiting};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -104,12 +104,14 @@ unsafe extern "C" fn add_procs(_: *mut MtlModule, count: usize, procs: *const *c
             let handler = |peer: Option<_>, error: &crate::base::error::Error| {
                 let is_fatal = |peer| Mtl::get().communicators.cannot_lose(peer, error);
                 if error.status() != Status::NoReceiver && peer.is_none_or(is_fatal) {
-                    Mtl::get().fail(error);
+                    let name = peer.and_then(|peer| Mtl::get().communicators.name_at(peer));
+                    Mtl::get().fail(&Mtl::get().library.host.blame(name, error));
                 }
             };
             engine.set_error_handler(mtl.member.user, Some(Arc::new(handler)));
             engine.set_notifier(mtl.member.user, super::complete_all);
             let is_direct = direct::apply(mtl, engine);
+            serving::begin(&mtl.member);
             waiting::start(mtl.library.host, engine, &procs);
             polling::set_entries(is_direct && !mtl.has_threads && !waiting::is_on());
             Ok((mtl.library.register_progress)(progress))

@@ -2,7 +2,8 @@
 
 use super::library::Library;
 use crate::base::buffer::Buffer;
-use crate::base::layout::{Blocks, Cursor, Description, Step};
+use crate::base::layout::{Blocks, Cursor, Description, Packer, Step};
+use crate::base::span::Span;
 use crate::ompi::layout::mtl::{DATATYPE_PREDEFINED, Request};
 use crate::ompi::layout::{DATATYPE_LOOP, Datatype, DatatypeEntry, PmlRequest};
 use crate::ompi::object::add_references;
@@ -87,6 +88,16 @@ impl Typed {
     pub unsafe fn buffer(&mut self) -> Buffer {
         // SAFETY: the caller's promise.
         unsafe { Buffer::scattered(&mut self.cursor, self.len) }
+    }
+}
+
+impl Packer for Typed {
+    fn pack(&mut self, room: Span) {
+        self.cursor.pack(room);
+    }
+
+    fn unpack(&mut self, data: Span) {
+        self.cursor.unpack(data);
     }
 }
 

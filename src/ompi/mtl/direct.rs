@@ -55,7 +55,7 @@ fn obstacle(mtl: &Mtl) -> Option<&'static str> {
 }
 
 /// Only a convertor knows whether a buffer is on a device.
-fn may_meet_device_memory(series: Series) -> bool {
+pub fn may_meet_device_memory(series: Series) -> bool {
     // SAFETY: the symbol is a component.
     let is_null = || unsafe {
         let selected = Symbols::open().find::<*const Component<()>>(c"opal_accelerator_base_selected_component");

@@ -1,10 +1,11 @@
 //! What the MTL needs of the running Open MPI beyond what the BTL does, and the checks that its layouts are the known ones.
 
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::ompi::host::Host;
 use crate::ompi::layout::mtl::*;
 use crate::ompi::layout::{Class, Datatype};
 use crate::ompi::symbols::{Symbols, unsupported};
+use once_cell::sync::OnceCell;
 use std::ffi::{c_int, c_void};
 
 pub type Progress = unsafe extern "C" fn() -> c_int;
@@ -12,13 +13,13 @@ pub type Progress = unsafe extern "C" fn() -> c_int;
 pub struct Library {
     pub host: &'static Host,
     pub identity_offset: usize,
-    pub communicator_size: usize,
+    communicator_size: usize,
     progress: unsafe extern "C" fn(),
     pub register_progress: unsafe extern "C" fn(Progress) -> c_int,
     pub unregister_progress: unsafe extern "C" fn(Progress) -> c_int,
     pub unpack: Convert,
     /// It takes a reference.
-    pub group_of: unsafe extern "C" fn(*mut Communicator, *mut *mut Group) -> c_int,
+    group_of: unsafe extern "C" fn(*mut Communicator, *mut *mut Group) -> c_int,
     /// It completes any request and wakes its waiter, and then drops a reference.
     pub complete_request: unsafe extern "C" fn(*mut Request) -> c_int,
     set_item: unsafe extern "C" fn(*mut PointerArray, c_int, *mut c_void) -> c_int,
@@ -99,6 +100,34 @@ impl Library {
         unsafe { communicator.byte_add(self.identity_offset).cast::<Identity>().read() }
     }
 
+    /// Where a communicator points to its remote group, just after its local one. That moved within the 5.0 series, so
+    /// it is found in the first communicator, which must be an intracommunicator.
+    ///
+    /// # Safety
+    /// The communicator must be alive.
+    pub unsafe fn remote_group_place(&self, communicator: *mut Communicator) -> Result<*const *const Group> {
+        static WORD: OnceCell<usize> = OnceCell::new();
+        let words = communicator.cast::<*const Group>();
+        // SAFETY: the caller's promise. The reference that `group_of` takes is given back.
+        unsafe {
+            let word = WORD.get_or_try_init(|| {
+                let mut group = std::ptr::null_mut();
+                (self.group_of)(communicator, &mut group);
+                (*group).object.references -= 1;
+                let mut candidates = self.identity_offset / 8 + 2..self.communicator_size / 8;
+                candidates.find(|&at| *words.add(at - 1) == group && *words.add(at) == group).ok_or_else(unknown_layout)
+            })?;
+            Ok(words.add(*word))
+        }
+    }
+
+    /// # Safety
+    /// As for `remote_group_place`.
+    pub unsafe fn remote_group(&self, communicator: *mut Communicator) -> Result<*const Group> {
+        // SAFETY: the caller's promise.
+        unsafe { self.remote_group_place(communicator).map(|place| *place) }
+    }
+
     /// # Safety
     /// `index` must be an object's place in that table, or none.
     #[inline(always)]
@@ -108,4 +137,8 @@ impl Library {
             unsafe { (self.set_item)(table, index, std::ptr::null_mut()) };
         }
     }
+}
+
+pub fn unknown_layout() -> Error {
+    unsupported("this Open MPI's communicators have an unknown layout, or sparse groups".into())
 }

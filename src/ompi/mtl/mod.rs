@@ -12,6 +12,12 @@ mod patch;
 mod polling;
 mod requests;
 
+pub(super) use communicators::name_of;
+pub(super) use data::flat;
+pub(super) use datatype::Typed;
+pub(super) use direct::may_meet_device_memory;
+pub(super) use library::Library;
+
 use super::layout::ERROR;
 use super::layout::mtl::{ANY, MPI_ERR_OTHER, MPI_ERR_TRUNCATE, MpiStatus};
 use crate::base::error::{Error, Result, Status, tell_user};
@@ -33,7 +39,7 @@ fn polls_per_turn() -> usize {
 
 struct Mtl {
     member: Member,
-    library: library::Library,
+    library: Library,
     communicators: communicators::Communicators,
     has_threads: bool,
     /// Whether pml/cm has won, and has not begun to finalize.

@@ -1,0 +1,213 @@
+//! The control words and buffers through which the *members*, the ranks of one host, pass data.
+//!
+//! All members number the *steps* of their operations alike. In a step a member may *post* once: it fills its slot or
+//! its buffer for that step, and then stores the step's number in the slot. Each member also shows how far it has read.
+//! A writer looks at that only when it must reuse a slot or a buffer, so no barrier is needed to recycle them.
+
+use super::traits::{Memory, Waiting};
+use crate::base::error::{Error, Result, Status};
+use crate::base::span::Span;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// Each member has a page of control words, so that it can lie in the member's NUMA domain. The banks follow them all.
+pub const CONTROL: usize = 4096;
+/// The page begins with the first step that the member has not finished reading. Processors fetch cache lines in pairs,
+/// so the count of those who sleep on the page's words lies two lines further.
+const FINISHED: usize = 0;
+const SLEEPERS: usize = 128;
+/// A slot holds the step's number, the `Call`, and data that is short enough. The first slot's place is the words above.
+const SLOT: usize = 256;
+const CALL: usize = 8;
+const HEADER: usize = 16;
+pub const LARGEST_IN_SLOT: usize = SLOT - HEADER;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Barrier,
+    Bcast,
+    Reduce,
+    Allgather,
+    Alltoall,
+}
+
+/// What a member believes the operation to be. Readers compare it with their own, to catch a program that is wrong.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Call(u64);
+
+impl Call {
+    #[inline(always)]
+    fn new(kind: Kind, len: usize) -> Self {
+        Self((len as u64) << 3 | kind as u64)
+    }
+}
+
+impl std::fmt::Display for Call {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let names = ["a barrier", "a broadcast", "a reduction", "an allgather", "an alltoall"];
+        let name = names.get(self.0 as usize & 7).unwrap_or(&"an unknown collective");
+        if self.0 == 0 { write!(formatter, "{name}") } else { write!(formatter, "{name} of {} bytes", self.0 >> 3) }
+    }
+}
+
+pub struct Board<M> {
+    memory: M,
+    pub own: usize,
+    pub members: usize,
+    /// Whether any member may sleep. If none does, posting needs no fence.
+    has_sleepers: bool,
+    call: Call,
+    next_step: u64,
+    /// Every other member is known to have finished reading the steps before this one.
+    oldest_in_use: u64,
+}
+
+impl<M: Memory + Waiting> Board<M> {
+    pub const BANK: usize = M::BUFFERS as usize * M::BUFFER;
+
+    pub fn new(memory: M, own: usize, members: usize, has_sleepers: bool) -> Self {
+        const { assert!(M::BUFFERS <= M::SLOTS && (M::SLOTS as usize) < CONTROL / SLOT) };
+        Self { memory, own, members, has_sleepers, call: Call(0), next_step: 1, oldest_in_use: 1 }
+    }
+
+    pub fn segment_len(members: usize) -> usize {
+        members * (CONTROL + Self::BANK)
+    }
+
+    /// Each member allocates its own pages, which puts them in its NUMA domain.
+    pub fn populate_bank(&self) -> bool {
+        self.memory.populate(self.bank(self.own)..self.bank(self.own + 1))
+    }
+
+    #[inline(always)]
+    fn bank(&self, member: usize) -> usize {
+        self.members * CONTROL + member * Self::BANK
+    }
+
+    #[inline(always)]
+    fn slot(member: usize, step: u64) -> usize {
+        member * CONTROL + (1 + step % M::SLOTS) as usize * SLOT
+    }
+
+    #[inline(always)]
+    fn place(&self, member: usize, step: u64, len: usize) -> usize {
+        debug_assert!(len <= M::BUFFER);
+        match len <= LARGEST_IN_SLOT {
+            true => Self::slot(member, step) + HEADER,
+            false => self.bank(member) + (step % M::BUFFERS) as usize * M::BUFFER,
+        }
+    }
+
+    /// Starts an operation, and gives it steps. It must end with `finish` at the end of the range.
+    #[inline(always)]
+    pub fn begin(&mut self, kind: Kind, len: usize, steps: usize) -> Range<u64> {
+        let first = self.next_step;
+        (self.call, self.next_step) = (Call::new(kind, len), first + steps as u64);
+        first..self.next_step
+    }
+
+    /// Waits until this member may post in the step, and gives the room for its data.
+    #[inline(always)]
+    pub fn room(&mut self, step: u64, len: usize) -> Span {
+        let depth = if len <= LARGEST_IN_SLOT { M::SLOTS } else { M::BUFFERS };
+        if self.oldest_in_use + depth <= step {
+            self.wait_for_readers(step - depth + 1);
+        }
+        self.memory.to_write(self.place(self.own, step, len), len)
+    }
+
+    #[inline(never)]
+    fn wait_for_readers(&mut self, needed: u64) {
+        let others = (0..self.members).filter(|&member| member != self.own);
+        self.oldest_in_use = self.wait_until(others.map(|member| member * CONTROL + FINISHED), needed);
+    }
+
+    /// `room` must have been called for this step.
+    #[inline(always)]
+    pub fn post(&self, step: u64) {
+        let slot = Self::slot(self.own, step);
+        self.memory.store(slot + CALL, self.call.0, Relaxed);
+        self.publish(slot, step);
+    }
+
+    /// Says that this member reads no step before this one again.
+    #[inline(always)]
+    pub fn finish(&self, step: u64) {
+        self.publish(self.own * CONTROL + FINISHED, step);
+    }
+
+    #[inline(always)]
+    fn publish(&self, word: usize, value: u64) {
+        // Release pairs with the loads in `wait_until`, and covers both the data written and the data read.
+        self.memory.store(word, value, Release);
+        if self.has_sleepers {
+            // The fence pairs with the one in `sleep_on`: either the sleeper sees the word, or it is seen here.
+            self.memory.fence();
+            if self.memory.load(self.own * CONTROL + SLEEPERS, Relaxed) != 0 {
+                self.memory.wake(word);
+            }
+        }
+    }
+
+    /// Waits until these members have posted in the step. This member may be among them.
+    #[inline(always)]
+    pub fn wait_for(&self, members: impl Iterator<Item = usize> + Clone, step: u64) -> Result<()> {
+        let mut slots = members.filter(|&member| member != self.own).map(|member| Self::slot(member, step));
+        self.wait_until(slots.clone(), step);
+        slots.try_for_each(|slot| {
+            let call = Call(self.memory.load(slot + CALL, Relaxed));
+            if call == self.call { Ok(()) } else { Err(self.mismatch(call)) }
+        })
+    }
+
+    #[cold]
+    fn mismatch(&self, theirs: Call) -> Error {
+        let own = self.call;
+        Status::Truncated.because(format!("the ranks disagree: this one is in {own}, and another in {theirs}"))
+    }
+
+    /// What the member has posted. Its length must be the one that the member asked room for.
+    #[inline(always)]
+    pub fn posted(&self, member: usize, step: u64, len: usize) -> Span {
+        self.memory.to_read(self.place(member, step, len), len)
+    }
+
+    /// Takes note that all members have begun the operation with this first step, and so have finished the earlier ones.
+    #[inline(always)]
+    pub fn note_all_began(&mut self, first_step: u64) {
+        self.oldest_in_use = self.oldest_in_use.max(first_step);
+    }
+
+    /// Waits until each of the words is at least `needed`, and returns the least. Each look reads them all, so that
+    /// their cache misses overlap.
+    #[inline(always)]
+    fn wait_until(&self, words: impl Iterator<Item = usize> + Clone, needed: u64) -> u64 {
+        let mut wait = M::Wait::default();
+        loop {
+            let least = words.clone().map(|word| self.memory.load(word, Acquire)).fold(u64::MAX, u64::min);
+            if least >= needed {
+                return least;
+            }
+            if self.memory.pause(&mut wait) && self.has_sleepers {
+                words.clone().any(|word| self.sleep_on(&mut wait, word, needed));
+            }
+        }
+    }
+
+    /// Returns whether the word was still too low.
+    #[cold]
+    fn sleep_on(&self, wait: &mut M::Wait, word: usize, needed: u64) -> bool {
+        if self.memory.load(word, Relaxed) >= needed {
+            return false;
+        }
+        let sleepers = word / CONTROL * CONTROL + SLEEPERS;
+        self.memory.add(sleepers, 1);
+        self.memory.fence();
+        let seen = self.memory.load(word, Relaxed);
+        if seen < needed {
+            self.memory.sleep(wait, word, seen);
+        }
+        self.memory.add(sleepers, -1);
+        true
+    }
+}
