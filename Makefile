@@ -106,8 +106,9 @@ abi: all ## Take additions to the C ABI into its baseline; needs abidw
 header: ## Regenerate include/ferrule.h from the sources
 	$(HEADER) >include/ferrule.h.new && mv include/ferrule.h.new include/ferrule.h
 
-bindings: ## Regenerate the Rust types of rdma-core's headers; needs bindgen
+bindings: ## Regenerate the Rust types of rdma-core's and libfabric's headers; needs bindgen
 	scripts/generate_bindings.sh >bindings.new && mv bindings.new src/device/verbs/bindings.rs
+	scripts/generate_fabric_bindings.sh >bindings.new && mv bindings.new src/fabric/bindings.rs
 
 clean: ## Remove build/ and Cargo's output
 	rm -rf build

@@ -7,6 +7,7 @@ prefix=${prefix/#\~/$HOME}
 root=${DESTDIR:-}$prefix
 release=${CARGO_TARGET_DIR:-target}/release
 plugins=lib/ferrule/openmpi
+providers=lib/ferrule/libfabric
 declare -A completions=(
     [bash]=share/bash-completion/completions/ferrule
     [zsh]=share/zsh/site-functions/_ferrule
@@ -17,15 +18,16 @@ if [[ $1 == uninstall ]]; then
     cd "$root" 2>/dev/null || exit 0
     rm -f bin/ferrule lib/libferrule.{so,so.1,a} "$plugins"/mca_{btl,mtl,coll}_ferrule.so include/ferrule.h \
         lib/pkgconfig/ferrule.pc lib/systemd/system/ferrule-proxy.service share/man/man1/ferrule{,-*}.1 "${completions[@]}"
+    rm -f "$providers/libferrule-fi.so"
     rm -rf share/doc/ferrule
-    for folder in "$plugins" lib/ferrule; do
+    for folder in "$plugins" "$providers" lib/ferrule; do
         [[ ! -d $folder ]] || rmdir --ignore-fail-on-non-empty "$folder"
     done
     exit
 fi
 
 umask 022
-mkdir -p "$root"/{bin,"$plugins",include,lib/pkgconfig,lib/systemd/system,share/doc/ferrule/docs}
+mkdir -p "$root"/{bin,"$plugins","$providers",include,lib/pkgconfig,lib/systemd/system,share/doc/ferrule/docs}
 # `install` makes a new file, so a job that has the old one mapped keeps running.
 install -C -m 755 "$release/libferrule.so" "$root/lib/libferrule.so.1"
 install -C -m 644 "$release/libferrule.a" "$root/lib/"
@@ -34,6 +36,7 @@ install -C -m 644 README.md LICENSE "$root/share/doc/ferrule/"
 install -C -m 644 docs/* "$root/share/doc/ferrule/docs/"
 ln -sfn libferrule.so.1 "$root/lib/libferrule.so"
 for kind in btl mtl coll; do ln -sfn ../../libferrule.so.1 "$root/$plugins/mca_${kind}_ferrule.so"; done
+ln -sfn ../../libferrule.so.1 "$root/$providers/libferrule-fi.so"
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 {
     printf '%s\n' "$prefix" | sed 's/[ #\\"'\'']/\\&/g; s/^/prefix=/'

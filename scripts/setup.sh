@@ -103,6 +103,7 @@ fi
 case $goal in check | test | bench | asan | aarch64 | gpu) need python3-venv python3 -c 'import ensurepip' ;; esac
 if [[ $goal == check || $goal == test || $goal == aarch64 ]]; then
     need shellcheck command -v shellcheck
+    need libfabric-dev cc -E -include rdma/providers/fi_prov.h -x c /dev/null
     need librdmacm-dev cc -E -include rdma/rdma_cma.h -x c /dev/null
 fi
 if [[ $goal == test ]]; then

@@ -14,6 +14,7 @@ const LAYERS: &[&str] = &[
     "collective",
     "engine",
     "ffi",
+    "fabric",
     "ompi",
     "command",
     "simulation",

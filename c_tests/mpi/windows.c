@@ -99,7 +99,8 @@ static void sleeping_targets(void) {
     MPI_Win_free(&window);
 }
 
-static void *add_often(void *window) {
+static void *add_often(void *handle) {
+    MPI_Win window = *(MPI_Win *)handle;
     for (int step = 0; step < 50; step++) {
         int64_t old;
         MPI_Fetch_and_op(&(int64_t){1}, &old, MPI_INT64_T, (rank + 1) % ranks, 0, MPI_SUM, window);
@@ -114,7 +115,7 @@ static void threads(void) {
     MPI_Win window;
     MPI_Win_create(&word, 8, 8, MPI_INFO_NULL, WORLD, &window);
     MPI_Win_lock_all(0, window);
-    for (size_t each = 0; each < COUNT(all); each++) pthread_create(&all[each], NULL, add_often, window);
+    for (size_t each = 0; each < COUNT(all); each++) pthread_create(&all[each], NULL, add_often, &window);
     for (size_t each = 0; each < COUNT(all); each++) pthread_join(all[each], NULL);
     MPI_Win_unlock_all(window);
     MPI_Win_free(&window);

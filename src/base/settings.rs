@@ -40,12 +40,15 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|text| text.to_string_lossy().into())
 }
 
-/// Returns a warning for each `FERRULE_` variable whose name is close to a setting's. Others may belong to a script.
+/// Returns a warning for each `FERRULE_` or `FI_FERRULE_` variable whose name is close to a setting's. Others may belong
+/// to a script.
 pub fn misspelt_variables() -> impl Iterator<Item = String> {
     std::env::vars_os().filter_map(|(name, _)| {
         let (name, variables) = (name.into_string().ok()?, KEYS.map(|key| key.setting().name));
-        let meant = Key::named(nearest(&name.strip_prefix("FERRULE_")?.to_ascii_lowercase(), variables)?).ok()?;
-        (meant.variable() != name).then(|| format!("{name} is not a setting; did you mean {}?", meant.variable()))
+        let prefix = if name.starts_with("FI_") { "FI_" } else { "" };
+        let typed = name[prefix.len()..].strip_prefix("FERRULE_")?.to_ascii_lowercase();
+        let meant = format!("{prefix}{}", Key::named(nearest(&typed, variables)?).ok()?.variable());
+        (meant != name).then(|| format!("{name} is not a setting; did you mean {meant}?"))
     })
 }
 

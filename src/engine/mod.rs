@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod backpressure;
+mod collecting;
 mod duties;
 mod fallback;
 mod inspection;
@@ -25,6 +26,7 @@ mod wait;
 #[allow(unused_imports)]
 pub use crate::link::shm::shared::{SharedMemory, Ticket};
 pub use backpressure::Callbacks;
+pub use collecting::Levels;
 pub use duties::{Causes, Duties};
 pub use inspection::{Alike, BusyPeer, Entry, Inspection};
 pub use notifiers::Notification;

@@ -1,7 +1,7 @@
 //! Adding and deleting peers.
 
 use super::{Engine, Platform};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::link::address::Address;
 use crate::transport::Endpoint;
 
@@ -28,6 +28,21 @@ impl<P: Platform> Engine<P> {
     /// Does the service thread's housekeeping, for a call that waits for its result.
     pub(super) fn maintain(&self) {
         self.enter_and_wake(|state| state.maintain());
+    }
+
+    /// See `Transport::expect_peer`.
+    pub fn expect_peer(&self, outline: &Address) -> Endpoint {
+        self.enter().expect_peer(outline)
+    }
+
+    /// See `Transport::complete_peer`.
+    pub fn complete_peer(&self, peer: Endpoint, address: &Address) {
+        self.enter().complete_peer(peer, address);
+    }
+
+    /// Why nothing more can be sent to the peer, if that is so.
+    pub fn loss_of(&self, peer: Endpoint) -> Option<Error> {
+        Some(self.enter().peers.find(peer)?.loss.as_ref()?.error.clone())
     }
 
     pub fn delete_peer(&self, peer: Endpoint) -> Result<()> {

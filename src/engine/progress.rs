@@ -198,7 +198,7 @@ impl<P: Platform> Engine<P> {
     #[inline(never)]
     fn notify_each_user(&self, due: &[Notification]) {
         for run in due.chunk_by(|one, next| one.0 == next.0) {
-            let notifier = self.enter().notifiers.of(run[0].0);
+            let notifier = self.enter().notifiers.sort_out(run);
             notifier.into_iter().for_each(|notifier| notifier(run));
         }
     }

@@ -5,7 +5,7 @@ use crate::base::error::Result;
 use crate::base::pool::Block;
 use crate::base::span::Span;
 use crate::link::region::{RegionHandle, RegionKey};
-use crate::transport::{Endpoint, ErrorHandler, Outgoing, ReceiveCallback, Request, Sent, User};
+use crate::transport::{Endpoint, ErrorHandler, Name, Named, Outgoing, ReceiveCallback, Request, Sent, User};
 
 impl<P: Platform> Engine<P> {
     pub fn set_receiver(&self, user: User, tag: u16, callback: Option<ReceiveCallback>) -> Result<bool> {
@@ -64,6 +64,15 @@ impl<P: Platform> Engine<P> {
 
     pub fn deregister(&self, key: RegionKey) -> Result<()> {
         self.enter().deregister(key).map(drop)
+    }
+
+    /// See `Names::insert`.
+    pub fn name_memory(&self, name: Name, named: Named) -> bool {
+        self.enter().names().insert(name, named)
+    }
+
+    pub fn withdraw_name(&self, name: Name) {
+        self.enter().names().remove(name);
     }
 
     #[inline]

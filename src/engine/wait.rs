@@ -99,7 +99,8 @@ impl Engine {
     /// `also` is a futex in shared memory that ends the sleep too, with its last value.
     pub fn doze(&self, waited: Duration, longest: Duration, also: Option<(&AtomicU32, u32)>) {
         let has_queued_work = self.enter().has_unfinished_work();
-        self.nap(if has_queued_work { longest.min(waited.max(FIRST_NAP)) } else { longest }, also, |_| false);
+        let longest = if has_queued_work { longest.min(waited.max(FIRST_NAP)) } else { longest };
+        self.nap(longest, also, |state| !state.notifiers.kept.is_empty());
     }
 
     /// Returns how much was done, by any thread, or 0 after a time-out or a wake-up.

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
-const VERSION: u32 = 5;
+pub const VERSION: u32 = 5;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.

@@ -12,6 +12,7 @@ pub mod region;
 mod remote_memory;
 pub mod router;
 pub mod shm;
+pub mod short;
 pub mod tcp;
 
 pub use lifecycle::Lifecycle;

@@ -157,6 +157,9 @@ impl Tagged {
     ) -> bool {
         if self.flow(from).incoming.left > 0 {
             return false;
+        } else if tag == Tag::RECEIPT {
+            transport.send_note(from, HEADED, Note::Done(terms.send).words());
+            return terms.cost() == 0;
         }
         let target = match self.posted.take_match(&self.receives, tag, from) {
             Some(entry) => {

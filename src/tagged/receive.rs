@@ -107,6 +107,11 @@ impl Tagged {
         Some((arrival.envelope(), Id::new(Kind::Arrival, entry, arrival.serial)))
     }
 
+    /// Whether one of the `count` newest unexpected messages has such a tag. Unlike a probe, it builds no index.
+    pub fn is_among_the_newest(&self, count: usize, is_wanted: impl Fn(Tag) -> bool) -> bool {
+        self.unexpected.tags_from_the_newest().take(count).any(is_wanted)
+    }
+
     pub fn receive_claimed(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,

@@ -2,14 +2,17 @@
 
 use crate::transport::Endpoint;
 
-/// Messages in one space never match receives in the other.
+/// Messages in one space never match receives in another.
 #[derive(Clone, Copy)]
 pub enum Space {
     Own,
     OpenMpi,
+    Fabric,
+    /// The engine's own. See `Tag::RECEIPT`.
+    Receipt,
 }
 
-/// A tag: the host's 96 bits, and above them the `Space`.
+/// A tag: the host's 96 bits, above them 4 for the `Space`, and above those 20 for a label.
 #[derive(Clone, Copy, Debug, Default, Eq)]
 pub struct Tag(pub [u64; 2]);
 
@@ -23,11 +26,26 @@ impl PartialEq for Tag {
 
 impl Tag {
     /// The bits of the second word that are in use.
-    pub const HIGH_BITS: u64 = (1 << 33) - 1;
+    pub const HIGH_BITS: u64 = (1 << 56) - 1;
+    /// An empty synchronous message with this tag is answered as it arrives, and needs no receive. So its end shows that
+    /// the peer's engine has taken in every send that had ended before it began.
+    pub const RECEIPT: Self = Self([0, (Space::Receipt as u64) << 32]);
+    const LABEL_SHIFT: u32 = 36;
 
     #[inline(always)]
     pub fn new(space: Space, low: u64, high: u32) -> Self {
         Self([low, (space as u64) << 32 | u64::from(high)])
+    }
+
+    /// The label must be below 2^20.
+    #[inline(always)]
+    pub fn labelled(self, label: u32) -> Self {
+        Self([self.0[0], self.0[1] | u64::from(label) << Self::LABEL_SHIFT])
+    }
+
+    #[inline(always)]
+    pub fn label(self) -> u32 {
+        (self.0[1] >> Self::LABEL_SHIFT) as u32
     }
 
     #[inline(always)]
@@ -77,6 +95,13 @@ impl Pattern {
     pub fn new(tag: Tag, ignore_low: u64, ignore_high: u32, source: Option<Endpoint>) -> Self {
         let ignore = Tag([ignore_low, ignore_high.into()]);
         Self { tag: tag.without(ignore), ignore, source: source.unwrap_or(ANY) }
+    }
+
+    /// The same pattern, but indifferent to these bits of the label.
+    #[inline(always)]
+    pub fn ignoring_label(self, bits: u32) -> Self {
+        let ignore = self.ignore.labelled(bits);
+        Self { tag: self.tag.without(ignore), ignore, ..self }
     }
 
     pub fn tag(&self) -> Tag {

@@ -94,6 +94,11 @@ impl Unexpected {
         std::iter::successors(entry(self.oldest), move |&earlier| entry(self.arrivals[earlier].later))
     }
 
+    pub fn tags_from_the_newest(&self) -> impl Iterator<Item = Tag> {
+        let arrival = |link: u32| self.arrivals.get(link as usize);
+        std::iter::successors(arrival(self.newest), move |later| arrival(later.earlier)).map(|arrival| arrival.tag)
+    }
+
     /// The oldest message that matches.
     pub fn find(&mut self, pattern: &Pattern) -> Option<usize> {
         let matches = |arrival: &Arrival| pattern.matches(arrival.tag, arrival.source);

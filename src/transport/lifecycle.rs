@@ -26,6 +26,23 @@ impl<L: Link, C: Clock> Transport<L, C> {
         Ok(Some(peer.endpoint))
     }
 
+    /// Gives an endpoint to a peer on another host of which only the id, the token and the mode are known. Receives can
+    /// name it until it is deleted. Nothing may be sent to it before `complete_peer` and `add_peer`.
+    pub fn expect_peer(&mut self, outline: &Address) -> Endpoint {
+        let index = self.peers.find_or_insert(outline, true);
+        let peer = &mut self.peers[index];
+        (peer.references, peer.dismissed) = (peer.references + 1, false);
+        peer.endpoint
+    }
+
+    /// Replaces an expected peer's outline, except for the listing, which `add_peer` keeps.
+    pub fn complete_peer(&mut self, endpoint: Endpoint, address: &Address) {
+        if self.peers.find(endpoint).is_some_and(|peer| peer.address.id == address.id) {
+            let known = &mut self.peers[endpoint.index()].address;
+            *known = Address { listing: known.listing.clone(), tcp_len: known.tcp_len, ..address.clone() };
+        }
+    }
+
     /// Queued work is still sent, and what the peer sends is still delivered.
     pub fn delete_peer(&mut self, endpoint: Endpoint) -> Result<()> {
         self.peers.get(endpoint)?;

@@ -8,6 +8,7 @@ mod endpoint;
 mod events;
 mod fence;
 mod lifecycle;
+mod named;
 mod one_sided;
 mod peers;
 mod regions;
@@ -20,6 +21,7 @@ pub use counters::{COUNTER_NAMES, Counters};
 pub use endpoint::Endpoint;
 pub use events::{Batch, Completion, ErrorHandler, News, Outcome, ReceiveCallback};
 pub use fence::Fence;
+pub use named::{Name, Named};
 pub use one_sided::{Action, Atomic, AtomicOp, Request};
 pub use send::Sent;
 

@@ -1,5 +1,6 @@
 //! The memory that peers may reach.
 
+use super::named::Names;
 use super::{Endpoint, Transport, User};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
@@ -18,11 +19,12 @@ struct Region {
 pub struct Regions {
     table: Slab<Region>,
     generation: u64,
+    names: Names,
 }
 
 impl Regions {
     pub fn new(seed: u64) -> Self {
-        Self { table: Slab::new(), generation: seed }
+        Self { table: Slab::new(), generation: seed, names: Names::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -48,7 +50,7 @@ impl Regions {
     /// The bytes that a peer asks for, if it may have them.
     #[inline]
     pub fn resolve(&self, key: RegionKey, address: u64, len: usize, access: u8) -> std::result::Result<Span, Status> {
-        let region = self.find(key).ok_or(Status::OutOfRange)?;
+        let Some(region) = self.find(key) else { return self.names.resolve(key, address, len, access) };
         match region.handle.permits(address, len, access) {
             Status::Ok => region.memory.part_at(address, len).ok_or(Status::OutOfRange),
             refusal => Err(refusal),
@@ -89,6 +91,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
             .ok_or_else(|| Status::Invalid.because("the handle is not a live registration of this process"))?;
         self.link.conceal(key.index);
         Ok(self.regions.table.remove(key.index as usize).handle)
+    }
+
+    pub fn names(&mut self) -> &mut Names {
+        &mut self.regions.names
     }
 
     pub fn deregister_all(&mut self, user: User) {

@@ -82,6 +82,11 @@ impl Door {
         Ok(Self { socket, port, is_listening: false, paused_until: None, strangers: Slab::new() })
     }
 
+    /// For one who accepts callers itself.
+    pub fn into_socket(self) -> Socket {
+        self.socket
+    }
+
     pub fn listen(&mut self, alarm: &Alarm) -> Result<()> {
         if !self.is_listening {
             net::listen(&self.socket, i32::MAX)

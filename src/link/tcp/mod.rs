@@ -3,13 +3,14 @@
 //! A peer has one connection for each lane, made at the lane's first use. So the kernel's flow control keeps the lanes
 //! apart, and the link needs no credits. The parts, each of which imports only those before it: `wire`, `config`,
 //! `routes`, `socket`, `alarm`, `buffers`, `inbox`, `outbox`, `door`, `call`, `peer`, `connect`, `ending`, `send`,
-//! `receive`, `maintenance`.
+//! `receive`, `maintenance`. `directory` serves short addresses, and is no part of the link.
 
 mod alarm;
 mod buffers;
 mod call;
 mod config;
 mod connect;
+pub mod directory;
 mod door;
 mod ending;
 mod inbox;

@@ -1,0 +1,172 @@
+//! Sending tagged and untagged messages.
+
+use super::abi::*;
+use super::completions::Ticket;
+use super::memory::Memory;
+use super::state::{Operation, Side, Stage, State};
+use super::tags::Kind;
+use crate::base::buffer::Buffer;
+use crate::base::error::{Result, Status};
+use crate::base::span::Span;
+use crate::engine::Engine;
+use crate::tagged::{LARGEST_IN_ONE_LINE, LARGEST_TINY, Message, Started, Tag};
+use crate::transport::Endpoint as Peer;
+use std::ffi::c_void;
+
+/// At the default settings, a message of this size is one fragment on every link.
+pub const INJECT_SIZE: usize = (12 << 10) - 16;
+/// These levels of completion wait for the peer's engine.
+const NEEDS_RECEIPT: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
+pub const TRANSMIT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | NEEDS_RECEIPT | FI_MATCH_COMPLETE;
+
+/// What the application has asked for, beside its data.
+#[derive(Clone, Copy)]
+pub struct Order {
+    pub to: fi_addr_t,
+    pub data: Option<u32>,
+    context: *mut c_void,
+    manner: Manner,
+}
+
+/// Remote data has 4 bytes.
+impl Order {
+    #[inline(always)]
+    pub fn plain(to: fi_addr_t, data: Option<u64>, context: *mut c_void) -> Self {
+        Self { to, data: data.map(|data| data as u32), context, manner: Manner::Default }
+    }
+
+    #[inline(always)]
+    pub fn injected(to: fi_addr_t, data: Option<u64>) -> Self {
+        Self { manner: Manner::Inject, ..Self::plain(to, data, std::ptr::null_mut()) }
+    }
+
+    pub fn with_flags(to: fi_addr_t, data: u64, context: *mut c_void, flags: u64) -> Self {
+        Self {
+            manner: Manner::Flags(flags),
+            ..Self::plain(to, (flags & FI_REMOTE_CQ_DATA != 0).then_some(data), context)
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Manner {
+    /// With the endpoint's flags.
+    Default,
+    Flags(u64),
+    /// An inject call, which has no entry unless it fails.
+    Inject,
+}
+
+impl Kind {
+    #[inline(always)]
+    pub fn capability(self) -> u64 {
+        if matches!(self, Self::Tagged { .. }) { FI_TAGGED } else { FI_MSG }
+    }
+}
+
+impl State {
+    /// Gives the ticket of a send, a read or a write, and the flags that apply.
+    #[inline(always)]
+    pub fn admit(&self, endpoint: usize, side: Side, kind: u64, order: Order) -> Outcome<(Ticket, u64)> {
+        let own = &self.endpoints[endpoint];
+        own.check(kind)?;
+        let flags = match order.manner {
+            Manner::Default => own.transmit_flags,
+            Manner::Flags(flags) => flags,
+            Manner::Inject => {
+                return Ok((Ticket { flags: kind, ..own.ticket(side, kind, order.context, 0) }, FI_INJECT));
+            }
+        };
+        require(flags & !(TRANSMIT_FLAGS | FI_MORE | FI_REMOTE_CQ_DATA) == 0, FI_EBADFLAGS)?;
+        Ok((own.ticket(side, kind, order.context, flags), flags))
+    }
+
+    /// The quick way of an inject call. It may decline for any reason, and the caller then uses `send`.
+    #[inline(always)]
+    pub fn inject_tiny(&mut self, engine: &Engine, endpoint: usize, kind: Kind, order: Order, data: Span) -> bool {
+        let Some(own) = self.endpoints.get(endpoint).filter(|own| own.check(kind.capability() | FI_SEND).is_ok())
+        else {
+            return false;
+        };
+        let Some(to) = self.vectors.in_use(own.vector, order.to) else { return false };
+        let tag = kind.message(own.port, to.port, order.data);
+        let is_sent = match to.peer.is_remote() && data.len() <= LARGEST_IN_ONE_LINE {
+            true => engine.send_tiny::<true>(to.peer, tag, data),
+            false => data.len() <= LARGEST_TINY && engine.send_tiny::<false>(to.peer, tag, data),
+        };
+        if is_sent {
+            self.completions.end(&Ticket { sink: own.sinks[Side::Send as usize], ..Ticket::SILENT }, Status::Ok);
+        }
+        is_sent
+    }
+
+    #[inline(never)]
+    pub fn send(&mut self, engine: &Engine, endpoint: usize, kind: Kind, order: Order, mut memory: Memory) -> Outcome {
+        let (ticket, flags) = self.admit(endpoint, Side::Send, kind.capability() | FI_SEND, order)?;
+        require(flags & FI_INJECT == 0 || memory.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
+        let own = &self.endpoints[endpoint];
+        let to = self.vectors.reach(engine, own.vector, order.to)?;
+        let (is_synchronous, needs_receipt) = (flags & FI_MATCH_COMPLETE != 0, flags & NEEDS_RECEIPT != 0);
+        // Between hosts a long message is better fetched, as the application may compute meanwhile.
+        let is_blocking = !to.peer.is_remote();
+        let tag = kind.message(own.port, to.port, order.data);
+        // SAFETY: either the send ends in this call, or its operation keeps the memory.
+        let message = Message { to: to.peer, tag, data: unsafe { memory.buffer() }, is_synchronous, is_blocking };
+        if !is_synchronous && engine.send_whole(message).map_err(refuse)? {
+            if !needs_receipt {
+                self.completions.end(&ticket, Status::Ok);
+                return Ok(());
+            }
+            let operation = Operation { endpoint, ticket, memory: Memory::EMPTY, stage: Stage::Sending(None) };
+            let operation = self.operations.insert(operation);
+            self.ask_for_receipt(engine, operation, to.peer);
+            return Ok(());
+        } else if flags & FI_INJECT != 0 {
+            memory = self.copies.make(memory).inspect_err(|_| self.poll(engine))?;
+        }
+        // SAFETY: as above.
+        let message = Message { data: unsafe { memory.buffer() }, ..message };
+        let stage = Stage::Sending(needs_receipt.then_some(to.peer));
+        let operation = self.operations.insert(Operation { endpoint, ticket, memory, stage });
+        self.start_send(engine, operation, message).map_err(|error| {
+            self.retire(operation);
+            refuse(error)
+        })
+    }
+
+    fn start_send(&mut self, engine: &Engine, operation: usize, message: Message) -> Result<()> {
+        let owner = self.endpoints[self.operations[operation].endpoint].owner(operation);
+        if let Started::Ended(report) = engine.send_tagged(message, owner)? {
+            self.end_send(engine, operation, report.status);
+        }
+        Ok(())
+    }
+
+    /// Sends a message without data, as a further step of an operation.
+    pub fn follow_up(&mut self, engine: &Engine, operation: usize, to: Peer, tag: Tag) {
+        let message = Message { to, tag, data: Buffer::EMPTY, is_synchronous: tag == Tag::RECEIPT, is_blocking: false };
+        if let Err(error) = self.start_send(engine, operation, message) {
+            self.end_send(engine, operation, error.status());
+        }
+    }
+
+    fn ask_for_receipt(&mut self, engine: &Engine, operation: usize, peer: Peer) {
+        self.operations[operation].stage = Stage::Confirming(peer);
+        self.follow_up(engine, operation, peer, Tag::RECEIPT);
+    }
+
+    pub fn end_send(&mut self, engine: &Engine, operation: usize, mut status: Status) {
+        match self.operations[operation].stage {
+            Stage::Sending(Some(peer)) if status == Status::Ok => return self.ask_for_receipt(engine, operation, peer),
+            // A peer may take its last message and close, before it has seen the request for a receipt.
+            Stage::Confirming(peer) if status != Status::Ok && has_finalized(engine, peer) => status = Status::Ok,
+            _ => {}
+        }
+        let ticket = self.retire(operation);
+        self.completions.end(&ticket, status);
+    }
+}
+
+pub fn has_finalized(engine: &Engine, peer: Peer) -> bool {
+    engine.loss_of(peer).is_some_and(|loss| loss.is_orderly_loss())
+}

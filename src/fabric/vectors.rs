@@ -1,0 +1,165 @@
+//! Address vectors. A peer on another host is asked for its whole address only when something is first sent to it.
+
+use super::abi::*;
+use super::tags::{PORT_BITS, PORTS, Port};
+use crate::base::error::{Result, tell_user};
+use crate::engine::Engine;
+use crate::link::address::Address;
+use crate::link::short::{Outline, ShortAddress};
+use crate::link::tcp::directory::Enquirer;
+use crate::transport::Endpoint as Peer;
+use slab::Slab;
+use std::collections::BTreeSet;
+
+pub const DOMAINS: usize = 1 << (u16::BITS - PORT_BITS);
+
+/// The `part` of an endpoint's short address.
+pub fn part_of(domain: u16, port: Port) -> u16 {
+    domain << PORT_BITS | port
+}
+
+/// An endpoint that has been inserted.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    pub peer: Peer,
+    pub port: Port,
+    pub domain: u16,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Removed,
+    /// Receives can name the peer, but its link is not known.
+    Expected,
+    /// The peer has been added, and nothing sent to it.
+    Added,
+    InUse,
+}
+
+#[derive(Default)]
+struct Vector {
+    destinations: Vec<Destination>,
+    names: Vec<ShortAddress>,
+    vacant: BTreeSet<usize>,
+}
+
+pub struct Vectors {
+    table: Slab<Vector>,
+    enquirer: Enquirer,
+    is_verbose: bool,
+    has_added_a_remote_peer: bool,
+    /// The ids of the engines on this host that have been inserted.
+    neighbours: BTreeSet<u64>,
+}
+
+fn add(engine: &Engine, address: Address) -> Result<Peer> {
+    let addresses = [address];
+    let mut added = engine.add_peers(&addresses);
+    engine.warn_of_fallback(&addresses, &added);
+    added.remove(0)
+}
+
+impl Vectors {
+    pub fn new(enquirer: Enquirer, is_verbose: bool) -> Self {
+        Self { table: Slab::new(), enquirer, is_verbose, has_added_a_remote_peer: false, neighbours: BTreeSet::new() }
+    }
+
+    pub fn neighbours(&self) -> usize {
+        self.neighbours.len()
+    }
+
+    pub fn open(&mut self) -> usize {
+        self.table.insert(Vector::default())
+    }
+
+    pub fn close(&mut self, engine: &Engine, vector: usize) {
+        (0..self.table[vector].names.len()).for_each(|index| _ = self.remove(engine, vector, index as fi_addr_t));
+        self.table.remove(vector);
+    }
+
+    pub fn insert(&mut self, engine: &Engine, vector: usize, name: ShortAddress) -> Result<fi_addr_t> {
+        let (peer, stage) = match name.outline(&engine.address) {
+            Outline::Neighbour(address) => (engine.add_peer(&address)?, Stage::Added),
+            Outline::Nearby => (add(engine, self.enquirer.ask(&name)?)?, Stage::Added),
+            Outline::Remote(outline) => (engine.expect_peer(&outline), Stage::Expected),
+        };
+        self.neighbours.extend((stage == Stage::Added).then_some(name.id));
+        let destination = Destination { peer, port: name.part % PORTS as Port, domain: name.part >> PORT_BITS, stage };
+        let Vector { destinations, names, vacant } = &mut self.table[vector];
+        let Some(index) = vacant.pop_first() else {
+            destinations.push(destination);
+            names.push(name);
+            return Ok(names.len() as fi_addr_t - 1);
+        };
+        (destinations[index], names[index]) = (destination, name);
+        Ok(index as fi_addr_t)
+    }
+
+    pub fn remove(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome {
+        let peer = self.find(vector, address)?.peer;
+        self.table[vector].destinations[address as usize].stage = Stage::Removed;
+        self.table[vector].vacant.insert(address as usize);
+        engine.delete_peer(peer).map_err(refuse)
+    }
+
+    pub fn name(&self, vector: usize, address: fi_addr_t) -> Outcome<ShortAddress> {
+        self.find(vector, address).map(|_| self.table[vector].names[address as usize])
+    }
+
+    #[inline(always)]
+    pub fn find(&self, vector: usize, address: fi_addr_t) -> Outcome<Destination> {
+        let found = self.table.get(vector).and_then(|vector| vector.destinations.get(address as usize));
+        found.copied().filter(|found| found.stage != Stage::Removed).ok_or(FI_EINVAL)
+    }
+
+    /// Gives a destination that has been sent to before.
+    #[inline(always)]
+    pub fn in_use(&self, vector: usize, address: fi_addr_t) -> Option<Destination> {
+        self.table.get(vector)?.destinations.get(address as usize).copied().filter(|found| found.stage == Stage::InUse)
+    }
+
+    /// Gives a destination that can be sent to. The first call for one on another host blocks.
+    #[inline(always)]
+    pub fn reach(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome<Destination> {
+        self.in_use(vector, address).map_or_else(|| self.reach_first(engine, vector, address), Ok)
+    }
+
+    #[cold]
+    fn reach_first(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome<Destination> {
+        let (found, name) = (self.find(vector, address)?, self.name(vector, address)?);
+        if found.stage == Stage::Expected {
+            self.complete(engine, found.peer, &name).map_err(refuse)?;
+        }
+        if self.is_verbose && { name.id } != engine.address.id {
+            tell_user(format_args!("{} to {}", engine.address, engine.describe(found.peer).map_err(refuse)?));
+        }
+        self.table[vector].destinations[address as usize].stage = Stage::InUse;
+        Ok(found)
+    }
+
+    fn complete(&mut self, engine: &Engine, peer: Peer, name: &ShortAddress) -> Result<()> {
+        engine.loss_of(peer).map_or(Ok(()), Err)?;
+        let address = self.enquirer.ask(name)?;
+        engine.complete_peer(peer, &address);
+        add(engine, address)?;
+        self.has_added_a_remote_peer = true;
+        // The vector already holds the peer, from when it was inserted.
+        engine.delete_peer(peer)
+    }
+
+    /// The engine pins registrations only once RDMA has reached somebody, so this adds one peer on another host.
+    pub fn prepare_to_pin(&mut self, engine: &Engine) {
+        if self.has_added_a_remote_peer {
+            return;
+        }
+        let all = self.table.iter().flat_map(|(_, vector)| vector.destinations.iter().zip(&vector.names));
+        let expected = all.filter(|(destination, _)| destination.stage == Stage::Expected);
+        // Each engine picks another, so that a large job does not ask one rank.
+        if let Some((destination, &name)) = expected.min_by_key(|(_, name)| name.id.wrapping_sub(engine.address.id)) {
+            // Without it, peers reach the memory by message.
+            let _ = self.complete(engine, destination.peer, &name);
+            self.has_added_a_remote_peer = true;
+        }
+    }
+}
