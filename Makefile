@@ -8,7 +8,7 @@ export PREFIX DESTDIR FERRULE_CACHE OMPI5_PREFIX CARGO_TARGET_DIR
 TOOLS = "$$FERRULE_CACHE/venv/bin"
 HEADER = cargo run --locked -q --profile test --example generate-header
 
-.PHONY: all demo check test lint soak seeds long-tests fuzz asan aarch64 gpu bench install uninstall dist deb header docs abi bindings clean help
+.PHONY: all demo check test lint soak seeds long-tests fuzz asan aarch64 gpu bench install uninstall dist deb rpm header docs abi bindings clean help
 .NOTPARALLEL:
 
 all: ## Build the command, the library and the plugins under build/
@@ -45,6 +45,7 @@ seeds: ## 100,000 seeds of the simulator; FERRULE_SEEDS=FIRST..END picks others
 
 long-tests: all ## The tests that `make test` has no time for
 	@scripts/setup.sh test
+	@scripts/setup.sh soak
 	$(TOOLS)/pytest -m soak
 
 fuzz: ## Fuzz each parser of peers' bytes for FUZZ_SECONDS (120); ONLY=WORD picks targets
@@ -93,6 +94,9 @@ dist: all ## Make a tarball under build/ that works wherever it is unpacked
 
 deb: all ## Make a Debian package under build/
 	@scripts/package.sh deb
+
+rpm: all ## Make an RPM under build/; needs rpmbuild
+	@scripts/package.sh rpm
 
 docs: all ## Regenerate the table in docs/settings.md
 	{ sed '/^| Name | Default/,$$d' docs/settings.md; build/bin/ferrule settings; } >build/settings.md

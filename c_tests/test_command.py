@@ -16,7 +16,7 @@ from support import ENVIRONMENT, FERRULE, PLUGINS, ROOT, SERIES, counters, in_tw
 OLD, NEW = SERIES
 TWO = ["--oversubscribe", "--bind-to", "none", "-n", 2]
 LOOPBACK = {"OMPI_MCA_btl_tcp_if_include": "lo"}
-TASKS = ["run", "env", "report", "doctor", "check", "bench", "inspect", "settings"]
+TASKS = ["run", "env", "site", "report", "doctor", "check", "bench", "inspect", "settings"]
 
 
 def ferrule(task, mpi, *arguments, **options):

@@ -62,6 +62,22 @@ def test_the_debian_package(tmp_path):
     run("dpkg-deb", "--extract", package, tmp_path / "a root")
     runs_a_job(tmp_path / "a root/usr", SERIES[0])
     assert "rpath" not in (tmp_path / "a root/usr/lib/pkgconfig/ferrule.pc").read_text()
+    notes = (tmp_path / "a root/usr/share/doc/ferrule/README.Debian").read_text()
+    assert all("ferrule site on" in text for text in (notes, run("dpkg-deb", "--field", package, "Description").stdout))
+
+
+@pytest.mark.soak
+def test_the_rpm(tmp_path):
+    assert " 0 errors" in run("rpmlint", ROOT / "packaging/ferrule.spec").stdout
+    package = ROOT / run("scripts/package.sh", "rpm", cwd=ROOT).stdout.strip()
+    needs = run("rpm", "-qp", "--requires", package).stdout
+    assert "libc.so.6" in needs and "mpi" not in needs and "verbs" not in needs
+    run("sh", "-c", 'rpm2cpio "$0" | cpio -id', package, cwd=tmp_path)
+    (library,) = tmp_path.glob("usr/lib*/libferrule.so.1")
+    assert f"libdir=${{prefix}}/{library.parent.name}\n" in (library.parent / "pkgconfig/ferrule.pc").read_text()
+    job = ["run", "--mpirun", SERIES[0].tool("mpirun"), "--oversubscribe", "-n", 2, SERIES[0].program("hello")]
+    done = run(tmp_path / "usr/bin/ferrule", *job, LD_LIBRARY_PATH=library.parent, FERRULE_VERBOSE=2)
+    assert total(counters(done.stderr), "tiny_messages")
 
 
 @pytest.mark.soak

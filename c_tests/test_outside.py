@@ -1,11 +1,14 @@
 """Other people's programs: NetPIPE, hpcc, LAMMPS and mpi4py's own suite."""
 
 import re
+import shlex
 import sys
 from importlib.metadata import version
 
 import pytest
 from support import CACHE, FERRULE, counters, libraries, run, total
+from test_site import installation
+from test_tcp import CONTROL, on_the_first_host, placing, said
 
 
 @pytest.mark.parametrize("mode", [[], ["-a", "-S"]], ids=["plain", "preposted-synchronous"])
@@ -53,6 +56,25 @@ def test_lammps_gives_the_stock_transports_bits(mpi, tmp_path):
     stock = mpi.run(4, *job, cwd=tmp_path, btl=f"self,{mpi.stock}")
     [energy], [expected] = (re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, stock))
     assert energy == expected and total(counters(ours.stderr), "eager_bytes") > 1 << 20
+
+
+@pytest.mark.quick("4.1")
+def test_lammps_is_right_under_a_plain_mpirun_between_hosts_without_adapters(mpi, tmp_path):
+    (tmp_path / "in.melt").write_text(MELTING_CRYSTAL)
+    job = [*libraries(mpi), "-x", "OMP_NUM_THREADS=1", "lmp", "-in", "in.melt", "-log", "none"]
+    # The hosts see a copy of Open MPI's configuration in its usual place, so that the real one stays as it is.
+    copy, original = installation(mpi, tmp_path)
+    switch_on = shlex.join(map(str, [FERRULE, "site", "on", "--mpirun", mpi.tool("mpirun")]))
+    wiring = f"{CONTROL}; mount --bind {shlex.quote(str(copy))} {shlex.quote(str(original))}; {switch_on}"
+    sharing_cores = ["--bind-to", "none", "-x", "FERRULE_SLEEP_WHEN_IDLE=on"]
+    plain = [mpi.tool("mpirun"), "-n", 4, *placing(mpi, 4), *sharing_cores, "-x", "FERRULE_VERBOSE=2"]
+    ours = on_the_first_host(wiring, [*plain, *job], cwd=tmp_path)
+    stock = mpi.run(4, *job, cwd=tmp_path, btl=f"self,{mpi.stock}")
+    [energy], [expected] = (re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, stock))
+    found = counters(ours.stderr)
+    assert float(energy) == pytest.approx(float(expected), rel=1e-12) and len(found) == 4
+    assert all(min(each[name] for name in ("eager_bytes", "tcp_bytes_sent", "shm_bytes_sent")) > 1e5 for each in found)
+    assert sum(line.startswith("falling back on TCP between one and two") for line in said(ours)) == 1
 
 
 def mpi4py_failures(mpi, ranks, btl, folder):

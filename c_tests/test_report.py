@@ -71,12 +71,13 @@ def test_windows_that_bypassed_ferrule(mpi):
 
 def test_raw_lines_are_summed(tmp_path):
     done = OLD.tagged().run(3, "--tag-output", OLD.program("messages"), "collectives", btl_ferrule_report="on")
-    first, *others = done.stderr.splitlines()
+    first, *others = sorted(done.stderr.splitlines())
+    assert max(map(len, others)) < 1024, "srun cuts longer lines"
     (tmp_path / "a log").write_text(f"noise\n{first[:-9]}\n 0: {first}")
     (tmp_path / "b").write_bytes(b"\xff\r\n" + "\r\n".join(others).encode())
     done = run(FERRULE, "report", tmp_path / "a log", tmp_path / "b")
     assert done.stdout.startswith("report of 3 ranks on 1 host\n") and done.stderr.endswith("another version: 1\n")
-    assert json.loads(run("sh", "-c", '"$0" report --json <"$1"', FERRULE, tmp_path / "b").stdout)["ranks"] == 2
+    assert json.loads(run("sh", "-c", '"$0" report --json <"$1"', FERRULE, tmp_path / "b").stdout)["ranks"] == 3
     for files, message in [([], "found no report"), ([tmp_path / "c"], "cannot read"), ([tmp_path], "cannot read")]:
         done = run(FERRULE, "report", *files, check=False)
         assert done.returncode == 1 and message in done.stderr

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets what a make target lacks, and says so.  Usage: setup.sh build|demo|check|test|bench|fuzz|asan|aarch64
+# Gets what a make target lacks, and says so.  Usage: setup.sh build|demo|check|test|soak|bench|fuzz|asan|aarch64
 # Needs FERRULE_CACHE and OMPI5_PREFIX, which the Makefile sets.
 set -euo pipefail
 goal=$1
@@ -132,6 +132,13 @@ fi
 if [[ $goal == bench ]]; then
     need mpich command -v mpirun.mpich
     need libmpich-dev mpicc.mpich -E -include mpi.h -x c /dev/null
+fi
+if [[ $goal == soak ]]; then
+    need rpm command -v rpmbuild
+    need rpmlint command -v rpmlint
+    need slurm-client command -v srun
+    need slurmctld test -x /usr/sbin/slurmctld
+    need slurmd test -x /usr/sbin/slurmd
 fi
 if [[ $goal == fuzz ]]; then
     need g++ command -v g++

@@ -40,6 +40,16 @@ Examples:
   eval \"$(ferrule env)\"; srun --mpi=pmix ./app
   ferrule env --format module > modulefiles/ferrule")]
     Env(Env),
+    /// Make every plain mpirun and srun use ferrule, or stop that
+    #[command(
+        after_help = "`on` adds a few marked lines to Open MPI's parameter file, and `off` takes them out again. \
+Every host of a job must have the same.
+
+Examples:
+  sudo ferrule site on
+  ferrule site on --file ~/.openmpi/mca-params.conf"
+    )]
+    Site(SiteWide),
     /// Sum up the reports in the output of a job that `run` did not start
     #[command(after_help = "Ranks print their reports on standard error if the setting `report` is on.
 
@@ -185,6 +195,24 @@ pub struct Env {
     /// The language to print
     #[arg(long, value_enum, default_value = "sh", ignore_case = true, conflicts_with = "json")]
     pub format: Format,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Switch {
+    On,
+    Off,
+    Status,
+}
+
+#[derive(Args)]
+pub struct SiteWide {
+    #[arg(value_enum, default_value = "status", ignore_case = true)]
+    pub switch: Switch,
+    /// The parameter file, instead of the installation's openmpi-mca-params.conf
+    #[arg(long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
     #[command(flatten)]
     pub common: Common,
 }

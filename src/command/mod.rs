@@ -19,6 +19,7 @@ mod rank;
 mod report;
 mod run;
 mod selection;
+mod site;
 mod summary;
 
 use crate::base::error::{Error, Result, Status, tell_user};
@@ -45,6 +46,7 @@ fn perform(task: Task) -> Result<Exit> {
     match task {
         Task::Run(arguments) => run::run(arguments),
         Task::Env(arguments) => env::env(arguments),
+        Task::Site(arguments) => site::site(arguments),
         Task::Report { files, json } => report::report(files, json),
         Task::Doctor(arguments) => doctor::doctor(arguments),
         Task::Check(arguments) => check::check(arguments),

@@ -12,7 +12,9 @@ use std::process::{Command, Stdio};
 pub const COMPONENT_PATH: &str = "OMPI_MCA_mca_base_component_path";
 /// The same parameter under its full name, which wins over the other, and which PMIx does not take for its own.
 pub const FULL_COMPONENT_PATH: &str = "OMPI_MCA_opal_mca_base_component_path";
-const DEFAULT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
+pub const DEFAULT_PATH: &str = "SYSTEM_DEFAULT:USER_DEFAULT";
+/// The parameter file that all jobs of an installation read.
+pub const SITE_FILE: &str = "openmpi-mca-params.conf";
 /// The parameter that lists variables for every rank.
 pub const LIST: &str = "mca_base_env_list";
 /// The arguments for two ranks on this host, even if it has one core.
@@ -98,7 +100,10 @@ impl Mpirun {
 
     /// One of the installation's folders, as `ompi_info` or `pmix_info` names it.
     pub fn folder(&self, tool: &str, name: &str) -> Option<PathBuf> {
-        let answer = self.tool(tool).args(["--path", name, "--parsable"]).env_remove(COMPONENT_PATH).output().ok()?;
+        let mut info = self.tool(tool);
+        // A damaged component path, in a variable or a file, must not keep it from answering.
+        info.env_remove(COMPONENT_PATH).env(FULL_COMPONENT_PATH, DEFAULT_PATH);
+        let answer = info.args(["--path", name, "--parsable"]).output().ok()?;
         let text = String::from_utf8_lossy(&answer.stdout).into_owned();
         Some(text.lines().find_map(|line| line.strip_prefix(&format!("path:{name}:")))?.trim_matches('"').into())
     }
@@ -109,7 +114,7 @@ impl Mpirun {
         let own = std::env::home_dir().map(|home| home.join(".openmpi/mca-params.conf"));
         let mut files = Files::find(|name| variable(&format!("{VARIABLE_PREFIX}{name}")));
         if variable(&format!("{VARIABLE_PREFIX}mca_base_param_files")).is_none() {
-            files.ordinary.extend(own.into_iter().chain(system.iter().map(|etc| etc.join("openmpi-mca-params.conf"))));
+            files.ordinary.extend(own.into_iter().chain(system.iter().map(|etc| etc.join(SITE_FILE))));
         }
         files.overriding = system.map(|etc| etc.join("openmpi-mca-params-override.conf"));
         files

@@ -13,6 +13,8 @@ use std::sync::OnceLock;
 
 /// What a line with a report begins with, after the name that all of ferrule's lines have.
 pub const REPORT_MARK: &str = "report of a process: ";
+/// The rest of a line takes less than 500 bytes.
+const COUNTER_BYTES_PER_LINE: usize = 500;
 
 /// Traffic that the host may have sent past ferrule, where no counter sees it.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -91,10 +93,19 @@ impl Engine {
         Ok(self.enter().link.rdma().map_err(Clone::clone)?.ports().to_vec())
     }
 
-    /// A line for the counters and one for each route, as launchers keep only short lines whole.
+    /// A few lines for the counters and one for each route, as srun keeps only lines of up to 1,024 bytes whole.
     pub fn report_lines(&self) -> Vec<String> {
         static PROCESS: OnceLock<u64> = OnceLock::new();
-        let counters = COUNTER_NAMES.iter().map(|name| name.to_string_lossy().into()).zip(self.counters()).collect();
+        let (mut parts, mut room) = (Vec::<BTreeMap<String, u64>>::new(), 0);
+        for (name, count) in COUNTER_NAMES.iter().map(|name| name.to_string_lossy()).zip(self.counters()) {
+            let len = format!("{name:?}:{count},").len();
+            if len > room {
+                parts.push(BTreeMap::new());
+                room = COUNTER_BYTES_PER_LINE;
+            }
+            room -= len;
+            parts.last_mut().expect("the first counter finds no room").insert(name.into(), count);
+        }
         let routes = self.enter().link.rdma().map_or_else(|_| Vec::new(), |rdma| rdma.routes_used());
         let routes = routes.into_iter().map(|route| (BTreeMap::new(), vec![route]));
         let process = *PROCESS.get_or_init(|| self.address.id);
@@ -106,6 +117,6 @@ impl Engine {
             let report = ProcessReport { host, process, place, has_neighbours, bypasses, counters, routes };
             format!("{REPORT_MARK}{}", serde_json::to_string(&report).expect("its keys are text"))
         };
-        std::iter::once((counters, Vec::new())).chain(routes).map(line).collect()
+        parts.into_iter().map(|counters| (counters, Vec::new())).chain(routes).map(line).collect()
     }
 }

@@ -74,10 +74,13 @@ impl Site {
         site
     }
 
-    fn add_file(&mut self, file: &Path) {
+    pub fn add_file(&mut self, file: &Path) {
         // As for Open MPI, a file that cannot be read is not there.
-        let text = std::fs::read(file).unwrap_or_default();
-        for (name, value) in String::from_utf8_lossy(&text).lines().flat_map(assignments) {
+        self.add_text(&std::fs::read(file).unwrap_or_default(), file);
+    }
+
+    pub fn add_text(&mut self, text: &[u8], file: &Path) {
+        for (name, value) in String::from_utf8_lossy(text).lines().flat_map(assignments) {
             self.0.insert(name, Parameter { value, file: Some(file.into()) });
         }
     }

@@ -5,6 +5,7 @@ use super::mpi_rank::{Carried, MARK};
 use super::{Findings, launcher};
 use crate::command::mpirun::{Mpirun, TWO_RANKS_HERE};
 use crate::command::output::quoted_text;
+use crate::command::site::PATH_PARAMETERS;
 use crate::ompi::site::{Files, Site, admits};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process};
@@ -74,7 +75,9 @@ fn command_lines(own: &Path, mpirun: &Mpirun) -> [Vec<OsString>; 2] {
 /// Whether the parameters are meant to load ferrule into every job.
 fn asks_for_ferrule(site: &Site) -> bool {
     let mut lists = ["btl", "mtl"].into_iter().filter_map(|name| site.0.get(name));
+    let mut paths = PATH_PARAMETERS.into_iter().filter_map(|name| site.0.get(name));
     lists.any(|list| list.value.contains("ferrule") && admits(&list.value, "ferrule"))
+        || paths.any(|path| path.value.contains("ferrule/openmpi"))
 }
 
 fn what_passed(carried: &Carried) -> &'static str {
@@ -99,7 +102,7 @@ fn run_both(found: &mut Findings, mpirun: &Mpirun, site: &Site, has_faults: bool
                 let text = format!("under {way} two ranks run, and {}", what_passed(&carried));
                 match (carried.messages && carried.window, is_for_ferrule) {
                     (true, _) => found.ok(TOPIC, text),
-                    (false, false) => found.note(TOPIC, text),
+                    (false, false) => found.note(TOPIC, format!("{text}; `ferrule site on` changes that")),
                     (false, true) => found.warning(TOPIC, text, "ompi_info --all | grep -E 'data source: (file|env)'"),
                 }
             }
