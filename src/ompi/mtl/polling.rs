@@ -67,7 +67,32 @@ pub unsafe extern "C" fn progress() -> c_int {
     }
 }
 
+/// How MPI_Test or MPI_Wait goes on with a request.
+enum Way<'a> {
+    /// It was that of a send that had ended at once.
+    Freed,
+    Poll(&'a Mtl),
+    Original,
+}
+
 impl Mtl {
+    /// # Safety
+    /// The handle must be that of a valid request.
+    #[inline(always)]
+    unsafe fn way_for(&self, handle: *mut *mut Request, status: *mut MpiStatus) -> Way<'_> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if *handle == self.library.empty_request && status.is_null() {
+                *handle = self.library.null_request;
+                Way::Freed
+            } else if self.member.is_between_hosts() && requests::is_plain_and_pending(*handle) {
+                Way::Poll(self)
+            } else {
+                Way::Original
+            }
+        }
+    }
+
     /// Each caller has a closure of its own inside the panic guard, which is inlined only then.
     #[inline(always)]
     fn after_a_glance<T>(&self, action: impl FnOnce(Glance) -> Option<T>) -> Option<T> {
@@ -136,14 +161,13 @@ unsafe extern "C" fn test(handle: *mut *mut Request, is_complete: *mut c_int, st
     }
     // SAFETY: called through the table, with valid arguments.
     unsafe {
-        let mtl = Mtl::get();
-        if *handle == mtl.library.empty_request && status.is_null() {
-            (*handle, *is_complete) = (mtl.library.null_request, 1);
-            SUCCESS
-        } else if mtl.member.is_between_hosts() && requests::is_plain_and_pending(*handle) {
-            polling(handle, is_complete, status, mtl)
-        } else {
-            original(handle, is_complete, status)
+        match Mtl::get().way_for(handle, status) {
+            Way::Freed => {
+                *is_complete = 1;
+                SUCCESS
+            }
+            Way::Poll(mtl) => polling(handle, is_complete, status, mtl),
+            Way::Original => original(handle, is_complete, status),
         }
     }
 }
@@ -174,14 +198,10 @@ unsafe extern "C" fn wait(handle: *mut *mut Request, status: *mut MpiStatus) -> 
     }
     // SAFETY: called through the table, with valid arguments.
     unsafe {
-        let mtl = Mtl::get();
-        if *handle == mtl.library.empty_request && status.is_null() {
-            *handle = mtl.library.null_request;
-            SUCCESS
-        } else if mtl.member.is_between_hosts() && requests::is_plain_and_pending(*handle) {
-            polling(handle, status, mtl)
-        } else {
-            original(handle, status)
+        match Mtl::get().way_for(handle, status) {
+            Way::Freed => SUCCESS,
+            Way::Poll(mtl) => polling(handle, status, mtl),
+            Way::Original => original(handle, status),
         }
     }
 }
