@@ -2,8 +2,8 @@
 
 use super::{Engine, Notification, Platform, State};
 use crate::base::gate::Guard;
-use crate::link::router::{Polled, Routable};
-use crate::link::{Fragment, Lane, Messaging};
+use crate::link::router::Routable;
+use crate::link::{Fragment, Lane, Messaging, Polled};
 use crate::tagged::{HEADED, Notify, Report, is_tagged};
 use crate::transport::{Batch, User};
 use std::sync::atomic::Ordering::Relaxed;
@@ -154,7 +154,12 @@ impl<P: Platform> Engine<P> {
     ) -> (Guard<'a, State<P>>, usize) {
         let enough = done + MESSAGES_PER_POLL;
         loop {
-            state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
+            // A look behind the last message misses the cache, as the sender has claimed that slot. So a host whose
+            // last receive ends gets the news first, and the rest at its next poll.
+            let may_be_last = is_tagged(batch.tag) && state.tagged.has_one_receive();
+            if !may_be_last {
+                state.link.receive_alike(Lane::Messages, batch.tag, &mut batch.messages);
+            }
             let (count, mut bytes) = (batch.messages.len(), 0);
             if is_tagged(batch.tag) {
                 let State { tagged, transport, .. } = &mut *state;
@@ -172,7 +177,8 @@ impl<P: Platform> Engine<P> {
             }
             state.release_messages(count, bytes);
             done += count;
-            if done >= enough || !state.next_message(batch) {
+            let is_satisfied = !state.tagged.has_receives() && !state.tagged.notifications.is_empty();
+            if done >= enough || is_satisfied || !state.next_message(batch) {
                 return (self.notify(state), done);
             }
         }

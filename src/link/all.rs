@@ -2,10 +2,10 @@
 
 use super::address::Address;
 use super::rdma::{self, Config, RdmaLink};
-use super::router::{Polled, Routable, Router};
+use super::router::{Routable, Router};
 use super::shm::{Budget, ShmLink};
 use super::tcp::{self, TcpLink};
-use super::{Fragment, Lane, Messaging};
+use super::{Fragment, Lane, Messaging, Polled};
 use crate::base::error::{Error, Result, Status};
 use crate::base::settings::{Key, Settings};
 use crate::base::ticker::Ticker;
@@ -99,21 +99,16 @@ impl Routable for ShmLink {
 }
 
 impl<D: Device> Routable for RdmaLink<D> {
-    type Receipt = rdma::Single;
+    type Receipt = rdma::Receipt;
 
     #[inline(always)]
-    fn poll_for_single(&mut self) -> Polled<rdma::Single> {
-        match RdmaLink::poll_for_single(self) {
-            rdma::Polled::Idle => Polled::Idle,
-            rdma::Polled::NoChores => Polled::NoChores,
-            rdma::Polled::Chores => Polled::Chores,
-            rdma::Polled::Single(single) => Polled::Single(single.fragment, single),
-        }
+    fn poll_for_single(&mut self) -> Polled<rdma::Receipt> {
+        RdmaLink::poll_for_single(self)
     }
 
     #[inline(always)]
-    fn release_single(&mut self, single: rdma::Single) -> bool {
-        RdmaLink::release_single(self, single);
+    fn release_single(&mut self, receipt: rdma::Receipt) -> bool {
+        RdmaLink::release_single(self, receipt);
         false
     }
 

@@ -7,6 +7,7 @@ mod conformance;
 pub mod directories;
 mod lifecycle;
 mod messaging;
+mod peer_table;
 pub mod rdma;
 pub mod region;
 mod remote_memory;
@@ -71,6 +72,30 @@ pub struct Fragment {
 
 /// Fragments from one peer with one tag, in order.
 pub type Run = arrayvec::ArrayVec<Span, 16>;
+
+/// What a poll has found.
+pub enum Polled<Receipt> {
+    /// Nothing waits at all.
+    Idle,
+    /// Messages may wait in their lane, but nothing else does.
+    NoChores,
+    /// Notices or one-sided fragments wait.
+    Chores,
+    /// One message has skipped its lane. It is in hand until the receipt goes to `release_single`.
+    Single(Fragment, Receipt),
+}
+
+impl<Receipt> Polled<Receipt> {
+    #[inline(always)]
+    fn map<Other>(self, wrap: impl FnOnce(Receipt) -> Other) -> Polled<Other> {
+        match self {
+            Self::Idle => Polled::Idle,
+            Self::NoChores => Polled::NoChores,
+            Self::Chores => Polled::Chores,
+            Self::Single(fragment, receipt) => Polled::Single(fragment, wrap(receipt)),
+        }
+    }
+}
 
 pub enum Notice {
     /// The peer finalized. Fragments that it sent are still delivered.

@@ -39,7 +39,9 @@ pub struct Limits {
 
 /// On one host, the data that goes with a rendezvous request keeps the receiver busy until its answer has come round.
 const LOCAL_FIRST_DATA: usize = 64 << 10;
-/// Between hosts, that data and the handle fit one record of the eager ring.
+/// Over TCP the request may leave only with the first 64 KiB, so the answer comes round while the rest is written.
+const STREAM_FIRST_DATA: usize = 128 << 10;
+/// Over RDMA, that data and the handle fit one record of the eager ring.
 const REMOTE_FIRST_DATA: usize = 1920;
 /// Between hosts, a fragment that is longer than a receive buffer of the default size costs a further copy.
 const REMOTE_FRAGMENT: usize = 12 << 10;
@@ -75,7 +77,12 @@ impl Limits {
     }
 
     pub fn first_data(&self) -> usize {
-        if self.pulls { REMOTE_FIRST_DATA } else { LOCAL_FIRST_DATA }.min(self.eager[0]).min(self.eager[1])
+        let wanted = match (self.pulls, self.is_remote) {
+            (true, _) => REMOTE_FIRST_DATA,
+            (false, true) => STREAM_FIRST_DATA,
+            (false, false) => LOCAL_FIRST_DATA,
+        };
+        wanted.min(self.eager[0]).min(self.eager[1])
     }
 
     /// The data in each fragment of a message. Short fragments let the receiver start its copy sooner, which pays if it

@@ -54,6 +54,11 @@ impl Tagged {
         !self.receives.is_empty()
     }
 
+    #[inline(always)]
+    pub fn has_one_receive(&self) -> bool {
+        self.receives.len() == 1
+    }
+
     /// The source of each unfinished receive that names one or has been matched.
     pub fn awaited_sources(&self) -> impl Iterator<Item = Endpoint> {
         self.receives.iter().take_while(|_| self.has_receives()).filter_map(|(_, receive)| match receive.stage {

@@ -51,6 +51,10 @@ impl<T> Table<T> {
         self.entries.get_mut(entry).filter(|(is_used, _)| *is_used).map(|(_, value)| value)
     }
 
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.vacant.len()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.vacant.len() == self.entries.len()
     }

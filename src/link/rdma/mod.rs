@@ -25,7 +25,7 @@ mod ud;
 mod wire;
 
 pub use config::Config;
-pub use poll::{Polled, Single};
+pub use poll::Receipt;
 
 use super::address::Address;
 use super::region::RegionHandle;

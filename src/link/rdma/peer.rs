@@ -7,6 +7,7 @@ use super::session::Session;
 use super::ud::UdCarrier;
 use crate::base::error::Error;
 use crate::link::PeerIndex;
+use crate::link::peer_table::PeerTable;
 use hashbrown::HashMap;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -94,7 +95,7 @@ impl Peer {
 
 #[derive(Default)]
 pub struct Peers {
-    table: Vec<Option<Box<Peer>>>,
+    table: PeerTable<Peer>,
     /// An id stays here after its session has ended, so that a late copy of its first datagram starts no other.
     by_id: HashMap<u64, Option<u32>>,
     count: usize,
@@ -105,11 +106,11 @@ pub struct Peers {
 impl Peers {
     #[inline(always)]
     pub fn get_mut(&mut self, index: PeerIndex) -> Option<&mut Peer> {
-        self.table.get_mut(index)?.as_deref_mut()
+        self.table.get_mut(index)
     }
 
     pub fn get(&self, index: PeerIndex) -> Option<&Peer> {
-        self.table.get(index)?.as_deref()
+        self.table.get(index)
     }
 
     /// Gives the connection at any stage.
@@ -126,22 +127,21 @@ impl Peers {
 
     /// No peer's index is as high as this.
     pub fn end(&self) -> PeerIndex {
-        self.table.len()
+        self.table.end()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Peer> {
-        self.table.iter().flatten().map(|peer| &**peer)
+        self.table.iter()
     }
 
     pub fn insert(&mut self, peer: Peer) {
         let index = peer.session.peer();
-        self.table.resize_with(self.table.len().max(index + 1), || None);
         self.by_id.insert(peer.identity.id, Some(index as u32));
-        (self.table[index], self.count) = (Some(Box::new(peer)), self.count + 1);
+        (*self.table.slot(index), self.count) = (Some(Box::new(peer)), self.count + 1);
     }
 
     pub fn remove(&mut self, index: PeerIndex) {
-        self.by_id.extend(self.table[index].take().map(|peer| (peer.identity.id, None)));
+        self.by_id.extend(self.table.remove(index).map(|peer| (peer.identity.id, None)));
         self.count -= 1;
     }
 
@@ -164,12 +164,12 @@ impl std::ops::Index<PeerIndex> for Peers {
     type Output = Peer;
 
     fn index(&self, index: PeerIndex) -> &Peer {
-        self.get(index).expect("the peer has a session")
+        &self.table[index]
     }
 }
 
 impl std::ops::IndexMut<PeerIndex> for Peers {
     fn index_mut(&mut self, index: PeerIndex) -> &mut Peer {
-        self.get_mut(index).expect("the peer has a session")
+        &mut self.table[index]
     }
 }

@@ -8,26 +8,17 @@ use super::inbox::Location;
 use super::nic::WorkId;
 use super::wire::header::RingPosition;
 use crate::device::{Completions, Cq, Device};
-use crate::link::{Fragment, Lane, Notice};
+use crate::link::{Fragment, Lane, Notice, PeerIndex, Polled};
 
 /// So that a flood of datagrams does not keep a poll from returning.
 const DATAGRAMS_PER_POLL: usize = 2048;
 const POLLS_PER_LOOK_AT_THE_CLOCK: u32 = 4096;
 
-/// A message that has skipped its lane. It is in hand until `release_single`.
-#[derive(Clone, Copy)]
-pub struct Single {
-    pub fragment: Fragment,
+/// Where a message that has skipped its lane lies. It is in hand until `release_single`.
+pub struct Receipt {
+    peer: PeerIndex,
+    len: usize,
     at: RingPosition,
-}
-
-pub enum Polled {
-    Idle,
-    /// There may be messages in their lane, and nothing else.
-    NoChores,
-    /// Notices or one-sided fragments wait.
-    Chores,
-    Single(Single),
 }
 
 impl<D: Device> RdmaLink<D> {
@@ -35,7 +26,7 @@ impl<D: Device> RdmaLink<D> {
     ///
     /// No message may be in hand.
     #[inline(always)]
-    pub fn poll_for_single(&mut self) -> Polled {
+    pub fn poll_for_single(&mut self) -> Polled<Receipt> {
         let Iface { inbox, agenda, .. } = &self.iface;
         let is_quiet = inbox.len(Lane::Messages) | inbox.len(Lane::OneSided) == 0 && !agenda.is_pressing();
         if is_quiet && !self.poll_receives() && (self.iface.counters.datagram_peers == 0 || !self.poll_datagrams()) {
@@ -48,7 +39,10 @@ impl<D: Device> RdmaLink<D> {
                     let Some((connection, session)) = self.peers.connection(peer) else { return Polled::Idle };
                     if is_alone && connection.absorb_if_plain(&mut self.iface, session, header) {
                         self.iface.inbox.set_in_hand(Some(peer));
-                        return Polled::Single(Single { fragment: Fragment { peer, tag: header.tag(), data }, at });
+                        return Polled::Single(
+                            Fragment { peer, tag: header.tag(), data },
+                            Receipt { peer, len: data.len(), at },
+                        );
                     }
                     connection.absorb_record(&mut self.iface, session, (header, data, at));
                 }
@@ -58,10 +52,10 @@ impl<D: Device> RdmaLink<D> {
     }
 
     #[inline(always)]
-    pub fn release_single(&mut self, Single { fragment, at }: Single) {
+    pub fn release_single(&mut self, Receipt { peer, len, at }: Receipt) {
         self.iface.inbox.set_in_hand(None);
-        if let Some((connection, session)) = self.peers.connection(fragment.peer) {
-            connection.release(&mut self.iface, session, None, fragment.data.len(), Location::Ring(at));
+        if let Some((connection, session)) = self.peers.connection(peer) {
+            connection.release(&mut self.iface, session, None, len, Location::Ring(at));
         }
     }
 

@@ -1,5 +1,7 @@
 use super::*;
+use crate::base::error::Status;
 use crate::link::address::tests::example;
+use crate::link::{Destination, Messaging};
 use crate::transport::tests::fake_link::{FakeLink, Queues};
 use std::convert::Infallible;
 

@@ -116,7 +116,7 @@ impl Messaging for TcpLink {
     }
 
     fn expect_stream(&mut self, peer: PeerIndex, address: &Address) {
-        self.peers.get_or_insert(peer, address).channels[Lane::Messages as usize].is_corked = true;
+        self.peers.get_or_insert(peer, address).channels[Lane::Messages as usize].expects_stream = true;
     }
 
     fn send_stream(&mut self, peer: PeerIndex, tag: u16, data: Span) -> usize {

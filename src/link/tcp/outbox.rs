@@ -3,13 +3,16 @@
 
 use super::buffers::{Queue, Spares};
 use super::socket::Socket;
-use super::wire::{Frame, HEADER_BYTES, framed};
+use super::wire::{Frame, HEADER_BYTES, LARGEST_STREAM, framed};
 use crate::base::span::Span;
+use arrayvec::ArrayVec;
 use rustix::io::Result;
 use std::time::{Duration, Instant};
 
 /// So many sends of a burst leave at once, since most bursts are no longer.
 const UNBATCHED_SENDS: u32 = 2;
+/// Each write ends in a short segment, which costs the kernel nearly as much as a full one.
+const FRAMES_PER_WRITE: usize = 8;
 /// A batch of this size is written without waiting for the burst's end.
 pub const BATCH_BYTES: usize = 32 << 10;
 
@@ -49,26 +52,35 @@ impl Outbox {
         Ok(count)
     }
 
-    /// Writes what waits, and then a stream frame straight from the front of `data`. Gives how much of `data` has been
-    /// accepted, and how much of that had to be copied because the kernel's buffer filled within the frame.
+    /// Writes what waits, and then stream frames straight from the front of `data`. Gives how much of `data` has been
+    /// accepted, and how much of that had to be copied because the kernel's buffer filled within a frame.
     pub fn stream(&mut self, socket: &Socket, spares: &mut Spares, tag: u16, data: Span) -> Result<(usize, usize)> {
-        let data = data.take(self.queue.room_left().saturating_sub(HEADER_BYTES));
-        if data.len() == 0 {
-            return self.flush(socket, spares).map(|_| (0, 0));
+        // The rest of any frame must fit the queue, and what waits there will have gone before that is needed.
+        let starts = (0..data.len()).step_by(LARGEST_STREAM).take(FRAMES_PER_WRITE);
+        let frames: ArrayVec<_, FRAMES_PER_WRITE> = starts
+            .map(|start| data.skip(start).take(LARGEST_STREAM))
+            .map(|body| (Frame::Stream { tag, len: body.len() }.encode(), body))
+            .collect();
+        let mut parts = ArrayVec::<_, { 1 + 2 * FRAMES_PER_WRITE }>::from_iter([self.queue.bytes()]);
+        // SAFETY: the spans are only read, and only in this function.
+        parts.extend(frames.iter().flat_map(|(header, body)| [unsafe { Span::of(header) }, *body]));
+        let count = socket.write(&parts)?;
+        self.queue.pop(spares, count.min(parts[0].len()));
+        self.is_blocked = count < parts.iter().map(|part| part.len()).sum();
+        let (mut written, mut accepted, mut copied) = (count.saturating_sub(parts[0].len()), 0, 0);
+        for frame in parts[1..].chunks(2) {
+            let (header, body) = (frame[0], frame[1]);
+            if written == 0 {
+                break;
+            } else if written < HEADER_BYTES + body.len() {
+                let rest = body.skip(written.saturating_sub(HEADER_BYTES));
+                self.queue.push(spares, |room| room.len() - room.append(header.skip(written)).append(rest).len());
+                copied = rest.len();
+            }
+            self.accepted += (HEADER_BYTES + body.len()) as u64;
+            (written, accepted) = (written.saturating_sub(HEADER_BYTES + body.len()), accepted + body.len());
         }
-        let (waiting, header) = (self.queue.bytes(), Frame::Stream { tag, len: data.len() }.encode());
-        // SAFETY: the span is only read, and only in this function.
-        let header = unsafe { Span::of(&header) };
-        let count = socket.write(&[waiting, header, data])?;
-        self.queue.pop(spares, count.min(waiting.len()));
-        self.is_blocked = count < waiting.len() + HEADER_BYTES + data.len();
-        let Some(written @ 1..) = count.checked_sub(waiting.len()) else { return Ok((0, 0)) };
-        let (header, rest) = (header.skip(written), data.skip(written.saturating_sub(HEADER_BYTES)));
-        if self.is_blocked {
-            self.queue.push(spares, |room| room.len() - room.append(header).append(rest).len());
-        }
-        self.accepted += (HEADER_BYTES + data.len()) as u64;
-        Ok((data.len(), rest.len()))
+        Ok((accepted, copied))
     }
 
     pub fn discard(&mut self, spares: &mut Spares) {

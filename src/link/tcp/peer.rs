@@ -6,6 +6,7 @@ use super::outbox::{Burst, Outbox};
 use super::socket::Socket;
 use crate::base::error::Error;
 use crate::link::address::Address;
+use crate::link::peer_table::PeerTable;
 use rustix::io::Errno;
 
 #[derive(Default)]
@@ -30,6 +31,8 @@ pub struct Channel {
     /// Whether the channel is in the list of those that the next poll flushes.
     pub is_deferred: bool,
     /// Whether the next send waits for the stream that follows it.
+    pub expects_stream: bool,
+    /// Whether the kernel holds back the last, short segment until the next poll.
     pub is_corked: bool,
     pub has_said_goodbye: bool,
     /// Why nothing more can be written. What has arrived is still read before the channel ends.
@@ -68,51 +71,12 @@ pub struct Peer {
     pub life: Life,
 }
 
-/// The peers that have been contacted, by the transport's index.
-#[derive(Default)]
-pub struct Peers(Vec<Option<Box<Peer>>>);
+/// The peers that have been contacted.
+pub type Peers = PeerTable<Peer>;
 
 impl Peers {
-    pub fn get(&self, index: usize) -> Option<&Peer> {
-        self.0.get(index)?.as_deref()
-    }
-
-    pub fn get_mut(&mut self, index: usize) -> Option<&mut Peer> {
-        self.0.get_mut(index)?.as_deref_mut()
-    }
-
     pub fn get_or_insert(&mut self, index: usize, address: &Address) -> &mut Peer {
-        if index >= self.0.len() {
-            self.0.resize_with(index + 1, || None);
-        }
         let new = || Box::new(Peer { address: address.clone(), channels: Default::default(), life: Life::Active });
-        self.0[index].get_or_insert_with(new)
-    }
-
-    pub fn remove(&mut self, index: usize) {
-        self.0[index] = None;
-    }
-
-    /// Every peer's index is below this.
-    pub fn end(&self) -> usize {
-        self.0.len()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Peer> {
-        self.0.iter().filter_map(Option::as_deref)
-    }
-}
-
-impl std::ops::Index<usize> for Peers {
-    type Output = Peer;
-
-    fn index(&self, index: usize) -> &Peer {
-        self.get(index).expect("the peer has been contacted")
-    }
-}
-
-impl std::ops::IndexMut<usize> for Peers {
-    fn index_mut(&mut self, index: usize) -> &mut Peer {
-        self.get_mut(index).expect("the peer has been contacted")
+        self.slot(index).get_or_insert_with(new)
     }
 }

@@ -3,7 +3,7 @@
 use super::TcpLink;
 use super::outbox::BATCH_BYTES;
 use super::peer::State;
-use super::wire::Frame;
+use super::wire::{Frame, LARGEST_STREAM};
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::{Destination, Lane, PeerIndex};
@@ -26,7 +26,7 @@ impl TcpLink {
             self.call(index, lane)?;
         }
         let channel = &mut self.peers[index].channels[lane as usize];
-        let is_corked = std::mem::take(&mut channel.is_corked);
+        let expects_stream = std::mem::take(&mut channel.expects_stream);
         // A send to a peer that is ending waits in the backlog, and fails when the end is reported.
         if !channel.takes_sends() || !channel.outbox.has_room_for(len) {
             return Ok(false);
@@ -36,10 +36,9 @@ impl TcpLink {
         if channel.socket().is_none() || channel.outbox.is_blocked {
             return Ok(true);
         }
-        let held_at = if is_corked { None } else { channel.burst.holds_back(self.polls, self.config.burst_gap) };
-        if (is_corked || held_at.is_some()) && channel.outbox.waiting() < BATCH_BYTES {
-            held_at.into_iter().for_each(|now| self.alarm.ring_by(now + LONGEST_DELAY));
-            self.deferred.extend((!std::mem::replace(&mut channel.is_deferred, true)).then_some((index, lane)));
+        let held_at = if expects_stream { None } else { channel.burst.holds_back(self.polls, self.config.burst_gap) };
+        if (expects_stream || held_at.is_some()) && channel.outbox.waiting() < BATCH_BYTES {
+            self.defer(index, lane, held_at);
         } else {
             self.flush(index, lane);
             self.peers[index].channels[lane as usize].burst.note_write();
@@ -51,18 +50,33 @@ impl TcpLink {
     pub(super) fn stream(&mut self, index: PeerIndex, tag: u16, data: Span) -> usize {
         let Some(peer) = self.peers.get_mut(index) else { return 0 };
         let channel = &mut peer.channels[Lane::Messages as usize];
-        let is_writable = channel.takes_sends() && !channel.outbox.is_blocked;
-        let (accepted, copied) = match &channel.state {
-            State::Open(socket) if is_writable => {
-                let outcome = channel.outbox.stream(socket, &mut self.spares, tag, data);
-                self.after_write(index, Lane::Messages, outcome.err());
-                outcome.unwrap_or_default()
-            }
-            _ => (0, 0),
-        };
+        let State::Open(socket) = &channel.state else { return 0 };
+        if !channel.takes_sends() || channel.outbox.is_blocked {
+            return 0;
+        }
+        // In a burst of streams, the end of each shares a segment with the start of the next.
+        let is_one_frame = data.len() <= LARGEST_STREAM;
+        let held_at = is_one_frame.then(|| channel.burst.holds_back(self.polls, self.config.burst_gap)).flatten();
+        if std::mem::replace(&mut channel.is_corked, held_at.is_some()) != channel.is_corked {
+            socket.set_corked(channel.is_corked);
+        }
+        let outcome = channel.outbox.stream(socket, &mut self.spares, tag, data);
+        channel.burst.note_write();
+        if held_at.is_some() {
+            self.defer(index, Lane::Messages, held_at);
+        }
+        self.after_write(index, Lane::Messages, outcome.err());
+        let (accepted, copied) = outcome.unwrap_or_default();
         self.counters.tcp_bytes_sent += accepted as u64;
         self.counters.tcp_bytes_in_place += (accepted - copied) as u64;
         accepted
+    }
+
+    /// Leaves the channel's last bytes to the next poll. With `held_at`, the service thread sends them if none comes.
+    fn defer(&mut self, index: PeerIndex, lane: Lane, held_at: Option<Instant>) {
+        held_at.into_iter().for_each(|now| self.alarm.ring_by(now + LONGEST_DELAY));
+        let channel = &mut self.peers[index].channels[lane as usize];
+        self.deferred.extend((!std::mem::replace(&mut channel.is_deferred, true)).then_some((index, lane)));
     }
 
     pub(super) fn flush(&mut self, index: PeerIndex, lane: Lane) {
@@ -78,6 +92,10 @@ impl TcpLink {
             let channel = &mut peer.channels[lane as usize];
             if std::mem::take(&mut channel.is_deferred) && !channel.outbox.is_blocked && channel.outbox.waiting() > 0 {
                 self.flush(index, lane);
+            }
+            let channel = &mut self.peers[index].channels[lane as usize];
+            if std::mem::take(&mut channel.is_corked) {
+                channel.socket().into_iter().for_each(|socket| socket.set_corked(false));
             }
         }
     }

@@ -58,6 +58,11 @@ impl Socket {
         sockopt::set_socket_keepalive(self, true)
     }
 
+    /// A corked socket sends only full segments. A failure costs only time, as the kernel sends the rest within 200 ms.
+    pub fn set_corked(&self, is_corked: bool) {
+        let _ = sockopt::set_tcp_cork(self, is_corked);
+    }
+
     /// Has `set` report these events under `key`. With no events, it takes the socket out of its set.
     pub fn watch(&mut self, set: &Arc<OwnedFd>, key: u64, events: EventFlags) -> Result<()> {
         match &self.watcher {

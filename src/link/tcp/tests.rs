@@ -255,6 +255,24 @@ fn a_burst_takes_three_writes_and_its_end_does_not_wait_for_the_host() {
 }
 
 #[test]
+fn a_burst_of_streams_is_corked_until_the_service_thread_or_a_poll_comes() {
+    let mut two = Two::default();
+    two.0.link.config.burst_gap = LIMIT;
+    let is_corked = |end: &End| {
+        rustix::net::sockopt::tcp_cork(end.link.peers[0].channels[Lane::Messages as usize].socket().unwrap()).unwrap()
+    };
+    let endings: [fn(&mut End); 2] = [|end| _ = end.link.poll(), |end| _ = end.attend()];
+    for end_it in endings {
+        two.0.link.poll();
+        let corks = [(); 4].map(|()| (two.0.link.send_stream(0, 2, Span::leak(&[7; 100])), is_corked(&two.0)));
+        assert_eq!(corks, [(100, false), (100, false), (100, true), (100, true)]);
+        assert!(two.0.would_wake_within(LIMIT));
+        end_it(&mut two.0);
+        assert!(!is_corked(&two.0));
+    }
+}
+
+#[test]
 fn streams_arrive_whole_and_mostly_in_place_between_aligned_fragments() {
     let (mut two, data) = (Two::default(), Vec::from_iter((0..9_000_001u32).map(|at| (at % 251) as u8)));
     let (source, target, mut sent, mut received) = (Span::leak(&data), Span::leak(&vec![0; data.len()]), 0, 0);
