@@ -36,7 +36,7 @@ def test_install_and_uninstall(tmp_path):
     stage = tmp_path / "a stage"
     make("install", f"DESTDIR={stage}", "PREFIX=/opt/ferrule")
     prefix = stage / "opt/ferrule"
-    plugins = {f"lib/ferrule/openmpi/mca_{kind}_ferrule.so" for kind in ("btl", "mtl", "coll")}
+    plugins = {f"lib/ferrule/openmpi/mca_{kind}_ferrule.so" for kind in ("btl", "mtl", "osc", "coll")}
     libraries = {"lib/libferrule.so", "lib/libferrule.so.1", "lib/libferrule.a", "lib/pkgconfig/ferrule.pc"}
     others = {"bin/ferrule", "include/ferrule.h", "share/man/man1/ferrule.1", "share/doc/ferrule/docs/settings.md"}
     assert files_under(prefix) > libraries | plugins | others

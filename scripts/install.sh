@@ -16,7 +16,7 @@ declare -A completions=(
 
 if [[ $1 == uninstall ]]; then
     cd "$root" 2>/dev/null || exit 0
-    rm -f bin/ferrule lib/libferrule.{so,so.1,a} "$plugins"/mca_{btl,mtl,coll}_ferrule.so include/ferrule.h \
+    rm -f bin/ferrule lib/libferrule.{so,so.1,a} "$plugins"/mca_{btl,mtl,osc,coll}_ferrule.so include/ferrule.h \
         lib/pkgconfig/ferrule.pc lib/systemd/system/ferrule-proxy.service share/man/man1/ferrule{,-*}.1 "${completions[@]}"
     rm -f "$providers/libferrule-fi.so"
     rm -rf share/doc/ferrule
@@ -35,7 +35,7 @@ install -C -m 644 include/ferrule.h "$root/include/"
 install -C -m 644 README.md LICENSE "$root/share/doc/ferrule/"
 install -C -m 644 docs/* "$root/share/doc/ferrule/docs/"
 ln -sfn libferrule.so.1 "$root/lib/libferrule.so"
-for kind in btl mtl coll; do ln -sfn ../../libferrule.so.1 "$root/$plugins/mca_${kind}_ferrule.so"; done
+for kind in btl mtl osc coll; do ln -sfn ../../libferrule.so.1 "$root/$plugins/mca_${kind}_ferrule.so"; done
 ln -sfn ../../libferrule.so.1 "$root/$providers/libferrule-fi.so"
 version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 {

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Gets what a make target lacks, and says so.  Usage: setup.sh build|demo|check|test|soak|bench|fuzz|asan|aarch64
+# Gets what a make target lacks, and says so.  Usage: setup.sh build|demo|check|test|bench|soak|fuzz|asan|aarch64|gpu
 # Needs FERRULE_CACHE and OMPI5_PREFIX, which the Makefile sets.
 set -euo pipefail
 goal=$1
@@ -133,7 +133,11 @@ if [[ $goal == bench ]]; then
     need mpich command -v mpirun.mpich
     need libmpich-dev mpicc.mpich -E -include mpi.h -x c /dev/null
 fi
+if [[ $goal == soak || $goal == bench ]]; then
+    need nwchem-openmpi command -v nwchem.openmpi
+fi
 if [[ $goal == soak ]]; then
+    need libcoarrays-openmpi-dev command -v caf.openmpi
     need rpm command -v rpmbuild
     need rpmlint command -v rpmlint
     need slurm-client command -v srun

@@ -21,7 +21,7 @@ cargo build --locked --lib --profile test
 lib=build/$1/lib
 install -D "$CARGO_TARGET_DIR/${CARGO_BUILD_TARGET:-}/debug/libferrule.so" "$lib/libferrule.so.1"
 mkdir -p "$lib/ferrule/openmpi"
-for link in libferrule.so ferrule/openmpi/mca_{btl,mtl,coll}_ferrule.so; do ln -sfr "$lib/libferrule.so.1" "$lib/$link"; done
+for link in libferrule.so ferrule/openmpi/mca_{btl,mtl,osc,coll}_ferrule.so; do ln -sfr "$lib/libferrule.so.1" "$lib/$link"; done
 
 files=(c_tests/test_variants.py)
 for suite in "${suites[@]}"; do files+=("c_tests/test_$suite.py"); done

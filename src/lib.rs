@@ -1,7 +1,7 @@
 //! ferrule moves bytes between processes, for C programs, for unmodified Open MPI and for users of libfabric.
 //!
-//! The layers, each importing only those after it: `command`, `ompi`, `fabric`, `ffi`, `engine`, `collective`, `tagged`,
-//! `transport`, `link`, `memory`, `device`, `base`. docs/architecture.md explains them.
+//! The layers, each importing only those after it: `command`, `ompi`, `fabric`, `ffi`, `engine`, `collective`, `window`,
+//! `tagged`, `transport`, `link`, `memory`, `device`, `base`. docs/architecture.md explains them.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64", target_endian = "little")))]
 compile_error!("ferrule needs 64-bit little-endian Linux");
@@ -35,3 +35,5 @@ mod structure;
 mod tagged;
 /// cbindgen:ignore
 mod transport;
+/// cbindgen:ignore
+mod window;

@@ -11,6 +11,7 @@ const LAYERS: &[&str] = &[
     "link",
     "transport",
     "tagged",
+    "window",
     "collective",
     "engine",
     "ffi",

@@ -8,7 +8,7 @@ use super::span::Span;
 use std::mem::MaybeUninit;
 
 /// `count` blocks of `len` bytes. The first lies `offset` bytes from the origin, and each other `stride` bytes further.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blocks {
     pub offset: isize,
     pub count: usize,
@@ -16,7 +16,7 @@ pub struct Blocks {
     pub stride: isize,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Blocks(Blocks),
     /// The next `steps` steps are done `repeats` times, and the origin moves by `stride` each time. One more step,
@@ -44,6 +44,36 @@ pub trait Packer {
     fn unpack(&mut self, data: Span);
 }
 
+/// Blocks of one length in memory, a fixed distance apart.
+#[derive(Clone, Copy)]
+pub struct Run {
+    first: *mut u8,
+    count: usize,
+    len: usize,
+    stride: isize,
+}
+
+impl Run {
+    #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.count * self.len
+    }
+
+    #[inline(always)]
+    pub fn blocks(self) -> impl Iterator<Item = Span> {
+        // SAFETY: a run is a span, or a part of the memory that was vouched for to a cursor.
+        (0..self.count)
+            .map(move |at| unsafe { Span::new(self.first.wrapping_offset(at as isize * self.stride), self.len) })
+    }
+}
+
+impl From<Span> for Run {
+    #[inline(always)]
+    fn from(span: Span) -> Self {
+        Self { first: span.start(), count: 1, len: span.len(), stride: 0 }
+    }
+}
+
 /// A loop whose body has at most this many blocks and bytes is a record, such as a small struct.
 const MOST_FIELDS: usize = 8;
 const LARGEST_RECORD: usize = 512;
@@ -64,6 +94,7 @@ struct Frame {
     record: usize,
 }
 
+#[derive(Clone)]
 pub struct Cursor<D> {
     description: D,
     origin: *mut u8,
@@ -148,30 +179,58 @@ impl<D: Description> Cursor<D> {
         }
     }
 
-    /// Moves as many whole blocks as fit, or else a part of one. Returns how many bytes that was.
+    /// Passes over the next blocks, of at most `most` bytes in all, for a caller that does more than copy them.
+    #[inline]
+    pub fn next_run(&mut self, most: usize) -> Option<Run> {
+        while most > 0 && (self.step != self.frame.end || self.end_pass()) {
+            if self.step == self.frame.end {
+                continue;
+            }
+            // SAFETY: the step is in the frame's body, and the cursor passes over those that close loops.
+            match unsafe { self.description.step(self.step) } {
+                Step::Loop { steps, repeats, stride } => self.enter_loop(steps, repeats, stride),
+                Step::Blocks(blocks) => match self.take_run(blocks, most) {
+                    run if run.bytes() > 0 => return Some(run),
+                    _ => {}
+                },
+            }
+        }
+        None
+    }
+
+    /// Takes as many whole blocks as `most` bytes hold, or else a part of one.
     #[inline(always)]
-    fn transfer_blocks<const PACKS: bool>(&mut self, blocks: Blocks, packed: Span) -> usize {
-        let Blocks { offset, count, len, stride } = blocks;
-        let place = self.origin.wrapping_offset(offset + self.block as isize * stride).wrapping_add(self.within);
-        let (done, moved) = if count == 0 || len == 0 {
-            (count, 0)
-        } else if self.within > 0 || packed.len() < len || count - self.block == 1 {
-            let part = packed.len().min(len - self.within);
-            // SAFETY: the part lies inside its block and inside `packed`.
-            unsafe { copy::<PACKS>(place, packed.start(), part) };
+    fn take_run(&mut self, Blocks { offset, count, len, stride }: Blocks, most: usize) -> Run {
+        let first = self.origin.wrapping_offset(offset + self.block as isize * stride).wrapping_add(self.within);
+        let (done, run) = if count == 0 || len == 0 {
+            (count, Run { first, count: 1, len: 0, stride })
+        } else if self.within > 0 || most < len || count - self.block == 1 {
+            let part = most.min(len - self.within);
             self.within = if self.within + part == len { 0 } else { self.within + part };
-            (usize::from(self.within == 0), part)
+            (usize::from(self.within == 0), Run { first, count: 1, len: part, stride })
         } else {
-            let whole = (count - self.block).min(packed.len() / len);
-            // SAFETY: the step has that many blocks left, and `packed` holds them.
-            unsafe { copy_strided::<PACKS>((place, stride), (packed.start(), len), whole, len) };
-            (whole, whole * len)
+            let whole = (count - self.block).min(most / len);
+            (whole, Run { first, count: whole, len, stride })
         };
         self.block += done;
         if self.block == count {
             (self.step, self.block) = (self.step + 1, 0);
         }
-        moved
+        run
+    }
+
+    /// Moves the next run. Returns how many bytes that was.
+    #[inline(always)]
+    fn transfer_blocks<const PACKS: bool>(&mut self, blocks: Blocks, packed: Span) -> usize {
+        let run @ Run { first, count, len, stride } = self.take_run(blocks, packed.len());
+        // SAFETY: the run lies inside the step's blocks, and `packed` holds it.
+        unsafe {
+            match count {
+                1 => copy::<PACKS>(first, packed.start(), len),
+                _ => copy_strided::<PACKS>((first, stride), (packed.start(), len), count, len),
+            }
+        }
+        run.bytes()
     }
 
     /// Moves a batch of whole records, of which at least one fits. Returns how many bytes that was.

@@ -76,7 +76,7 @@ impl Engine {
         while Instant::now() < deadline {
             let mut state = self.enter();
             state.polls += 1;
-            let done = state.transport.advance();
+            let done = state.advance_one_sided();
             state.activity += done as u64;
             if finished(&mut state) {
                 return true;

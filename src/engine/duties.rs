@@ -40,6 +40,7 @@ impl Duties {
         let (platform, mut state) = (&engine.platform, enter());
         state.link.set_resting(false);
         engine.is_between_hosts.store(state.link.has_been_used_between_hosts(), Relaxed);
+        state.windows.attend();
         let done = state.maintain();
         state.activity += done as u64;
         let host_is_away = std::mem::replace(&mut self.polls_seen, state.polls) == state.polls;
@@ -83,7 +84,7 @@ impl Duties {
 fn advance<P: Platform>(platform: &P, state: &mut State<P>, host_is_away: bool) -> bool {
     let served = state.counters.requests_served;
     let done = match state.tagged.has_device_requests() {
-        true => state.transport.advance(),
+        true => state.advance_one_sided(),
         false => state.advance() + usize::from(host_is_away && state.take_tagged_fragment()),
     };
     state.counters.requests_served_in_background += state.counters.requests_served - served;
@@ -121,6 +122,7 @@ impl AwaitedPeers {
         }
         self.sources.iter().for_each(|&peer| state.link.await_peer(peer));
         state.transport.await_peers();
+        state.windows.awaited_peers().for_each(|peer| state.transport.link.await_peer(peer.index()));
         state.tagged.await_peers(&mut state.transport.link);
     }
 }

@@ -22,6 +22,7 @@ mod tagged;
 mod tests;
 mod transport;
 mod wait;
+mod windows;
 
 #[allow(unused_imports)]
 pub use crate::link::shm::shared::{SharedMemory, Ticket};
@@ -34,6 +35,7 @@ pub use progress::Glance;
 pub use report::{Bypass, ProcessReport, REPORT_MARK};
 pub use service_thread::{Service, close_sockets_in_child};
 pub use state::{Platform, State};
+pub use windows::WindowView;
 
 use crate::base::clock::SystemClock;
 use crate::base::error::Result;

@@ -34,7 +34,8 @@ impl<P: Platform> Engine<P> {
         let Some(mut guard) = self.gate.enter_if_free() else { return Glance::Busy };
         let state = &mut *guard;
         state.polls += 1;
-        if state.is_delivering() | state.tagged.has_chores() | !state.is_at_rest() {
+        if state.is_delivering() | state.tagged.has_chores() | state.windows.has_unfinished_work() | !state.is_at_rest()
+        {
             return Glance::Busy;
         }
         match state.link.poll_between_hosts() {

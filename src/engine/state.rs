@@ -6,6 +6,7 @@ use crate::link::router::Routable;
 use crate::link::{Lifecycle, Waiter};
 use crate::tagged::Tagged;
 use crate::transport::Transport;
+use crate::window::Windows;
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ pub trait Platform: 'static {
 pub struct State<P: Platform> {
     pub transport: Transport<P::Links, P::Clock>,
     pub tagged: Tagged,
+    pub windows: Windows,
     pub(super) notifiers: Notifiers,
     /// Goes up by one as a callback starts, and again as it returns.
     pub(super) callback_edges: u64,
@@ -40,7 +42,8 @@ pub struct State<P: Platform> {
 
 impl<P: Platform> State<P> {
     pub(super) fn new(transport: Transport<P::Links, P::Clock>, tagged: Tagged) -> Self {
-        Self { transport, tagged, notifiers: Notifiers::default(), callback_edges: 0, polls: 0, activity: 0 }
+        let (windows, notifiers) = Default::default();
+        Self { transport, tagged, windows, notifiers, callback_edges: 0, polls: 0, activity: 0 }
     }
 
     /// Whether a callback is running. Progress from inside it, or from another thread, runs no others.
@@ -51,18 +54,24 @@ impl<P: Platform> State<P> {
 
     #[inline(always)]
     pub(super) fn has_chores(&mut self) -> bool {
-        self.tagged.has_chores() | self.transport.has_chores()
+        self.tagged.has_chores() | self.windows.has_chores() | self.transport.has_chores()
     }
 
     /// Whether there are chores that show without a poll of the links.
     #[inline(always)]
     pub(super) fn has_queued_work(&mut self) -> bool {
-        self.tagged.has_chores() | self.transport.has_queued_work()
+        self.tagged.has_chores() | self.windows.has_chores() | self.transport.has_queued_work()
     }
 
     #[inline(always)]
     pub(super) fn advance(&mut self) -> usize {
-        self.transport.advance() + self.tagged.advance(&mut self.transport)
+        self.advance_one_sided() + self.tagged.advance(&mut self.transport)
+    }
+
+    /// As `advance`, without tagged messages.
+    #[inline(always)]
+    pub(super) fn advance_one_sided(&mut self) -> usize {
+        self.windows.advance(&mut self.transport)
     }
 
     /// Copies into the transport's counters the levels that only the tagged engine knows.
@@ -73,11 +82,12 @@ impl<P: Platform> State<P> {
 
     pub(super) fn ask_for_room(&mut self, waiter: Waiter) {
         self.transport.ask_for_room(waiter);
+        self.windows.ask_for_room(&mut self.transport.link, waiter);
         self.tagged.ask_for_room(&mut self.transport.link, waiter);
     }
 
     pub(super) fn has_unfinished_work(&self) -> bool {
-        self.transport.has_unfinished_work() || self.tagged.has_unfinished_sends()
+        self.transport.has_unfinished_work() || self.tagged.has_unfinished_sends() || self.windows.has_unfinished_work()
     }
 
     /// Whether there is nothing for the host to do, and whatever comes next will wake it.

@@ -46,7 +46,7 @@ impl<P: Platform> Engine<P> {
         if done > 0 {
             self.platform.wake_sleepers();
         }
-        (done == 0 && !finished(&mut state) && state.may_sleep()).then_some(state)
+        (done == 0 && !state.windows.take_news() && !finished(&mut state) && state.may_sleep()).then_some(state)
     }
 }
 

@@ -36,13 +36,33 @@ pub const fn describe<Calls>(family: Family, query: Option<Query>, calls: Calls)
     extern "C" fn register_mtl() -> c_int {
         register(Family::Mtl)
     }
-    let is_btl = matches!(family, Family::Btl);
+    match family {
+        Family::Btl => component("opal", (family.name(), [3, 1, 0]), query, register_btl, calls),
+        Family::Mtl => component("ompi", (family.name(), [2, 0, 0]), query, register_mtl, calls),
+    }
+}
+
+/// Such a component has no parameters of its own.
+pub const fn describe_above_the_mtl<Calls>(framework: &str, version: [c_int; 3], calls: Calls) -> Component<Calls> {
+    extern "C" fn register_nothing() -> c_int {
+        SUCCESS
+    }
+    component("ompi", (framework, version), None, register_nothing, calls)
+}
+
+const fn component<Calls>(
+    project: &str,
+    (framework, framework_version): (&str, [c_int; 3]),
+    query: Option<Query>,
+    register: unsafe extern "C" fn() -> c_int,
+    calls: Calls,
+) -> Component<Calls> {
     Component {
         mca_version: [2, 1, 0],
-        project: padded(if is_btl { "opal" } else { "ompi" }),
+        project: padded(project),
         project_version: [4, 1, 0],
-        framework: padded(family.name()),
-        framework_version: if is_btl { [3, 1, 0] } else { [2, 0, 0] },
+        framework: padded(framework),
+        framework_version,
         name: padded("ferrule"),
         version: [
             number(env!("CARGO_PKG_VERSION_MAJOR")),
@@ -51,7 +71,7 @@ pub const fn describe<Calls>(family: Family, query: Option<Query>, calls: Calls)
         ],
         open_and_close: [0; 2],
         query,
-        register: if is_btl { register_btl } else { register_mtl },
+        register,
         flags_and_metadata: [0; 17],
         calls,
     }

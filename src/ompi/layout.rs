@@ -5,6 +5,7 @@
 
 pub mod coll;
 pub mod mtl;
+pub mod osc;
 
 use std::ffi::{c_char, c_int, c_void};
 

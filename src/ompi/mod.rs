@@ -15,6 +15,7 @@ mod modex;
 mod mtl;
 mod object;
 pub mod openib;
+mod osc;
 mod parameters;
 mod serving;
 pub mod site;

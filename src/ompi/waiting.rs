@@ -56,6 +56,15 @@ pub fn note_other_transport() {
     HAS_OTHERS.store(true, Relaxed);
 }
 
+/// Runs a call that waits, during which progress may sleep.
+#[inline(always)]
+pub fn blocking<T>(call: impl FnOnce() -> T) -> T {
+    let outer = is_on().then(|| WAIT.replace(Some(Wait::default())));
+    let outcome = call();
+    outer.into_iter().for_each(|outer| WAIT.set(outer));
+    outcome
+}
+
 /// One call of a component's progress function. Returns what to tell Open MPI.
 #[inline(always)]
 pub fn progress(engine: &Engine) -> c_int {
@@ -155,18 +164,15 @@ unsafe fn wrap_blocking_calls(series: Series, pml: *mut u8, requests: *mut u8) {
             type Entry = unsafe extern "C" fn($($kind),*) -> c_int;
             static ORIGINAL: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
             #[inline(never)]
-            unsafe extern "C" fn blocking($($name: $kind),*) -> c_int {
-                let outer = WAIT.replace(Some(Wait::default()));
+            unsafe extern "C" fn wrapper($($name: $kind),*) -> c_int {
                 // SAFETY: the arguments are the caller's, and the original has this signature.
-                let code = unsafe { std::mem::transmute::<*mut (), Entry>(ORIGINAL.load(Relaxed))($($name),*) };
-                WAIT.set(outer);
-                code
+                blocking(|| unsafe { std::mem::transmute::<*mut (), Entry>(ORIGINAL.load(Relaxed))($($name),*) })
             }
             // SAFETY: the caller's promise, and the table has a function with this signature there.
             unsafe {
                 let place = $place.cast::<*mut ()>();
-                if *place != blocking as *mut () {
-                    ORIGINAL.store(place.replace(blocking as *mut ()), Relaxed);
+                if *place != wrapper as *mut () {
+                    ORIGINAL.store(place.replace(wrapper as *mut ()), Relaxed);
                 }
             }
         }};

@@ -1,7 +1,8 @@
 //! Whole engines, with their router and service thread, over the RDMA link on the simulated fabric.
 //!
 //! A seed picks the settings, the adapters and the traffic. A stormy phase is followed by calm ones in which all must
-//! finish. With one seed in eight a host dies. `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
+//! finish. With one seed in eight a host dies, and another has windows.
+//! `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
 #![allow(unsafe_code)]
 
 mod accelerator;
@@ -16,6 +17,7 @@ mod process;
 mod rank;
 mod scale;
 mod talker;
+mod windows;
 
 use crate::base::ticker::TICK;
 use crate::device::sim::{Fabric, Traits};
@@ -293,7 +295,11 @@ fn run_seeds(half: u64) {
     let chosen = std::env::var("FERRULE_SEEDS").unwrap_or_else(|_| "2000".into());
     let (first, end) = chosen.split_once("..").unwrap_or(("0", &chosen));
     let seeds = (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half);
-    let play = |seed: u64| if seed / 2 % 8 == 7 { death::run(seed) } else { run(seed, None).part() };
+    let play = |seed: u64| match seed / 2 % 8 {
+        7 => death::run(seed),
+        6 => windows::run(seed).part(),
+        _ => run(seed, None).part(),
+    };
     let fails = |&seed: &u64| std::panic::catch_unwind(|| play(seed)).is_err();
     let failed: Vec<_> = seeds.filter(fails).take(MOST_FAILURES).collect();
     assert!(failed.is_empty(), "seeds {failed:?} fail; FERRULE_SEEDS=7..8 runs seed 7 alone");

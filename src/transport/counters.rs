@@ -34,7 +34,7 @@ counters! {
         single_copy_bytes, requests_served, requests_served_in_background, nudges, sleeps, peers_lost,
         tiny_messages, tiny_bytes, short_messages, short_bytes, eager_messages, eager_bytes, rendezvous_messages,
         rendezvous_bytes, starved_messages, unexpected_messages, unexpected_bytes,
-        staged_bytes, staging_overlaps, staging_buffers, dmabuf_bytes,
+        staged_bytes, staging_overlaps, staging_buffers, dmabuf_bytes, window_requests, layouts_sent, mapped_bytes,
         collectives, collectives_passed_down, collective_memory;
     of_the_link: work_requests, send_completions, receive_completions, control_messages, credit_stalls, ring_fragments,
         fragments_coalesced, rdma_bytes, adapter_atomics, pins, pins_reused, connections_made, striped_bytes, bulk_bytes, failovers, fragments_interrupted,

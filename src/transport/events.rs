@@ -1,7 +1,7 @@
 //! What is owed to the host: completions, received fragments and errors. The engine runs them outside the gate.
 
 use super::endpoint::Endpoint;
-use super::{Transport, User};
+use super::{FIRST_TRANSFER, Transport, User};
 use crate::base::callback::Callback;
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Result, Status, tell_user};
@@ -101,6 +101,8 @@ pub struct Events {
     /// For each user and peer, the first failure since the last flush.
     pub failures: Vec<(User, Outcome)>,
     pub news: Vec<News>,
+    /// The numbers of the transfers of windows that have ended.
+    pub ended_transfers: Vec<(usize, Status)>,
     pub warnings: Vec<String>,
     pub changes: Vec<String>,
     pub completions_queued: u64,
@@ -113,7 +115,10 @@ impl Events {
     #[inline]
     pub fn finish(&mut self, completion: Completion, outcome: Outcome, disposal: Disposal) {
         if let Some(number) = completion.user.0.checked_sub(User::LAST + 1) {
-            return self.news.push(News::Ended(number as usize, outcome.status));
+            return match (number as usize).checked_sub(FIRST_TRANSFER) {
+                Some(number) => self.ended_transfers.push((number, outcome.status)),
+                None => self.news.push(News::Ended(number as usize, outcome.status)),
+            };
         } else if outcome.status != Status::Ok && completion.user != User::ENGINE {
             self.note_failure(completion.user, outcome);
         }
@@ -121,6 +126,11 @@ impl Events {
             self.finished.push_back(Finished { completion, outcome, disposal });
             self.completions_queued += 1;
         }
+    }
+
+    /// Has the callback run, for work that the transport has had no part in.
+    pub fn call_back(&mut self, completion: Completion) {
+        self.finish(completion, Outcome { endpoint: Endpoint::default(), status: Status::Ok }, Disposal::Nothing);
     }
 
     #[inline(always)]

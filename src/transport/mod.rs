@@ -9,6 +9,7 @@ mod events;
 mod fence;
 mod lifecycle;
 mod named;
+mod nudge;
 mod one_sided;
 mod peers;
 mod regions;
@@ -22,12 +23,13 @@ pub use endpoint::Endpoint;
 pub use events::{Batch, Completion, ErrorHandler, News, Outcome, ReceiveCallback};
 pub use fence::Fence;
 pub use named::{Name, Named};
-pub use one_sided::{Action, Atomic, AtomicOp, Request};
+pub use nudge::Nudge;
+pub use one_sided::{Action, Atomic, AtomicOp, FIRST_WINDOW_TAG, Request};
 pub use send::Sent;
 
 use crate::base::clock::Clock;
 use crate::base::pool::Pool;
-use crate::link::{Lane, Link, PeerIndex, Ticket};
+use crate::link::{Fragment, Lane, Link, PeerIndex, Ticket};
 use events::Events;
 use peers::Peers;
 use regions::Regions;
@@ -38,6 +40,9 @@ const POLLS_FOR_AN_ANSWER: u8 = 14;
 /// The first polls after a request still visit its peer. No answer can have come yet, and they start and check the
 /// timer for a nudge, which matters if the host polls rarely.
 const EARLY_LOOKS: u8 = 2;
+
+/// The stand-in users from this number on are those of windows.
+const FIRST_TRANSFER: usize = 1 << 30;
 
 /// One of the engine's users, such as the BTL, the MTL or a C program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +57,11 @@ impl User {
     /// A stand-in user for the tagged layer. Its work ends as `News::Ended` with this number, and not in a callback.
     pub fn for_news(number: usize) -> Self {
         Self(Self::LAST + 1 + number as u32)
+    }
+
+    /// As `for_news`, for the layer of windows, whose work ends in `Events::ended_transfers`.
+    pub fn for_transfer(number: usize) -> Self {
+        Self::for_news(FIRST_TRANSFER + number)
     }
 }
 
@@ -123,10 +133,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     /// Does all that needs no callback: serves one-sided traffic and moves queued work. Returns how much that was.
+    /// `for_windows` gets the fragments of that layer, and says whether it has understood each.
     #[inline(always)]
-    pub fn advance(&mut self) -> usize {
+    pub fn advance_with(&mut self, for_windows: impl FnMut(&mut Self, Fragment) -> bool) -> usize {
         let has_notices = self.link.poll();
-        let mut moved = self.receive_one_sided();
+        let mut moved = self.receive_one_sided(for_windows);
         if has_notices {
             moved += self.take_notices();
         }
@@ -134,6 +145,11 @@ impl<L: Link, C: Clock> Transport<L, C> {
             moved += self.pump_busy_peers();
         }
         moved
+    }
+
+    #[cfg(test)]
+    pub fn advance(&mut self) -> usize {
+        self.advance_with(|_, _| false)
     }
 
     #[inline(never)]

@@ -90,6 +90,32 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
     }
 
+    /// As `send_now`, on the one-sided lane. It gives `false` for a peer that is lost, too.
+    #[inline(always)]
+    pub fn send_one_sided(&mut self, to: Endpoint, tag: u16, len: usize, fill: impl FnOnce(Span)) -> bool {
+        let Some(peer) = self.peers.find(to).filter(|peer| peer.loss.is_none()) else { return false };
+        self.link.send(peer.destination(Lane::OneSided), tag, len, fill).unwrap_or_else(|error| {
+            self.fail_peer(to.index(), &error);
+            false
+        })
+    }
+
+    #[inline(always)]
+    pub fn send_one_sided_copy(&mut self, to: Endpoint, tag: u16, bytes: Span) -> bool {
+        #[inline(never)]
+        fn in_general(transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: u16, bytes: Span) -> bool {
+            transport.send_one_sided(to, tag, bytes.len(), |room| _ = room.append(bytes))
+        }
+        !self.is_lost(to) && self.link.send_quickly(to.index(), Lane::OneSided, tag, [bytes, Span::EMPTY])
+            || in_general(self, to, tag, bytes)
+    }
+
+    /// See `Lifecycle::nudge`.
+    pub fn nudge(&mut self, peer: Endpoint) {
+        self.counters.nudges += 1;
+        self.link.nudge(peer.index());
+    }
+
     /// See `Messaging::streams_to`.
     #[inline(always)]
     pub fn streams_to(&self, peer: Endpoint) -> bool {

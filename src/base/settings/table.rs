@@ -96,6 +96,8 @@ settings! {
         "Let MPI's sends and receives call the MTL directly, which is faster than passing through Open MPI's pml/cm";
     Collectives "collectives" = "on", Kind::Switch,
         "Under Open MPI, let ferrule carry out barrier, bcast, reduce, allreduce, allgather and alltoall through shared memory. It must be the same on all ranks";
+    Windows "windows" = "on", Kind::Switch,
+        "Under the MTL, let ferrule's own osc component serve one-sided windows. With off, they go to Open MPI's";
     Priority "priority" = "100", Kind::Number { least: 0, most: i32::MAX as u64 },
         "The MTL's priority when Open MPI chooses a PML and an MTL, where ob1 has 20 and UCX up to 51. Open MPI ranks BTLs by exclusivity instead";
     Exclusivity "exclusivity" = "65537", Kind::Number { least: 0, most: u32::MAX as u64 },

@@ -2,6 +2,7 @@
 //! 5.0's own types are exercised by the MPI tests, as conda-forge ships no such headers.
 
 use super::mtl::*;
+use super::osc::*;
 use super::*;
 use std::mem::offset_of;
 
@@ -140,6 +141,39 @@ fn the_mtls_table_matches_the_headers() {
     ];
     let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat();
     assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_mtl()), "");
+}
+
+#[rustfmt::skip]
+fn claims_of_the_osc() -> Vec<(String, i64)> {
+    [
+        fields!(Win = "ompi_win_t": group "w_group", module "w_osc_module"),
+        fields!(Component<OscCalls> = "ompi_osc_base_component_t": calls "osc_init"),
+        fields!(OscModule = "ompi_osc_base_module_t": shared_query "osc_win_shared_query", attach "osc_win_attach",
+            detach "osc_win_detach", free "osc_free", put "osc_put", get "osc_get", accumulate "osc_accumulate",
+            compare_and_swap "osc_compare_and_swap", fetch_and_op "osc_fetch_and_op", get_accumulate "osc_get_accumulate",
+            rput "osc_rput", rget "osc_rget", raccumulate "osc_raccumulate", rget_accumulate "osc_rget_accumulate",
+            fence "osc_fence", start "osc_start", complete "osc_complete", post "osc_post", wait "osc_wait", test "osc_test",
+            lock "osc_lock", unlock "osc_unlock", lock_all "osc_lock_all", unlock_all "osc_unlock_all", sync "osc_sync",
+            flush "osc_flush", flush_all "osc_flush_all", flush_local "osc_flush_local", flush_local_all "osc_flush_local_all"),
+        values!(size_of::<Win>() => "sizeof(ompi_win_t)", size_of::<OscModule>() => "sizeof(ompi_osc_base_module_t)",
+            size_of::<Component<OscCalls>>() => "sizeof(ompi_osc_base_component_t)",
+            DATATYPE_NUMBER_OFFSET => "offsetof(ompi_datatype_t, id)", FLAVOR_CREATE => "MPI_WIN_FLAVOR_CREATE",
+            FLAVOR_ALLOCATE => "MPI_WIN_FLAVOR_ALLOCATE", FLAVOR_DYNAMIC => "MPI_WIN_FLAVOR_DYNAMIC",
+            MODEL_UNIFIED => "MPI_WIN_UNIFIED", LOCK_EXCLUSIVE => "MPI_LOCK_EXCLUSIVE", MODE_NO_CHECK => "MPI_MODE_NOCHECK",
+            MODE_NO_SUCCEED => "MPI_MODE_NOSUCCEED", PROC_NULL => "MPI_PROC_NULL", MPI_ERR_BUFFER => "MPI_ERR_BUFFER",
+            MPI_ERR_TYPE => "MPI_ERR_TYPE", MPI_ERR_RANK => "MPI_ERR_RANK", MPI_ERR_GROUP => "MPI_ERR_GROUP",
+            MPI_ERR_OP => "MPI_ERR_OP", MPI_ERR_BASE => "MPI_ERR_BASE", MPI_ERR_NO_MEM => "MPI_ERR_NO_MEM",
+            MPI_ERR_RMA_SYNC => "MPI_ERR_RMA_SYNC", MPI_ERR_RMA_RANGE => "MPI_ERR_RMA_RANGE",
+            MPI_ERR_RMA_ATTACH => "MPI_ERR_RMA_ATTACH", MPI_ERR_RMA_FLAVOR => "MPI_ERR_RMA_FLAVOR"),
+    ]
+    .concat()
+}
+
+#[test]
+fn the_oscs_table_matches_the_headers() {
+    let preamble =
+        "#include \"ompi_config.h\"\n#include \"ompi/win/win.h\"\n#include \"ompi/datatype/ompi_datatype.h\"\n";
+    assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", preamble, &claims_of_the_osc()), "");
 }
 
 fn complaints(claims: &[(String, i64)]) -> String {

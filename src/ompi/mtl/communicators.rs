@@ -169,7 +169,7 @@ impl Mtl {
         Ok(peer)
     }
 
-    fn reach(&self, engine: &Engine, name: ProcName) -> Result<Endpoint> {
+    pub(super) fn reach(&self, engine: &Engine, name: ProcName) -> Result<Endpoint> {
         if let Some(&known) = self.communicators.peers.lock().get(&name) {
             return Ok(known);
         }

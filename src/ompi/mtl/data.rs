@@ -9,7 +9,7 @@ use crate::base::storage::Storage;
 use crate::engine::Engine;
 use crate::memory::cuda::Cuda;
 use crate::ompi::convertor::pack;
-use crate::ompi::layout::mtl::{CONVERTOR_SEND, DATATYPE_CONTIGUOUS, DATATYPE_NO_GAPS};
+use crate::ompi::layout::mtl::CONVERTOR_SEND;
 use crate::ompi::layout::{CONVERTOR_DEVICE, CONVERTOR_UNIFIED, Convertor, Datatype};
 
 /// # Safety
@@ -18,9 +18,8 @@ use crate::ompi::layout::{CONVERTOR_DEVICE, CONVERTOR_UNIFIED, Convertor, Dataty
 pub unsafe fn flat(buffer: *const u8, count: usize, datatype: *const Datatype) -> Option<Span> {
     // SAFETY: the caller's promise.
     unsafe {
-        let Datatype { flags, size, true_lower_bound, .. } = *datatype;
-        let is_flat = flags & DATATYPE_NO_GAPS != 0 || (flags & DATATYPE_CONTIGUOUS != 0 && count == 1);
-        is_flat.then(|| Span::new(buffer.wrapping_offset(true_lower_bound), count * size))
+        let Datatype { size, true_lower_bound, .. } = *datatype;
+        (*datatype).is_flat(count).then(|| Span::new(buffer.wrapping_offset(true_lower_bound), count * size))
     }
 }
 
@@ -34,7 +33,7 @@ pub enum Data {
 
 /// Whether the engine can copy this memory by itself, and so overlap the copying with the sending.
 #[cold]
-fn can_stage(engine: &Engine, memory: Span) -> bool {
+pub fn can_stage(engine: &Engine, memory: Span) -> bool {
     if !engine.has_accelerator() && Cuda::may_be_new() {
         // The application may load CUDA later, or have another make of device.
         let _ = Cuda::find().and_then(|cuda| engine.set_accelerator(Box::new(cuda)));

@@ -4,7 +4,7 @@ use super::library::Library;
 use crate::base::buffer::Buffer;
 use crate::base::layout::{Blocks, Cursor, Description, Packer, Step};
 use crate::base::span::Span;
-use crate::ompi::layout::mtl::{DATATYPE_PREDEFINED, Request};
+use crate::ompi::layout::mtl::{DATATYPE_CONTIGUOUS, DATATYPE_NO_GAPS, DATATYPE_PREDEFINED, Request};
 use crate::ompi::layout::{DATATYPE_LOOP, Datatype, DatatypeEntry, PmlRequest};
 use crate::ompi::object::add_references;
 use std::ffi::c_int;
@@ -12,22 +12,38 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 impl Datatype {
     #[inline(always)]
-    fn is_derived(&self) -> bool {
+    pub fn is_derived(&self) -> bool {
         self.flags & DATATYPE_PREDEFINED == 0
+    }
+
+    /// Whether so many elements have no gaps.
+    #[inline(always)]
+    pub fn is_flat(&self, count: usize) -> bool {
+        self.flags & DATATYPE_NO_GAPS != 0 || (self.flags & DATATYPE_CONTIGUOUS != 0 && count == 1)
     }
 }
 
-/// A committed datatype's optimized description. It holds a reference to the datatype.
-struct Committed {
-    datatype: *const Datatype,
+/// A committed datatype's optimized description.
+pub struct Entries {
+    count: usize,
     entries: *const DatatypeEntry,
     basic_datatypes: *const *const Datatype,
 }
 
-impl Description for Committed {
+impl Entries {
+    /// # Safety
+    /// The datatype must be committed, and stay alive while this is in use.
+    #[inline(always)]
+    pub unsafe fn of(datatype: *const Datatype, basic_datatypes: *const *const Datatype) -> Self {
+        // SAFETY: the caller's promise.
+        let (count, entries) = unsafe { ((*datatype).entry_count, (*datatype).entries) };
+        Self { count, entries, basic_datatypes }
+    }
+}
+
+impl Description for Entries {
     fn steps(&self) -> usize {
-        // SAFETY: the reference keeps the datatype alive.
-        unsafe { (*self.datatype).entry_count }
+        self.count
     }
 
     #[inline(always)]
@@ -44,10 +60,13 @@ impl Description for Committed {
     }
 }
 
-impl Drop for Committed {
+/// A reference to a datatype.
+struct Held(*const Datatype);
+
+impl Drop for Held {
     fn drop(&mut self) {
         // SAFETY: `Typed::new` has taken this reference.
-        unsafe { add_references_if_derived(self.datatype, -1) }
+        unsafe { add_references_if_derived(self.0, -1) }
     }
 }
 
@@ -64,8 +83,9 @@ unsafe fn add_references_if_derived(datatype: *const Datatype, count: i32) {
 
 /// Host memory that a datatype lays out, and how far it has been packed or unpacked.
 pub struct Typed {
-    cursor: Cursor<Committed>,
+    cursor: Cursor<Entries>,
     len: usize,
+    _datatype: Held,
 }
 
 impl Typed {
@@ -76,9 +96,10 @@ impl Typed {
         // SAFETY: the caller's promise.
         unsafe {
             add_references_if_derived(datatype, 1);
-            let Datatype { size, lower_bound, upper_bound, entries, .. } = *datatype;
-            let description = Committed { datatype, entries, basic_datatypes: library.basic_datatypes };
-            Self { cursor: Cursor::new(description, base, count, upper_bound - lower_bound), len: count * size }
+            let Datatype { size, lower_bound, upper_bound, .. } = *datatype;
+            let cursor =
+                Cursor::new(Entries::of(datatype, library.basic_datatypes), base, count, upper_bound - lower_bound);
+            Self { cursor, len: count * size, _datatype: Held(datatype) }
         }
     }
 
@@ -129,7 +150,7 @@ pub unsafe fn mend_leak(library: &Library, request: *mut Request) {
 #[inline(never)]
 unsafe extern "C" fn free_send(handle: *mut *mut Request) -> c_int {
     // SAFETY: called through a send request of pml/cm's, which holds a reference to its datatype. A send that is still
-    // under way has one of its own in `Committed`, or needs none.
+    // under way has one of its own in `Typed`, or needs none.
     unsafe {
         let request = (*handle).cast::<PmlRequest>();
         let datatype = std::mem::replace(&mut (*request).datatype, BYTE_DATATYPE.load(Relaxed));

@@ -1,5 +1,6 @@
 //! The MTL, which pml/cm calls: its state, and how MPI's envelopes and errors map to the tagged engine's.
 
+mod above;
 mod buffered;
 mod communicators;
 mod component;
@@ -12,9 +13,10 @@ mod patch;
 mod polling;
 mod requests;
 
+pub(super) use above::Below;
 pub(super) use communicators::name_of;
 pub(super) use data::flat;
-pub(super) use datatype::Typed;
+pub(super) use datatype::{Entries, Typed};
 pub(super) use direct::may_meet_device_memory;
 pub(super) use library::Library;
 

@@ -23,6 +23,8 @@ use crate::link::region::RegionHandle;
 use crate::link::{Fragment, Lane, Link, PeerIndex};
 use wire::Message;
 
+/// The tags of the one-sided lane from this one on belong to the layer of windows.
+pub const FIRST_WINDOW_TAG: u16 = 16;
 /// The most unanswered requests to one peer, and so the most replies that a target has to queue.
 const WINDOW: usize = 256;
 /// The most data in one fragment.
@@ -66,18 +68,22 @@ pub struct Request {
 
 impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
-    pub(super) fn receive_one_sided(&mut self) -> usize {
+    pub(super) fn receive_one_sided(&mut self, for_windows: impl FnMut(&mut Self, Fragment) -> bool) -> usize {
         match self.link.receive(Lane::OneSided) {
             None => 0,
-            Some(first) => self.handle_batch(first),
+            Some(first) => self.handle_batch(first, for_windows),
         }
     }
 
     #[inline(never)]
-    fn handle_batch(&mut self, mut fragment: Fragment) -> usize {
+    fn handle_batch(
+        &mut self,
+        mut fragment: Fragment,
+        mut for_windows: impl FnMut(&mut Self, Fragment) -> bool,
+    ) -> usize {
         let (mut count, enough) = (0, self.counters.single_copy_bytes + COPIED_PER_POLL);
         loop {
-            self.handle(fragment);
+            self.handle(fragment, &mut for_windows);
             count += 1;
             let may_go_on = count < FRAGMENTS_PER_POLL && self.counters.single_copy_bytes < enough;
             match may_go_on.then(|| self.link.receive(Lane::OneSided)).flatten() {
@@ -88,15 +94,20 @@ impl<L: Link, C: Clock> Transport<L, C> {
     }
 
     #[inline(always)]
-    fn handle(&mut self, Fragment { peer, tag, data }: Fragment) {
+    fn handle(
+        &mut self,
+        fragment @ Fragment { peer, tag, data }: Fragment,
+        for_windows: impl FnOnce(&mut Self, Fragment) -> bool,
+    ) {
         // We will probably send next, since a request gets a reply and a reply often leads to the next request.
         self.link.expect_to_send(peer, Lane::OneSided, 0);
         // Nothing is done for a peer that has been given up, and its replies are for operations that have failed.
         if self.peers[peer].loss.is_none() {
-            let understood = match Message::decode(tag, data) {
-                Some(Message::Request(place, demand)) => self.serve(peer, place, demand),
-                Some(Message::Reply(reply)) => self.take_reply(peer, reply),
-                None => false,
+            let understood = match (tag < FIRST_WINDOW_TAG).then(|| Message::decode(tag, data)) {
+                Some(Some(Message::Request(place, demand))) => self.serve(peer, place, demand),
+                Some(Some(Message::Reply(reply))) => self.take_reply(peer, reply),
+                Some(None) => false,
+                None => for_windows(self, fragment),
             };
             if !understood {
                 self.fail_peer(peer, &Status::Protocol.because("it sent a malformed or unexpected one-sided message"));

@@ -10,13 +10,11 @@ use crate::link::{Lane, Link, PeerIndex, Ticket};
 use crate::transport::Transport;
 use crate::transport::endpoint::Endpoint;
 use crate::transport::events::{Events, Outcome};
+use crate::transport::nudge::Nudge;
 use std::collections::VecDeque;
 use std::time::Duration;
 
 const STEPS_PER_PUMP: usize = 64;
-/// How long we wait before waking the target's service thread. A target that is polling answers far sooner.
-const FIRST_NUDGE: Duration = Duration::from_micros(20);
-const LONGEST_BETWEEN_NUDGES: Duration = Duration::from_millis(100);
 
 /// The operation that is being timed; see `race.rs`.
 pub(super) struct Timing {
@@ -37,8 +35,7 @@ pub struct Origin {
     returned: usize,
     is_shuffled: bool,
     pub(super) turns: u64,
-    /// When the target's service thread is to be woken next, and the present back-off. Any progress clears it.
-    pub(super) nudge: Option<(Duration, Duration)>,
+    pub(super) nudge: Nudge,
     pub(super) race: Race,
     pub(super) timing: Option<Timing>,
 }
@@ -52,16 +49,7 @@ impl Origin {
     /// Whether the target has been silent for long enough that it should be nudged now.
     #[inline]
     pub fn is_overdue(&mut self, clock: &impl Clock) -> bool {
-        if self.by_message == 0 {
-            return false;
-        }
-        let now = clock.now();
-        let (due, delay) = *self.nudge.get_or_insert((now + FIRST_NUDGE, FIRST_NUDGE));
-        if now >= due {
-            let delay = (delay * 4).min(LONGEST_BETWEEN_NUDGES);
-            self.nudge = Some((now + delay, delay));
-        }
-        now >= due
+        self.by_message > 0 && self.nudge.is_due(clock.now())
     }
 
     /// Ends an operation, and any list that was waiting only for it.
@@ -140,7 +128,9 @@ impl<L: Link, C: Clock> Transport<L, C> {
                 Step::Partial => {}
             }
             steps += 1;
-            origin.nudge = origin.nudge.filter(|_| !is_answering);
+            if is_answering {
+                origin.nudge.cancel();
+            }
             origin.end_lists(outcome.endpoint, &mut self.events, &self.clock);
         }
         if steps > 0 && outcome.endpoint.is_remote() {
@@ -176,7 +166,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         let mut asked = (0..origin.issued).filter_map(|at| Some((turn(at)?, at)));
         let Some((_, at)) = (if origin.is_shuffled { asked.min() } else { asked.next() }) else { return false };
         let oldest = &mut origin.operations[at];
-        origin.nudge = None;
+        origin.nudge.cancel();
         let status = match (reply, oldest.request.action) {
             (Reply::Data(data), Action::Get) if data.len() <= oldest.remaining() => {
                 oldest.request.local.skip(oldest.moved).append(data);

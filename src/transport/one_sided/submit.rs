@@ -11,14 +11,15 @@ use crate::base::span::Span;
 use crate::link::{Link, PeerIndex};
 use crate::transport::endpoint::Endpoint;
 use crate::transport::events::Completion;
-use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport};
+use crate::transport::{EARLY_LOOKS, POLLS_FOR_AN_ANSWER, Transport, User};
 
-/// Cuts a request into parts that follow one another at the target. Only the first is ordered, and none calls back.
+/// Cuts a request into parts that follow one another at the target. Only the first is ordered, and none reports its end.
 struct Parts(Request);
 
 impl Parts {
     fn of(whole: Request) -> Self {
-        Self(Request { completion: Completion { callback: None, ..whole.completion }, ..whole })
+        let user = Some(whole.completion.user).filter(|user| user.0 <= User::LAST).unwrap_or(User::ENGINE);
+        Self(Request { completion: Completion { user, callback: None }, ..whole })
     }
 
     fn next(&mut self, local: Span) -> Request {
@@ -52,7 +53,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
         }
         (self.next_ticket, self.events.operations) = (self.next_ticket + 1, self.events.operations + 1);
         (origin.issued, origin.by_message, origin.turns) = (origin.issued + 1, origin.by_message + 1, origin.turns + 1);
-        origin.nudge = None;
+        origin.nudge.cancel();
         origin.operations.push_back(Operation {
             moved: if matches!(request.action, Action::Put) { len } else { 0 },
             turn: origin.turns.try_into().ok(),

@@ -1,0 +1,254 @@
+//! Put, get and the accumulates, with their request forms. Each function has the signature that osc.h gives it.
+//!
+//! Open MPI has checked the counts, the rank and the pairing of operation and type.
+
+use super::types::Typed;
+use super::{Module, Outcome, code};
+use crate::base::error::tell_user;
+use crate::base::span::Span;
+use crate::ompi::layout::Datatype;
+use crate::ompi::layout::mtl::{MPI_ERR_TRUNCATE, Request};
+use crate::ompi::layout::osc::{MPI_ERR_BUFFER, MPI_ERR_RANK, MPI_ERR_TYPE, Win};
+use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Walk};
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+type Type = *const Datatype;
+/// It is NULL in the forms without a request.
+type RequestPlace = *mut *mut Request;
+
+#[derive(Clone, Copy)]
+struct Target {
+    rank: c_int,
+    displacement: isize,
+    count: c_int,
+    datatype: Type,
+}
+
+/// Each of these is unsafe because its arguments must be those of an MPI call.
+impl Module {
+    #[inline(always)]
+    unsafe fn walk(&self, buffer: Typed) -> Outcome<(Walk, usize)> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Datatype { size, true_lower_bound, .. } = *buffer.datatype;
+            let (walk, len) = (self.types.walk(buffer)?, size * buffer.count as usize);
+            if self.may_meet_device_memory {
+                self.refuse_device_memory(Span::new(buffer.start.wrapping_offset(true_lower_bound), len.min(1)))?;
+            }
+            Ok((walk, len))
+        }
+    }
+
+    #[cold]
+    pub(super) fn refuse_device_memory(&self, memory: Span) -> Outcome {
+        let is_on_device =
+            memory.len() > 0 && self.below.run(|engine| Ok(self.below.is_on_device(engine, memory))).unwrap_or(false);
+        if is_on_device {
+            tell_user(
+                "a one-sided call was given a GPU's memory, which windows do not support; copy it to the host first",
+            );
+        }
+        if is_on_device { Err(MPI_ERR_BUFFER) } else { Ok(()) }
+    }
+
+    /// As in a send and its receive, the side that takes the data may be the longer one.
+    #[inline(always)]
+    unsafe fn access(
+        &self,
+        action: Action,
+        [source, result]: [Option<Typed>; 2],
+        target: Target,
+        request: RequestPlace,
+    ) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (skipped, shape) = self.types.shape(target.count as usize, target.datatype)?;
+            let room = (*target.datatype).size * target.count as usize;
+            let (source, len) = if let Some(source) = source { self.walk(source)? } else { (Walk::default(), room) };
+            let (result, capacity) =
+                if let Some(result) = result { self.walk(result)? } else { (Walk::default(), len) };
+            if len > room.min(capacity) {
+                return Err(MPI_ERR_TRUNCATE);
+            }
+            let (rank, Target { displacement, .. }) = (self.rank(target.rank)?, target);
+            let buffers = Buffers { source, result };
+            self.issue(
+                Operation {
+                    action,
+                    rank,
+                    displacement,
+                    skipped,
+                    shape,
+                    len,
+                    buffers,
+                    wants_request: !request.is_null(),
+                },
+                request,
+            )
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn issue(&self, mut operation: Operation, request: RequestPlace) -> Outcome {
+        let pending = self.until(
+            #[inline(always)]
+            |view| view.issue(&mut operation),
+        )?;
+        if !request.is_null() {
+            let done = self.below.library().empty_request;
+            // SAFETY: the caller's promise.
+            unsafe { *request = pending.map_or(done, |pending| std::ptr::with_exposed_provenance_mut(pending.get())) };
+        }
+        Ok(())
+    }
+
+    /// Open MPI does not check the rank in every call.
+    #[inline(always)]
+    pub(super) fn rank(&self, rank: c_int) -> Outcome<usize> {
+        Some(rank as usize).filter(|&rank| rank < self.ranks).ok_or(MPI_ERR_RANK)
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate(
+        &self,
+        source: Typed,
+        result: Option<Typed>,
+        target: Target,
+        op: *const c_void,
+        request: RequestPlace,
+    ) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let reduction = self.types.reduction(op, target.datatype)?;
+            let action =
+                if result.is_some() { Action::FetchAccumulate(reduction) } else { Action::Accumulate(reduction) };
+            self.access(action, [Some(source).filter(|_| reduction.op != Op::None), result], target, request)
+        }
+    }
+
+    /// An operation on one contiguous element. Its operands are copied first, as programs often pass one as the result.
+    #[inline(always)]
+    unsafe fn on_element(&self, action: Action, operands: [*const u8; 2], result: Typed, target: Target) -> Outcome {
+        let mut copy = [0u8; 2 * LARGEST_SWAPPED];
+        // SAFETY: the caller's promise. So short a source is not used after the operation has been accepted.
+        unsafe {
+            let ((skipped, shape), (result, len)) = (self.types.shape(1, target.datatype)?, self.walk(result)?);
+            let copy = Span::new(copy.as_mut_ptr(), copy.len()).part(0, action.source_len(len)).ok_or(MPI_ERR_TYPE)?;
+            for (at, start) in operands.into_iter().enumerate().filter(|(at, _)| at * len < copy.len()) {
+                self.walk(Typed { start, count: 1, datatype: target.datatype })?.0.pack(copy.skip(at * len).take(len));
+            }
+            let (rank, Target { displacement, .. }) = (self.rank(target.rank)?, target);
+            let buffers = Buffers { source: Walk::Flat(copy), result };
+            self.issue(
+                Operation { action, rank, displacement, skipped, shape, len, buffers, wants_request: false },
+                null_mut(),
+            )
+        }
+    }
+}
+
+/// Defines an operation and its request form. The body gets the window's module and the place for the request.
+macro_rules! with_and_without_request {
+    ($plain:ident, $with_request:ident, ($($name:ident: $kind:ty),*), |$module:ident, $request:ident| $body:expr) => {
+        pub unsafe extern "C" fn $plain($($name: $kind,)* win: *mut Win) -> c_int {
+            // SAFETY: called through the module, with the arguments of an MPI call.
+            unsafe {
+                let ($module, $request) = (Module::of(win), null_mut());
+                code($body)
+            }
+        }
+
+        pub unsafe extern "C" fn $with_request($($name: $kind,)* win: *mut Win, $request: RequestPlace) -> c_int {
+            // SAFETY: as above.
+            unsafe {
+                let $module = Module::of(win);
+                code($body)
+            }
+        }
+    };
+}
+
+with_and_without_request!(
+    put,
+    rput,
+    (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
+    |module, request| {
+        let target = Target { rank, displacement, count: target_count, datatype: target_type };
+        module.access(Action::Put, [Some(Typed { start, count, datatype }), None], target, request)
+    }
+);
+
+with_and_without_request!(
+    get,
+    rget,
+    (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
+    |module, request| {
+        let target = Target { rank, displacement, count: target_count, datatype: target_type };
+        module.access(Action::Get, [None, Some(Typed { start, count, datatype })], target, request)
+    }
+);
+
+with_and_without_request!(
+    accumulate,
+    raccumulate,
+    (
+        start: *const u8, count: c_int, datatype: Type,
+        rank: c_int, displacement: isize, target_count: c_int, target_type: Type, op: *const c_void
+    ),
+    |module, request| {
+        let target = Target { rank, displacement, count: target_count, datatype: target_type };
+        module.accumulate(Typed { start, count, datatype }, None, target, op, request)
+    }
+);
+
+with_and_without_request!(
+    get_accumulate,
+    rget_accumulate,
+    (
+        start: *const u8, count: c_int, datatype: Type, result: *const u8, result_count: c_int, result_type: Type,
+        rank: c_int, displacement: isize, target_count: c_int, target_type: Type, op: *const c_void
+    ),
+    |module, request| {
+        let target = Target { rank, displacement, count: target_count, datatype: target_type };
+        let result = Typed { start: result, count: result_count, datatype: result_type };
+        module.accumulate(Typed { start, count, datatype }, Some(result), target, op, request)
+    }
+);
+
+pub unsafe extern "C" fn fetch_and_op(
+    operand: *const u8,
+    result: *const u8,
+    datatype: Type,
+    rank: c_int,
+    displacement: isize,
+    op: *const c_void,
+    win: *mut Win,
+) -> c_int {
+    let (result, target) =
+        (Typed { start: result, count: 1, datatype }, Target { rank, displacement, count: 1, datatype });
+    // SAFETY: called through the module, with the arguments of an MPI call.
+    unsafe {
+        let module = Module::of(win);
+        code(
+            module.types.reduction(op, datatype).and_then(|reduction| {
+                module.on_element(Action::FetchAccumulate(reduction), [operand; 2], result, target)
+            }),
+        )
+    }
+}
+
+pub unsafe extern "C" fn compare_and_swap(
+    new: *const u8,
+    expected: *const u8,
+    result: *const u8,
+    datatype: Type,
+    rank: c_int,
+    displacement: isize,
+    win: *mut Win,
+) -> c_int {
+    let (result, target) =
+        (Typed { start: result, count: 1, datatype }, Target { rank, displacement, count: 1, datatype });
+    // SAFETY: called through the module, with the arguments of an MPI call.
+    code(unsafe { Module::of(win).on_element(Action::CompareSwap, [new, expected], result, target) })
+}

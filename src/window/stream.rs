@@ -1,0 +1,433 @@
+//! The requests of one window to one target, from their acceptance to their replies. A stream lasts only while it has any.
+//!
+//! Short operations are gathered in a batch, which leaves when no request is unanswered, when it is full, or at a flush.
+//! A long one leaves in pieces, straight from its buffer. The target answers each request once, in order.
+#![allow(unsafe_code)]
+
+use super::access::Action;
+use super::control::Lock;
+use super::layouts::SentLayouts;
+use super::operation::{Buffers, Hooks, Rank, Request};
+use super::outbox::Outbox;
+use super::shape::{Shape, Walk};
+use super::wire::{self, Command, Form, LARGEST_PIECE, REQUEST, Repetition, RequestHead, Verdict, lock_of};
+use crate::base::callback::Callback;
+use crate::base::clock::Clock;
+use crate::base::span::Span;
+use crate::link::Link;
+use crate::link::region::{HANDLE_BYTES, RegionHandle};
+use crate::transport::{Completion, Endpoint, Nudge, Outcome, Transport, User};
+use std::collections::VecDeque;
+use zerocopy::IntoBytes;
+
+/// The longest operation that is gathered with others. A batch is full once it or its reply is this long.
+pub const SHORT: usize = 2 << 10;
+/// The longest operation that rides with a lock. The target keeps that request while the lock is taken.
+pub const LONGEST_WITH_A_LOCK: usize = 8 << 10;
+const MOST_UNANSWERED: usize = 24;
+/// The most bytes in unanswered requests and their replies, on one host and between hosts.
+const MOST_IN_FLIGHT: [usize; 2] = [48 << 10, 256 << 10];
+const MOST_QUEUED: usize = 64;
+/// On one host, an operation is cut into at least this many pieces, so that the two ends copy at the same time.
+const STAGES: usize = 4;
+/// The most that a request holds besides one operation's data.
+const HEADS: usize = size_of::<RequestHead>() + size_of::<Command>() + size_of::<Repetition>();
+
+/// An operation that has been accepted.
+pub struct Job {
+    pub action: Action,
+    pub offset: isize,
+    pub shape: Shape,
+    pub len: usize,
+    pub buffers: Buffers,
+    pub request: Option<Request>,
+}
+
+/// Commands, behind room for their head.
+#[derive(Default)]
+struct Batch {
+    head: RequestHead,
+    bytes: Vec<u8>,
+}
+
+impl Batch {
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    #[inline(always)]
+    fn begun(&mut self) -> &mut Self {
+        if self.is_empty() {
+            self.bytes.extend_from_slice(&[0; size_of::<RequestHead>()]);
+        }
+        self
+    }
+}
+
+enum Item {
+    Batch(Batch),
+    /// With how many of its bytes have gone.
+    Long(Box<Job>, usize),
+}
+
+/// Where the next bytes of the replies go.
+enum Sink {
+    Data {
+        walk: Walk,
+        left: usize,
+        request: Option<Request>,
+    },
+    /// A registration, and the operation that waits for it.
+    Handle(Option<Box<Job>>),
+}
+
+/// What a stream sends with.
+pub struct Sender<'a, L, C> {
+    pub transport: &'a mut Transport<L, C>,
+    pub outbox: &'a mut Outbox,
+    pub layouts: &'a mut SentLayouts,
+    pub hooks: &'static Hooks,
+    /// How many ranks the window has.
+    pub ranks: usize,
+}
+
+/// The answer to `describe`: the registration, or why there is none.
+pub struct Described(pub Result<RegionHandle, Verdict>, pub Option<Box<Job>>);
+
+/// How much a flush waits for.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Drain {
+    #[default]
+    Nothing,
+    /// The origin's buffers.
+    Local,
+    Remote,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Names {
+    pub window: u32,
+    pub rank: Rank,
+    pub to: Endpoint,
+    /// The window's number at the target, and this stream's number here.
+    pub head: RequestHead,
+    /// No other stream has it.
+    pub serial: u64,
+}
+
+#[derive(Default)]
+pub struct Stream {
+    pub names: Names,
+    open: Batch,
+    queue: VecDeque<Item>,
+    longs: usize,
+    /// For each unanswered request, the length of its reply and its share of `in_flight`.
+    unanswered: VecDeque<(u16, u16)>,
+    in_flight: usize,
+    sinks: VecDeque<Sink>,
+    /// The lock that the last request asked for, until that is answered. Nothing may follow before.
+    awaited_lock: Option<Lock>,
+    /// How many operations wait for a registration, or are being moved by the transport.
+    pub transfers: usize,
+    /// New operations wait while a flush does, so that other threads cannot keep it waiting for ever.
+    drain: Drain,
+    /// How often a flush of the origin's buffers has ended.
+    pub local_drains: u64,
+    pub nudge: Nudge,
+    pub is_listed: bool,
+}
+
+pub fn end_request(
+    transport: &mut Transport<impl Link, impl Clock>,
+    hooks: &Hooks,
+    request: Option<Request>,
+    is_ok: bool,
+) {
+    let (Some(request), end) = (request, hooks.end_request) else { return };
+    // SAFETY: the closure holds only a function and a number.
+    let callback = Some(unsafe { Callback::new(move |_: &Outcome| end(request, is_ok)) });
+    transport.events.call_back(Completion { user: User::ENGINE, callback });
+}
+
+/// The form and the repetition of a shape that needs no layout, and what it adds to the offset.
+#[inline(always)]
+fn strides(shape: &Shape) -> (Form, Repetition, isize) {
+    match *shape {
+        Shape::Flat(len) => (Form::Strided, Repetition { unit: len, count: 1, stride: 0 }, 0),
+        Shape::Strided(each) => {
+            (Form::Strided, Repetition { unit: each.len, count: each.count, stride: each.stride }, each.offset)
+        }
+        Shape::Nested { count, extent, .. } => (Form::Cached, Repetition { unit: 0, count, stride: extent }, 0),
+    }
+}
+
+impl Stream {
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.unanswered.is_empty() && self.open.is_empty() && self.queue.is_empty() && self.transfers == 0
+    }
+
+    #[inline(always)]
+    pub fn takes_more(&self) -> bool {
+        self.drain == Drain::Nothing && self.queue.len() < MOST_QUEUED
+    }
+
+    pub fn has_queue(&self) -> bool {
+        !self.queue.is_empty() || self.transfers > 0
+    }
+
+    /// Whether it needs the target's attention.
+    pub fn has_requests(&self) -> bool {
+        self.is_unanswered() || !self.queue.is_empty() || !self.open.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn is_unanswered(&self) -> bool {
+        !self.unanswered.is_empty()
+    }
+
+    pub fn awaited_lock(&self) -> Option<Lock> {
+        self.awaited_lock
+    }
+
+    /// Whether the open batch begins with a lock. It then waits for the next poll, in case the unlock comes first.
+    #[inline(always)]
+    pub fn is_opening_a_lock(&self) -> bool {
+        self.open.head.lock != 0
+    }
+
+    pub fn lock(&mut self, lock: Lock) {
+        self.seal();
+        self.open.begun().head.lock = lock as u8;
+    }
+
+    pub fn unlock(&mut self, lock: Lock) {
+        self.open.begun().head.unlock = lock as u8;
+    }
+
+    /// Returns whether there is anything to wait for.
+    #[inline(always)]
+    pub fn begin_drain(&mut self, drain: Drain) -> bool {
+        let is_needed = drain == Drain::Remote || !self.has_freed_its_buffers();
+        self.drain = self.drain.max(if is_needed { drain } else { Drain::Nothing });
+        is_needed
+    }
+
+    #[inline(always)]
+    fn has_freed_its_buffers(&self) -> bool {
+        self.sinks.len() + self.longs + self.transfers == 0
+    }
+
+    #[inline(always)]
+    pub fn review_drain(&mut self) {
+        if self.drain == Drain::Local && self.has_freed_its_buffers() || self.is_idle() {
+            (self.drain, self.local_drains) = (Drain::Nothing, self.local_drains + 1);
+        }
+    }
+
+    fn seal(&mut self) {
+        if !self.open.is_empty() {
+            self.queue.push_back(Item::Batch(std::mem::take(&mut self.open)));
+        }
+    }
+
+    /// The job must not be nested, nor longer than `LONGEST_WITH_A_LOCK`.
+    #[inline(always)]
+    pub fn gather(
+        &mut self,
+        Job { action, offset, shape, len, buffers: Buffers { mut source, result }, request }: Job,
+    ) {
+        let Batch { head, bytes } = self.open.begun();
+        if let Shape::Flat(_) = shape {
+            bytes.extend_from_slice(Command::new(Some(action), Form::Flat, offset, len, false).as_bytes());
+        } else {
+            let (form, repetition, skipped) = strides(&shape);
+            bytes.extend_from_slice(
+                Command::new(Some(action), form, offset.wrapping_add(skipped), len, false).as_bytes(),
+            );
+            bytes.extend_from_slice(repetition.as_bytes());
+        }
+        source.push_onto(bytes, action.source_len(len));
+        if action.fetches() {
+            head.reply_len += len as u16 + 1;
+            self.sinks.push_back(Sink::Data { walk: result, left: len, request });
+        }
+    }
+
+    /// Makes sure that the open batch has room for another operation.
+    #[inline(always)]
+    pub fn make_room(&mut self) -> bool {
+        let is_full = self.open.bytes.len().max(self.open.head.reply_len.into()) >= SHORT;
+        if is_full {
+            self.seal();
+        }
+        is_full
+    }
+
+    pub fn queue_long(&mut self, mut job: Box<Job>) {
+        self.seal();
+        if job.action.fetches() {
+            let (walk, request) = (std::mem::take(&mut job.buffers.result), job.request.take());
+            self.sinks.push_back(Sink::Data { walk, left: job.len, request });
+        }
+        self.longs += 1;
+        self.queue.push_back(Item::Long(job, 0));
+    }
+
+    /// Asks for the registration that holds these bytes. A job that needs it comes back from `take_reply`.
+    pub fn describe(&mut self, offset: isize, len: usize, job: Option<Box<Job>>) {
+        if self.open.bytes.len() > size_of::<RequestHead>() {
+            self.seal();
+        }
+        let Batch { head, bytes } = self.open.begun();
+        bytes.extend_from_slice(Command::new(None, Form::Strided, offset, 0, false).as_bytes());
+        bytes.extend_from_slice(strides(&Shape::Flat(len)).1.as_bytes());
+        head.reply_len += HANDLE_BYTES as u16 + 1;
+        self.transfers += usize::from(job.is_some());
+        self.sinks.push_back(Sink::Handle(job));
+    }
+
+    /// Sends what may go. Returns whether more could go if the link had room.
+    #[inline(always)]
+    pub fn pump(&mut self, sender: &mut Sender<'_, impl Link, impl Clock>) -> bool {
+        let most_in_flight = MOST_IN_FLIGHT[usize::from(self.names.to.is_remote())];
+        while self.awaited_lock.is_none() && self.unanswered.len() < MOST_UNANSWERED && self.in_flight < most_in_flight
+        {
+            if self.queue.is_empty() && (self.open.is_empty() || self.is_unanswered() && self.drain == Drain::Nothing) {
+                break;
+            } else if sender.outbox.is_stalled(self.names.to) {
+                return true;
+            }
+            let (head, len) = match self.queue.front_mut() {
+                None => send_batch(sender, &self.names, &mut self.open),
+                Some(_) => self.send_from_the_queue(sender),
+            };
+            let weight = len + usize::from(head.reply_len);
+            self.unanswered.push_back((head.reply_len, weight as u16));
+            (self.in_flight, self.awaited_lock) = (self.in_flight + weight, lock_of(head.lock));
+            sender.transport.counters.window_requests += 1;
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn send_from_the_queue(&mut self, sender: &mut Sender<'_, impl Link, impl Clock>) -> (RequestHead, usize) {
+        let sent = match self.queue.front_mut().expect("it is not empty") {
+            Item::Batch(batch) => {
+                let sent = send_batch(sender, &self.names, batch);
+                if self.open.bytes.capacity() == 0 {
+                    std::mem::swap(&mut self.open.bytes, &mut batch.bytes);
+                }
+                sent
+            }
+            Item::Long(job, done) => {
+                let sent = send_piece(sender, &self.names, job, done);
+                if *done < job.len {
+                    return sent;
+                }
+                end_request(sender.transport, sender.hooks, job.request, true);
+                self.longs -= 1;
+                sent
+            }
+        };
+        self.queue.pop_front();
+        sent
+    }
+
+    /// Takes the reply to the oldest request, and the registration that it may hold. Gives `None` if it does not fit.
+    #[inline(always)]
+    pub fn take_reply(
+        &mut self,
+        (transport, hooks): (&mut Transport<impl Link, impl Clock>, &Hooks),
+        mut bytes: Span,
+    ) -> Option<Option<Described>> {
+        let (_, weight) = self.unanswered.pop_front().filter(|&(len, _)| usize::from(len) == bytes.len())?;
+        (self.in_flight, self.awaited_lock) =
+            (self.in_flight - usize::from(weight), self.awaited_lock.filter(|_| self.is_unanswered()));
+        self.nudge.cancel();
+        let mut described = None;
+        while bytes.len() > 0 {
+            let Sink::Data { walk, left, request } = self.sinks.front_mut()? else {
+                let (handle, verdict) = (wire::take(&mut bytes, HANDLE_BYTES)?.read()?, wire::read(&mut bytes)?);
+                let handle =
+                    if verdict == Verdict::Done { Ok(RegionHandle::decode(&handle).ok()?) } else { Err(verdict) };
+                let Some(Sink::Handle(job)) = self.sinks.pop_front() else { unreachable!("it was the first") };
+                self.transfers -= usize::from(job.is_some());
+                described = Some(Described(handle, job));
+                continue;
+            };
+            let len = (bytes.len() - 1).min(*left);
+            let (data, is_ok) = (wire::take(&mut bytes, len)?, wire::read::<Verdict>(&mut bytes)? == Verdict::Done);
+            if is_ok {
+                walk.unpack(data);
+            }
+            *left -= len;
+            if *left == 0 {
+                end_request(transport, hooks, *request, is_ok);
+                self.sinks.pop_front();
+            }
+        }
+        Some(described)
+    }
+
+    /// Drops everything but the transfers that the transport has, which it ends itself.
+    pub fn fail(&mut self, transport: &mut Transport<impl Link, impl Clock>, hooks: &Hooks) {
+        let queued =
+            self.queue.drain(..).filter_map(|item| if let Item::Long(job, _) = item { job.request } else { None });
+        let fetching = self.sinks.drain(..).filter_map(|sink| match sink {
+            Sink::Data { request, .. } => request,
+            Sink::Handle(job) => job.inspect(|_| self.transfers -= 1)?.request,
+        });
+        queued.chain(fetching).for_each(|request| end_request(transport, hooks, Some(request), false));
+        self.unanswered.clear();
+        (self.open, self.longs, self.in_flight, self.awaited_lock) = Default::default();
+    }
+}
+
+/// Each of these two gives the head and the length of the request that it has sent.
+#[inline(always)]
+fn send_batch(
+    sender: &mut Sender<'_, impl Link, impl Clock>,
+    names: &Names,
+    batch: &mut Batch,
+) -> (RequestHead, usize) {
+    let head = RequestHead { window: names.head.window, stream: names.head.stream, ..std::mem::take(&mut batch.head) };
+    batch.bytes[..size_of::<RequestHead>()].copy_from_slice(head.as_bytes());
+    let len = batch.bytes.len();
+    // SAFETY: the outbox copies the bytes before it returns.
+    sender.outbox.send_copy(sender.transport, names.to, REQUEST, unsafe { Span::of(&batch.bytes) });
+    batch.bytes.clear();
+    (head, len)
+}
+
+fn send_piece(
+    sender: &mut Sender<'_, impl Link, impl Clock>,
+    names: &Names,
+    job: &mut Job,
+    done: &mut usize,
+) -> (RequestHead, usize) {
+    let (action, to) = (job.action, names.to);
+    let most = match to.is_remote() {
+        true => sender.transport.link.one_sided_room(to.index(), HEADS + LARGEST_PIECE).max(256) - HEADS,
+        false => (job.len / STAGES).next_multiple_of(SHORT).clamp(SHORT, LARGEST_PIECE),
+    };
+    let len = (job.len - *done).min(action.whole_elements(most));
+    let (mut form, mut repetition, skipped) = strides(&job.shape);
+    if *done > 0 {
+        form = Form::Continued;
+    } else if let Shape::Nested { layout, .. } = &job.shape {
+        (form, repetition.unit) = sender.layouts.name((sender.transport, sender.outbox), to, layout, sender.ranks);
+    }
+    *done += len;
+    let command = Command::new(Some(action), form, job.offset.wrapping_add(skipped), len, *done < job.len);
+    let head = RequestHead { reply_len: if action.fetches() { len as u16 + 1 } else { 0 }, ..names.head };
+    let repetition = if form == Form::Continued { &[] } else { repetition.as_bytes() };
+    let total = size_of_val(&head) + size_of_val(&command) + repetition.len() + action.source_len(len);
+    sender.outbox.send(sender.transport, (to, REQUEST, total), |room| {
+        job.buffers
+            .source
+            .pack(room.append_bytes(head.as_bytes()).append_bytes(command.as_bytes()).append_bytes(repetition));
+    });
+    (head, total)
+}
