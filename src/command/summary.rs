@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 const MOST_SHOWN: usize = 16;
 /// For each link, its name in JSON and for people, and the counters of the bytes that it carried.
 const LINKS: [(&str, &str, &[&str]); 3] = [
-    ("shm", "shared memory", &["shm_bytes_sent", "single_copy_bytes"]),
+    ("shm", "shared memory", &["shm_bytes_sent", "single_copy_bytes", "mapped_bytes"]),
     ("rdma", "RDMA", &["rdma_bytes_sent", "rdma_bytes"]),
     ("tcp", "TCP", &["tcp_bytes_sent"]),
 ];

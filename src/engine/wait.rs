@@ -41,6 +41,7 @@ impl<P: Platform> Engine<P> {
     pub fn prepare_to_sleep(&self, finished: impl FnOnce(&mut State<P>) -> bool) -> Option<Guard<'_, State<P>>> {
         let mut state = self.enter();
         state.ask_for_room(Waiter::Sleeper);
+        state.windows.attend();
         let done = state.advance();
         state.activity += done as u64;
         if done > 0 {

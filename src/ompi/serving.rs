@@ -34,6 +34,12 @@ pub unsafe fn member<'a>() -> Option<&'a Member> {
     unsafe { MEMBER.load(Relaxed).as_ref() }
 }
 
+#[inline(always)]
+pub fn is_another_than(member: &Member) -> bool {
+    let serving = MEMBER.load(Relaxed);
+    !serving.is_null() && !std::ptr::eq(serving, member)
+}
+
 pub fn family(host: &Host) -> Family {
     if host.has_selected_ob1() { Family::Btl } else { Family::Mtl }
 }

@@ -106,8 +106,13 @@ impl<L: Link, C: Clock> Transport<L, C> {
         fn in_general(transport: &mut Transport<impl Link, impl Clock>, to: Endpoint, tag: u16, bytes: Span) -> bool {
             transport.send_one_sided(to, tag, bytes.len(), |room| _ = room.append(bytes))
         }
-        !self.is_lost(to) && self.link.send_quickly(to.index(), Lane::OneSided, tag, [bytes, Span::EMPTY])
-            || in_general(self, to, tag, bytes)
+        self.send_one_sided_quickly(to, tag, [bytes, Span::EMPTY]) || in_general(self, to, tag, bytes)
+    }
+
+    /// See `Messaging::send_quickly`.
+    #[inline(always)]
+    pub fn send_one_sided_quickly(&mut self, to: Endpoint, tag: u16, parts: [Span; 2]) -> bool {
+        !self.is_lost(to) && self.link.send_quickly(to.index(), Lane::OneSided, tag, parts)
     }
 
     /// See `Lifecycle::nudge`.

@@ -2,8 +2,8 @@
 //!
 //! No call blocks. One that cannot go on is refused as `Busy`, and the host repeats it after making progress.
 //!
-//! The parts, from the top down: `passive` and `active` have the epochs, and `origin` the operations, all as methods of
-//! the view in `state`. `stream` is the origin's end of the protocol in `wire`, and `target` the other. `access` touches
+//! The parts, from the top down: `passive` and `active` have the epochs, and `quick` and `origin` the operations, all as
+//! methods of the view in `state`. `stream` is the origin's end of the protocol in `wire`, and `target` the other. `access` touches
 //! `memory`, with the operations of `reduce`, under the words of `control`, along a `shape`.
 
 mod access;
@@ -15,6 +15,7 @@ mod operation;
 mod origin;
 mod outbox;
 mod passive;
+mod quick;
 mod reduce;
 mod shape;
 mod state;
@@ -44,9 +45,6 @@ use wire::{LAYOUT, Meaning, REPLY, REQUEST, ReplyHead, RequestHead, SIGNAL, Sign
 
 /// An id has the window's index in its low bits, and above them a number that tells it from that index's last windows.
 const MOST_WINDOWS: u32 = 1 << 20;
-/// These polls after a lone request do not read the clock, so that they see its reply sooner. The ones before them start
-/// and check the timer for a nudge, which matters if the host polls rarely.
-const HASTY_POLLS: std::ops::Range<u32> = 2..40;
 /// The time between two searches for silent targets, and what each stream adds to it.
 const BETWEEN_SEARCHES: [Duration; 2] = [Duration::from_micros(5), Duration::from_nanos(200)];
 
@@ -106,21 +104,12 @@ impl Windows {
     /// Whether a poll has anything to do, even if nothing has arrived.
     #[inline(always)]
     pub fn has_chores(&mut self) -> bool {
-        #[inline(never)]
-        fn is_not_hasty(common: &mut Common) -> bool {
-            let is_hasty = HASTY_POLLS.contains(&common.polls)
-                && common.unsent.is_empty()
-                && common.transfers.is_empty()
-                && common.tools.outbox.is_empty();
-            common.polls += u32::from(is_hasty);
-            !is_hasty
-        }
-        self.has_unfinished_work() && is_not_hasty(&mut self.common)
+        self.has_unfinished_work() && self.common.has_chores()
     }
 
     /// Makes the next `advance` look for silent targets.
     pub fn attend(&mut self) {
-        self.common.polls = HASTY_POLLS.end;
+        self.common.polls = 0;
     }
 
     /// A host that is about to sleep must first look again at what it is waiting for, if this says so.
@@ -132,7 +121,7 @@ impl Windows {
     #[inline(always)]
     pub fn advance<L: Link, C: Clock>(&mut self, transport: &mut Transport<L, C>) -> usize {
         let moved = transport.advance_with(|transport, fragment| self.receive(transport, fragment).is_some());
-        if self.has_unfinished_work() { moved + self.move_queued_work(transport) } else { moved }
+        if self.has_chores() { moved + self.move_queued_work(transport) } else { moved }
     }
 
     #[inline(never)]
@@ -177,10 +166,10 @@ impl Windows {
                 self.view_of_stream(transport, stream).expect("it was found").pump(stream as usize);
             }
         }
-        if !HASTY_POLLS.contains(&self.common.polls) && transport.now() >= self.next_search {
+        if self.common.is_time_to_look() && transport.now() >= self.next_search {
             done += self.find_silent_targets(transport);
         }
-        self.common.polls = HASTY_POLLS.end.min(self.common.polls + 1);
+        self.common.polls = self.common.polls.wrapping_add(1);
         done += (transport.counters.window_requests - requests) as usize;
         self.has_news |= done > 0;
         done

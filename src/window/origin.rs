@@ -3,7 +3,7 @@
 use super::access::{Action, Sides};
 use super::operation::{Attempt, Operation, Rank, Refusal, Request};
 use super::shape::{Shape, Walk};
-use super::state::{Access, Epoch, NO_STREAM, View};
+use super::state::{Access, NO_STREAM, View};
 use super::stream::{Described, Drain, Job, LONGEST_WITH_A_LOCK, Names, SHORT, Sender, Stream, end_request};
 use super::wire::{ReplyHead, RequestHead, Verdict};
 use crate::base::clock::Clock;
@@ -31,19 +31,15 @@ pub struct Mark {
     local_drains: Option<u64>,
 }
 
-fn stuck() -> Refusal {
+pub fn stuck() -> Refusal {
     Refusal::Failed(Status::TimedOut.because("a rank has stopped in the middle of an accumulate (see grace_ms)"))
 }
 
 impl<L: Link, C: Clock> View<'_, L, C> {
     /// Gives a request if one is wanted and the origin's buffers are still in use.
-    #[inline(always)]
     pub fn issue(&mut self, operation: &mut Operation) -> Attempt<Option<Request>> {
         let &mut Operation { action, rank, displacement, skipped, len, .. } = operation;
-        let access = self.window.members[rank].access;
-        if !matches!(access, Access::Open | Access::Held(_))
-            && !matches!(self.window.epoch, Epoch::Fence | Epoch::UncheckedLockAll)
-        {
+        if !self.window.admits(&self.window.members[rank]) {
             self.begin_access(rank)?;
         }
         let (window, member) = (&*self.window, &self.window.members[rank]);
@@ -78,7 +74,7 @@ impl<L: Link, C: Clock> View<'_, L, C> {
     }
 
     #[inline(always)]
-    fn count(&mut self, action: Action) {
+    pub(super) fn count(&mut self, action: Action) {
         let counters = &mut self.transport.counters;
         *match action {
             Action::Put => &mut counters.puts,
@@ -98,12 +94,14 @@ impl<L: Link, C: Clock> View<'_, L, C> {
             return Err(Refusal::Range);
         }
         let index = self.stream_for_new_work(rank)?;
+        if self.common.streams[index].make_room() {
+            self.pump(index);
+        }
         let (stream, access) = (&mut self.common.streams[index], &mut self.window.members[rank].access);
         if let Access::Wanted(lock) = *access {
             stream.lock(lock);
             *access = Access::Asked(lock);
         }
-        let was_full = stream.make_room();
         let is_short = len <= if stream.is_opening_a_lock() { LONGEST_WITH_A_LOCK } else { SHORT }
             && !matches!(operation.shape, Shape::Nested { .. });
         let is_contiguous = matches!(
@@ -126,7 +124,7 @@ impl<L: Link, C: Clock> View<'_, L, C> {
             if stream.is_opening_a_lock() {
                 self.list_as_unsent(index);
                 return Ok(request);
-            } else if stream.is_unanswered() && !was_full {
+            } else if stream.is_unanswered() {
                 return Ok(request);
             }
         } else {
@@ -229,7 +227,12 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         if let Some(described) = described {
             self.take_registration(index, described);
         }
-        self.pump(index);
+        if self.common.streams[index].is_idle() {
+            self.retire(index);
+        } else {
+            self.common.polls = 0;
+            self.pump(index);
+        }
         Some(())
     }
 
@@ -262,19 +265,23 @@ impl<L: Link, C: Clock> View<'_, L, C> {
     /// A new stream must be given work, and then be pumped or listed as unsent.
     #[inline(always)]
     pub(super) fn stream_to(&mut self, rank: Rank) -> Attempt<usize> {
-        if self.window.members[rank].stream == NO_STREAM {
-            let (to, common) = (self.endpoint(rank)?, &mut *self.common);
-            let (member, mut stream) = (&mut self.window.members[rank], common.spare_streams.pop().unwrap_or_default());
-            common.polls *= u32::from(!common.streams.is_empty());
-            common.streams_made += 1;
-            member.stream = common.streams.vacant_key() as u32;
-            let head = RequestHead { window: member.id, stream: member.stream, ..RequestHead::default() };
-            stream.names = Names { window: self.window.id, rank, to, head, serial: common.streams_made };
-            common.streams.insert(stream);
-            self.window.streams += 1;
-            self.transport.link.request_maintenance();
+        match self.window.members[rank].stream {
+            NO_STREAM => self.endpoint(rank).map(|to| self.new_stream(rank, to)),
+            index => Ok(index as usize),
         }
-        Ok(self.window.members[rank].stream as usize)
+    }
+
+    #[inline(never)]
+    pub(super) fn new_stream(&mut self, rank: Rank, to: Endpoint) -> usize {
+        let (common, member) = (&mut *self.common, &mut self.window.members[rank]);
+        let mut stream = common.spare_streams.pop().unwrap_or_default();
+        (common.polls, common.streams_made) = (0, common.streams_made + 1);
+        member.stream = common.streams.vacant_key() as u32;
+        let head = RequestHead { window: member.id, stream: member.stream, ..RequestHead::default() };
+        stream.names = Names { window: self.window.id, rank, to, head, serial: common.streams_made };
+        self.window.streams += 1;
+        self.transport.link.request_maintenance();
+        common.streams.insert(stream)
     }
 
     fn list_as_unsent(&mut self, index: usize) {
@@ -299,12 +306,17 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         if needs_room {
             self.list_as_unsent(index);
         } else if stream.is_idle() {
-            stream.is_listed = false;
-            (self.window.members[stream.names.rank].stream, self.window.streams) = (NO_STREAM, self.window.streams - 1);
-            let stream = common.streams.remove(index);
-            if common.spare_streams.len() < MOST_SPARE_STREAMS {
-                common.spare_streams.push(stream);
-            }
+            self.retire(index);
+        }
+    }
+
+    #[inline(always)]
+    fn retire(&mut self, index: usize) {
+        let mut stream = self.common.streams.remove(index);
+        (self.window.members[stream.names.rank].stream, self.window.streams) = (NO_STREAM, self.window.streams - 1);
+        if self.common.spare_streams.len() < MOST_SPARE_STREAMS {
+            stream.reset();
+            self.common.spare_streams.push(stream);
         }
     }
 

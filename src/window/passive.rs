@@ -172,7 +172,7 @@ impl<L: Link, C: Clock> View<'_, L, C> {
     /// Gives what to wait for, if anything. A lock that no operation has needed yet is taken, as programs rely on that.
     #[inline(always)]
     pub fn flush(&mut self, rank: Rank, drain: Drain) -> Attempt<Option<Mark>> {
-        self.begin_flush(drain)?;
+        self.begin_flush(if self.is_near(rank) { drain } else { Drain::Local })?;
         if drain == Drain::Remote && matches!(self.window.members[rank].access, Access::Wanted(_)) {
             self.await_lock(rank)?;
         }

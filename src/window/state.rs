@@ -168,6 +168,13 @@ impl Window {
         })
     }
 
+    /// Whether operations on the member need no more of the epoch.
+    #[inline(always)]
+    pub fn admits(&self, member: &Member) -> bool {
+        matches!(member.access, Access::Open | Access::Held(_))
+            || matches!(self.epoch, Epoch::Fence | Epoch::UncheckedLockAll)
+    }
+
     #[inline(always)]
     pub fn is_dynamic(&self) -> bool {
         matches!(self.target.memory(), Memory::Attached(..))
@@ -187,8 +194,26 @@ pub struct Common {
     pub unsent: VecDeque<u32>,
     /// The stream and the request of each operation that the transport is moving.
     pub transfers: Slab<(u32, Option<Request>)>,
-    /// How many polls there have been since a stream was made while there was no other.
+    /// How many polls there have been since a stream last began to wait for a reply.
     pub polls: u32,
+}
+
+impl Common {
+    /// Most polls do not read the clock, so that they see a reply sooner. The first two start and check the timer for a
+    /// nudge, which matters if the host polls rarely.
+    #[inline(always)]
+    pub fn is_time_to_look(&self) -> bool {
+        self.polls < 2 || self.polls.is_multiple_of(64)
+    }
+
+    /// A poll for which it gives `false` is counted here.
+    #[inline(never)]
+    pub fn has_chores(&mut self) -> bool {
+        let is_waiting = self.unsent.is_empty() & self.transfers.is_empty() & self.tools.outbox.is_empty()
+            && !self.is_time_to_look();
+        self.polls = self.polls.wrapping_add(is_waiting.into());
+        !is_waiting
+    }
 }
 
 /// One window, with all that its calls need.

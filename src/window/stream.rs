@@ -57,6 +57,11 @@ impl Batch {
     }
 
     #[inline(always)]
+    fn is_full(&self) -> bool {
+        self.bytes.len().max(self.head.reply_len.into()) >= SHORT
+    }
+
+    #[inline(always)]
     fn begun(&mut self) -> &mut Self {
         if self.is_empty() {
             self.bytes.extend_from_slice(&[0; size_of::<RequestHead>()]);
@@ -221,9 +226,15 @@ impl Stream {
 
     #[inline(always)]
     pub fn review_drain(&mut self) {
-        if self.drain == Drain::Local && self.has_freed_its_buffers() || self.is_idle() {
+        if self.drain == Drain::Local && self.has_freed_its_buffers() {
             (self.drain, self.local_drains) = (Drain::Nothing, self.local_drains + 1);
         }
+    }
+
+    /// Makes an idle stream ready for another use.
+    #[inline(always)]
+    pub fn reset(&mut self) {
+        (self.drain, self.is_listed) = (Drain::Nothing, false);
     }
 
     fn seal(&mut self) {
@@ -251,14 +262,42 @@ impl Stream {
         source.push_onto(bytes, action.source_len(len));
         if action.fetches() {
             head.reply_len += len as u16 + 1;
-            self.sinks.push_back(Sink::Data { walk: result, left: len, request });
+            self.expect(result, len, request);
         }
     }
 
-    /// Makes sure that the open batch has room for another operation.
+    /// Adds a contiguous command to the open batch, if that has room and will leave when a reply comes.
+    #[inline(always)]
+    pub fn gather_quickly(&mut self, command: Command, source: Span, result: Option<Span>) -> bool {
+        let fits = self.is_unanswered() && self.takes_more() && !self.open.is_full();
+        if fits {
+            self.open.begun().bytes.extend_from_slice(command.as_bytes());
+            source.push_onto(&mut self.open.bytes);
+            if let Some(result) = result {
+                self.open.head.reply_len += command.len() as u16 + 1;
+                self.expect(Walk::Flat(result), command.len(), None);
+            }
+        }
+        fits
+    }
+
+    /// The next `len` bytes that are fetched go there.
+    #[inline(always)]
+    pub fn expect(&mut self, walk: Walk, len: usize, request: Option<Request>) {
+        self.sinks.push_back(Sink::Data { walk, left: len, request });
+    }
+
+    #[inline(always)]
+    pub fn note_sent(&mut self, head: RequestHead, len: usize) {
+        let weight = len + usize::from(head.reply_len);
+        self.unanswered.push_back((head.reply_len, weight as u16));
+        (self.in_flight, self.awaited_lock) = (self.in_flight + weight, lock_of(head.lock));
+    }
+
+    /// Makes sure that the open batch has room for another operation. Returns whether a full one has been queued.
     #[inline(always)]
     pub fn make_room(&mut self) -> bool {
-        let is_full = self.open.bytes.len().max(self.open.head.reply_len.into()) >= SHORT;
+        let is_full = self.open.is_full();
         if is_full {
             self.seal();
         }
@@ -268,8 +307,7 @@ impl Stream {
     pub fn queue_long(&mut self, mut job: Box<Job>) {
         self.seal();
         if job.action.fetches() {
-            let (walk, request) = (std::mem::take(&mut job.buffers.result), job.request.take());
-            self.sinks.push_back(Sink::Data { walk, left: job.len, request });
+            self.expect(std::mem::take(&mut job.buffers.result), job.len, job.request.take());
         }
         self.longs += 1;
         self.queue.push_back(Item::Long(job, 0));
@@ -303,9 +341,7 @@ impl Stream {
                 None => send_batch(sender, &self.names, &mut self.open),
                 Some(_) => self.send_from_the_queue(sender),
             };
-            let weight = len + usize::from(head.reply_len);
-            self.unanswered.push_back((head.reply_len, weight as u16));
-            (self.in_flight, self.awaited_lock) = (self.in_flight + weight, lock_of(head.lock));
+            self.note_sent(head, len);
             sender.transport.counters.window_requests += 1;
         }
         false

@@ -10,7 +10,7 @@ use crate::ompi::Series;
 use crate::ompi::component::{decline, describe, join, leave};
 use crate::ompi::host::Host;
 use crate::ompi::layout::*;
-use crate::ompi::waiting;
+use crate::ompi::{serving, waiting};
 use std::cell::UnsafeCell;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
@@ -151,8 +151,9 @@ fn module(role: Role, series: Series, settings: &Settings) -> Module {
 unsafe extern "C" fn progress() -> c_int {
     // SAFETY: the state is freed only in finalize, when no other thread is in MPI.
     match unsafe { BTL.load(Ordering::Relaxed).as_ref() } {
-        Some(btl) => btl.run(|engine| Ok(waiting::progress(engine))),
-        None => 0,
+        // The MTL's own function polls the same engine.
+        Some(btl) if !serving::is_another_than(&btl.member) => btl.run(|engine| Ok(waiting::progress(engine))),
+        _ => 0,
     }
 }
 

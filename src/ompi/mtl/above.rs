@@ -33,6 +33,12 @@ impl Below {
         self.0.member.run(action)
     }
 
+    /// See `Member::attempt`.
+    #[inline(always)]
+    pub fn attempt(self, action: impl FnOnce(&Engine) -> bool) -> bool {
+        self.0.member.attempt(action)
+    }
+
     /// Ends the job, with a line that gives the cause.
     pub fn fail(self, error: &Error) -> std::ffi::c_int {
         self.0.fail(error)

@@ -66,18 +66,23 @@ impl Module {
 
     #[inline(always)]
     fn flush(&self, rank: c_int, drain: Drain) -> Outcome {
+        let is_done = self.quickly(
+            #[inline(always)]
+            |view| view.flush_quickly(rank as Rank, drain),
+        );
+        if is_done { self.note_idle_flush() } else { self.flush_in_general(rank, drain) }
+    }
+
+    #[inline(never)]
+    fn flush_in_general(&self, rank: c_int, drain: Drain) -> Outcome {
         if rank == PROC_NULL {
             return Ok(());
         }
         let rank = self.rank(rank)?;
-        let mark = self.until(
-            #[inline(always)]
-            |view| match view.flush(rank, drain)? {
-                None => view.take_failure().map(|()| None),
-                mark => Ok(mark),
-            },
-        )?;
-        mark.map_or_else(|| self.note_idle_flush(), |mark| self.await_marks(&[mark]))
+        match self.until(|view| view.flush(rank, drain))? {
+            Some(mark) => self.await_marks(&[mark]),
+            None => self.await_marks(&[]).and(self.note_idle_flush()),
+        }
     }
 
     fn flush_all(&self, drain: Drain) -> Outcome {

@@ -15,10 +15,14 @@ use super::layout::SUCCESS;
 use super::layout::mtl::Group;
 use super::layout::osc::{MPI_ERR_OP, MPI_ERR_RMA_RANGE, MPI_ERR_RMA_SYNC, OscModule, Win};
 use super::mtl::Below;
+use super::waiting;
 use crate::engine::{Engine, WindowView};
 use crate::window::{Attempt, Mark, Refusal};
 use std::ffi::c_int;
 use std::sync::atomic::AtomicU32;
+
+/// A wait begins with this many polls for one-sided traffic alone, which is a few round trips on one host.
+const BRIEF_POLLS: u32 = 256;
 
 /// The error is one of MPI's classes.
 type Outcome<T = ()> = Result<T, c_int>;
@@ -52,6 +56,14 @@ impl Module {
         unsafe { &*(*win).module.cast() }
     }
 
+    #[inline(always)]
+    fn quickly(&self, call: impl FnOnce(&mut WindowView<'_>) -> bool) -> bool {
+        self.below.attempt(
+            #[inline(always)]
+            |engine| engine.on_window_quickly(self.id, call),
+        )
+    }
+
     /// Repeats the call for as long as the window is busy.
     #[inline(always)]
     fn until<T>(&self, call: impl FnMut(&mut WindowView<'_>) -> Attempt<T>) -> Outcome<T> {
@@ -77,10 +89,14 @@ impl Module {
         refusal: Refusal,
         call: &mut dyn FnMut(&mut WindowView<'_>) -> Attempt<T>,
     ) -> Outcome<T> {
-        let mut attempt = Err(refusal);
+        let (mut attempt, mut brief_polls) = (Err(refusal), if waiting::is_on() { 0 } else { BRIEF_POLLS });
         loop {
             match attempt {
                 Ok(value) => return Ok(value),
+                Err(Refusal::Busy) if brief_polls > 0 => {
+                    brief_polls -= 1;
+                    attempt = engine.poll_window(id, &mut *call);
+                }
                 Err(Refusal::Busy) => self.below.wait(engine, || {
                     attempt = engine.on_window(id, &mut *call);
                     !matches!(attempt, Err(Refusal::Busy))

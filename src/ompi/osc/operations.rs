@@ -9,7 +9,7 @@ use crate::base::span::Span;
 use crate::ompi::layout::Datatype;
 use crate::ompi::layout::mtl::{MPI_ERR_TRUNCATE, Request};
 use crate::ompi::layout::osc::{MPI_ERR_BUFFER, MPI_ERR_RANK, MPI_ERR_TYPE, Win};
-use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Walk};
+use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Shape, Walk};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -52,9 +52,53 @@ impl Module {
         if is_on_device { Err(MPI_ERR_BUFFER) } else { Ok(()) }
     }
 
-    /// As in a send and its receive, the side that takes the data may be the longer one.
+    /// For buffers that have the target's count and type, if that has no gaps.
+    #[inline(always)]
+    unsafe fn access_quickly(&self, action: Action, buffers: [Option<Typed>; 2], target: Target) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (Datatype { size, true_lower_bound, .. }, count) = (&*target.datatype, target.count as usize);
+            let is_alike = |each: &Typed| (each.count, each.datatype) == (target.count, target.datatype);
+            let (len, is_plain) =
+                (size.saturating_mul(count), *true_lower_bound == 0 && (*target.datatype).is_flat(count));
+            let span = |buffer: Option<Typed>| buffer.map_or(Span::EMPTY, |buffer| Span::new(buffer.start, len));
+            let [source, result] = buffers;
+            is_plain
+                && source.as_ref().is_none_or(is_alike)
+                && result.as_ref().is_none_or(is_alike)
+                && !self.may_meet_device_memory
+                && self.quickly(
+                    #[inline(always)]
+                    |view| {
+                        view.issue_quickly(
+                            action,
+                            (target.rank as usize, target.displacement),
+                            [span(source), span(result)],
+                            len,
+                        )
+                    },
+                )
+        }
+    }
+
     #[inline(always)]
     unsafe fn access(
+        &self,
+        action: Action,
+        buffers: [Option<Typed>; 2],
+        target: Target,
+        request: RequestPlace,
+    ) -> Outcome {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let is_done = request.is_null() && self.access_quickly(action, buffers, target);
+            if is_done { Ok(()) } else { self.access_in_general(action, buffers, target, request) }
+        }
+    }
+
+    /// As in a send and its receive, the side that takes the data may be the longer one.
+    #[inline(never)]
+    unsafe fn access_in_general(
         &self,
         action: Action,
         [source, result]: [Option<Typed>; 2],
@@ -89,12 +133,8 @@ impl Module {
         }
     }
 
-    #[inline(always)]
     unsafe fn issue(&self, mut operation: Operation, request: RequestPlace) -> Outcome {
-        let pending = self.until(
-            #[inline(always)]
-            |view| view.issue(&mut operation),
-        )?;
+        let pending = self.until(|view| view.issue(&mut operation))?;
         if !request.is_null() {
             let done = self.below.library().empty_request;
             // SAFETY: the caller's promise.
@@ -127,7 +167,7 @@ impl Module {
         }
     }
 
-    /// An operation on one contiguous element. Its operands are copied first, as programs often pass one as the result.
+    /// An operation on one element. Its operands are copied first, as programs often pass one as the result.
     #[inline(always)]
     unsafe fn on_element(&self, action: Action, operands: [*const u8; 2], result: Typed, target: Target) -> Outcome {
         let mut copy = [0u8; 2 * LARGEST_SWAPPED];
@@ -139,6 +179,11 @@ impl Module {
                 self.walk(Typed { start, count: 1, datatype: target.datatype })?.0.pack(copy.skip(at * len).take(len));
             }
             let (rank, Target { displacement, .. }) = (self.rank(target.rank)?, target);
+            if let (0, Shape::Flat(_), &Walk::Flat(result)) = (skipped, &shape, &result)
+                && self.quickly(|view| view.issue_quickly(action, (rank, displacement), [copy, result], len))
+            {
+                return Ok(());
+            }
             let buffers = Buffers { source: Walk::Flat(copy), result };
             self.issue(
                 Operation { action, rank, displacement, skipped, shape, len, buffers, wants_request: false },
