@@ -3,7 +3,7 @@
 use super::TcpLink;
 use super::outbox::BATCH_BYTES;
 use super::peer::State;
-use super::wire::{Frame, LARGEST_STREAM};
+use super::wire::Frame;
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::link::{Destination, Lane, PeerIndex};
@@ -54,9 +54,9 @@ impl TcpLink {
         if !channel.takes_sends() || channel.outbox.is_blocked {
             return 0;
         }
-        // In a burst of streams, the end of each shares a segment with the start of the next.
-        let is_one_frame = data.len() <= LARGEST_STREAM;
-        let held_at = is_one_frame.then(|| channel.burst.holds_back(self.polls, self.config.burst_gap)).flatten();
+        // In a burst, short streams share segments. Longer ones were slower for it.
+        let is_short = data.len() <= BATCH_BYTES;
+        let held_at = is_short.then(|| channel.burst.holds_back(self.polls, self.config.burst_gap)).flatten();
         if std::mem::replace(&mut channel.is_corked, held_at.is_some()) != channel.is_corked {
             socket.set_corked(channel.is_corked);
         }
