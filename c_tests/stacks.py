@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import support
 from support import CACHE, LIBRARIES, TESTS, build, counters, run
 
 PROVIDERS = LIBRARIES / "ferrule/libfabric"
 CHOSEN = {"FI_PROVIDER_PATH": PROVIDERS, "FI_PROVIDER": "ferrule"}
+# Both MPIs forbid freeing a communicator that has a message waiting, and serve a lock only inside a call of MPI.
+CONTRACT_CASES = [case for case in support.CONTRACT_CASES if case != "reused_contexts"]
+WINDOW_CASES = [case for case in support.WINDOW_CASES if case != "sleeping_targets"] + ["threads"]
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,14 @@ def build(name, *arguments, compiler="cc"):
         (PROGRAMS / name).write_text('#!/bin/sh\nexec qemu-aarch64 -0 "$0" "$0.aarch64" "$@"\n')
         (PROGRAMS / name).chmod(0o755)
     else:
-        run(*(compiler if isinstance(compiler, tuple) else [compiler]), *STRICT, "-o", PROGRAMS / name, *arguments, "-pthread")
+        run(
+            *(compiler if isinstance(compiler, tuple) else [compiler]),
+            *STRICT,
+            "-o",
+            PROGRAMS / name,
+            *arguments,
+            "-pthread",
+        )
     return PROGRAMS / name
 
 

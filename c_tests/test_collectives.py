@@ -117,7 +117,9 @@ def test_ranks_that_disagree_are_told_so():
 
 @pytest.mark.quick("setting-4.1", "component-5.0")
 @pytest.mark.parametrize("mpi", SERIES, ids=lambda series: series.name)
-@pytest.mark.parametrize("off", [{"mtl_ferrule_collectives": " Off"}, {"coll": "^ferrule"}], ids=["setting", "component"])
+@pytest.mark.parametrize(
+    "off", [{"mtl_ferrule_collectives": " Off"}, {"coll": "^ferrule"}], ids=["setting", "component"]
+)
 def test_the_switch(mpi, off):
     found = mpi.tagged().counted(2, mpi.program("collectives"), "same_bits", **off)
     assert total(found, "collectives") + total(found, "collectives_passed_down") == 0

@@ -37,6 +37,7 @@ def test_install_and_uninstall(tmp_path):
     make("install", f"DESTDIR={stage}", "PREFIX=/opt/ferrule")
     prefix = stage / "opt/ferrule"
     plugins = {f"lib/ferrule/openmpi/mca_{kind}_ferrule.so" for kind in ("btl", "mtl", "osc", "coll")}
+    plugins |= {"lib/ferrule/libfabric/libferrule-fi.so"}
     libraries = {"lib/libferrule.so", "lib/libferrule.so.1", "lib/libferrule.a", "lib/pkgconfig/ferrule.pc"}
     others = {"bin/ferrule", "include/ferrule.h", "share/man/man1/ferrule.1", "share/doc/ferrule/docs/settings.md"}
     assert files_under(prefix) > libraries | plugins | others
@@ -129,9 +130,9 @@ def test_the_exports_are_the_baselines_and_no_mpi_is_linked():
     library = LIBRARIES / "libferrule.so.1"
     names = run("nm", "-D", "--defined-only", "--format=just-symbols", library).stdout.split()
     assert sorted(names) == (TESTS / "baseline/exports.txt").read_text().split(), "after an addition, run `make abi`"
-    assert all(re.fullmatch(r"ferrule_\w+|mca_\w+_ferrule_component", name) for name in names)
+    assert all(re.fullmatch(r"ferrule_\w+|mca_\w+_ferrule_component|fi_prov_ini", name) for name in names)
     dynamic = run("readelf", "-d", library).stdout
-    assert "[libferrule.so.1]" in dynamic and "NODELETE" in dynamic and "mpi" not in dynamic
+    assert "[libferrule.so.1]" in dynamic and "NODELETE" in dynamic and not re.search("mpi|libfabric", dynamic)
 
 
 @pytest.mark.parametrize(

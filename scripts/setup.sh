@@ -109,6 +109,8 @@ fi
 if [[ $goal == test ]]; then
     need netpipe-openmpi command -v NPopenmpi
     need hpcc command -v hpcc
+    need libfabric-bin command -v fi_pingpong
+    need mpich command -v mpirun.mpich
     need lammps command -v lmp
     need abigail-tools command -v abidiff
     need git command -v git
@@ -163,7 +165,7 @@ case $goal in check | test | asan | aarch64 | gpu) install_python_tools ;; esac
 case $goal in asan | gpu) install_open_mpi_5 && install_cuda_header ;; esac
 case $goal in aarch64) install_rust_for_aarch64 ;; esac
 case $goal in test) install_mpi4py_tests && install_cuda_header ;; esac
-case $goal in bench) install_peer mpich5 mpich==5.0.2 && install_peer intel impi-{rt,devel}==2021.18.1 ;; esac
+case $goal in test | bench) install_peer mpich5 mpich==5.0.2 && install_peer intel impi-{rt,devel}==2021.18.1 ;; esac
 case $goal in test | bench)
     install_open_mpi_5
     "$here/../c_tests/rig/emulator.sh" "$FERRULE_CACHE/qemu"

@@ -96,7 +96,7 @@ TEST(vectors_of_unlike_shapes_meet) {
     close_pair();
 }
 
-TEST(a_directed_receive_tells_the_endpoints_of_a_process_apart) {
+TEST(a_directed_receive_names_one_endpoint_of_a_process) {
     for (int is_directed = 0; is_directed < 2; is_directed++) {
         open_pair((struct wishes){.caps = FI_TAGGED | (is_directed ? FI_DIRECTED_RECV : 0)}, &a, &b);
         struct end c = open_end((struct wishes){0});

@@ -131,12 +131,17 @@ Example:
     Rank,
     /// What doctor runs as an MPI job
     #[command(hide = true)]
-    MpiRank { folder: Option<PathBuf> },
+    MpiRank {
+        folder: Option<PathBuf>,
+        /// The library has MPICH's ABI, and not Open MPI's
+        #[arg(long)]
+        mpich: bool,
+    },
 }
 
 #[derive(Args)]
 pub struct Common {
-    /// The mpirun to use, instead of the one on PATH
+    /// The mpirun or mpiexec to use, instead of the one on PATH
     #[arg(long, value_name = "PATH", value_hint = ValueHint::ExecutablePath)]
     pub mpirun: Option<PathBuf>,
     /// Print JSON
@@ -152,6 +157,18 @@ pub struct Matching {
     /// Use ferrule's own matching (the MTL), which is the default
     #[arg(long)]
     pub tagged: bool,
+    /// Under MPICH and Intel MPI, who carries the traffic within a host
+    #[arg(long, value_name = "WHO", value_enum, default_value = "auto", ignore_case = true)]
+    pub on_host: OnHost,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum OnHost {
+    /// Whichever was measured to be faster under that MPI
+    Auto,
+    Ferrule,
+    /// The MPI's own shared memory
+    Mpi,
 }
 
 #[derive(Args)]
@@ -315,7 +332,7 @@ fn settings_help() -> String {
         let default = if default.is_empty() { "unset" } else { default };
         format!("\n\n{name} (default {default}; {})\n  {help}.", kind.allowed())
     });
-    let usage = "Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME.";
+    let usage = "Give NAME as `--mca btl_ferrule_NAME VALUE`, or in a variable FERRULE_NAME or FI_FERRULE_NAME.";
     format!("{usage}{}\n\nExample:\n  ferrule settings --json", entries.concat())
 }
 

@@ -1,6 +1,7 @@
 //! `ferrule env`: the variables that stand for `ferrule run`'s flags.
 
-use super::arguments::{Env, Format};
+use super::arguments::{Env, Format, Matching};
+use super::hydra::Launcher;
 use super::mpirun::{FULL_COMPONENT_PATH, Mpirun, component_path, path_variable};
 use super::output::{print, print_json, quoted_text};
 use super::process::plugin_folder;
@@ -29,16 +30,14 @@ fn assignment(format: Format, name: &str, value: &str) -> String {
     }
 }
 
-pub fn env(Env { matching, format, common }: Env) -> Result<Exit> {
-    let mpirun = Mpirun::find(common.mpirun.as_deref())?;
-    mpirun.check_loads_plugins()?;
+fn for_open_mpi(mpirun: &Mpirun, matching: &Matching, is_for_json: bool) -> Result<BTreeMap<String, String>> {
     let text = |path: OsString| path.into_string().map_err(|path| failure(format!("{path:?} is not UTF-8")));
-    let selections = Carrier::asked(&matching).unwrap_or(Carrier::Mtl).lists().iter();
+    let selections = Carrier::asked(matching).unwrap_or(Carrier::Mtl).lists().iter();
     let mut variables: BTreeMap<_, _> =
         selections.map(|&(name, list)| (format!("{VARIABLE_PREFIX}{name}"), list.into())).collect();
     let path = text(component_path(&plugin_folder()?, std::env::var_os(path_variable())))?;
     // The output may later meet 5.0, whose PMIx has a path that is not known here. Programs look for the short name in JSON.
-    let name = if mpirun.is_series_4() && !common.json { FULL_COMPONENT_PATH } else { path_variable() };
+    let name = if mpirun.is_series_4() && !is_for_json { FULL_COMPONENT_PATH } else { path_variable() };
     variables.insert(name.into(), path);
     if !mpirun.is_series_4() {
         // PMIx takes Open MPI's path for its own unless it has one, and then warns of every file in it.
@@ -47,6 +46,16 @@ pub fn env(Env { matching, format, common }: Env) -> Result<Exit> {
             variables.insert("PMIX_MCA_mca_base_component_path".into(), text(own.into())?);
         }
     }
+    Ok(variables)
+}
+
+pub fn env(Env { matching, format, common }: Env) -> Result<Exit> {
+    let variables = match Launcher::find_for(common.mpirun.as_deref(), &matching)? {
+        Launcher::OpenMpi(mpirun) => for_open_mpi(&mpirun, &matching, common.json)?,
+        Launcher::Hydra(hydra) => {
+            hydra.variables(matching.on_host)?.into_iter().map(|(name, value)| (name.into(), value)).collect()
+        }
+    };
     if common.json {
         return print_json(&variables).map(|()| 0);
     }

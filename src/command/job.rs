@@ -4,7 +4,8 @@
 
 use super::arguments::Launch;
 use super::failure;
-use super::mpirun::{Mpirun, TWO_RANKS_HERE, with_exports};
+use super::hydra::Launcher;
+use super::mpirun::{TWO_RANKS_HERE, with_exports};
 use super::orders::{Card, Greeting, Line, Order, Reply, TICKET, Ticket};
 use super::process::pass_signals_to;
 use crate::base::error::{Error, Result};
@@ -36,7 +37,16 @@ pub struct Job {
 
 impl Job {
     pub fn start(Launch { common, words }: &Launch) -> Result<Self> {
-        let mpirun = Mpirun::find(common.mpirun.as_deref())?;
+        let given = |two_here: &[&str]| {
+            if words.is_empty() { two_here.iter().map(Into::into).collect() } else { words.clone() }
+        };
+        let (path, words, files) = match Launcher::find(common.mpirun.as_deref())? {
+            Launcher::OpenMpi(mpirun) => {
+                (mpirun.path.clone(), with_exports(TICKET.into(), given(&TWO_RANKS_HERE)), mpirun.files())
+            }
+            // Hydra passes on its whole environment.
+            Launcher::Hydra(hydra) => (hydra.path, given(&["-n", "2"]), Default::default()),
+        };
         let cannot_listen = |error| failure(format!("cannot listen for the ranks: {error}"));
         let door =
             TcpListener::bind((Ipv6Addr::UNSPECIFIED, 0)).or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)));
@@ -48,11 +58,10 @@ impl Job {
             place: (place.boot, place.network_namespace),
             addresses: addresses.map(|own| own.address.to_canonical()).filter(|ip| !ip.is_loopback()).collect(),
             port: door.local_addr().map_err(cannot_listen)?.port(),
-            files: mpirun.files(),
+            files,
         };
-        let mut command = Command::new(&mpirun.path);
-        let words = if words.is_empty() { TWO_RANKS_HERE.map(Into::into).into() } else { words.clone() };
-        command.args(with_exports(TICKET.into(), words));
+        let mut command = Command::new(path);
+        command.args(words);
         command.arg(std::env::current_exe().map_err(failure)?).arg("rank");
         command.env(TICKET, serde_json::to_string(&ticket).map_err(failure)?).stdin(Stdio::null());
         // Standard output is for the report alone.

@@ -5,6 +5,7 @@ mod bench;
 mod check;
 mod doctor;
 mod env;
+mod hydra;
 mod inspect;
 mod job;
 mod manual;
@@ -57,6 +58,6 @@ fn perform(task: Task) -> Result<Exit> {
         Task::Completions { shell } => manual::completions(shell),
         Task::Man { folder } => manual::man_pages(&folder),
         Task::Rank => rank::serve(),
-        Task::MpiRank { folder } => doctor::mpi_rank::serve(folder),
+        Task::MpiRank { folder, mpich } => doctor::mpi_rank::serve(folder, mpich),
     }
 }

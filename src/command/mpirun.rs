@@ -26,7 +26,7 @@ pub struct Mpirun {
     pub version: String,
 }
 
-fn on_path(name: &OsStr) -> Option<PathBuf> {
+pub fn on_path(name: &OsStr) -> Option<PathBuf> {
     let is_program =
         |path: &PathBuf| path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0);
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
@@ -42,7 +42,7 @@ impl Mpirun {
             return first.or_else(|error| beside.and_then(|path| Self::find(Some(&path)).ok()).ok_or(error));
         };
         let path = if chosen.components().count() > 1 { Some(chosen.into()) } else { on_path(chosen.as_os_str()) };
-        let missing = || failure(format!("there is no {} on PATH; load Open MPI, or give --mpirun", chosen.display()));
+        let missing = || failure(format!("there is no {} on PATH; load an MPI, or give --mpirun", chosen.display()));
         let path: PathBuf = path.ok_or_else(missing)?;
         // With a damaged component path in a parameter file, 4.1's mpirun does not even know this option.
         let answer =
@@ -55,7 +55,7 @@ impl Mpirun {
                 Ok(Self { path, version: version.trim().into() })
             }
             _ => Err(failure(format!(
-                "{} is {first_line:?}, and ferrule supports Open MPI 4.1 and 5.0; give one with --mpirun",
+                "{} is {first_line:?}, and ferrule supports Open MPI 4.1 and 5.0, MPICH and Intel MPI; give one with --mpirun",
                 path.display()
             ))),
         }

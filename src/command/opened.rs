@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 /// Gives the settings that a job's ranks would have, and the warnings about them.
 pub fn settings_of(site: &Site) -> Result<(Settings, Vec<String>)> {
-    let mut settings = site.own_settings()?.or_variables(variable)?;
+    let mut settings =
+        site.own_settings()?.or_variables(|name| variable(&format!("FI_{name}")).or_else(|| variable(name)))?;
     let warnings = openib::fill(&mut settings, site)?;
     Ok((settings, warnings))
 }

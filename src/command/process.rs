@@ -22,6 +22,11 @@ unsafe extern "C" fn ferrule_command_main(count: c_int, words: *const *const c_c
 
 /// The plugins that belong to this very library.
 pub fn plugin_folder() -> Result<PathBuf> {
+    library_folder("ferrule/openmpi", "mca_btl_ferrule.so")
+}
+
+/// A folder beside this very library, which must have that file.
+pub fn library_folder(name: &str, file: &str) -> Result<PathBuf> {
     // SAFETY: dladdr fills in what it is given, and a loaded library's name stays.
     let library = unsafe {
         let mut found: libc::Dl_info = std::mem::zeroed();
@@ -29,11 +34,11 @@ pub fn plugin_folder() -> Result<PathBuf> {
         is_found.then(|| Path::new(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes())))
     };
     let library = library.and_then(|path| path.canonicalize().ok()).ok_or_else(|| failure("cannot find libferrule"))?;
-    let folder = library.with_file_name("ferrule/openmpi");
-    if !folder.join("mca_btl_ferrule.so").exists() {
-        return Err(failure(format!("{} has no mca_btl_ferrule.so; install ferrule again", folder.display())));
+    let folder = library.with_file_name(name);
+    if !folder.join(file).exists() {
+        return Err(failure(format!("{} has no {file}; install ferrule again", folder.display())));
     } else if folder.as_os_str().as_bytes().contains(&b':') {
-        return Err(failure(format!("Open MPI cannot load from {}, as it has a colon; move it", folder.display())));
+        return Err(failure(format!("MPI cannot load from {}, as it has a colon; move it", folder.display())));
     }
     Ok(folder)
 }

@@ -23,15 +23,17 @@ fn call(ticket: &Ticket) -> Result<Line> {
             TcpStream::connect_timeout(&address, CALLING_TIME).map(|stream| sender.send(stream))
         });
     }
-    let number =
-        |name: &str| variable(&format!("OMPI_COMM_WORLD_{name}")).and_then(|text| text.parse().ok()).unwrap_or(0);
+    let number = |of_open_mpi: &str, of_hydra: &str| {
+        let text = variable(&format!("OMPI_COMM_WORLD_{of_open_mpi}")).or_else(|| variable(of_hydra));
+        text.and_then(|text| text.parse().ok()).unwrap_or(0)
+    };
     let greeting = Greeting {
         token: ticket.token,
         version: env!("CARGO_PKG_VERSION").into(),
         host: own.host_name.to_string(),
-        rank: number("RANK"),
-        local_rank: number("LOCAL_RANK"),
-        ranks: number("SIZE"),
+        rank: number("RANK", "PMI_RANK"),
+        local_rank: number("LOCAL_RANK", "MPI_LOCALRANKID"),
+        ranks: number("SIZE", "PMI_SIZE"),
     };
     let is_welcome = |line: &mut Line| {
         line.send(&greeting);

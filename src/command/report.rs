@@ -5,7 +5,7 @@ use super::process::pass_signals_to;
 use super::summary::Summary;
 use super::{Exit, failure};
 use crate::base::error::{Result, tell_user};
-use crate::engine::REPORT_MARK;
+use crate::engine::{Bypass, REPORT_MARK};
 use std::fs::File;
 use std::io::{ErrorKind, IsTerminal, Read, Write, sink, stderr, stdin};
 use std::os::unix::process::ExitStatusExt;
@@ -75,15 +75,17 @@ impl Sieve {
     }
 }
 
-pub fn run_and_report(mut mpirun: Command, json: bool) -> Result<Exit> {
+pub fn run_and_report(mut mpirun: Command, json: bool, bypass: Option<Bypass>) -> Result<Exit> {
     let mut job =
         mpirun.stderr(Stdio::piped()).spawn().map_err(|error| failure(format!("cannot run mpirun: {error}")))?;
     pass_signals_to(job.id());
     let mut sieve = Sieve::default();
+    bypass.into_iter().for_each(|bypass| sieve.summary.note(bypass));
     let read = sieve.read(job.stderr.take().expect("it is piped"), stderr());
     let (status, summary) = (job.wait().and_then(|status| read.map(|()| status)).map_err(failure)?, sieve.finish());
     match summary.ranks {
         _ if json => print_json(&summary)?,
+        0 if !summary.bypassed.is_empty() => tell_user(format_args!("no report: {}", summary.bypassed.join("; "))),
         0 => tell_user("no report: no rank finalized over ferrule, or their standard error goes elsewhere"),
         _ => tell_user(summary.text()),
     }

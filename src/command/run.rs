@@ -1,6 +1,7 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
-use super::arguments::Run;
+use super::arguments::{Matching, Run};
+use super::hydra::Launcher;
 use super::mpirun::{
     LIST, Mpirun, component_path, given, has_variable_list, inherited, path_variable, set_variables, with_exports,
 };
@@ -11,6 +12,7 @@ use super::report::run_and_report;
 use super::selection::Carrier;
 use super::{Exit, failure};
 use crate::base::error::{Result, tell_user};
+use crate::engine::Bypass;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -41,14 +43,17 @@ fn appfile_exports(file: &OsStr, options: &[OsString]) -> Vec<OsString> {
     vec!["--mca".into(), LIST.into(), names.join(OsStr::new(";"))]
 }
 
-pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
-    let (mpirun, words) = (Mpirun::find(launch.common.mpirun.as_deref())?, launch.words);
-    mpirun.check_loads_plugins()?;
+fn line_for_open_mpi(
+    mpirun: &Mpirun,
+    matching: &Matching,
+    report: bool,
+    words: Vec<OsString>,
+) -> Result<Vec<OsString>> {
     let users = given(&words, "mca_base_component_path").map(OsString::from).or(std::env::var_os(path_variable()));
     // With `--mca`, 5.0's PMIx would look for its own components there.
     let path = [path_variable().into(), component_path(&plugin_folder()?, users)].join(OsStr::new("="));
     let options = [words.clone(), appfile(&words).map(words_in).unwrap_or_default()].concat();
-    let carrier = Carrier::asked(&matching).unwrap_or_else(|| Carrier::fitting(&options, inherited));
+    let carrier = Carrier::asked(matching).unwrap_or_else(|| Carrier::fitting(&options, inherited));
     let mut line = [vec![mpirun.path.clone().into()], carrier.flags(&words)].concat();
     if report && given(&words, "btl_ferrule_report").is_none() {
         line.extend(["--mca", "btl_ferrule_report", "on"].map(OsString::from));
@@ -58,6 +63,20 @@ pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
         Some(file) => line = [vec!["env".into(), path], line, appfile_exports(file, &options), words].concat(),
         None => line.extend(with_exports(path, words)),
     }
+    Ok(line)
+}
+
+pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
+    let (launcher, mut bypass) = (Launcher::find_for(launch.common.mpirun.as_deref(), &matching)?, None);
+    let line = match &launcher {
+        Launcher::OpenMpi(mpirun) => line_for_open_mpi(mpirun, &matching, report, launch.words)?,
+        Launcher::Hydra(hydra) => {
+            let mut variables = hydra.variables(matching.on_host)?;
+            variables.extend(report.then(|| ("FI_FERRULE_REPORT", "on".into())));
+            bypass = (!hydra.has_ferrule_on_host(matching.on_host)).then(|| Bypass::Neighbours(hydra.name().into()));
+            hydra.line(variables, launch.words)?
+        }
+    };
     if dry_run && launch.common.json {
         let words: Vec<_> = line.iter().map(|word| word.to_string_lossy()).collect();
         return print_json(&serde_json::json!({ "command": words })).map(|()| 0);
@@ -68,7 +87,7 @@ pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
     let mut command = Command::new(&line[0]);
     command.args(&line[1..]);
     if report {
-        return run_and_report(command, launch.common.json);
+        return run_and_report(command, launch.common.json, bypass);
     }
-    Err(failure(format!("cannot run {}: {}", mpirun.path.display(), command.exec())))
+    Err(failure(format!("cannot run {}: {}", line[0].display(), command.exec())))
 }

@@ -15,7 +15,7 @@ pub enum Carrier {
 
 impl Carrier {
     /// The one that our own flags ask for, if any.
-    pub fn asked(Matching { btl, tagged }: &Matching) -> Option<Self> {
+    pub fn asked(Matching { btl, tagged, .. }: &Matching) -> Option<Self> {
         btl.then_some(Self::Btl).or(tagged.then_some(Self::Mtl))
     }
 

@@ -58,7 +58,7 @@ pub struct Summary {
     /// The bytes that each carried.
     links: BTreeMap<&'static str, u64>,
     /// What went past ferrule, in words.
-    bypassed: Vec<String>,
+    pub bypassed: Vec<String>,
     /// Over all ranks.
     counters: BTreeMap<String, u64>,
     most_pinned_bytes: u64,
@@ -107,6 +107,11 @@ impl Summary {
         }
     }
 
+    /// Adds what only the launcher's flags show.
+    pub fn note(&mut self, bypass: Bypass) {
+        self.bypasses.insert(bypass);
+    }
+
     fn count(&self, names: &[&str]) -> u64 {
         names.iter().filter_map(|&name| self.counters.get(name)).fold(0, |sum, &count| sum.saturating_add(count))
     }
@@ -121,6 +126,9 @@ impl Summary {
     fn explain(&self, bypass: &Bypass) -> Option<String> {
         match bypass {
             Bypass::Messages(stack) => Some(format!("messages went by Open MPI's {stack}")),
+            Bypass::Neighbours(mpi) => {
+                Some(format!("traffic within a host went by {mpi}'s own shared memory (see --on-host)"))
+            }
             Bypass::SomePeers => {
                 Some("messages for some ranks were left to Open MPI's own BTLs, such as its TCP".into())
             }

@@ -22,6 +22,8 @@ const COUNTER_BYTES_PER_LINE: usize = 500;
 pub enum Bypass {
     /// Another stack, of this name, carried all messages.
     Messages(String),
+    /// The MPI of this name carried the traffic within each host.
+    Neighbours(String),
     /// Other BTLs carried the messages for some peers.
     SomePeers,
     /// The process made windows. Only the counters show whether they used ferrule.

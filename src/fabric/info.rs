@@ -240,8 +240,8 @@ pub unsafe extern "C" fn getinfo(
     out: *mut *mut fi_info,
 ) -> c_int {
     crate::ffi::shared::prepare_process();
-    // An endpoint has a random address, which no name and service can stand for.
-    let offer = match node.is_null() && service.is_null() && flags & FOR_LAYERING == 0 {
+    // An endpoint has a random address, which no node and service can stand for. A local service alone restricts nothing.
+    let offer = match node.is_null() && (service.is_null() || flags & FI_SOURCE != 0) && flags & FOR_LAYERING == 0 {
         // SAFETY: libfabric passes on the application's hints.
         true => unsafe { Attributes::read(hints) }.offer(),
         false => Err("node, service or flags"),

@@ -83,7 +83,7 @@ impl State {
 
     /// The quick way of an inject call. It may decline for any reason, and the caller then uses `send`.
     #[inline(always)]
-    pub fn inject_tiny(&mut self, engine: &Engine, endpoint: usize, kind: Kind, order: Order, data: Span) -> bool {
+    pub fn inject_quickly(&mut self, engine: &Engine, endpoint: usize, kind: Kind, order: Order, data: Span) -> bool {
         let Some(own) = self.endpoints.get(endpoint).filter(|own| own.check(kind.capability() | FI_SEND).is_ok())
         else {
             return false;
@@ -92,7 +92,8 @@ impl State {
         let tag = kind.message(own.port, to.port, order.data);
         let is_sent = match to.peer.is_remote() && data.len() <= LARGEST_IN_ONE_LINE {
             true => engine.send_tiny::<true>(to.peer, tag, data),
-            false => data.len() <= LARGEST_TINY && engine.send_tiny::<false>(to.peer, tag, data),
+            false if data.len() <= LARGEST_TINY => engine.send_tiny::<false>(to.peer, tag, data),
+            false => data.len() <= INJECT_SIZE && send_whole(engine, to.peer, tag, data),
         };
         if is_sent {
             self.completions.end(&Ticket { sink: own.sinks[Side::Send as usize], ..Ticket::SILENT }, Status::Ok);
@@ -165,6 +166,12 @@ impl State {
         let ticket = self.retire(operation);
         self.completions.end(&ticket, status);
     }
+}
+
+/// An error is left for `send` to meet again.
+#[inline(never)]
+fn send_whole(engine: &Engine, to: Peer, tag: Tag, data: Span) -> bool {
+    engine.send_whole(Message { to, tag, data: data.into(), is_synchronous: false, is_blocking: true }).unwrap_or(false)
 }
 
 pub fn has_finalized(engine: &Engine, peer: Peer) -> bool {

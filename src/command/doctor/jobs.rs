@@ -3,6 +3,7 @@
 use super::files::{Fault, faults};
 use super::mpi_rank::{Carried, MARK};
 use super::{Findings, launcher};
+use crate::command::hydra::Hydra;
 use crate::command::mpirun::{Mpirun, TWO_RANKS_HERE};
 use crate::command::output::quoted_text;
 use crate::command::site::PATH_PARAMETERS;
@@ -89,14 +90,37 @@ fn what_passed(carried: &Carried) -> &'static str {
     }
 }
 
+fn again(line: &[OsString]) -> String {
+    let words = line.iter().map(|word| quoted_text(&word.to_string_lossy()));
+    format!("{}  # runs that job again", Vec::from_iter(words).join(" "))
+}
+
+/// Two ranks of one host would not always use ferrule, so this job is made to.
+pub fn run_under_hydra(found: &mut Findings, hydra: &Hydra) {
+    let own = OsString::from(std::env::current_exe().unwrap_or("ferrule".into()));
+    let words = |text: &str| Vec::from_iter(text.split(' ').map(OsString::from));
+    let launcher = [vec![own.clone()], words("run --on-host ferrule --mpirun"), vec![hydra.path.clone().into()]];
+    let mut line = [launcher.concat(), words("-n 2 -hosts localhost"), vec![own], words("mpi-rank --mpich")].concat();
+    line.extend(hydra.beside("../lib").map(Into::into));
+    let way = "under `ferrule run --on-host ferrule`";
+    match try_job(&line) {
+        Ok(carried) if carried.messages && carried.window => {
+            found.ok(TOPIC, format!("{way} two ranks run, and {}", what_passed(&carried)))
+        }
+        Ok(carried) => {
+            found.warning(TOPIC, format!("{way} two ranks run, and {}", what_passed(&carried)), again(&line))
+        }
+        Err(end) => found.problem(TOPIC, format!("{way} a job of two ranks {end}"), again(&line)),
+    }
+}
+
 /// Returns whether a job failed.
 fn run_both(found: &mut Findings, mpirun: &Mpirun, site: &Site, has_faults: bool) -> bool {
     let own = std::env::current_exe().unwrap_or("ferrule".into());
     let ways = ["`ferrule run`", "a plain mpirun"].into_iter().zip([true, asks_for_ferrule(site)]);
     let mut has_failed = false;
     for ((way, is_for_ferrule), line) in ways.zip(command_lines(&own, mpirun)) {
-        let words = line.iter().map(|word| quoted_text(&word.to_string_lossy()));
-        let again = format!("{}  # runs that job again", Vec::from_iter(words).join(" "));
+        let again = again(&line);
         match try_job(&line) {
             Ok(carried) => {
                 let text = format!("under {way} two ranks run, and {}", what_passed(&carried));

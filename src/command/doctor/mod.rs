@@ -3,6 +3,7 @@
 mod adapters;
 mod files;
 mod host;
+mod hydra;
 mod jobs;
 mod launcher;
 pub mod mpi_rank;
@@ -12,6 +13,7 @@ mod proxy;
 
 use super::Exit;
 use super::arguments::Doctor;
+use super::hydra::Launcher;
 use super::output::{Colour, print, print_json};
 use crate::base::error::Result;
 use crate::base::settings::Key;
@@ -109,7 +111,11 @@ fn install(debian: &str, red_hat: &str) -> String {
 
 fn examine(mpirun: Option<&Path>, proxy: Option<String>, runs_jobs: bool) -> Result<Findings> {
     let mut found = Findings::default();
-    let mpirun = open_mpi::examine(&mut found, mpirun);
+    let (mpirun, hydra) = match Launcher::find(mpirun) {
+        Ok(Launcher::Hydra(hydra)) => (None, Some(hydra)),
+        _ => (open_mpi::examine(&mut found, mpirun), None),
+    };
+    hydra.iter().for_each(|hydra| hydra::examine(&mut found, hydra));
     let files = mpirun.as_ref().map(|mpirun| mpirun.files()).unwrap_or_default();
     let site = Site::read(&files);
     let mut settings = parameters::examine(&mut found, &site);
@@ -124,6 +130,7 @@ fn examine(mpirun: Option<&Path>, proxy: Option<String>, runs_jobs: bool) -> Res
     if runs_jobs && !may_run_jobs {
         found.note("job", "none is tried until the problems above are mended");
     }
+    hydra.iter().filter(|_| may_run_jobs).for_each(|hydra| jobs::run_under_hydra(&mut found, hydra));
     jobs::examine(&mut found, mpirun.as_ref().filter(|_| may_run_jobs), &files, &site);
     Ok(found)
 }

@@ -35,7 +35,7 @@ unsafe fn inject<const CALLER: u8>(
     code(endpoint.session.run(
         #[inline(always)]
         |state, engine| match bytes? {
-            bytes if state.inject_tiny(engine, endpoint.own, kind, order, bytes) => Ok(()),
+            bytes if state.inject_quickly(engine, endpoint.own, kind, order, bytes) => Ok(()),
             bytes => state.send(engine, endpoint.own, kind, order, Memory::Flat(bytes)),
         },
     ))
