@@ -1,6 +1,7 @@
 //! The table against the internal headers of the system's Open MPI 4.1, which Debian's libopenmpi-dev ships.
 //! 5.0's own types are exercised by the MPI tests, as conda-forge ships no such headers.
 
+use super::coll::*;
 use super::mtl::*;
 use super::osc::*;
 use super::*;
@@ -174,6 +175,46 @@ fn the_oscs_table_matches_the_headers() {
     let preamble =
         "#include \"ompi_config.h\"\n#include \"ompi/win/win.h\"\n#include \"ompi/datatype/ompi_datatype.h\"\n";
     assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", preamble, &claims_of_the_osc()), "");
+}
+
+#[rustfmt::skip]
+fn claims_of_the_collectives() -> Vec<(String, i64)> {
+    use Collective::*;
+    let entries = [(Allgather, "allgather"), (Allreduce, "allreduce"), (Alltoall, "alltoall"), (Barrier, "barrier"),
+        (Bcast, "bcast"), (Reduce, "reduce")];
+    let places = |(collective, name): (Collective, &str)| {
+        let (in_module, in_table) = (offset_of!(CollModule, entries) + 8 * collective as usize, size_of::<Installed>() * collective as usize);
+        [(format!("offsetof(mca_coll_base_module_t, coll_{name})"), in_module as i64),
+            (format!("offsetof(mca_coll_base_comm_coll_t, coll_{name})"), in_table as i64),
+            (format!("offsetof(mca_coll_base_comm_coll_t, coll_{name}_module)"), (in_table + offset_of!(Installed, module)) as i64)]
+    };
+    [
+        entries.into_iter().flat_map(places).collect(),
+        fields!(CollModule = "mca_coll_base_module_t": enable "coll_module_enable"),
+        fields!(Component<CollCalls> = "mca_coll_base_component_t": calls "collm_init_query"),
+        fields!(Op = "ompi_op_t": flags "o_flags"),
+        fields!(Datatype = "opal_datatype_t": true_upper_bound "true_ub"),
+        values!(size_of::<Component<CollCalls>>() => "sizeof(mca_coll_base_component_t)",
+            COLL_CLASS_SIZES[0].1[0][0] => "sizeof(mca_coll_base_module_t)",
+            COLL_TABLE_OFFSETS[0] => "offsetof(ompi_communicator_t, c_coll) - offsetof(ompi_communicator_t, c_remote_group)",
+            IDENTITY_OFFSETS[0] + offset_of!(Identity, flags) => "offsetof(ompi_communicator_t, c_flags)",
+            COMMUNICATOR_INTER => "OMPI_COMM_INTER", IN_PLACE => "(size_t)MPI_IN_PLACE", COLL_TAG => "MCA_COLL_BASE_TAG_ALLREDUCE",
+            MODE_STANDARD => "MCA_PML_BASE_SEND_STANDARD", MPI_ERR_INTERN => "MPI_ERR_INTERN", OP_COMMUTES => "OMPI_OP_FLAGS_COMMUTE"),
+    ]
+    .concat()
+}
+
+#[test]
+fn the_table_of_the_collectives_matches_the_headers() {
+    let headers = ["ompi_config", "ompi/communicator/communicator", "ompi/mca/coll/base/coll_tags", "ompi/mca/pml/pml"];
+    let folders = std::process::Command::new("mpicc.openmpi").arg("--showme:incdirs").output().unwrap().stdout;
+    let read_op = |folder: &str| std::fs::read_to_string(format!("{folder}/ompi/op/op.h")).ok();
+    let op = String::from_utf8(folders).unwrap().split_whitespace().find_map(read_op).unwrap();
+    // That header includes one for Fortran, which is not installed.
+    let op = op.replace("ompi/mpi/fortran/base/fint_2_int.h", "mpi.h");
+    let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat() + &op;
+    assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_collectives()), "");
+    assert!(COLL_CLASS_SIZES[0].1.concat().iter().all(|&size| size <= size_of::<CollModule>()));
 }
 
 fn complaints(claims: &[(String, i64)]) -> String {
