@@ -70,6 +70,7 @@ bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs
 	python3 bench/compare.py --suite rma
 	python3 bench/compare.py --suite mtl
 	python3 bench/compare.py --suite patterns
+	python3 bench/compare.py --suite collectives
 	python3 bench/compare.py --suite tcp
 	python3 bench/compare.py --suite threads
 	python3 bench/compare.py --suite depth

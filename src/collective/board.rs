@@ -92,10 +92,12 @@ impl<M: Memory + Waiting> Board<M> {
     #[inline(always)]
     fn place(&self, member: usize, step: u64, len: usize) -> usize {
         debug_assert!(len <= M::BUFFER);
-        match len <= LARGEST_IN_SLOT {
-            true => Self::slot(member, step) + HEADER,
-            false => self.bank(member) + (step % M::BUFFERS) as usize * M::BUFFER,
+        if len <= LARGEST_IN_SLOT {
+            return Self::slot(member, step) + HEADER;
         }
+        // Two members trade banks each time round, so that each fills the lines that it has read last, and still holds.
+        let owner = if self.members == 2 { member ^ (step / M::BUFFERS % 2) as usize } else { member };
+        self.bank(owner) + (step % M::BUFFERS) as usize * M::BUFFER
     }
 
     /// Starts an operation, and gives it steps. It must end with `finish` at the end of the range.

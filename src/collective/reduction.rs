@@ -69,8 +69,13 @@ impl<M: Memory + Waiting> Local<M> {
             }
             _ => {
                 let (result, top) = (flat_room(output, &mut spare)?, self.in_order.top.iter().copied());
+                // Readers may have taken the posted copy of this member's operand out of its cache.
+                let is_intact = |flat: &Span| self.in_order.children.is_empty() && flat.start() != result.start();
+                let at_hand = input.flat().filter(is_intact);
+                let operand =
+                    |member| at_hand.filter(|_| member == own).unwrap_or_else(|| self.board.posted(member, up, len));
                 self.board.wait_for(top.clone(), up)?;
-                fold(top.map(|member| self.board.posted(member, up, len)), result, op);
+                fold(top.map(operand), result, op);
                 self.board.note_all_began(up);
                 if root.is_none() {
                     self.relay(down, result);
@@ -102,16 +107,17 @@ impl<M: Memory + Waiting> Local<M> {
             let (operands, len) = (steps.start + 2 * piece as u64, pieces.len_of(piece));
             (operands, len, Pieces::new(len, len.div_ceil(members).next_multiple_of(unit)))
         };
+        // A member posts the part up to the end of its own share last, so two members fill the same lines.
+        let front = |member: usize, len: usize, shares: Pieces| len.min((member + 1) * shares.longest);
         // In contiguous memory, a member's operand for its own share need not pass through the bank.
         let own_share = |piece: usize, shares: Pieces| shares.of(pieces.of(input, piece), own).flat();
         for turn in 0..pieces.count + 2 {
             let piece_behind = |lag: usize| turn.checked_sub(lag).filter(|&piece| piece < pieces.count);
             if let Some(piece) = piece_behind(0) {
                 let ((operands, len, shares), part) = (parts(piece), pieces.of(input, piece));
-                let (room, start) = (self.board.room(operands, len), own * shares.longest);
-                let end = start + own_share(piece, shares).map_or(0, Span::len);
-                part.take(start).pack(room);
-                part.skip(end).pack(room.skip(end));
+                let (room, front) = (self.board.room(operands, len), front(own, len, shares));
+                part.take(front - own_share(piece, shares).map_or(0, Span::len)).pack(room.skip(len - front));
+                part.skip(front).pack(room);
                 self.board.post(operands);
             }
             if let Some(piece) = piece_behind(1)
@@ -120,7 +126,10 @@ impl<M: Memory + Waiting> Local<M> {
             {
                 let result = self.board.room(operands + 1, shares.len_of(own));
                 self.board.wait_for(0..members, operands)?;
-                let posted = |member| self.board.posted(member, operands, len).skip(own * shares.longest);
+                let posted = |member| {
+                    let (start, front) = (own * shares.longest, front(member, len, shares));
+                    self.board.posted(member, operands, len).skip(start + if start < front { len } else { 0 } - front)
+                };
                 let operand = |member| match own_share(piece, shares).filter(|_| member == own) {
                     Some(flat) => flat,
                     None => posted(member).take(result.len()),

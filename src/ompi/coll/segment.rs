@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::time::Instant;
 
 /// A rank with a core of its own looks this often before it starts to poll the engine too.
-const BARE_LOOKS: u32 = 64;
+const BARE_LOOKS: u32 = 8;
 /// It gives the rest of Open MPI a turn after this many polls.
 const POLLS_PER_TURN: u32 = 64;
 /// With threads it yields after this many turns, as the thread that would end its wait may need the core.
@@ -64,7 +64,7 @@ impl Segment {
             self.library.base.progress();
             return waiting::is_time_to_sleep(wait.looks, wait.first_sleep.is_some());
         }
-        if (wait.looks - BARE_LOOKS) % POLLS_PER_TURN == POLLS_PER_TURN - 1 {
+        if wait.looks.is_multiple_of(POLLS_PER_TURN) {
             self.library.base.progress();
             if wait.looks > TURNS_BEFORE_YIELDING * POLLS_PER_TURN {
                 wait.looks -= POLLS_PER_TURN;
@@ -116,7 +116,11 @@ impl Waiting for Segment {
     #[inline(always)]
     fn pause(&self, wait: &mut Wait) -> bool {
         wait.looks += 1;
-        wait.looks > self.bare_looks && self.make_progress(wait)
+        if wait.looks > self.bare_looks {
+            return self.make_progress(wait);
+        }
+        std::hint::spin_loop();
+        false
     }
 
     fn sleep(&self, wait: &mut Wait, word: usize, seen: u64) {
