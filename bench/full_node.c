@@ -73,6 +73,28 @@ static void add_up(void) { reduced(1, MPI_SUM); }
 
 static double allreduce(void) { return microseconds_each(add_up, 10000); }
 
+static void meet(void) { MPI_Barrier(WORLD); }
+
+static double barrier(void) { return microseconds_each(meet, 5000); }
+
+enum { LONG_COUNT = 1 << 17 };
+static double long_in[LONG_COUNT], long_out[LONG_COUNT];
+
+static void add_up_many(void) { MPI_Allreduce(long_in, long_out, LONG_COUNT, MPI_DOUBLE, MPI_SUM, WORLD); }
+
+static double long_allreduce(void) { return microseconds_each(add_up_many, 100); }
+
+static void send_to_all(void) {
+    static int turn;
+    MPI_Bcast(long_out, 8192, MPI_DOUBLE, turn++ % ranks, WORLD);
+}
+
+static double bcast(void) { return microseconds_each(send_to_all, 2000); }
+
+static void swap_blocks(void) { MPI_Alltoall(long_in, 128, MPI_DOUBLE, long_out, 128, MPI_DOUBLE, WORLD); }
+
+static double alltoall(void) { return microseconds_each(swap_blocks, 2000); }
+
 /* The percentage of a core that the busiest rank uses while it waits ten seconds for one message. */
 static double waiting(void) {
     MPI_Barrier(WORLD);
@@ -86,7 +108,8 @@ int main(int count, char **words) {
     static const struct {
         const char *name;
         double (*measure)(void);
-    } all[] = {{"memory", memory}, {"first_contact", first_contact}, {"token", token}, {"allreduce", allreduce}, {"waiting", waiting}};
+    } all[] = {{"memory", memory}, {"first_contact", first_contact}, {"token", token}, {"allreduce", allreduce}, {"waiting", waiting},
+               {"barrier", barrier}, {"long_allreduce", long_allreduce}, {"bcast", bcast}, {"alltoall", alltoall}};
     started = seconds(CLOCK_MONOTONIC);
     MPI_Init(&count, &words);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &ranks);

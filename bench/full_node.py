@@ -15,7 +15,9 @@ CONTENDERS = {
     "vader": ("4", OB1 + "vader --mca mpi_yield_when_idle 1"),
     "ucx": ("5", UCX + "sm --mca mpi_yield_when_idle 1"),
 }
-UNITS = {"memory": "MiB", "first_contact": "s", "token": "us a lap", "allreduce": "us", "waiting": "% of a core"}
+UNITS = {"memory": "MiB", "first_contact": "s", "token": "us a lap", "waiting": "% of a core"}
+COLLECTIVES = ["barrier", "allreduce", "long_allreduce", "bcast", "alltoall"]
+UNITS |= dict.fromkeys(COLLECTIVES, "us")
 
 
 def measure(program: str, name: str, ranks: int, rows: list[str], prefix: list[str]) -> dict[str, float]:
@@ -45,7 +47,7 @@ def main() -> None:
             build(host, "full_node.c", program + host)
         for ranks in args.ranks:
             compare(program, ranks, ["first_contact", "memory"], 1, limit)
-        compare(program, 8, ["token", "allreduce"], 5, two_cores)
+        compare(program, 8, ["token", *COLLECTIVES], 5, two_cores)
         compare(program, 8, ["waiting"], 1, two_cores)
 
 

@@ -14,7 +14,8 @@ on_both = pytest.mark.parametrize("rig", ["rxe", "siw"], indirect=True)
 
 def said(done):
     """ferrule's lines, apart from what verbose adds."""
-    return re.findall(r"^ferrule: (?!counters of|the MTL is entered|rank \d+ to rank)(.*)", done.stderr, re.MULTILINE)
+    verbose = r"counters of|the MTL is entered|rank \d+ to rank|the collectives of"
+    return re.findall(rf"^ferrule: (?!{verbose})(.*)", done.stderr, re.MULTILINE)
 
 
 def complaints(done):

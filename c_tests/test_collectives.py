@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from between_hosts import only_rxe
 from support import SERIES, TESTS, counters, run, stand_in_cuda, total
 
 OLD, NEW = SERIES
@@ -57,6 +58,14 @@ def test_two_levels(mpi, hosts):
     found = counters(across_hosts(mpi.tagged(), hosts, *job, coll="^han", **COUNTED).stderr)
     assert len(found) == sum(hosts)
     assert all(each["collectives"] > 100 and each["collectives_passed_down"] for each in found)
+
+
+@only_rxe
+@pytest.mark.soak
+def test_two_levels_between_guests(rig, mpi):
+    job = ["-x", "CALLS=120", "-x", "CLOCKS_DIFFER=1", mpi.program("collectives"), "random_programs", "same_bits"]
+    found = rig.mpirun(mpi.tagged(), 6, *job, coll="^han", limit=280).counters
+    assert len(found) == 6 and all(each["collectives"] > 50 for each in found) and total(found, "work_requests")
 
 
 def test_sums_have_the_same_bits_on_every_rank_and_in_every_run():

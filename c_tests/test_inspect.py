@@ -14,9 +14,9 @@ OLD, NEW = SERIES
 
 
 @contextlib.contextmanager
-def hanging(mpi):
+def hanging(mpi, *arguments, **parameters):
     """Gives the PIDs of the two ranks."""
-    command = [str(word) for word in mpi.command(2, mpi.program("hang"))]
+    command = [str(word) for word in mpi.command(2, mpi.program("hang"), *arguments, **parameters)]
     with subprocess.Popen(command, env=ENVIRONMENT, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as job:
         try:
             yield [int(pid) for _, pid in sorted(job.stdout.readline().split() for _ in range(2))]
@@ -43,6 +43,16 @@ def test_each_rank_shows_what_it_waits_for(mpi):
     (send,), (peer,) = [each for each in found["entries"] if each["queue"] == "sending"], found["peers"]
     assert (send["communicator"], send["tag"], send["bytes"], send["endpoint"]) == (0, 8, 1 << 20, peer["endpoint"])
     assert len(found["entries"]) == 1 + 64 and found["unlisted"] == {"posted": 36}
+
+
+@pytest.mark.parametrize("sleeps", ["on", "off"])
+def test_a_rank_in_a_collective_names_the_rank_that_is_late(sleeps):
+    with hanging(OLD.tagged(), "barrier", btl_ferrule_sleep_when_idle=sleeps) as (waiting, away):
+        deadline = time.monotonic() + 60
+        while "A collective of MPI_COMM_WORLD waits for rank 1" not in (text := inspect(waiting).stdout):
+            assert time.monotonic() < deadline, text
+        while json.loads(inspect("--json", away).stdout)["collectives"]:
+            assert time.monotonic() < deadline
 
 
 def test_the_btl_says_that_open_mpi_has_the_queues_and_other_users_are_refused():

@@ -29,7 +29,7 @@ def test_hpcc(either, tmp_path):
     found = mpi.counted(4, *libraries(mpi), "-x", "OMP_NUM_THREADS=1", "hpcc", cwd=tmp_path, limit=240)
     report = (tmp_path / "hpccoutf.txt").read_text()
     assert "Success=1" in report and "FAILED" not in report and "MPIRandomAccess_Errors=0\n" in report
-    assert all(each["bytes_sent"] > 1 << 20 for each in found)
+    assert all(each["bytes_sent"] > 1 << 20 and each["collectives"] for each in found)
 
 
 MELTING_CRYSTAL = """
@@ -96,6 +96,7 @@ def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
     mpi = either
     failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
+    assert total(counters(errors), "collectives") > 1000
     if mpi.entry:
         # Open MPI has this only with ob1.
         failed = {name for name in failed if "testRevoke" not in name}

@@ -3,7 +3,7 @@
 
 #include <unistd.h>
 
-int main(void) {
+int main(int count, char **) {
     static char small[8], large[1 << 20];
     MPI_Request request;
     MPI_Comm other;
@@ -18,7 +18,9 @@ int main(void) {
     MPI_Sendrecv(NULL, 0, MPI_CHAR, !rank, 1, NULL, 0, MPI_CHAR, !rank, 1, WORLD, MPI_STATUS_IGNORE);
     printf("%d %d\n", rank, getpid());
     fflush(stdout);
-    /* One rank waits in MPI, and the other makes no call. */
+    /* One rank waits in MPI, and the other makes no call. With an argument, it waits in a collective. */
+    if (count > 1) MPI_Barrier(WORLD);
     if (rank) pause();
+    if (count > 1) MPI_Barrier(WORLD);
     return MPI_Recv(large, 4, MPI_CHAR, 1, 9, WORLD, MPI_STATUS_IGNORE);
 }

@@ -190,18 +190,15 @@ impl<M: Memory + Waiting> Board<M> {
             if least >= needed {
                 return least;
             }
-            if self.memory.pause(&mut wait) && self.has_sleepers {
-                words.clone().any(|word| self.sleep_on(&mut wait, word, needed));
+            let late = || words.clone().find(|&word| self.memory.load(word, Relaxed) < needed);
+            if self.memory.pause(&mut wait, || late().map(|word| word / CONTROL)) && self.has_sleepers {
+                late().into_iter().for_each(|word| self.sleep_on(&mut wait, word, needed));
             }
         }
     }
 
-    /// Returns whether the word was still too low.
     #[cold]
-    fn sleep_on(&self, wait: &mut M::Wait, word: usize, needed: u64) -> bool {
-        if self.memory.load(word, Relaxed) >= needed {
-            return false;
-        }
+    fn sleep_on(&self, wait: &mut M::Wait, word: usize, needed: u64) {
         let sleepers = word / CONTROL * CONTROL + SLEEPERS;
         self.memory.add(sleepers, 1);
         self.memory.fence();
@@ -210,6 +207,5 @@ impl<M: Memory + Waiting> Board<M> {
             self.memory.sleep(wait, word, seen);
         }
         self.memory.add(sleepers, -1);
-        true
     }
 }

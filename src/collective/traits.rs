@@ -29,7 +29,8 @@ pub trait Waiting {
     type Wait: Default;
 
     /// Is called after each look in vain, to make progress on other work. Returns whether it is time to sleep.
-    fn pause(&self, wait: &mut Self::Wait) -> bool;
+    /// `late` finds a member that is still awaited.
+    fn pause(&self, wait: &mut Self::Wait, late: impl Fn() -> Option<usize>) -> bool;
     /// Sleeps unless the word has changed. It may end early.
     fn sleep(&self, wait: &mut Self::Wait, word: usize, seen: u64);
     fn wake(&self, word: usize);

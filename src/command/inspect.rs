@@ -3,7 +3,7 @@
 use super::output::{bytes, print, print_json};
 use super::{Exit, failure};
 use crate::base::error::Result;
-use crate::engine::{Alike, BusyPeer, Entry, Inspection};
+use crate::engine::{Alike, AwaitedRank, BusyPeer, Entry, Inspection};
 use crate::link::shm::question;
 use crate::ompi::read_tag;
 use crate::tagged::{Queue, Tag};
@@ -39,10 +39,14 @@ fn peer_as_json(BusyPeer { endpoint, state, credit, backlog }: &BusyPeer) -> Val
     json!({ "endpoint": format!("{endpoint:#x}"), "state": state, "credit": credit, "backlog": backlog })
 }
 
+fn communicator_as_text(context: u32) -> String {
+    if context == 0 { "MPI_COMM_WORLD".into() } else { format!("communicator {context}") }
+}
+
 fn entry_as_text(&Entry { queue, alike: Alike { tag, ignore, endpoint }, count, bytes: size }: &Entry) -> String {
     let envelope = match read_tag(Tag(tag), Tag(ignore)) {
         Some((context, source, tag)) => {
-            let communicator = if context == 0 { "MPI_COMM_WORLD".into() } else { format!("communicator {context}") };
+            let communicator = communicator_as_text(context);
             let tag = tag
                 .map_or("any tag".into(), |tag| format!("tag {tag}{}", if tag < 0 { " (a collective)" } else { "" }));
             format!("{communicator}, {}, {tag}", source.map_or("any source".into(), |rank| format!("source {rank}")))
@@ -55,9 +59,13 @@ fn entry_as_text(&Entry { queue, alike: Alike { tag, ignore, endpoint }, count, 
     format!("  {count} of {envelope}{peer}: {}\n", bytes(size))
 }
 
-fn as_text(Inspection { entries, unlisted, peers, unlisted_peers }: &Inspection) -> String {
+fn as_text(Inspection { entries, unlisted, peers, unlisted_peers, collectives }: &Inspection) -> String {
     let more = |count: usize| if count > 0 { format!("  and {count} more\n") } else { String::new() };
-    let mut text = if entries.is_empty() { NOTHING_WAITS.into() } else { String::new() };
+    let as_line = |&AwaitedRank { communicator, rank }| {
+        format!("A collective of {} waits for rank {rank}\n", communicator_as_text(communicator))
+    };
+    let mut text =
+        collectives.iter().map(as_line).collect::<String>() + if entries.is_empty() { NOTHING_WAITS } else { "" };
     for part in entries.chunk_by(|one, other| one.queue == other.queue) {
         let (queue, lines) = (part[0].queue, part.iter().map(entry_as_text).collect::<String>());
         text += &format!("{}\n{lines}{}", title(queue), more(unlisted.get(&queue).copied().unwrap_or(0)));
@@ -81,7 +89,8 @@ pub fn inspect(pid: u32, json: bool) -> Result<Exit> {
     }
     let entries = Value::from_iter(found.entries.iter().map(entry_as_json));
     let peers = Value::from_iter(found.peers.iter().map(peer_as_json));
-    let Inspection { unlisted, unlisted_peers, .. } = found;
-    let report = json!({ "entries": entries, "unlisted": unlisted, "peers": peers, "unlisted_peers": unlisted_peers });
+    let Inspection { unlisted, unlisted_peers, collectives, .. } = found;
+    let report = json!({ "entries": entries, "unlisted": unlisted, "peers": peers, "unlisted_peers": unlisted_peers,
+        "collectives": collectives });
     print_json(&report).map(|()| 0)
 }

@@ -1,6 +1,6 @@
 //! What an engine is waiting for, which its service thread tells `ferrule inspect`.
 
-use super::{Platform, State};
+use super::{AwaitedRank, Platform, State};
 use crate::tagged::{Pending, Queue};
 use crate::transport::Endpoint;
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,8 @@ pub struct Inspection {
     pub unlisted: BTreeMap<Queue, usize>,
     pub peers: Vec<BusyPeer>,
     pub unlisted_peers: usize,
+    #[serde(default)]
+    pub collectives: Vec<AwaitedRank>,
 }
 
 impl<P: Platform> State<P> {
@@ -77,6 +79,7 @@ impl<P: Platform> State<P> {
             unlisted,
             peers,
             unlisted_peers: busy.len().saturating_sub(MOST_LISTED),
+            collectives: self.awaited_ranks.iter().take(MOST_LISTED).copied().collect(),
         }
     }
 }

@@ -34,7 +34,7 @@ pub use notifiers::Notification;
 pub use progress::Glance;
 pub use report::{Bypass, ProcessReport, REPORT_MARK};
 pub use service_thread::{Service, close_sockets_in_child};
-pub use state::{Platform, State};
+pub use state::{AwaitedRank, Platform, State};
 pub use windows::WindowView;
 
 use crate::base::clock::SystemClock;

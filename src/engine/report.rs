@@ -1,6 +1,6 @@
 //! What an engine says about itself: counters, paths, and its part of `ferrule run --report`.
 
-use super::Engine;
+use super::{AwaitedRank, Engine};
 use crate::base::error::Result;
 use crate::device::port::Port;
 use crate::link::address::{Address, Place};
@@ -69,6 +69,13 @@ impl Engine {
         let counters = &mut self.enter().counters;
         *if is_served { &mut counters.collectives } else { &mut counters.collectives_passed_down } += 1;
         counters.collective_memory = counters.collective_memory.max(memory as u64);
+    }
+
+    /// Replaces what `ferrule inspect` shows of one collective.
+    pub fn note_awaited_rank(&self, earlier: Option<AwaitedRank>, now: Option<AwaitedRank>) {
+        let awaited = &mut self.enter().awaited_ranks;
+        awaited.retain(|&each| Some(each) != earlier);
+        awaited.extend(now);
     }
 
     pub fn counters_as_text(&self) -> String {

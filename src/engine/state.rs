@@ -27,6 +27,13 @@ pub trait Platform: 'static {
     fn request_tick(&self);
 }
 
+/// A rank that a collective has been waiting for in shared memory, where the engine cannot see it.
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct AwaitedRank {
+    pub communicator: u32,
+    pub rank: u32,
+}
+
 pub struct State<P: Platform> {
     pub transport: Transport<P::Links, P::Clock>,
     pub tagged: Tagged,
@@ -38,12 +45,13 @@ pub struct State<P: Platform> {
     pub(super) polls: u64,
     /// How much has been done, by any thread.
     pub activity: u64,
+    pub(super) awaited_ranks: Vec<AwaitedRank>,
 }
 
 impl<P: Platform> State<P> {
     pub(super) fn new(transport: Transport<P::Links, P::Clock>, tagged: Tagged) -> Self {
-        let (windows, notifiers) = Default::default();
-        Self { transport, tagged, windows, notifiers, callback_edges: 0, polls: 0, activity: 0 }
+        let (windows, notifiers, awaited_ranks) = Default::default();
+        Self { transport, tagged, windows, notifiers, callback_edges: 0, polls: 0, activity: 0, awaited_ranks }
     }
 
     /// Whether a callback is running. Progress from inside it, or from another thread, runs no others.

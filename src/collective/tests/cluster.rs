@@ -207,7 +207,7 @@ impl Memory for Rank<'_> {
 impl Waiting for Rank<'_> {
     type Wait = ();
 
-    fn pause(&self, (): &mut ()) -> bool {
+    fn pause(&self, (): &mut (), _: impl Fn() -> Option<usize>) -> bool {
         true
     }
 

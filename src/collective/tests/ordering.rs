@@ -76,7 +76,7 @@ impl Memory for Model {
 impl Waiting for Model {
     type Wait = ();
 
-    fn pause(&self, (): &mut ()) -> bool {
+    fn pause(&self, (): &mut (), _: impl Fn() -> Option<usize>) -> bool {
         if !self.sleeps {
             loom::thread::yield_now();
         }

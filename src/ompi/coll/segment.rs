@@ -3,6 +3,7 @@
 use super::library::Library;
 use crate::base::span::Span;
 use crate::collective::{Memory, Waiting};
+use crate::engine::{AwaitedRank, Engine};
 use crate::link::shm::shared::SharedMemory;
 use crate::ompi::{serving, waiting};
 use rustix::thread::futex;
@@ -14,8 +15,9 @@ use std::time::Instant;
 const BARE_LOOKS: u32 = 8;
 /// It gives the rest of Open MPI a turn after this many polls.
 const POLLS_PER_TURN: u32 = 64;
-/// With threads it yields after this many turns, as the thread that would end its wait may need the core.
-const TURNS_BEFORE_YIELDING: u32 = 32;
+/// After this many turns a wait is long. It then shows in `ferrule inspect`, and with threads it yields, as the thread
+/// that would end it may need the core.
+const TURNS_OF_A_LONG_WAIT: u32 = 32;
 
 pub struct Segment {
     bytes: Span,
@@ -23,20 +25,55 @@ pub struct Segment {
     has_threads: bool,
     library: &'static Library,
     memory: SharedMemory,
+    communicator: u32,
+    /// Each member's rank.
+    ranks: Box<[u32]>,
 }
 
 #[derive(Default)]
 pub struct Wait {
     looks: u32,
     first_sleep: Option<Instant>,
+    shown: Option<AwaitedRank>,
+}
+
+impl Wait {
+    #[cold]
+    fn show(&mut self, awaited: Option<AwaitedRank>) {
+        let earlier = std::mem::replace(&mut self.shown, awaited);
+        if earlier != awaited {
+            with_engine(|engine| engine.note_awaited_rank(earlier, awaited));
+        }
+    }
+}
+
+impl Drop for Wait {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.shown.is_some() {
+            self.show(None);
+        }
+    }
+}
+
+#[inline(always)]
+fn with_engine<T>(action: impl FnOnce(&Engine) -> T) -> Option<T> {
+    // SAFETY: only a segment that waits gets here, which `Segment::new`'s caller has promised to be within an MPI call.
+    unsafe { serving::member() }?.try_run(action)
 }
 
 impl Segment {
     /// # Safety
     /// It may wait only within an MPI call.
-    pub unsafe fn new(library: &'static Library, memory: SharedMemory, has_threads: bool) -> Self {
+    pub unsafe fn new(
+        library: &'static Library,
+        memory: SharedMemory,
+        communicator: u32,
+        ranks: Box<[u32]>,
+        has_threads: bool,
+    ) -> Self {
         let bare_looks = if waiting::is_on() { 0 } else { BARE_LOOKS };
-        Self { bytes: memory.span(), bare_looks, has_threads, library, memory }
+        Self { bytes: memory.span(), bare_looks, has_threads, library, memory, communicator, ranks }
     }
 
     #[inline(always)]
@@ -53,25 +90,23 @@ impl Segment {
     }
 
     #[inline(never)]
-    fn make_progress(&self, wait: &mut Wait) -> bool {
-        // SAFETY: the promise of `new`'s caller.
-        let done = unsafe { serving::member() }.and_then(|member| member.try_run(|engine| engine.progress()));
-        if waiting::is_on() {
-            if done.is_some_and(|done| done > 0) {
-                *wait = Wait::default();
-            }
-            // When it finds nothing to do, this yields the core.
+    fn make_progress(&self, wait: &mut Wait, late: &dyn Fn() -> Option<usize>) -> bool {
+        let done = with_engine(Engine::progress).unwrap_or(0);
+        if waiting::is_on() && done > 0 {
+            (wait.looks, wait.first_sleep) = (0, None);
+        } else if waiting::is_on() || wait.looks.is_multiple_of(POLLS_PER_TURN) {
+            // On an oversubscribed host this yields the core, unless it finds work.
             self.library.base.progress();
-            return waiting::is_time_to_sleep(wait.looks, wait.first_sleep.is_some());
         }
-        if wait.looks.is_multiple_of(POLLS_PER_TURN) {
-            self.library.base.progress();
-            if wait.looks > TURNS_BEFORE_YIELDING * POLLS_PER_TURN {
-                wait.looks -= POLLS_PER_TURN;
-                self.has_threads.then(std::thread::yield_now);
+        let sleeps = waiting::is_on() && waiting::is_time_to_sleep(wait.looks, wait.first_sleep.is_some());
+        if sleeps || wait.looks > TURNS_OF_A_LONG_WAIT * POLLS_PER_TURN {
+            wait.show(late().map(|member| AwaitedRank { communicator: self.communicator, rank: self.ranks[member] }));
+            wait.looks = if sleeps { 0 } else { wait.looks - POLLS_PER_TURN };
+            if self.has_threads && !sleeps {
+                std::thread::yield_now();
             }
         }
-        false
+        sleeps
     }
 }
 
@@ -114,10 +149,10 @@ impl Waiting for Segment {
     type Wait = Wait;
 
     #[inline(always)]
-    fn pause(&self, wait: &mut Wait) -> bool {
+    fn pause(&self, wait: &mut Wait, late: impl Fn() -> Option<usize>) -> bool {
         wait.looks += 1;
         if wait.looks > self.bare_looks {
-            return self.make_progress(wait);
+            return self.make_progress(wait, &late);
         }
         std::hint::spin_loop();
         false
@@ -126,11 +161,7 @@ impl Waiting for Segment {
     fn sleep(&self, wait: &mut Wait, word: usize, seen: u64) {
         let waited = wait.first_sleep.get_or_insert_with(Instant::now).elapsed();
         let also = Some((self.futex(word), seen as u32));
-        // SAFETY: the promise of `new`'s caller.
-        if let Some(member) = unsafe { serving::member() } {
-            member.try_run(|engine| engine.doze(waited, waiting::longest_sleep(waited), also));
-        }
-        wait.looks = 0;
+        with_engine(|engine| engine.doze(waited, waiting::longest_sleep(waited), also));
     }
 
     #[cold]

@@ -20,7 +20,7 @@ use crate::ompi::modex::Topic;
 use crate::ompi::mtl::{may_meet_device_memory, name_of};
 use crate::ompi::{Family, serving, waiting};
 use parking_lot::Mutex;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A rank's two budgets. They are apart so that the banks of a few communicators cannot keep out many that need none.
@@ -59,8 +59,9 @@ pub unsafe fn set_up(
     let (group, network) =
         unsafe { (&*library.base.remote_group(communicator)?, Messages::new(library, communicator)) };
     let (rank, ranks) = (group.own_rank as usize, group.size as usize);
-    let decline = |why: &str| {
-        if is_verbose && rank == 0 {
+    let decline = |why: &'static str| {
+        static TOLD: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        if is_verbose && rank == 0 && TOLD.lock().insert(why) {
             tell_user(format_args!("the collectives of a communicator of {ranks} ranks are left to Open MPI: {why}"));
         }
         Ok(None)
@@ -75,7 +76,7 @@ pub unsafe fn set_up(
     };
     let roster = Roster::gather(&network, rank, ranks, card(&engine.address, ranks))?;
     if !roster.has_neighbours() {
-        return decline("no two of them share memory");
+        return Ok(None);
     }
     let (leader, len) = (roster.members[0] as usize, Team::<Segment, Messages>::segment_len(&roster));
     let memory = match leader == rank {
@@ -91,7 +92,10 @@ pub unsafe fn set_up(
     };
     memory.close_ticket();
     // SAFETY: the caller's promise.
-    let segment = unsafe { Segment::new(library, memory, engine.settings.is_on(Key::Threads)) };
+    let segment = unsafe {
+        let (index, members) = (library.base.identity(communicator).index, roster.members.as_slice().into());
+        Segment::new(library, memory, index, members, engine.settings.is_on(Key::Threads))
+    };
     let reach = Reach { library, may_meet_device_memory: may_meet_device_memory(host.series) };
     Ok(Some(Box::new(Served { team: Team::new(roster, segment, network, &BANKS), reach, rank, ranks, _share: share })))
 }
