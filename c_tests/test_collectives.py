@@ -87,7 +87,7 @@ def test_ten_thousand_communicators(mpi):
     (ours, found), (without, _) = grown(btl_ferrule_verbose=2), grown(btl_ferrule_collectives="off")
     assert ours - without < 16 * MIB
     assert all(each["collectives"] > 500 and each["collectives_passed_down"] > 10_000 for each in found)
-    assert 6 * MIB < max(each["collective_memory"] for each in found) <= 7 * MIB
+    assert 7 * MIB < max(each["collective_memory"] for each in found) < 7.3 * MIB
 
 
 @pytest.mark.quick("5.0")

@@ -264,6 +264,8 @@ static void many_communicators(void) {
         sum_on(comms[index], index % 20 ? 2 : 20000);
     }
     if (!rank) printf("grown by %ld KiB\n", proportional_kib() - before);
+    /* The counters show that this gets a bank, although the budget has none left. */
+    sum_on(WORLD, 20000);
     for (int index = 0; index < MANY; index++) sum_on(comms[index], 3), MPI_Comm_free(&comms[index]);
     MPI_Comm_free(&two);
 }

@@ -66,11 +66,10 @@ impl Packer for InOrder {
 
 /// Gives the memory as it is, or as if it were scattered.
 fn view(span: Span, is_scattered: bool) -> Buffer {
-    // SAFETY: the packer is never freed, and only the buffer has it.
-    if is_scattered {
-        unsafe { Buffer::scattered(Box::leak(Box::new(InOrder(span))), span.len()) }
-    } else {
-        span.into()
+    match is_scattered {
+        // SAFETY: the packer is never freed, and only the buffer has it.
+        true => unsafe { Buffer::scattered(Box::leak(Box::new(InOrder(span))), span.len()) },
+        false => span.into(),
     }
 }
 
@@ -143,7 +142,8 @@ impl Program {
                     assert_eq!(outcome.unwrap() == Outcome::Done, are_ranges || op.is_commutative());
                     // With many ranks, only a few can afford the model.
                     if let Some(output) = output.filter(|_| {
-                        (are_ranges || op.is_commutative()) && (ranks < 20 || root.is_some() || (rank + call) % 16 == 0)
+                        (are_ranges || op.is_commutative())
+                            && (ranks < 20 || root.is_some() || (rank + call).is_multiple_of(16))
                     }) {
                         let expected = (0..ranks)
                             .map(|of| data_of(of, call, 0..len))

@@ -26,6 +26,8 @@ use zerocopy::{FromBytes, IntoBytes};
 /// A rank's two budgets. They are apart so that the banks of a few communicators cannot keep out many that need none.
 static CONTROL: Budget = Budget::new(2 << 20);
 static BANKS: Budget = Budget::new(5 << 20);
+/// MPI_COMM_WORLD is served even if its first collective comes after those have been spent.
+static WORLD: Budget = Budget::new(usize::MAX);
 /// Asking whether a rank takes part may cost a round trip to its host. Under the MTL every rank runs ferrule, so in a
 /// larger communicator all are taken to have the same settings too.
 const MOST_ASKED_UNDER_THE_MTL: usize = 1024;
@@ -40,7 +42,7 @@ pub struct Served {
 }
 
 pub fn memory_in_use() -> usize {
-    CONTROL.taken() + BANKS.taken()
+    CONTROL.taken() + BANKS.taken() + WORLD.taken()
 }
 
 /// Gives `None`, on all ranks alike, if the communicator is left to Open MPI.
@@ -70,7 +72,10 @@ pub unsafe fn set_up(
     if !unsafe { do_all_take_part(host, group) } {
         return decline("not all are of one job and have ferrule's");
     }
-    let share = CONTROL.take(Team::<Segment, Messages>::cost(ranks));
+    // SAFETY: the caller's promise.
+    let index = unsafe { library.base.identity(communicator) }.index;
+    let (controls, banks) = if index == 0 { (&WORLD, &WORLD) } else { (&CONTROL, &BANKS) };
+    let share = controls.take(Team::<Segment, Messages>::cost(ranks));
     let (true, Some(share)) = (agree(&network, rank, ranks, share.is_some())?, share) else {
         return decline("a rank has too many communicators");
     };
@@ -91,13 +96,11 @@ pub unsafe fn set_up(
         return decline("a rank cannot share memory");
     };
     memory.close_ticket();
+    let (members, has_threads) = (roster.members.as_slice().into(), engine.settings.is_on(Key::Threads));
     // SAFETY: the caller's promise.
-    let segment = unsafe {
-        let (index, members) = (library.base.identity(communicator).index, roster.members.as_slice().into());
-        Segment::new(library, memory, index, members, engine.settings.is_on(Key::Threads))
-    };
+    let segment = unsafe { Segment::new(library, memory, index, members, has_threads) };
     let reach = Reach { library, may_meet_device_memory: may_meet_device_memory(host.series) };
-    Ok(Some(Box::new(Served { team: Team::new(roster, segment, network, &BANKS), reach, rank, ranks, _share: share })))
+    Ok(Some(Box::new(Served { team: Team::new(roster, segment, network, banks), reach, rank, ranks, _share: share })))
 }
 
 /// A rank that lacks the component would not answer a message, so this goes by what each has published at its start.
