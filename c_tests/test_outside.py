@@ -83,7 +83,7 @@ def mpi4py_failures(mpi, ranks, btl, folder):
     arguments = [*libraries(mpi), sys.executable, "-B", suite]
     # The first three send nothing. Repeated spawns hang the launchers, over any transport.
     arguments += [f"-e{name}" for name in ("test_doc", "test_datatype", "test_util_dtlib", "test_spawn")]
-    command = mpi.command(ranks, *arguments, btl=btl, osc="rdma,sm", btl_ferrule_verbose=2)
+    command = mpi.command(ranks, *arguments, btl=btl, osc="ferrule,rdma,sm", btl_ferrule_verbose=2)
     errors = run(*command, check=False, limit=280, cwd=folder).stderr
     ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]
     assert len(ran) == ranks, errors[-4000:]
@@ -98,6 +98,7 @@ def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
     assert total(counters(errors), "collectives") > 1000
     if mpi.entry:
+        assert total(counters(errors), "window_requests") and total(counters(errors), "mapped_bytes")
         # Open MPI has this only with ob1.
         failed = {name for name in failed if "testRevoke" not in name}
     if failed:

@@ -65,12 +65,13 @@ impl Module {
     }
 
     #[inline(always)]
-    fn flush(&self, rank: c_int, drain: Drain) -> Outcome {
+    fn flush<const IS_LOCAL: bool>(&self, rank: c_int) -> Outcome {
+        let drain = || if IS_LOCAL { Drain::Local } else { Drain::Remote };
         let is_done = self.quickly(
             #[inline(always)]
-            |view| view.flush_quickly(rank as Rank, drain),
+            |view| view.flush_quickly(rank as Rank, drain()),
         );
-        if is_done { self.note_idle_flush() } else { self.flush_in_general(rank, drain) }
+        if is_done { self.note_idle_flush() } else { self.flush_in_general(rank, drain()) }
     }
 
     #[inline(never)]
@@ -133,8 +134,8 @@ entries! {
         own.and_then(|own| module.until(|view| view.await_near_lock(own)))
     };
     fn unlock_all() = |module| module.until(|view| view.unlock_all()).and_then(|()| module.drain_all(Drain::Remote));
-    fn flush(rank: c_int) = |module| module.flush(rank, Drain::Remote);
-    fn flush_local(rank: c_int) = |module| module.flush(rank, Drain::Local);
+    fn flush(rank: c_int) = |module| module.flush::<false>(rank);
+    fn flush_local(rank: c_int) = |module| module.flush::<true>(rank);
     fn flush_all() = |module| module.flush_all(Drain::Remote);
     fn flush_local_all() = |module| module.flush_all(Drain::Local);
     fn sync() = |module| {

@@ -54,7 +54,7 @@ impl Module {
 
     /// For buffers that have the target's count and type, if that has no gaps.
     #[inline(always)]
-    unsafe fn access_quickly(&self, action: Action, buffers: [Option<Typed>; 2], target: Target) -> bool {
+    unsafe fn access_quickly(&self, action: impl Fn() -> Action, buffers: [Option<Typed>; 2], target: Target) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
             let (Datatype { size, true_lower_bound, .. }, count) = (&*target.datatype, target.count as usize);
@@ -71,7 +71,7 @@ impl Module {
                     #[inline(always)]
                     |view| {
                         view.issue_quickly(
-                            action,
+                            action(),
                             (target.rank as usize, target.displacement),
                             [span(source), span(result)],
                             len,
@@ -81,10 +81,11 @@ impl Module {
         }
     }
 
+    /// The action comes in a closure so that each caller gets its own panic guard, which is inlined only then.
     #[inline(always)]
     unsafe fn access(
         &self,
-        action: Action,
+        action: impl Fn() -> Action + Copy,
         buffers: [Option<Typed>; 2],
         target: Target,
         request: RequestPlace,
@@ -92,7 +93,7 @@ impl Module {
         // SAFETY: the caller's promise.
         unsafe {
             let is_done = request.is_null() && self.access_quickly(action, buffers, target);
-            if is_done { Ok(()) } else { self.access_in_general(action, buffers, target, request) }
+            if is_done { Ok(()) } else { self.access_in_general(action(), buffers, target, request) }
         }
     }
 
@@ -161,9 +162,11 @@ impl Module {
         // SAFETY: the caller's promise.
         unsafe {
             let reduction = self.types.reduction(op, target.datatype)?;
-            let action =
-                if result.is_some() { Action::FetchAccumulate(reduction) } else { Action::Accumulate(reduction) };
-            self.access(action, [Some(source).filter(|_| reduction.op != Op::None), result], target, request)
+            let buffers = [Some(source).filter(|_| reduction.op != Op::None), result];
+            match result {
+                Some(_) => self.access(|| Action::FetchAccumulate(reduction), buffers, target, request),
+                None => self.access(|| Action::Accumulate(reduction), buffers, target, request),
+            }
         }
     }
 
@@ -220,7 +223,7 @@ with_and_without_request!(
     (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
     |module, request| {
         let target = Target { rank, displacement, count: target_count, datatype: target_type };
-        module.access(Action::Put, [Some(Typed { start, count, datatype }), None], target, request)
+        module.access(|| Action::Put, [Some(Typed { start, count, datatype }), None], target, request)
     }
 );
 
@@ -230,7 +233,7 @@ with_and_without_request!(
     (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
     |module, request| {
         let target = Target { rank, displacement, count: target_count, datatype: target_type };
-        module.access(Action::Get, [None, Some(Typed { start, count, datatype })], target, request)
+        module.access(|| Action::Get, [None, Some(Typed { start, count, datatype })], target, request)
     }
 );
 
