@@ -10,9 +10,9 @@ from test_tcp import CONTROL, between_hosts
 
 OLD, NEW = (series.tagged() for series in SERIES)
 both_series = pytest.mark.parametrize("mpi", [OLD, NEW], ids=["4.1", "5.0"])
-RESULTS = ["fetching_with_derived_types", "every_operation_on_every_type", "errors"]
+RESULTS = ["fetching_with_derived_types", "every_operation_on_every_type", "errors", "a_pair_waits_for_its_lock"]
 CONTENTION = ["atomicity", "exclusion", "locks_are_taken_in_the_order_of_their_calls", "computing_targets"]
-CONTENTION += ["a_late_reader_passes_a_waiting_writer"]
+CONTENTION += ["a_late_reader_passes_a_waiting_writer", "polling_makes_progress"]
 COARRAYS = Path("/usr/lib")
 
 
@@ -111,7 +111,7 @@ def coarray_program(name):
 
 @pytest.mark.soak
 @only_rxe
-@pytest.mark.parametrize("name", ["increment_my_neighbor", "atomics", "strided_get", "send_array", "event_post_1"])
+@pytest.mark.parametrize("name", ["increment_my_neighbor", "atomics", "strided_get", "send_array", "allocatable_p2p_event_post"])
 def test_opencoarrays_with_two_ranks_a_guest(rig, name):
     done = rig.mpirun(OLD, 4, coarray_program(name), osc="ferrule", limit=280)
     assert "Test passed" in done.stdout and by_ours(done.counters), done.stdout

@@ -99,6 +99,35 @@ static void every_operation_on_every_type(void) {
         }
 }
 
+/* The first operation under a lock leaves only after its call has returned, and this pair has a gap. */
+static void a_pair_waits_for_its_lock(void) {
+    FOR_EACH_FLAVOR(window, 16) {
+        struct {
+            short value;
+            int place;
+        } pairs[2] = {{7, 70000}, {9, 90000}}, old[2], *own = (void *)window.own;
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, NEXT, 0, window.win);
+        for (int at = 0; at < 2; at++)
+            MPI_Fetch_and_op(&pairs[at], &old[at], MPI_SHORT_INT, NEXT, window.start[NEXT] + 8 * at, MPI_MAXLOC, window.win);
+        MPI_Win_unlock(NEXT, window.win);
+        MPI_Barrier(WORLD);
+        for (int at = 0; at < 2; at++) CHECK(own[at].value == pairs[at].value && own[at].place == pairs[at].place && !old[at].value);
+    }
+}
+
+/* Rank 2 sets the flag only after a barrier, whose second round rank 0 can start only from within its polling. */
+static void polling_makes_progress(void) {
+    struct window window = open_window(ALLOCATED, sizeof(int));
+    MPI_Request request;
+    if (rank) usleep(50000);
+    MPI_Ibarrier(WORLD, &request);
+    for (int flag = rank; !flag; MPI_Win_unlock(2, window.win))
+        MPI_Win_lock(MPI_LOCK_SHARED, 2, 0, window.win), MPI_Get(&flag, 1, MPI_INT, 2, 0, 1, MPI_INT, window.win);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    if (rank == 2) MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 2, 0, window.win), *(int *)window.own = 1, MPI_Win_unlock(2, window.win);
+    close_window(&window);
+}
+
 /* Rank 0's words get single atomics, and from halfway on whole vectors too, from all ranks at once. */
 static void atomicity(void) {
     enum { WORDS = 700, STEPS = 400 };
@@ -232,9 +261,12 @@ static void errors(void) {
         REFUSED(or_flush(MPI_Fetch_and_op(data, data + 8, MPI_INT, NEXT, INTPTR_MAX, MPI_SUM, win), win), MPI_ERR_RMA_RANGE);
         REFUSED(MPI_Put(data, 2, MPI_BYTE, NEXT, start, 1, MPI_BYTE, win), MPI_ERR_TRUNCATE);
         REFUSED(MPI_Get(data, 1, MPI_BYTE, NEXT, start, 2, MPI_BYTE, win), MPI_ERR_TRUNCATE);
+        REFUSED(MPI_Fetch_and_op(data, data + 16, MPI_LONG_DOUBLE, NEXT, start, MPI_BAND, win), MPI_ERR_OP);
+        REFUSED(MPI_Fetch_and_op(data, data + 16, MPI_DOUBLE, NEXT, start, MPI_MAXLOC, win), MPI_ERR_OP);
         REFUSED(MPI_Win_flush(ranks, win), MPI_ERR_RANK);
         REFUSED(MPI_Win_attach(win, window.own + 8, 8), window.flavor == DYNAMIC ? MPI_ERR_RMA_ATTACH : MPI_ERR_RMA_FLAVOR);
         REFUSED(MPI_Win_detach(win, window.own + 8), MPI_ERR_BASE);
+        if (window.flavor == DYNAMIC) CHECK(!MPI_Win_attach(win, window.own, 0) && !MPI_Win_detach(win, window.own));
         /* The window still works. */
         EQUAL(MPI_Put(data, 1, MPI_BYTE, NEXT, start + SIZE - 1, 2, MPI_BYTE, win) != MPI_SUCCESS, window.flavor != DYNAMIC);
         EQUAL(MPI_Put(data, 1, MPI_BYTE, NEXT, start + SIZE - 1, 1, MPI_BYTE, win), MPI_SUCCESS);
@@ -310,7 +342,7 @@ int main(int, char **names) {
     static const struct test_case cases[] = {
         NAMED(fetching_with_derived_types), NAMED(every_operation_on_every_type), NAMED(atomicity), NAMED(exclusion),
         NAMED(a_late_reader_passes_a_waiting_writer), NAMED(locks_are_taken_in_the_order_of_their_calls), NAMED(errors),
-        NAMED(threads_share_a_window), NAMED(computing_targets),
+        NAMED(threads_share_a_window), NAMED(computing_targets), NAMED(a_pair_waits_for_its_lock), NAMED(polling_makes_progress),
     };
     return run_cases(names, cases, COUNT(cases));
 }

@@ -24,7 +24,6 @@ mod transport;
 mod wait;
 mod windows;
 
-#[allow(unused_imports)]
 pub use crate::link::shm::shared::{SharedMemory, Ticket};
 pub use backpressure::Callbacks;
 pub use collecting::Levels;

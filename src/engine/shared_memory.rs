@@ -1,5 +1,4 @@
 //! Memory that the engines of one host share, for windows and collectives.
-#![allow(dead_code)]
 
 use super::Engine;
 use crate::base::error::{Result, Status};
@@ -7,11 +6,6 @@ use crate::link::shm::shared::{self, SharedMemory, Ticket};
 use crate::transport::Endpoint;
 
 impl Engine {
-    /// Whether the peer, which may be this engine, is reached through shared memory. It gives the same answer about us.
-    pub fn shares_memory_with(&self, peer: Endpoint) -> bool {
-        !peer.is_remote() && self.enter().address_of(peer).is_ok()
-    }
-
     /// Creates zeroed, sparse memory. Peers can attach it by its ticket, until that is closed.
     pub fn create_shared(&self, len: usize) -> Result<SharedMemory> {
         self.platform.shelf.create(len)
@@ -51,7 +45,6 @@ mod tests {
     fn a_ticket_works_until_it_is_closed_or_its_owner_ends() {
         let [(owner, service), (peer, _service)] = ["rdma=off"; 2].map(open);
         let (to_owner, to_self) = (peer.add_peer(&owner.address).unwrap(), owner.add_peer(&owner.address).unwrap());
-        assert!(peer.shares_memory_with(to_owner) && owner.shares_memory_with(to_self));
         let mut memory = owner.create_shared(100_004).unwrap();
         let ticket = memory.ticket();
         memory.populate(5000..100_004).unwrap();
@@ -75,7 +68,6 @@ mod tests {
         let [(owner, _first), (peer, _second)] = ["links=tcp"; 2].map(open);
         owner.listen().unwrap();
         let (to_owner, memory) = (peer.add_peer(&owner.address).unwrap(), owner.create_shared(8).unwrap());
-        assert!(!peer.shares_memory_with(to_owner));
         assert_eq!(peer.attach_shared(to_owner, &memory.ticket()).err().unwrap().status(), Status::Unreachable);
     }
 }

@@ -27,8 +27,8 @@ impl Nudge {
         now >= due
     }
 
-    /// How long it is from the last nudge to the next.
-    pub fn delay(&self) -> Duration {
-        self.0.map_or(Duration::ZERO, |(_, delay)| delay)
+    /// About how long the target had been silent at the last nudge. The delays so far add up to a third of the next.
+    pub fn waited(&self) -> Duration {
+        self.0.map_or(Duration::ZERO, |(_, delay)| delay / 3)
     }
 }

@@ -2,10 +2,10 @@
 
 use super::operation::{Attempt, Rank, Refusal};
 use super::state::{Access, Epoch, View};
+use super::target::take_one;
 use super::wire::{Meaning, SIGNAL, Signal};
 use crate::base::clock::Clock;
 use crate::link::Link;
-use hashbrown::hash_map::Entry;
 use zerocopy::IntoBytes;
 
 impl<L: Link, C: Clock> View<'_, L, C> {
@@ -107,14 +107,7 @@ impl<L: Link, C: Clock> View<'_, L, C> {
     }
 
     pub fn await_post(&mut self, target: Rank) -> Attempt {
-        let Entry::Occupied(mut posts) = self.window.meetings.posts.entry(target as u32) else {
-            return Err(Refusal::Busy);
-        };
-        *posts.get_mut() -= 1;
-        if *posts.get() == 0 {
-            posts.remove();
-        }
-        Ok(())
+        take_one(&mut self.window.meetings.posts, target as u32).then_some(()).ok_or(Refusal::Busy)
     }
 
     /// All operations must have been drained.

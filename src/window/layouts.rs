@@ -16,8 +16,9 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 const MOST_LAYOUTS: usize = 32;
-/// A target keeps at most this many steps, which is 10 MiB. Each rank of a window may use an equal share.
+/// Each rank of a window may have a target keep an equal share of these steps, which take 10 MiB, or else the least share.
 const MOST_STEPS: usize = 1 << 18;
+const LEAST_SHARE: usize = 256;
 const STEPS_PER_FRAGMENT: usize = LARGEST_PIECE / size_of::<EncodedStep>();
 
 #[derive(Default)]
@@ -36,7 +37,7 @@ impl SentLayouts {
         if let Some(number) = kept.iter().position(|each| each == layout) {
             return (Form::Cached, number);
         }
-        let (steps, share) = (layout.steps(), MOST_STEPS / ranks);
+        let (steps, share) = (layout.steps(), LEAST_SHARE.max(MOST_STEPS / ranks));
         let is_full = kept.len() == MOST_LAYOUTS
             || kept.iter().map(|each| each.steps().len()).sum::<usize>() + steps.len() > share;
         if is_full && steps.len() <= share {

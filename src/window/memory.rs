@@ -6,18 +6,19 @@ use crate::base::clock::Clock;
 use crate::base::span::Span;
 use crate::link::Link;
 use crate::link::region::{REMOTE_READ, REMOTE_WRITE, RegionHandle};
-use crate::transport::{Transport, User};
+use crate::transport::{Endpoint, Transport, User};
 use std::collections::BTreeMap;
 
 pub struct Region {
     memory: Span,
-    /// A region is registered when a peer first wants to reach it directly, so an unused one pins nothing.
-    handle: Option<RegionHandle>,
+    /// Its registrations for this host and for others. Each is made when a peer first wants it, so only a region that
+    /// another host reaches directly is pinned.
+    handles: [Option<RegionHandle>; 2],
 }
 
 impl Region {
     pub fn new(memory: Span) -> Self {
-        Self { memory, handle: None }
+        Self { memory, handles: [None; 2] }
     }
 
     fn end(&self) -> usize {
@@ -26,7 +27,7 @@ impl Region {
 
     pub fn deregister(&self, transport: &mut Transport<impl Link, impl Clock>) {
         // It fails only if the engine has dropped all registrations already.
-        let _ = self.handle.map(|handle| transport.deregister(handle.key));
+        self.handles.iter().flatten().for_each(|handle| _ = transport.deregister(handle.key));
     }
 }
 
@@ -85,6 +86,7 @@ impl Memory {
     pub fn handle(
         &mut self,
         transport: &mut Transport<impl Link, impl Clock>,
+        asker: Endpoint,
         offset: isize,
         len: usize,
     ) -> Option<RegionHandle> {
@@ -96,16 +98,16 @@ impl Memory {
             }
         };
         region.memory.part(offset, len)?;
-        let register = || transport.register(User::ENGINE, region.memory, REMOTE_READ | REMOTE_WRITE, None);
-        Some(*region.handle.get_or_insert_with(register))
+        let only_for = Some(asker).filter(|asker| !asker.is_remote());
+        let register = || transport.register(User::ENGINE, region.memory, REMOTE_READ | REMOTE_WRITE, only_for);
+        Some(*region.handles[usize::from(asker.is_remote())].get_or_insert_with(register))
     }
 
-    /// Returns `false` if the window is not dynamic, or the memory overlaps some that is attached.
+    /// Returns `false` if the window is not dynamic, or the memory overlaps some that is attached. It must not be empty.
     pub fn attach(&mut self, memory: Span) -> bool {
         let (Self::Attached(regions, total), start) = (self, memory.start().expose_provenance()) else { return false };
-        let Some(end) = start.checked_add(memory.len().max(1)) else { return false };
-        let is_free =
-            regions.range(..end).next_back().is_none_or(|(&other, region)| other != start && region.end() <= start);
+        let Some(end) = start.checked_add(memory.len()) else { return false };
+        let is_free = regions.range(..end).next_back().is_none_or(|(_, region)| region.end() <= start);
         *total += if is_free { memory.len() } else { 0 };
         is_free && regions.insert(start, Region::new(memory)).is_none()
     }

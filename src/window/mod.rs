@@ -45,7 +45,7 @@ use wire::{LAYOUT, Meaning, REPLY, REQUEST, ReplyHead, RequestHead, SIGNAL, Sign
 
 /// An id has the window's index in its low bits, and above them a number that tells it from that index's last windows.
 const MOST_WINDOWS: u32 = 1 << 20;
-/// The time between two searches for silent targets, and what each stream adds to it.
+/// The time between two searches for silent targets, and what each entry of the table of streams adds to it.
 const BETWEEN_SEARCHES: [Duration; 2] = [Duration::from_micros(5), Duration::from_nanos(200)];
 
 #[derive(Default)]
@@ -178,12 +178,13 @@ impl Windows {
     /// Wakes the service threads of those that live, and fails the streams of the others. Returns how many were lost.
     fn find_silent_targets<L: Link, C: Clock>(&mut self, transport: &mut Transport<L, C>) -> usize {
         let (now, mut lost, mut overdue) = (transport.now(), Vec::new(), Vec::new());
-        self.next_search = now + BETWEEN_SEARCHES[0] + BETWEEN_SEARCHES[1] * self.common.streams.len() as u32;
+        self.next_search = now + BETWEEN_SEARCHES[0] + BETWEEN_SEARCHES[1] * self.common.streams.capacity() as u32;
         for (index, stream) in self.common.streams.iter_mut().filter(|(_, stream)| stream.has_requests()) {
             if let Err(cause) = transport.check_alive(stream.names.to) {
                 lost.push((index, cause));
             } else if stream.nudge.is_due(now) {
-                let is_overdue = stream.awaited_lock() == Some(Lock::Shared) && stream.nudge.delay() > passive::OVERDUE;
+                let is_overdue =
+                    stream.awaited_lock() == Some(Lock::Shared) && stream.nudge.waited() > passive::OVERDUE;
                 overdue.extend(is_overdue.then_some(stream.names));
                 transport.nudge(stream.names.to);
             }

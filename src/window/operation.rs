@@ -25,7 +25,7 @@ pub struct Operation {
     pub shape: Shape,
     /// How many of the shape's bytes it is for.
     pub len: usize,
-    /// They are taken when the operation is accepted. A short source is copied at that moment.
+    /// They are taken when the operation is accepted. The short source of an accumulate is copied at that moment.
     pub buffers: Buffers,
     pub wants_request: bool,
 }

@@ -114,7 +114,7 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         let request = needs_request.then(self.window.hooks.new_request);
         let (shape, buffers) =
             (std::mem::replace(&mut operation.shape, Shape::Flat(0)), std::mem::take(&mut operation.buffers));
-        let job = Job { action, offset, shape, len, buffers, request };
+        let job = Job { action, offset, shape, len, buffers, request, copy: None };
         self.count(action);
         if is_transferred {
             self.transfer_when_ready(index, job);
@@ -317,6 +317,10 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         if self.common.spare_streams.len() < MOST_SPARE_STREAMS {
             stream.reset();
             self.common.spare_streams.push(stream);
+        }
+        // A search visits the vacant entries too, so a table that was once large must not stay so.
+        if self.common.streams.is_empty() && self.common.streams.capacity() > MOST_SPARE_STREAMS {
+            self.common.streams = Default::default();
         }
     }
 

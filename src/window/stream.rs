@@ -14,6 +14,7 @@ use super::wire::{self, Command, Form, LARGEST_PIECE, REQUEST, Repetition, Reque
 use crate::base::callback::Callback;
 use crate::base::clock::Clock;
 use crate::base::span::Span;
+use crate::base::storage::Storage;
 use crate::link::Link;
 use crate::link::region::{HANDLE_BYTES, RegionHandle};
 use crate::transport::{Completion, Endpoint, Nudge, Outcome, Transport, User};
@@ -41,6 +42,8 @@ pub struct Job {
     pub len: usize,
     pub buffers: Buffers,
     pub request: Option<Request>,
+    /// Holds the source, if that is short and could not be gathered.
+    pub copy: Option<Storage>,
 }
 
 /// Commands, behind room for their head.
@@ -247,7 +250,7 @@ impl Stream {
     #[inline(always)]
     pub fn gather(
         &mut self,
-        Job { action, offset, shape, len, buffers: Buffers { mut source, result }, request }: Job,
+        Job { action, offset, shape, len, buffers: Buffers { mut source, result }, request, .. }: Job,
     ) {
         let Batch { head, bytes } = self.open.begun();
         if let Shape::Flat(_) = shape {
@@ -306,6 +309,10 @@ impl Stream {
 
     pub fn queue_long(&mut self, mut job: Box<Job>) {
         self.seal();
+        if let len @ 1..=SHORT = job.action.source_len(job.len) {
+            let copy = job.copy.insert(Storage::new(len)).span();
+            std::mem::replace(&mut job.buffers.source, Walk::Flat(copy)).pack(copy);
+        }
         if job.action.fetches() {
             self.expect(std::mem::take(&mut job.buffers.result), job.len, job.request.take());
         }

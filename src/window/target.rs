@@ -16,6 +16,7 @@ use crate::link::region::HANDLE_BYTES;
 use crate::link::{LARGEST_ONE_SIDED_FRAGMENT, Link};
 use crate::transport::{Endpoint, Transport};
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
@@ -45,12 +46,24 @@ pub struct Target {
     pub has_granted_itself: bool,
     /// For each origin's stream that is between two pieces, where it goes on. `None` is an operation that was refused.
     unfinished: HashMap<(Endpoint, u32), Option<Walk>>,
+    /// How many empty regions are attached at each address. They overlap nothing.
+    empty_regions: HashMap<usize, u32>,
+}
+
+/// Lowers a count that is kept only while it is above 0. Returns `false` if there is none.
+pub fn take_one<Key: std::hash::Hash + Eq>(counts: &mut HashMap<Key, u32>, key: Key) -> bool {
+    let Entry::Occupied(mut count) = counts.entry(key) else { return false };
+    *count.get_mut() -= 1;
+    if *count.get() == 0 {
+        count.remove();
+    }
+    true
 }
 
 impl Target {
     pub fn new(memory: Memory, controls: Controls, is_shared: bool, combine_foreign: CombineForeign) -> Self {
-        let (queue, has_granted_itself, unfinished) = Default::default();
-        Self { memory, controls, is_shared, combine_foreign, queue, has_granted_itself, unfinished }
+        let (queue, has_granted_itself, unfinished, empty_regions) = Default::default();
+        Self { memory, controls, is_shared, combine_foreign, queue, has_granted_itself, unfinished, empty_regions }
     }
 
     #[inline(always)]
@@ -64,11 +77,17 @@ impl Target {
     }
 
     pub fn attach(&mut self, memory: Span) -> bool {
-        self.memory.attach(memory)
+        if memory.len() == 0 {
+            *self.empty_regions.entry(memory.start().addr()).or_default() += 1;
+        }
+        memory.len() == 0 || self.memory.attach(memory)
     }
 
     /// An operation that is still under way in that memory is refused from here on.
     pub fn detach(&mut self, transport: &mut Transport<impl Link, impl Clock>, address: usize) -> bool {
+        if take_one(&mut self.empty_regions, address) {
+            return true;
+        }
         let Some(region) = self.memory.detach(address) else { return false };
         region.deregister(transport);
         self.unfinished.values_mut().for_each(|walk| _ = walk.take_if(|walk| !self.memory.holds(walk)));
@@ -154,7 +173,7 @@ impl Target {
         if let Some(first) = wire::read::<Command>(&mut after_first).filter(|first| first.action().is_none()) {
             let (offset, Repetition { unit: len, .. }) = (first.offset as isize, wire::read(&mut after_first)?);
             let failure = |_| Verdict::Divided;
-            let handle = self.memory.handle(transport, offset, len);
+            let handle = self.memory.handle(transport, from, offset, len);
             let handle =
                 handle.ok_or_else(|| self.memory.walk(offset, &Shape::Flat(len)).map_or(Verdict::OutOfRange, failure));
             (commands, description) = (after_first, Some(handle));

@@ -3,7 +3,6 @@
 //! The owner keeps the file on its *shelf*, and tells peers a *ticket* by its own means. A peer shows the ticket at the
 //! owner's door, and the service thread answers with the file. So the owner may be computing, and nobody needs the
 //! right to trace it.
-#![allow(dead_code)]
 
 use super::memory::{create_file, map_file, populate};
 use super::passing::{discard_message, peek_with_file, process_if_same_user, send_with_file};

@@ -28,6 +28,9 @@ pub const MPI_ERR_RMA_FLAVOR: c_int = 70;
 /// Where a predefined datatype has its number, which synonyms share.
 pub const DATATYPE_NUMBER_OFFSET: usize = 200;
 
+/// Where a built-in operation has its function for each entry of `ompi_op_ddt_map`, which is NULL if it has none.
+pub const OP_FUNCTIONS_OFFSET: usize = 96;
+
 /// As `CLASS_SIZES`.
 pub const OSC_CLASS_SIZES: [(&CStr, [&[usize]; 2]); 1] =
     [(c"ompi_win_t_class", [&[size_of::<Win>()], &[size_of::<Win>()]])];

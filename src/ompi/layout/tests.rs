@@ -158,6 +158,7 @@ fn claims_of_the_osc() -> Vec<(String, i64)> {
             flush "osc_flush", flush_all "osc_flush_all", flush_local "osc_flush_local", flush_local_all "osc_flush_local_all"),
         values!(size_of::<Win>() => "sizeof(ompi_win_t)", size_of::<OscModule>() => "sizeof(ompi_osc_base_module_t)",
             size_of::<Component<OscCalls>>() => "sizeof(ompi_osc_base_component_t)",
+            OP_FUNCTIONS_OFFSET => "offsetof(ompi_op_t, o_func.intrinsic.fns)",
             DATATYPE_NUMBER_OFFSET => "offsetof(ompi_datatype_t, id)", FLAVOR_CREATE => "MPI_WIN_FLAVOR_CREATE",
             FLAVOR_ALLOCATE => "MPI_WIN_FLAVOR_ALLOCATE", FLAVOR_DYNAMIC => "MPI_WIN_FLAVOR_DYNAMIC",
             MODEL_UNIFIED => "MPI_WIN_UNIFIED", LOCK_EXCLUSIVE => "MPI_LOCK_EXCLUSIVE", MODE_NO_CHECK => "MPI_MODE_NOCHECK",
@@ -172,8 +173,7 @@ fn claims_of_the_osc() -> Vec<(String, i64)> {
 
 #[test]
 fn the_oscs_table_matches_the_headers() {
-    let preamble =
-        "#include \"ompi_config.h\"\n#include \"ompi/win/win.h\"\n#include \"ompi/datatype/ompi_datatype.h\"\n";
+    let preamble = "#include \"ompi_config.h\"\n#include \"ompi/win/win.h\"\n#include \"ompi/op/op.h\"\n";
     assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", preamble, &claims_of_the_osc()), "");
 }
 

@@ -2,8 +2,7 @@
 
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
-use crate::engine::Engine;
-use crate::link::shm::shared::{SharedMemory, Ticket};
+use crate::engine::{Engine, SharedMemory, Ticket};
 use crate::memory::report_release;
 use crate::transport::Endpoint;
 use crate::window::{Backing, CONTROL_BYTES};

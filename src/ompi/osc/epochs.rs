@@ -4,12 +4,12 @@ use super::{Module, Outcome, code};
 use crate::ompi::layout::mtl::Group;
 use crate::ompi::layout::osc::{LOCK_EXCLUSIVE, MODE_NO_CHECK, MODE_NO_SUCCEED, MPI_ERR_GROUP, PROC_NULL, Win};
 use crate::ompi::waiting;
-use crate::window::{Drain, Lock, Rank, Refusal};
+use crate::window::{Drain, Lock, Mark, Rank, Refusal};
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// A program may poll mapped memory with nothing but flushes, so one in this many makes progress. The second figure is
+/// A program may poll mapped memory with nothing but flushes or unlocks, so one in this many makes progress. The second figure is
 /// for a rank that shares its core, and gives it up then.
 const FLUSHES_PER_TURN: [u32; 2] = [256, 8];
 
@@ -48,12 +48,16 @@ impl Module {
         self.until(|view| view.pass_barrier()).and(drained)
     }
 
-    fn lock(&self, rank: Rank, lock: Option<Lock>) -> Outcome {
-        // A lock waits for the first operation. Programs avoid deadlock by the order of their locks, so that is kept.
-        if let Some((window, earlier)) = LAST_LOCK.take() {
+    /// A lock waits for the first operation. Programs avoid deadlock by the order of their locks, so that is kept.
+    fn await_last_lock(&self) {
+        if let Some((window, rank)) = LAST_LOCK.take() {
             // It fails if that window has been freed.
-            let _ = self.until_on(window, |view| view.await_lock(earlier));
+            let _ = self.until_on(window, |view| view.await_lock(rank));
         }
+    }
+
+    fn lock(&self, rank: Rank, lock: Option<Lock>) -> Outcome {
+        self.await_last_lock();
         self.until(|view| view.lock(rank, lock))?;
         LAST_LOCK.set(Some((self.id, rank)));
         self.until(|view| view.await_near_lock(rank))
@@ -61,7 +65,7 @@ impl Module {
 
     fn unlock(&self, rank: Rank) -> Outcome {
         LAST_LOCK.set(LAST_LOCK.get().filter(|&last| last != (self.id, rank)));
-        self.await_marks(self.until(|view| view.unlock(rank))?.as_slice())
+        self.await_any(self.until(|view| view.unlock(rank))?.as_slice())
     }
 
     #[inline(always)]
@@ -80,15 +84,20 @@ impl Module {
             return Ok(());
         }
         let rank = self.rank(rank)?;
-        match self.until(|view| view.flush(rank, drain))? {
-            Some(mark) => self.await_marks(&[mark]),
-            None => self.await_marks(&[]).and(self.note_idle_flush()),
-        }
+        self.await_any(self.until(|view| view.flush(rank, drain))?.as_slice())
     }
 
     fn flush_all(&self, drain: Drain) -> Outcome {
-        let marks = self.until(|view| view.begin_flush(drain).map(|()| view.drain_all(drain)))?;
-        self.await_marks(&marks).and(self.note_idle_flush())
+        if drain == Drain::Remote && LAST_LOCK.get().is_some_and(|(window, _)| window == self.id) {
+            self.await_last_lock();
+        }
+        self.await_any(&self.until(|view| view.begin_flush(drain).map(|()| view.drain_all(drain)))?)
+    }
+
+    /// As `await_marks`, for a call with which a program may poll.
+    #[inline(always)]
+    fn await_any(&self, marks: &[Mark]) -> Outcome {
+        self.await_marks(marks).and(if marks.is_empty() { self.note_idle_flush() } else { Ok(()) })
     }
 
     #[inline(always)]
@@ -130,10 +139,11 @@ entries! {
     };
     fn unlock(rank: c_int) = |module| module.rank(rank).and_then(|rank| module.unlock(rank));
     fn lock_all(mode: c_int) = |module| {
+        module.await_last_lock();
         let own = module.until(|view| view.lock_all(mode & MODE_NO_CHECK == 0));
         own.and_then(|own| module.until(|view| view.await_near_lock(own)))
     };
-    fn unlock_all() = |module| module.until(|view| view.unlock_all()).and_then(|()| module.drain_all(Drain::Remote));
+    fn unlock_all() = |module| module.until(|view| view.unlock_all().map(|()| view.drain_all(Drain::Remote))).and_then(|marks| module.await_any(&marks));
     fn flush(rank: c_int) = |module| module.flush::<false>(rank);
     fn flush_local(rank: c_int) = |module| module.flush::<true>(rank);
     fn flush_all() = |module| module.flush_all(Drain::Remote);

@@ -1,6 +1,4 @@
 //! Put, get and the accumulates, with their request forms. Each function has the signature that osc.h gives it.
-//!
-//! Open MPI has checked the counts, the rank and the pairing of operation and type.
 
 use super::types::Typed;
 use super::{Module, Outcome, code};

@@ -4,7 +4,7 @@ use super::Outcome;
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::ompi::layout::Datatype;
-use crate::ompi::layout::osc::{DATATYPE_NUMBER_OFFSET, MPI_ERR_OP, MPI_ERR_TYPE};
+use crate::ompi::layout::osc::{DATATYPE_NUMBER_OFFSET, MPI_ERR_OP, MPI_ERR_TYPE, OP_FUNCTIONS_OFFSET};
 use crate::ompi::mtl::{Entries, Library};
 use crate::ompi::symbols::Symbols;
 use crate::window::{Element, Kind, Op, Reduction, Shape, Walk};
@@ -61,6 +61,8 @@ pub struct Types {
     /// By Open MPI's number.
     elements: [Option<(Element, *const Datatype)>; 256],
     ops: [*const c_void; OPS.len()],
+    /// For each predefined type's number, its place among an operation's functions, or -1.
+    function_places: *const c_int,
     basic_datatypes: *const *const Datatype,
     sole_element: unsafe extern "C" fn(*const Datatype) -> *const Datatype,
     /// It only runs the operation's own function, so any thread may call it for a built-in one.
@@ -106,6 +108,7 @@ impl Types {
             Ok(Self {
                 elements,
                 ops,
+                function_places: symbols.find(c"ompi_op_ddt_map")?,
                 basic_datatypes: library.basic_datatypes,
                 sole_element: symbols.find(c"ompi_datatype_get_single_predefined_type_from_args")?,
                 reduce: symbols.find(c"mca_coll_base_reduce_local")?,
@@ -124,9 +127,27 @@ impl Types {
             (!sole.is_null()).then(|| self.elements[usize::from(number_of(sole))]).flatten()
         };
         match (element, op) {
-            (Some((element, _)), _) => Ok(Reduction { op, element }),
+            (Some((element, _)), Op::Replace | Op::None) => Ok(Reduction { op, element }),
+            (Some((element, _)), _) => {
+                let reduction = Reduction { op, element };
+                (element.kind != Kind::Foreign || self.foreign(reduction).is_some())
+                    .then_some(reduction)
+                    .ok_or(MPI_ERR_OP)
+            }
             (None, Op::Replace | Op::None) => Ok(Reduction { op, element: Element::BYTE }),
             (None, _) => Err(MPI_ERR_TYPE),
+        }
+    }
+
+    /// Open MPI's datatype and operation, if it has a function for the two. MPI_Fetch_and_op does not check that.
+    #[inline(never)]
+    fn foreign(&self, Reduction { op, element }: Reduction) -> Option<(*const Datatype, *const c_void)> {
+        let (_, datatype) = self.elements[usize::from(element.number)].filter(|(known, _)| *known == element)?;
+        let op = self.ops[OPS.iter().position(|&(each, _)| each == op)?];
+        // SAFETY: the map has an entry for each predefined type, and a built-in operation a function for each place.
+        unsafe {
+            let place = usize::try_from(*self.function_places.add(element.number.into())).ok()?;
+            (*op.byte_add(OP_FUNCTIONS_OFFSET).cast::<usize>().add(place) != 0).then_some((datatype, op))
         }
     }
 
@@ -168,20 +189,17 @@ impl Types {
 }
 
 /// Has Open MPI's own function combine the elements, in aligned copies that have the type's padding.
-pub fn combine_foreign(Reduction { op, element }: Reduction, mut operands: Span, mut elements: Span) {
+pub fn combine_foreign(reduction: Reduction, mut operands: Span, mut elements: Span) {
     const BATCH: usize = 64;
     /// It holds an element of any predefined type.
     type Largest = [u128; 4];
     let Some(Ok(types)) = TYPES_OF_THE_HOST.get() else { return };
-    let Some((_, datatype)) = types.elements[usize::from(element.number)].filter(|(known, _)| *known == element) else {
-        return;
-    };
-    let op = types.ops[OPS.iter().position(|&(each, _)| each == op).expect("all are listed")];
-    let (size, mut copies) = (usize::from(element.size), [[Largest::default(); BATCH]; 2]);
+    // Only a peer that breaks the protocol asks for a pairing that has no function.
+    let Some((datatype, op)) = types.foreign(reduction) else { return };
+    let (size, mut copies) = (usize::from(reduction.element.size), [[Largest::default(); BATCH]; 2]);
     let [from, to] = copies.each_mut().map(|copy| copy.as_mut_ptr().cast::<u8>());
     while let count @ 1.. = BATCH.min(elements.len() / size) {
-        // SAFETY: each copy holds a batch, and outlives its walks. The origin's MPI has checked the pairing of the
-        // operation and the type.
+        // SAFETY: each copy holds a batch, and outlives its walks. The operation has a function for the type.
         unsafe {
             let walk = |start| types.walk(Typed { start, count: count as c_int, datatype }).expect("it is predefined");
             walk(from).unpack(operands.take(count * size));
