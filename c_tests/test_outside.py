@@ -52,10 +52,15 @@ def test_lammps_gives_the_stock_transports_bits(mpi, tmp_path):
     (tmp_path / "in.melt").write_text(MELTING_CRYSTAL)
     job = [*libraries(mpi), "-x", "OMP_NUM_THREADS=1", "lmp", "-in", "in.melt", "-log", "none"]
     launch = [FERRULE, "run", "--mpirun", mpi.tool("mpirun"), "-n", 4, "--oversubscribe"]
-    ours = run(*launch, *job, cwd=tmp_path, FERRULE_VERBOSE=2)
+    ours = run(*launch, *job, cwd=tmp_path, FERRULE_VERBOSE=2, FERRULE_COLLECTIVES="off")
+    # ferrule's reductions group their operands otherwise than Open MPI's, which rounds differently.
+    summed = run(*launch, *job, cwd=tmp_path, FERRULE_VERBOSE=2)
     stock = mpi.run(4, *job, cwd=tmp_path, btl=f"self,{mpi.stock}")
-    [energy], [expected] = (re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, stock))
+    [energy], [rounded], [expected] = (
+        re.findall(r"^energy (\S+) of 4000 atoms", done.stdout, re.M) for done in (ours, summed, stock)
+    )
     assert energy == expected and total(counters(ours.stderr), "eager_bytes") > 1 << 20
+    assert float(rounded) == pytest.approx(float(expected), rel=1e-12) and total(counters(summed.stderr), "collectives")
 
 
 @pytest.mark.quick("4.1")
