@@ -71,6 +71,8 @@ bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs
 	python3 bench/compare.py --suite mtl
 	python3 bench/compare.py --suite patterns
 	python3 bench/compare.py --suite collectives
+	python3 bench/compare.py --suite windows
+	python3 bench/nwchem.py
 	python3 bench/compare.py --suite tcp
 	python3 bench/compare.py --suite threads
 	python3 bench/compare.py --suite depth

@@ -17,7 +17,7 @@ OMPI5 = os.environ.get("OMPI5_PREFIX", CACHE / "ompi5")
 ENV = os.environ | {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "OMPI_CC": "gcc"}
 OB1 = "--mca pml ob1 --mca osc rdma --mca btl self,"
 FERRULE = OB1 + "ferrule"
-TAGGED = FERRULE.replace("ob1", "cm --mca mtl ferrule")
+TAGGED = "--mca pml cm --mca mtl ferrule --mca btl self,ferrule --mca osc ^ucx"
 PLUGINS = ["-x", f"OMPI_MCA_mca_base_component_path={ROOT}/build/lib/ferrule/openmpi:SYSTEM_DEFAULT"]
 FEWEST_ROUNDS = 8
 SAME_REGIME = 1.35

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from between_hosts import carried, on_both, only_rxe
-from support import SERIES, WINDOW_CASES, counters, libraries, total
+from support import ROOT, SERIES, WINDOW_CASES, counters, libraries, total
 from test_tcp import CONTROL, between_hosts
 
 OLD, NEW = (series.tagged() for series in SERIES)
@@ -69,7 +69,9 @@ def test_many_regions_and_many_windows(mpi):
 def test_a_death_inside_a_lock_ends_the_job(mpi, flavor):
     done = mpi.run(3, mpi.program("window_costs"), f"death_in_{flavor}_window", check=False, limit=60)
     assert done.returncode and "never released" not in done.stderr
-    assert re.search(r"lost .*\(it is rank 2\)|process rank 2 .* exited on\s+signal 9", done.stderr + done.stdout), done.stderr
+    assert re.search(r"lost .*\(it is rank 2\)|process rank 2 .* exited on\s+signal 9", done.stderr + done.stdout), (
+        done.stderr
+    )
 
 
 @pytest.mark.parametrize("switch", [{"mtl_ferrule_windows": " Off"}, {"osc": "^ferrule,ucx"}], ids=["setting", "list"])
@@ -111,24 +113,12 @@ def coarray_program(name):
 
 @pytest.mark.soak
 @only_rxe
-@pytest.mark.parametrize("name", ["increment_my_neighbor", "atomics", "strided_get", "send_array", "allocatable_p2p_event_post"])
+@pytest.mark.parametrize(
+    "name", ["increment_my_neighbor", "atomics", "strided_get", "send_array", "allocatable_p2p_event_post"]
+)
 def test_opencoarrays_with_two_ranks_a_guest(rig, name):
     done = rig.mpirun(OLD, 4, coarray_program(name), osc="ferrule", limit=280)
     assert "Test passed" in done.stdout and by_ours(done.counters), done.stdout
-
-
-WATER = """
-start water
-geometry
-  O 0 0 0.117
-  H 0 0.757 -0.467
-  H 0 -0.757 -0.467
-end
-basis spherical
-  * library cc-pvdz
-end
-task ccsd energy
-"""
 
 
 @pytest.mark.soak
@@ -139,7 +129,6 @@ def test_nwchem_finds_the_energy_of_one_rank(mpi, allocates, ranks, tmp_path):
     def energy(done):
         return float(re.search(r"Total CCSD energy: +(\S+)", done.stdout)[1])
 
-    (tmp_path / "water.nw").write_text(WATER)
     job = [
         *libraries(mpi),
         "-x",
@@ -147,7 +136,7 @@ def test_nwchem_finds_the_energy_of_one_rank(mpi, allocates, ranks, tmp_path):
         "-x",
         "OMP_NUM_THREADS=1",
         "nwchem.openmpi",
-        "water.nw",
+        ROOT / "bench/water.nw",
     ]
     done = mpi.run(ranks, *job, cwd=tmp_path, limit=200, btl_ferrule_verbose=2)
     alone = SERIES[0].run(1, *job[-4:], cwd=tmp_path, btl="self", osc="pt2pt")
