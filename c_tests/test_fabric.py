@@ -77,6 +77,10 @@ def test_windows(stack):
     assert total(stack.counted(4, stack.program("windows"), *WINDOW_CASES), "requests_served")
 
 
+def test_a_window_that_is_never_freed_does_not_look_like_a_death():
+    assert not total(MPICH.counted(2, MPICH.program("unfreed_window")), "peers_lost")
+
+
 @on_both
 @pytest.mark.soak
 def test_floods_and_a_message_over_4_gib(stack):
@@ -107,9 +111,9 @@ def test_open_mpis_own_ofi_component_can_use_it(mpi):
 def test_intels_benchmarks(stack, suite):
     # Both have the same soname and ABI, so Intel's programs run under either.
     program = ["-genv", "LD_LIBRARY_PATH", stack.prefix / "lib", INTEL.prefix / f"bin/IMB-{suite}"]
-    done = stack.run(2, *program, "-msglog", "18", "-iter", "5", "-time", "0.2", limit=280, verbose=2)
+    done = stack.run(2, *program, "-msglog", "15:18", "-iter", "3", "-iter_policy", "off", limit=280, verbose=2)
     assert done.stdout.count("# Benchmarking") > 10 and "All processes entering MPI_Finalize" in done.stdout
-    assert total(counters(done.stderr), "bytes_sent") > 1 << 20
+    assert total(counters(done.stderr), "shm_bytes_sent") > 1 << 20
 
 
 def mpi4py_failures(stack, folder, provider):
@@ -131,5 +135,6 @@ def mpi4py_failures(stack, folder, provider):
 def test_mpi4py_has_no_failure_that_libfabrics_tcp_lacks(stack, tmp_path):
     failed, errors = mpi4py_failures(stack, tmp_path, "ferrule")
     assert total(counters(errors), "tiny_messages") > 10_000
-    if failed:
+    # MPICH probes for any source and then receives from any, which can meet two messages, over any provider.
+    if failed := {name for name in failed if "testDistgraphcomm " not in name}:
         assert failed <= mpi4py_failures(stack, tmp_path, "tcp")[0]

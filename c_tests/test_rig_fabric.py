@@ -21,7 +21,8 @@ def launcher(stack, ranks):
 def carried(rig, stack, ranks, program, *cases, **settings):
     variables = [*stack.variables, *(f"FI_FERRULE_{name.upper()}={value}" for name, value in settings.items())]
     line = [FERRULE, "run", *launcher(stack, ranks), stack.program(program), *cases]
-    done = rig.run("env", "FI_FERRULE_VERBOSE=2", *variables, *line, limit=240)
+    # A guest has one processor, which its software adapter needs too.
+    done = rig.run("env", "FI_FERRULE_VERBOSE=2", "FI_FERRULE_SLEEP_WHEN_IDLE=on", *variables, *line, limit=240)
     done.stderr = re.sub(r"^ferrule: process \d+ on \w+ to process .*\n", "", done.stderr, flags=re.MULTILINE)
     done.counters = counters(done.stderr)
     assert len(done.counters) == ranks, done.stderr

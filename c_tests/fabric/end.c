@@ -48,7 +48,7 @@ struct end open_end(struct wishes wishes) {
     OK(fi_endpoint(end.domain, end.info, &end.ep, NULL));
     OK(fi_ep_bind(end.ep, &end.av->fid, 0));
     OK(fi_ep_bind(end.ep, &end.cq->fid, FI_TRANSMIT | FI_RECV | wishes.bind_flags));
-    OK(fi_ep_bind(end.ep, &end.counter->fid, FI_SEND | FI_RECV | FI_READ | FI_WRITE));
+    if (!wishes.counts_nothing) OK(fi_ep_bind(end.ep, &end.counter->fid, FI_SEND | FI_RECV | FI_READ | FI_WRITE));
     OK(fi_enable(end.ep));
     OK(fi_getname(&end.ep->fid, end.name, &(size_t){sizeof end.name}));
     return end;

@@ -24,7 +24,7 @@ typedef struct fi_cq_err_entry entry;
 struct wishes {
     uint64_t caps, mode, bind_flags, op_flags;
     int mr_mode;
-    bool has_threads;
+    bool has_threads, counts_nothing;
     enum fi_cq_format format;
     /* The end whose domain it shares, if any. */
     const struct end *beside;
@@ -45,7 +45,7 @@ struct end {
 void add_case(const char *name, void (*run)(void));
 struct fi_info *new_hints(void);
 int get_info(const struct fi_info *hints, struct fi_info **info);
-/* The counter counts sends, receives, reads and writes. */
+/* The counter counts sends, receives, reads and writes, unless it is to count nothing. */
 struct end open_end(struct wishes wishes);
 void close_end(struct end *end);
 fi_addr_t insert(const struct end *end, const char *name);

@@ -24,7 +24,7 @@ static void post_shared(char *start, size_t size, void *context) {
 }
 
 TEST(an_entry_has_the_flags_length_tag_and_data) {
-    open_pair((struct wishes){0}, &a, &b);
+    open_pair((struct wishes){.counts_nothing = true}, &a, &b);
     uint64_t tag = 0xfedcba9876543210;
     OK(fi_recv(b.ep, in, 100, NULL, ANY, C(0)));
     OK(fi_trecv(b.ep, in, 100, NULL, ANY, tag | 0xf0f, 0xf0f, C(1)));

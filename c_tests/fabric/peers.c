@@ -83,7 +83,7 @@ TEST(provider_keys_apart) { transfer_with_keys(PINNED); }
 
 TEST(injected_messages_keep_their_order_and_outlive_their_sender_apart) {
     enum { MESSAGES = 4000 };
-    bool is_sender = open_apart((struct wishes){0}, &end);
+    bool is_sender = open_apart((struct wishes){.counts_nothing = true}, &end);
     size_t largest = end.info->tx_attr->inject_size;
     for (unsigned at = 0; at < MESSAGES; at++) {
         size_t size = at % 3 ? at % 41 : largest - at % 7;

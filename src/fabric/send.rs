@@ -1,10 +1,10 @@
 //! Sending tagged and untagged messages.
 
 use super::abi::*;
-use super::completions::Ticket;
+use super::completions::{Sink, Ticket};
 use super::memory::Memory;
-use super::state::{Operation, Side, Stage, State};
-use super::tags::Kind;
+use super::state::{Endpoint, Operation, Side, Stage, State};
+use super::tags::{Kind, Port, addressed};
 use crate::base::buffer::Buffer;
 use crate::base::error::{Result, Status};
 use crate::base::span::Span;
@@ -57,6 +57,25 @@ enum Manner {
     Inject,
 }
 
+/// All that the quick way of injecting needs of an endpoint.
+#[derive(Clone, Copy)]
+pub struct Shortcut {
+    vector: u32,
+    port: Port,
+}
+
+impl Shortcut {
+    /// It names no vector, so it always declines.
+    pub const NONE: Self = Self { vector: u32::MAX, port: 0 };
+
+    /// The quick way checks no capability, and counts nothing.
+    pub fn of(own: &Endpoint, capability: u64) -> Self {
+        let is_possible =
+            own.check(capability | FI_SEND).is_ok() && own.sinks[Side::Send as usize].counter == Sink::UNBOUND;
+        if is_possible { Self { vector: own.vector as u32, port: own.port } } else { Self::NONE }
+    }
+}
+
 impl Kind {
     #[inline(always)]
     pub fn capability(self) -> u64 {
@@ -83,22 +102,13 @@ impl State {
 
     /// The quick way of an inject call. It may decline for any reason, and the caller then uses `send`.
     #[inline(always)]
-    pub fn inject_quickly(&mut self, engine: &Engine, endpoint: usize, kind: Kind, order: Order, data: Span) -> bool {
-        let Some(own) = self.endpoints.get(endpoint).filter(|own| own.check(kind.capability() | FI_SEND).is_ok())
-        else {
-            return false;
-        };
-        let Some(to) = self.vectors.in_use(own.vector, order.to) else { return false };
-        let tag = kind.message(own.port, to.port, order.data);
-        let is_sent = match to.peer.is_remote() && data.len() <= LARGEST_IN_ONE_LINE {
+    pub fn inject_quickly(&self, engine: &Engine, shortcut: Shortcut, to: fi_addr_t, tag: Tag, data: Span) -> bool {
+        let Some(to) = self.vectors.in_use(shortcut.vector as usize, to) else { return false };
+        let tag = addressed(tag, shortcut.port, to.port);
+        match to.peer.is_remote() && data.len() <= LARGEST_IN_ONE_LINE {
             true => engine.send_tiny::<true>(to.peer, tag, data),
-            false if data.len() <= LARGEST_TINY => engine.send_tiny::<false>(to.peer, tag, data),
-            false => data.len() <= INJECT_SIZE && send_whole(engine, to.peer, tag, data),
-        };
-        if is_sent {
-            self.completions.end(&Ticket { sink: own.sinks[Side::Send as usize], ..Ticket::SILENT }, Status::Ok);
+            false => send_whole(engine, to.peer, tag.0[0], tag.0[1], data),
         }
-        is_sent
     }
 
     #[inline(never)]
@@ -168,10 +178,14 @@ impl State {
     }
 }
 
-/// An error is left for `send` to meet again.
+/// An error is left for `send` to meet again. The tag is passed as two words, so that it stays in registers.
 #[inline(never)]
-fn send_whole(engine: &Engine, to: Peer, tag: Tag, data: Span) -> bool {
-    engine.send_whole(Message { to, tag, data: data.into(), is_synchronous: false, is_blocking: true }).unwrap_or(false)
+fn send_whole(engine: &Engine, to: Peer, low: u64, high: u64, data: Span) -> bool {
+    let message = Message { to, tag: Tag([low, high]), data: data.into(), is_synchronous: false, is_blocking: true };
+    match data.len() {
+        ..=LARGEST_TINY => engine.send_tiny::<false>(to, message.tag, data),
+        len => len <= INJECT_SIZE && engine.send_whole(message).unwrap_or(false),
+    }
 }
 
 pub fn has_finalized(engine: &Engine, peer: Peer) -> bool {

@@ -72,6 +72,11 @@ impl Open {
             };
             // A peer may send first, and nothing says beforehand whether there will be one on another host.
             engine.listen()?;
+            // Every engine of a job must expect the same count, which only the launcher knows.
+            variable("PMI_SIZE")
+                .and_then(|size| size.parse().ok())
+                .into_iter()
+                .for_each(|size| engine.expect_senders(size));
             let tell_of_deaths = |_, error: &Error| {
                 if !error.is_orderly_loss() {
                     tell_user(error);
@@ -145,6 +150,18 @@ impl Session {
             |engine| action(&mut self.gate.enter(), engine),
         );
         outcome.unwrap_or(Err(FI_EOTHER))
+    }
+
+    /// For a quick way that may decline. It does so too whenever the gate would need its mutex.
+    #[inline(always)]
+    pub fn attempt(&self, action: impl FnOnce(&State, &Engine) -> bool) -> bool {
+        self.member.attempt(
+            #[inline(always)]
+            |engine| match self.gate.enter_if_free() {
+                Some(state) => action(&state, engine),
+                None => false,
+            },
+        )
     }
 
     pub fn control<T>(&self, action: impl FnOnce(&mut State, &Engine) -> Outcome<T>) -> Outcome<T> {

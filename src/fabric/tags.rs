@@ -41,8 +41,7 @@ impl Kind {
 
     #[inline(always)]
     pub fn message(self, from: Port, to: Port, data: Option<u32>) -> Tag {
-        let ports = u32::from(from) << FROM_SHIFT | u32::from(to) << TO_SHIFT;
-        self.tag(data.unwrap_or(0), ports | if data.is_some() { HAS_DATA } else { 0 })
+        addressed(self.tag(data.unwrap_or(0), if data.is_some() { HAS_DATA } else { 0 }), from, to)
     }
 
     #[inline(always)]
@@ -56,6 +55,12 @@ impl Kind {
         let pattern = Pattern::new(self.message(port.unwrap_or(0), to, None), ignore, u32::MAX, peer);
         pattern.ignoring_label(HAS_DATA | if from.is_none() { ANY_SENDER } else { 0 })
     }
+}
+
+/// Adds the two ports to a tag in which they are 0.
+#[inline(always)]
+pub fn addressed(tag: Tag, from: Port, to: Port) -> Tag {
+    tag.labelled(u32::from(from) << FROM_SHIFT | u32::from(to) << TO_SHIFT)
 }
 
 pub fn everything_for(port: Port) -> Pattern {

@@ -1,7 +1,7 @@
 //! Endpoints: opening, binding, enabling and closing them, their names and their options.
 
 use super::counter::Counter;
-use super::object::{Domain, Endpoint, Object, give, header, table};
+use super::object::{Domain, Endpoint, EndpointPart, Object, give, header, table};
 use super::queue::CompletionQueue;
 use super::vector::Vector;
 use super::{messages, transfers};
@@ -9,11 +9,12 @@ use crate::fabric::abi::*;
 use crate::fabric::completions::Sink;
 use crate::fabric::info::{Attributes, implied_caps};
 use crate::fabric::receive::RECEIVE_FLAGS;
-use crate::fabric::send::TRANSMIT_FLAGS;
+use crate::fabric::send::{Shortcut, TRANSMIT_FLAGS};
 use crate::fabric::state::{self, Side};
 use crate::fabric::tags::everything_for;
 use crate::fabric::vectors::part_of;
 use crate::ffi::shared::Member;
+use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -83,8 +84,9 @@ pub unsafe extern "C" fn open(
             atomic: table(&UNSUPPORTED).cast(),
             collective: table(&UNSUPPORTED).cast(),
         };
+        let own = EndpointPart { index, shortcuts: [Shortcut::NONE; 2].map(Cell::new) };
         // SAFETY: see the folder's note.
-        unsafe { Endpoint::hand_out(out, scope, descriptor, index) };
+        unsafe { Endpoint::hand_out(out, scope, descriptor, own) };
         Ok(())
     }))
 }
@@ -92,7 +94,7 @@ pub unsafe extern "C" fn open(
 unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
     let release = |endpoint: &Endpoint| {
         endpoint.session.control(|state, engine| {
-            state.close_endpoint(engine, endpoint.own);
+            state.close_endpoint(engine, endpoint.own.index);
             endpoint.session.endpoints.fetch_sub(1, Relaxed);
             Ok(())
         })
@@ -106,7 +108,7 @@ unsafe extern "C" fn close(endpoint: *mut fid) -> c_int {
 unsafe fn configure(endpoint: *mut fid, action: impl FnOnce(&mut state::Endpoint) -> Outcome) -> c_int {
     // SAFETY: the caller's promise.
     let endpoint = unsafe { Endpoint::at(endpoint) };
-    code(endpoint.session.control(|state, _| action(&mut state.endpoints[endpoint.own])))
+    code(endpoint.session.control(|state, _| action(&mut state.endpoints[endpoint.own.index])))
 }
 
 /// Binds the sides whose flag is given, if none of them is bound yet.
@@ -157,7 +159,7 @@ unsafe extern "C" fn bind(endpoint: *mut fid, other: *mut fid, flags: u64) -> c_
     }
 }
 
-fn enable(own: &mut state::Endpoint) -> Outcome {
+fn enable(part: &EndpointPart, own: &mut state::Endpoint) -> Outcome {
     require(own.vector != state::Endpoint::NO_VECTOR, FI_ENOAV)?;
     for (side, cap) in [(Side::Send, FI_SEND), (Side::Receive, FI_RECV), (Side::Read, FI_READ), (Side::Write, FI_WRITE)]
     {
@@ -165,6 +167,7 @@ fn enable(own: &mut state::Endpoint) -> Outcome {
         require(own.caps & cap == 0 || queue != Sink::UNBOUND || counter != Sink::UNBOUND, FI_ENOCQ)?;
     }
     own.is_enabled = true;
+    part.shortcuts.iter().zip([FI_MSG, FI_TAGGED]).for_each(|(place, kind)| place.set(Shortcut::of(own, kind)));
     Ok(())
 }
 
@@ -173,7 +176,7 @@ unsafe extern "C" fn control(endpoint: *mut fid, command: c_int, argument: *mut 
     unsafe {
         configure(endpoint, |own| {
             match command {
-                FI_ENABLE => return enable(own),
+                FI_ENABLE => return enable(&Endpoint::at(endpoint).own, own),
                 FI_GETOPSFLAG | FI_SETOPSFLAG => {}
                 _ => return Err(FI_ENOSYS),
             }
@@ -240,7 +243,7 @@ unsafe extern "C" fn cancel(endpoint: fid_t, context: *mut c_void) -> isize {
     unsafe {
         let endpoint = Endpoint::at(endpoint);
         code(endpoint.session.run(|state, engine| {
-            state.cancel(engine, endpoint.own, context);
+            state.cancel(engine, endpoint.own.index, context);
             Ok(())
         }))
     }

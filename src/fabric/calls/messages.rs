@@ -1,11 +1,13 @@
 //! The calls of fi_msg(3) and fi_tagged(3).
 
 use super::object::{Endpoint, entries};
+use crate::base::span::Span;
 use crate::fabric::abi::*;
-use crate::fabric::memory::{Memory, span};
+use crate::fabric::memory::Memory;
 use crate::fabric::receive::Wish;
 use crate::fabric::send::Order;
-use crate::fabric::tags::Kind;
+use crate::fabric::tags::{Kind, data_of, is_untagged};
+use crate::tagged::Tag;
 use libc::iovec;
 use std::ffi::c_void;
 
@@ -16,7 +18,7 @@ type Any = *mut c_void;
 unsafe fn send(endpoint: *mut fid_ep, kind: Kind, order: Order, memory: Outcome<Memory>) -> isize {
     // SAFETY: see the folder's note.
     let endpoint = unsafe { Endpoint::at(endpoint) };
-    code(endpoint.session.run(|state, engine| state.send(engine, endpoint.own, kind, order, memory?)))
+    code(endpoint.session.run(|state, engine| state.send(engine, endpoint.own.index, kind, order, memory?)))
 }
 
 /// `CALLER` gives each caller a closure of its own, which the panic guard needs in order to be inlined.
@@ -29,16 +31,33 @@ unsafe fn inject<const CALLER: u8>(
     start: *const c_void,
     len: usize,
 ) -> isize {
-    let order = Order::injected(to, data);
-    // SAFETY: see the folder's note.
-    let (endpoint, bytes) = unsafe { (Endpoint::at(ep), span(start, len)) };
-    code(endpoint.session.run(
-        #[inline(always)]
-        |state, engine| match bytes? {
-            bytes if state.inject_quickly(engine, endpoint.own, kind, order, bytes) => Ok(()),
-            bytes => state.send(engine, endpoint.own, kind, order, Memory::Flat(bytes)),
-        },
-    ))
+    /// It gets what it needs of the kind and the data in a tag, so that all arguments fit registers.
+    #[inline(never)]
+    unsafe extern "C" fn in_general(
+        ep: *mut fid_ep,
+        start: *const c_void,
+        len: usize,
+        high: u64,
+        to: fi_addr_t,
+        low: u64,
+    ) -> isize {
+        let tag = Tag([low, high]);
+        let kind = if is_untagged(tag) { Kind::Untagged } else { tagged(low) };
+        // SAFETY: see the folder's note.
+        unsafe { send(ep, kind, Order::injected(to, data_of(tag).map(u64::from)), Memory::flat(start, len)) }
+    }
+    let tag = kind.message(0, 0, data.map(|data| data as u32));
+    // SAFETY: see the folder's note. The quick way declines a length that no buffer can have.
+    unsafe {
+        let endpoint = Endpoint::at(ep);
+        let shortcut = &endpoint.own.shortcuts[usize::from(kind.capability() == FI_TAGGED)];
+        let is_sent = (!start.is_null() || len == 0)
+            && endpoint.session.attempt(
+                #[inline(always)]
+                |state, engine| state.inject_quickly(engine, shortcut.get(), to, tag, Span::new(start.cast(), len)),
+            );
+        if is_sent { 0 } else { in_general(ep, start, len, tag.0[1], to, tag.0[0]) }
+    }
 }
 
 /// `CALLER` is as for `inject`.
@@ -49,7 +68,7 @@ unsafe fn receive<const CALLER: u8>(endpoint: *mut fid_ep, wish: Wish, memory: O
         let endpoint = Endpoint::at(endpoint);
         code(endpoint.session.run(
             #[inline(always)]
-            |state, engine| state.receive(engine, endpoint.own, wish, memory?),
+            |state, engine| state.receive(engine, endpoint.own.index, wish, memory?),
         ))
     }
 }

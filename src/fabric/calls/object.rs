@@ -1,7 +1,9 @@
 //! What the objects that an application holds have in common.
 
 use crate::fabric::abi::*;
+use crate::fabric::send::Shortcut;
 use crate::fabric::session::Session;
+use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
@@ -22,8 +24,14 @@ pub struct Object<Descriptor, Own> {
 }
 
 pub type Domain = Object<fid_domain, ()>;
-/// Its own part is its index in the state.
-pub type Endpoint = Object<fid_ep, usize>;
+pub type Endpoint = Object<fid_ep, EndpointPart>;
+
+pub struct EndpointPart {
+    /// Its index in the state.
+    pub index: usize,
+    /// For untagged and for tagged messages. They are read and written only inside the session's gate.
+    pub shortcuts: [Cell<Shortcut>; 2],
+}
 
 impl<Descriptor, Own> Object<Descriptor, Own> {
     /// # Safety

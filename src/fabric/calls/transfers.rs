@@ -14,7 +14,7 @@ type Any = *mut c_void;
 unsafe fn transfer(endpoint: *mut fid_ep, target: Target, order: Order, memory: Outcome<Memory>) -> isize {
     // SAFETY: see the folder's note.
     let endpoint = unsafe { Endpoint::at(endpoint) };
-    code(endpoint.session.run(|state, engine| state.transfer(engine, endpoint.own, target, order, memory?)))
+    code(endpoint.session.run(|state, engine| state.transfer(engine, endpoint.own.index, target, order, memory?)))
 }
 
 unsafe fn transfer_with_flags(endpoint: *mut fid_ep, message: *const fi_msg_rma, flags: u64, is_write: bool) -> isize {
