@@ -66,10 +66,13 @@ unsafe extern "C" fn read<const ERRORS: bool>(counter: *mut fid_cntr) -> u64 {
     let counter = unsafe { Counter::at(counter) };
     let outcome = counter.session.run(|state, engine| {
         state.poll(engine);
-        Ok(*value::<ERRORS>(&mut state.completions.counters[counter.own.index as usize]))
+        Ok((*value::<ERRORS>(&mut state.completions.counters[counter.own.index as usize]), state.should_yield()))
     });
+    if let Ok((_, true)) = outcome {
+        std::thread::yield_now();
+    }
     // The call has no other way to say that the engine has failed.
-    outcome.unwrap_or(ERRORS.into())
+    outcome.map_or(ERRORS.into(), |(value, _)| value)
 }
 
 unsafe extern "C" fn change<const ERRORS: bool, const ADDS: bool>(counter: *mut fid_cntr, amount: u64) -> c_int {
