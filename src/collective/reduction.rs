@@ -15,6 +15,8 @@ use std::iter::once;
 
 /// Splitting a reduction costs one more wait, in which a member could have read about this many bytes.
 const WORTH_A_WAIT: usize = 8192;
+/// A share has an operand from every member, where the tree has two groups' worth. Each costs as much as this many bytes.
+const WORTH_AN_OPERAND: usize = 512;
 
 /// Combines the operands, which are in the order of their ranks, into `result`.
 #[inline(always)]
@@ -36,7 +38,8 @@ impl<M: Memory + Waiting> Local<M> {
     #[inline(always)]
     pub fn reduce(&mut self, input: Buffer, output: Buffer, root: Option<usize>, op: &impl Operation) -> Result<()> {
         let (len, needless_operands) = (input.len(), self.board.members.clamp(2, 2 * WIDEST) - 2);
-        match len <= LARGEST_IN_SLOT || (len <= M::BUFFER && len * needless_operands <= WORTH_A_WAIT) {
+        let cost_of_splitting = WORTH_A_WAIT + self.board.members.saturating_sub(2 * WIDEST) * WORTH_AN_OPERAND;
+        match len <= LARGEST_IN_SLOT || (len <= M::BUFFER && len * needless_operands <= cost_of_splitting) {
             true => self.reduce_whole(input, output, root, op),
             false => self.reduce_in_shares(input, output, root, op),
         }

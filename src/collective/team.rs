@@ -69,7 +69,8 @@ impl<M: Memory + Waiting, N: Network> Team<M, N> {
 
     /// The most that a rank spends on a communicator of this size, apart from its bank.
     pub fn cost(ranks: usize) -> usize {
-        CONTROL + size_of::<Self>() + ranks * 2 * size_of::<u32>()
+        // Two members may be all that share a page.
+        CONTROL.max(rustix::param::page_size() / 2) + size_of::<Self>() + ranks * 2 * size_of::<u32>()
     }
 
     pub fn segment_len(roster: &Roster) -> usize {
