@@ -171,10 +171,19 @@ fn claims_of_the_osc() -> Vec<(String, i64)> {
     .concat()
 }
 
+fn with_the_header_of_ops(headers: &[&str]) -> String {
+    let folders = std::process::Command::new("mpicc.openmpi").arg("--showme:incdirs").output().unwrap().stdout;
+    let read_op = |folder: &str| std::fs::read_to_string(format!("{folder}/ompi/op/op.h")).ok();
+    let op = String::from_utf8(folders).unwrap().split_whitespace().find_map(read_op).unwrap();
+    // That header includes one for Fortran, which is not installed.
+    let op = op.replace("ompi/mpi/fortran/base/fint_2_int.h", "mpi.h");
+    headers.iter().map(|name| format!("#include \"{name}.h\"\n")).collect::<String>() + &op
+}
+
 #[test]
 fn the_oscs_table_matches_the_headers() {
-    let preamble = "#include \"ompi_config.h\"\n#include \"ompi/win/win.h\"\n#include \"ompi/op/op.h\"\n";
-    assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", preamble, &claims_of_the_osc()), "");
+    let preamble = with_the_header_of_ops(&["ompi_config", "ompi/win/win"]);
+    assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_osc()), "");
 }
 
 #[rustfmt::skip]
@@ -207,12 +216,7 @@ fn claims_of_the_collectives() -> Vec<(String, i64)> {
 #[test]
 fn the_table_of_the_collectives_matches_the_headers() {
     let headers = ["ompi_config", "ompi/communicator/communicator", "ompi/mca/coll/base/coll_tags", "ompi/mca/pml/pml"];
-    let folders = std::process::Command::new("mpicc.openmpi").arg("--showme:incdirs").output().unwrap().stdout;
-    let read_op = |folder: &str| std::fs::read_to_string(format!("{folder}/ompi/op/op.h")).ok();
-    let op = String::from_utf8(folders).unwrap().split_whitespace().find_map(read_op).unwrap();
-    // That header includes one for Fortran, which is not installed.
-    let op = op.replace("ompi/mpi/fortran/base/fint_2_int.h", "mpi.h");
-    let preamble = headers.map(|name| format!("#include \"{name}.h\"\n")).concat() + &op;
+    let preamble = with_the_header_of_ops(&headers);
     assert_eq!(crate::base::c_claims::complaints("mpicc.openmpi", &preamble, &claims_of_the_collectives()), "");
     assert!(COLL_CLASS_SIZES[0].1.concat().iter().all(|&size| size <= size_of::<CollModule>()));
 }
