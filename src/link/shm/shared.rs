@@ -28,6 +28,8 @@ const REQUEST: &[u8] = b"file";
 const FOUND: u8 = 0;
 const CLOSED: u8 = 1;
 const ASK_AGAIN: u8 = 2;
+/// A peer that cannot ask costs the owner this much.
+const LONGEST_YIELDING: Duration = Duration::from_millis(10);
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_micros(200);
 
 /// Plain bytes that let a peer attach memory. The default is the ticket of no memory.
@@ -72,6 +74,16 @@ impl SharedMemory {
         self.ticket
     }
 
+    /// Leaves the core to the service thread until so many peers have asked for the memory, or for a short time. An owner
+    /// that polled instead would keep each of them waiting for a time slice, where it is bound to one core.
+    pub fn yield_to_peers(&self, peers: usize) {
+        let (start, Some(shelf)) = (std::time::Instant::now(), &self.shelf) else { return };
+        let is_awaited = || shelf.0.lock().get(&self.ticket()).is_some_and(|&(_, requests)| requests < peers);
+        while is_awaited() && start.elapsed() < LONGEST_YIELDING {
+            std::thread::yield_now();
+        }
+    }
+
     /// Frees the owner's file descriptor. No further peer can attach, and those that have keep their mappings.
     pub fn close_ticket(&mut self) {
         self.shelf.take().and_then(|shelf| shelf.0.lock().remove(&self.ticket));
@@ -91,9 +103,9 @@ fn file_len(len: usize) -> Result<usize> {
     pages.filter(|&len| isize::try_from(len).is_ok()).ok_or_else(too_long)
 }
 
-/// The files of an engine's open tickets.
+/// The files of an engine's open tickets, and how often each has been asked for.
 #[derive(Clone, Default)]
-pub struct Shelf(Arc<Mutex<HashMap<Ticket, OwnedFd>>>);
+pub struct Shelf(Arc<Mutex<HashMap<Ticket, (OwnedFd, usize)>>>);
 
 impl Shelf {
     /// The memory is zeroed and sparse, and its ticket is open.
@@ -101,7 +113,7 @@ impl Shelf {
         let (file, ticket) =
             (create_file(file_len(len)?)?, Ticket { number: u64::from_le_bytes(random()?), len: len as u64 });
         let mut memory = SharedMemory::map(&file, ticket)?;
-        self.0.lock().insert(ticket, file);
+        self.0.lock().insert(ticket, (file, 0));
         memory.shelf = Some(self.clone());
         Ok(memory)
     }
@@ -110,9 +122,12 @@ impl Shelf {
     pub(super) fn hand_over(&self, ticket: &Ticket, caller: &impl AsFd) {
         discard_message(caller);
         let answer = |byte: u8, file| send_with_file(caller, [&[byte]], file);
-        let _ = match self.0.lock().get(ticket) {
+        let _ = match self.0.lock().get_mut(ticket) {
             // It fails while the user has too many descriptors in flight.
-            Some(file) => answer(FOUND, Some(file.as_fd())).or_else(|_| answer(ASK_AGAIN, None)),
+            Some((file, requests)) => {
+                *requests += 1;
+                answer(FOUND, Some(OwnedFd::as_fd(file))).or_else(|_| answer(ASK_AGAIN, None))
+            }
             None => answer(CLOSED, None),
         };
     }

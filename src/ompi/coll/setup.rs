@@ -89,6 +89,7 @@ pub unsafe fn set_up(
         // SAFETY: the leader is one of the group.
         false => attach(host, engine, unsafe { name_of(*group.procs.add(leader)) }, ticket_from(&network, leader)?),
     };
+    memory.iter().for_each(|memory| memory.yield_to_peers(roster.members.len() - 1));
     let control = Team::<Segment, Messages>::control_of(&roster);
     let memory = memory.and_then(|memory| memory.populate(control).map(|()| memory));
     memory.as_ref().err().filter(|_| is_verbose).into_iter().for_each(tell_user);

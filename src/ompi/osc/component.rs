@@ -117,6 +117,9 @@ impl Module {
                 .and_then(|all| all.create(engine).inspect_err(tell).ok());
             let tickets =
                 self.gather(communicator, created.as_ref().map_or(Ticket::default(), |segment| segment.ticket()))?;
+            if let Some((segment, all)) = created.as_ref().zip(neighbours.as_ref()) {
+                segment.yield_to_peers(all.ranks.len() - 1);
+            }
             let shared = neighbours.as_ref().and_then(|all| {
                 let (leader, ticket) =
                     Some((all.ranks[0], tickets[all.ranks[0]])).filter(|(_, ticket)| *ticket != Ticket::default())?;
