@@ -38,6 +38,7 @@ def under_valgrind(case):
 
 
 @pytest.mark.slow
-def test_cases_under_valgrind():
+@pytest.mark.parametrize("half", [0, pytest.param(1, marks=pytest.mark.soak)])
+def test_cases_under_valgrind(half):
     with ThreadPoolExecutor(2) as pool:
-        assert len(list(pool.map(under_valgrind, harness_cases("valgrind")))) > 20
+        assert len(list(pool.map(under_valgrind, harness_cases("valgrind")[half::2]))) > 10

@@ -65,6 +65,7 @@ def passes(rig, prefix, count, *names, settings=""):
 
 
 @on_both
+@pytest.mark.quick("siw")
 def test_datagrams_on_the_bare_device(rig):
     passes(rig, ["env"], 3, "tests::on_any_port", "tests::on_ethernet")
 
@@ -151,7 +152,7 @@ def test_windows(rig, adapter):
 
 
 @on_each_adapter
-@pytest.mark.quick("e810-intel-rxe")
+@pytest.mark.soak
 def test_a_job_goes_on_when_the_hosts_queue_pairs_run_out(rig, adapter):
     """Each rank has two peers on the other host. Beside those for UD, each adapter has one queue pair left."""
     has_ud = ADAPTERS[adapter][0] == "rxe" and adapter != "qedr"

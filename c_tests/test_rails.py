@@ -38,7 +38,7 @@ def test_two_equal_rails_share_the_load(rig, wiring):
     [(OLD, "messages", "set_link", "ab"), (NEW.tagged(), "messages", "ip", "ba"), (NEW, "computing", "set_link", "ba")],
     ids=str,
 )
-@pytest.mark.quick("4.1-btl-messages-set_link-ab-rxe", "5.0-direct-messages-ip-ba-siw")
+@pytest.mark.quick("5.0-direct-messages-ip-ba-siw")
 def test_rails_are_cut_in_turn(rig, mpi, traffic, how, guests):
     # r1 carries only stripes, and r0 the fragments too.
     first, second = f"cable.sh {how} {guests[0]} r1", f"cable.sh {how} {guests[1]} r0"

@@ -33,12 +33,10 @@ CASES = harness_cases("any_link") + harness_cases("rdma")
 
 
 def is_spared(case, device):
-    """The slow cases run on one device each."""
-    slow = {
-        "rxe": "finalize_|a_death_|a_stopped",
-        "siw": "a_killed|a_shared|a_flood|what_was",
-    }
-    return re.match(slow[device], case)
+    """Each case runs on one device in `make test`. The slow ones have theirs, and the others take turns."""
+    slow = {"siw": "finalize_|a_death_|a_stopped", "rxe": "a_killed|a_shared|a_flood|what_was"}
+    chosen = [name for name, pattern in slow.items() if re.match(pattern, case)]
+    return device != (chosen or [("rxe", "siw")[CASES.index(case) % 2]])[0]
 
 
 @only_rxe
@@ -98,6 +96,7 @@ def test_the_mtl(rig, mpi):
 
 
 @only_rxe
+@pytest.mark.quick("5.0-rxe")
 def test_receives_that_are_tested_and_waited_for(rig, mpi):
     """With threads, or with ranks that sleep, Open MPI's own MPI_Test and MPI_Wait would serve."""
     cases = ["polled_receives", "cancelling", "freed_early"]
@@ -106,7 +105,7 @@ def test_receives_that_are_tested_and_waited_for(rig, mpi):
 
 
 @on_both
-@pytest.mark.quick("4.1-rxe", "5.0-siw")
+@pytest.mark.quick("5.0-siw")
 def test_datatypes(rig, mpi):
     cases = ["a_few_random_types", "short_lived_types"]
     assert total(carried(rig, mpi.tagged(), 2, "datatypes", *cases, btl="self").counters, "rendezvous_bytes") > MIB
@@ -128,7 +127,7 @@ def test_the_mtl_with_two_ranks_a_host(rig):
 
 
 @on_both
-@pytest.mark.quick("4.1-rxe", "5.0-siw")
+@pytest.mark.quick("4.1-rxe")
 def test_netpipe_integrity(rig, mpi):
     done = rig.mpirun(mpi, 2, *libraries(mpi), "NPopenmpi", "-i", "-n", 2, "-u", 1 << 20)
     assert done.stderr.count("Integrity check passed") > 30 and "failed" not in done.stderr
