@@ -2,9 +2,11 @@
 //!
 //! All members number the *steps* of their operations alike. In a step a member may *post* once: it fills its slot or
 //! its buffer for that step, and then stores the step's number in the slot. Each member also shows how far it has read.
-//! A writer looks at that only when it must reuse a slot or a buffer, so no barrier is needed to recycle them.
+//! A writer looks at that only when it must reuse a slot or a buffer, so no barrier is needed to recycle them. While its
+//! posts have the same few readers, it looks at those alone.
 
 use super::traits::{Memory, Waiting};
+use super::tree::{Domain, Tree};
 use crate::base::error::{Error, Result, Status};
 use crate::base::span::Span;
 use std::ops::Range;
@@ -50,24 +52,46 @@ impl std::fmt::Display for Call {
     }
 }
 
+/// Who may read a post.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    All,
+    One(usize),
+    Children,
+}
+
+/// This member's latest posts, from `first_step` on, all of which have the same readers.
+struct Series {
+    readers: Readers,
+    first_step: u64,
+    /// The readers are known to have finished the steps before this one.
+    oldest_in_use: u64,
+}
+
 pub struct Board<M> {
     memory: M,
     pub own: usize,
     pub members: usize,
+    /// Signals and results travel along this tree.
+    pub by_domain: Tree,
     /// Whether any member may sleep. If none does, posting needs no fence.
     has_sleepers: bool,
     call: Call,
     next_step: u64,
     /// Every other member is known to have finished reading the steps before this one.
     oldest_in_use: u64,
+    series: Series,
 }
 
 impl<M: Memory + Waiting> Board<M> {
     pub const BANK: usize = M::BUFFERS as usize * M::BUFFER;
 
-    pub fn new(memory: M, own: usize, members: usize, has_sleepers: bool) -> Self {
+    /// Each member has a domain.
+    pub fn new(memory: M, own: usize, domains: &[Domain], has_sleepers: bool) -> Self {
         const { assert!(M::BUFFERS <= M::SLOTS && (M::SLOTS as usize) < CONTROL / SLOT) };
-        Self { memory, own, members, has_sleepers, call: Call(0), next_step: 1, oldest_in_use: 1 }
+        let (members, by_domain) = (domains.len(), Tree::by_domain(own, domains));
+        let series = Series { readers: Readers::All, first_step: 1, oldest_in_use: 1 };
+        Self { memory, own, members, by_domain, has_sleepers, call: Call(0), next_step: 1, oldest_in_use: 1, series }
     }
 
     pub fn segment_len(members: usize) -> usize {
@@ -100,6 +124,10 @@ impl<M: Memory + Waiting> Board<M> {
         self.bank(owner) + (step % M::BUFFERS) as usize * M::BUFFER
     }
 
+    pub fn next_step(&self) -> u64 {
+        self.next_step
+    }
+
     /// Starts an operation, and gives it steps. It must end with `finish` at the end of the range.
     #[inline(always)]
     pub fn begin(&mut self, kind: Kind, len: usize, steps: usize) -> Range<u64> {
@@ -110,7 +138,10 @@ impl<M: Memory + Waiting> Board<M> {
 
     /// Waits until this member may post in the step, and gives the room for its data.
     #[inline(always)]
-    pub fn room(&mut self, step: u64, len: usize) -> Span {
+    pub fn room(&mut self, step: u64, len: usize, readers: Readers) -> Span {
+        if readers != self.series.readers {
+            self.series = Series { readers, first_step: step, oldest_in_use: 0 };
+        }
         let depth = if len <= LARGEST_IN_SLOT { M::SLOTS } else { M::BUFFERS };
         if self.oldest_in_use + depth <= step {
             self.wait_for_readers(step - depth + 1);
@@ -120,8 +151,17 @@ impl<M: Memory + Waiting> Board<M> {
 
     #[inline(never)]
     fn wait_for_readers(&mut self, needed: u64) {
-        let others = (0..self.members).filter(|&member| member != self.own);
-        self.oldest_in_use = self.wait_until(others.map(|member| member * CONTROL + FINISHED), needed);
+        let Series { readers, first_step, oldest_in_use } = self.series;
+        let finished = |member: usize| (member != self.own).then_some(member * CONTROL + FINISHED);
+        match if self.oldest_in_use < first_step { Readers::All } else { readers } {
+            _ if oldest_in_use >= needed => {}
+            Readers::All => self.oldest_in_use = self.wait_until((0..self.members).filter_map(finished), needed),
+            Readers::One(member) => self.series.oldest_in_use = self.wait_until(finished(member).into_iter(), needed),
+            Readers::Children => {
+                let children = self.by_domain.children.iter().copied();
+                self.series.oldest_in_use = self.wait_until(children.filter_map(finished), needed);
+            }
+        }
     }
 
     /// `room` must have been called for this step.

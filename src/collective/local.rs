@@ -1,8 +1,8 @@
 //! Barrier, broadcast, allgather and alltoall among the members of one host.
 
-use super::board::{Board, Kind, LARGEST_IN_SLOT};
+use super::board::{Board, Kind, LARGEST_IN_SLOT, Readers};
 use super::traits::{Memory, Waiting};
-use super::tree::{Domain, Tree};
+use super::tree::Tree;
 use crate::base::buffer::Buffer;
 use crate::base::error::Result;
 use crate::base::span::Span;
@@ -49,26 +49,20 @@ impl Pieces {
 
 pub struct Local<M> {
     pub board: Board<M>,
-    /// Signals and results travel along this tree.
-    pub by_domain: Tree,
-    /// Reductions travel up this one, so that their bits do not depend on where the ranks run.
+    /// Reductions travel up this tree, so that their bits do not depend on where the ranks run.
     pub in_order: Tree,
 }
 
 impl<M: Memory + Waiting> Local<M> {
-    pub fn new(board: Board<M>, domains: &[Domain]) -> Self {
-        Self {
-            by_domain: Tree::by_domain(board.own, domains),
-            in_order: Tree::in_order(board.own, board.members),
-            board,
-        }
+    pub fn new(board: Board<M>) -> Self {
+        Self { in_order: Tree::in_order(board.own, board.members), board }
     }
 
     #[inline(always)]
     pub fn barrier(&mut self) -> Result<()> {
-        let steps = self.board.begin(Kind::Barrier, 0, if self.by_domain.is_flat { 1 } else { 2 });
-        self.arrive(steps.start, self.by_domain.parent.is_none())?;
-        if let Some(parent) = self.by_domain.parent {
+        let steps = self.board.begin(Kind::Barrier, 0, if self.board.by_domain.is_flat { 1 } else { 2 });
+        self.arrive(steps.start, self.board.by_domain.parent.is_none())?;
+        if let Some(parent) = self.board.by_domain.parent {
             self.board.wait_for(once(parent), steps.start + 1)?;
         }
         self.board.note_all_began(steps.start);
@@ -87,17 +81,17 @@ impl<M: Memory + Waiting> Local<M> {
 
     #[inline(always)]
     fn arrive(&mut self, step: u64, waits_for_all: bool) -> Result<()> {
-        self.board.wait_for(self.by_domain.children.iter().copied(), step)?;
-        self.board.room(step, 0);
+        self.board.wait_for(self.board.by_domain.children.iter().copied(), step)?;
+        self.board.room(step, 0, self.board.by_domain.parent.map_or(Readers::All, Readers::One));
         self.board.post(step);
-        if waits_for_all { self.board.wait_for(self.by_domain.top.iter().copied(), step) } else { Ok(()) }
+        if waits_for_all { self.board.wait_for(self.board.by_domain.top.iter().copied(), step) } else { Ok(()) }
     }
 
     /// Posts the data for this member's children, if it has any.
     #[inline(always)]
     pub fn relay(&mut self, step: u64, data: Span) {
-        if !self.by_domain.children.is_empty() {
-            self.board.room(step, data.len()).append(data);
+        if !self.board.by_domain.children.is_empty() {
+            self.board.room(step, data.len(), Readers::Children).append(data);
             self.board.post(step);
         }
     }
@@ -111,10 +105,10 @@ impl<M: Memory + Waiting> Local<M> {
         for (piece, step) in steps.clone().enumerate() {
             let part = pieces.of(data, piece);
             if self.board.own == root {
-                part.pack(self.board.room(step, part.len()));
+                part.pack(self.board.room(step, part.len(), Readers::All));
                 self.board.post(step);
             } else {
-                let (parent, is_short) = (self.by_domain.parent.unwrap_or(root), part.len() <= LARGEST_IN_SLOT);
+                let (parent, is_short) = (self.board.by_domain.parent.unwrap_or(root), part.len() <= LARGEST_IN_SLOT);
                 self.board.wait_for(once(parent), step)?;
                 let posted = self.board.posted(if is_short { parent } else { root }, step, part.len());
                 self.relay(step, if is_short { posted } else { Span::EMPTY });
@@ -142,7 +136,7 @@ impl<M: Memory + Waiting> Local<M> {
         for ahead in 0..pieces.count + LEAD {
             if ahead < pieces.count {
                 let (step, part) = (first + ahead as u64, pieces.of(input, ahead));
-                let room = self.board.room(step, pieces.len_of(ahead));
+                let room = self.board.room(step, pieces.len_of(ahead), Readers::All);
                 part.pack(room);
                 self.board.post(step);
                 if !is_in_place {
@@ -187,7 +181,7 @@ impl<M: Memory + Waiting> Local<M> {
         for ahead in steps.start..steps.end + LEAD as u64 {
             if ahead < steps.end {
                 let ((piece, batch), size) = (written, pieces.len_of(written.0));
-                let (room, mut for_itself) = (self.board.room(ahead, size * batches.len_of(batch)), None);
+                let (room, mut for_itself) = (self.board.room(ahead, size * batches.len_of(batch), Readers::All), None);
                 for (at, partner) in partners(batch).enumerate() {
                     let (part, cell) = (pieces.of(input(partner), piece), room.skip(at * size).take(size));
                     match part.flat().filter(|_| partner == own) {

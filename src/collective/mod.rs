@@ -5,8 +5,8 @@
 //! | Part | Job |
 //! |---|---|
 //! | `traits`, `budget` | What the caller provides; how much shared memory is left |
-//! | `board` | The control words and buffers of one host, and their reuse |
 //! | `tree` | Who waits for whom on a host |
+//! | `board` | The control words and buffers of one host, and their reuse |
 //! | `local`, `reduction` | The operations among the ranks of one host |
 //! | `leaders` | The operations among hosts |
 //! | `roster` | Finding out which ranks share a host |
@@ -20,7 +20,7 @@ mod reduction;
 mod roster;
 mod team;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod traits;
 mod tree;
 

@@ -2,7 +2,7 @@
 //!
 //! Operands are always combined in an order that only the number of members and the length decide.
 
-use super::board::{Kind, LARGEST_IN_SLOT};
+use super::board::{Kind, LARGEST_IN_SLOT, Readers};
 use super::local::{Local, Pieces};
 use super::traits::{Memory, Operation, Waiting};
 use super::tree::WIDEST;
@@ -15,8 +15,36 @@ use std::iter::once;
 
 /// Splitting a reduction costs one more wait, in which a member could have read about this many bytes.
 const WORTH_A_WAIT: usize = 8192;
-/// A share has an operand from every member, where the tree has two groups' worth. Each costs as much as this many bytes.
-const WORTH_AN_OPERAND: usize = 512;
+/// Up to so many members, each share of a long reduction takes an operand from all. More are split into groups.
+const MOST_UNGROUPED: usize = 2 * WIDEST;
+
+/// Ranges of members that differ in size by one at most.
+#[derive(Clone, Copy)]
+struct Groups {
+    members: usize,
+    count: usize,
+}
+
+impl Groups {
+    #[inline(always)]
+    fn new(members: usize) -> Self {
+        Self { members, count: if members <= MOST_UNGROUPED { 1 } else { members.div_ceil(WIDEST) } }
+    }
+
+    fn first(self, group: usize) -> usize {
+        group * self.members / self.count
+    }
+
+    fn of(self, member: usize) -> usize {
+        ((member + 1) * self.count - 1) / self.members
+    }
+
+    /// Each group reduces its own operands, and then one group reduces the results of all.
+    #[inline(always)]
+    fn levels(self) -> usize {
+        self.count.min(2)
+    }
+}
 
 /// Combines the operands, which are in the order of their ranks, into `result`.
 #[inline(always)]
@@ -37,8 +65,8 @@ impl<M: Memory + Waiting> Local<M> {
     /// buffer of the bank.
     #[inline(always)]
     pub fn reduce(&mut self, input: Buffer, output: Buffer, root: Option<usize>, op: &impl Operation) -> Result<()> {
-        let (len, needless_operands) = (input.len(), self.board.members.clamp(2, 2 * WIDEST) - 2);
-        let cost_of_splitting = WORTH_A_WAIT + self.board.members.saturating_sub(2 * WIDEST) * WORTH_AN_OPERAND;
+        let (len, needless_operands) = (input.len(), self.board.members.clamp(2, MOST_UNGROUPED) - 2);
+        let cost_of_splitting = WORTH_A_WAIT * Groups::new(self.board.members).levels();
         match len <= LARGEST_IN_SLOT || (len <= M::BUFFER && len * needless_operands <= cost_of_splitting) {
             true => self.reduce_whole(input, output, root, op),
             false => self.reduce_in_shares(input, output, root, op),
@@ -51,7 +79,7 @@ impl<M: Memory + Waiting> Local<M> {
         let (own, len, mut spare) = (self.board.own, input.len(), None);
         let steps = self.board.begin(Kind::Reduce, len, if root.is_some() || self.in_order.is_flat { 1 } else { 2 });
         let (up, down) = (steps.start, steps.start + 1);
-        let room = self.board.room(up, len);
+        let room = self.board.room(up, len, self.in_order.parent.or(root).map_or(Readers::All, Readers::One));
         if self.in_order.children.is_empty() {
             input.pack(room);
         } else {
@@ -61,7 +89,7 @@ impl<M: Memory + Waiting> Local<M> {
             fold(once(operand).chain(children.map(|child| self.board.posted(child, up, len))), room, op);
         }
         self.board.post(up);
-        match (root, self.by_domain.parent) {
+        match (root, self.board.by_domain.parent) {
             (Some(root), _) if root != own => {}
             (None, Some(parent)) => {
                 self.board.wait_for(once(parent), down)?;
@@ -92,8 +120,8 @@ impl<M: Memory + Waiting> Local<M> {
         Ok(())
     }
 
-    /// Each piece takes two steps: all members post it, and then each posts the result of its share of the elements.
-    /// Three pieces are under way at a time.
+    /// All members post a piece, and then each posts the result of its share of the elements for its group. Of several
+    /// groups, each in turn then combines the results of all, in a third step. Three pieces are under way at a time.
     #[inline(never)]
     fn reduce_in_shares(
         &mut self,
@@ -102,55 +130,70 @@ impl<M: Memory + Waiting> Local<M> {
         root: Option<usize>,
         op: &impl Operation,
     ) -> Result<()> {
-        let (own, members, element) = (self.board.own, self.board.members, op.element());
+        let (own, groups, element) = (self.board.own, Groups::new(self.board.members), op.element());
+        let (own_group, levels) = (groups.of(own), groups.levels() as u64);
+        let group = groups.first(own_group)..groups.first(own_group + 1);
+        let (share, most_shares) = (own - group.start, groups.first(1));
         let unit = if CACHE_LINE.is_multiple_of(element) { CACHE_LINE } else { element };
         let pieces = Pieces::new(input.len(), M::BUFFER / unit * unit);
-        let steps = self.board.begin(Kind::Reduce, input.len(), 2 * pieces.count);
+        let steps = self.board.begin(Kind::Reduce, input.len(), (1 + groups.levels()) * pieces.count);
         let parts = |piece: usize| {
-            let (operands, len) = (steps.start + 2 * piece as u64, pieces.len_of(piece));
-            (operands, len, Pieces::new(len, len.div_ceil(members).next_multiple_of(unit)))
+            let (operands, len) = (steps.start + (1 + levels) * piece as u64, pieces.len_of(piece));
+            (operands, len, Pieces::new(len, len.div_ceil(most_shares).next_multiple_of(unit)))
         };
         // A member posts the part up to the end of its own share last, so two members fill the same lines.
-        let front = |member: usize, len: usize, shares: Pieces| len.min((member + 1) * shares.longest);
+        let front = |member: usize, len: usize, shares: Pieces| len.min((member - group.start + 1) * shares.longest);
         // In contiguous memory, a member's operand for its own share need not pass through the bank.
-        let own_share = |piece: usize, shares: Pieces| shares.of(pieces.of(input, piece), own).flat();
+        let own_share = |piece: usize, shares: Pieces| shares.of(pieces.of(input, piece), share).flat();
         for turn in 0..pieces.count + 2 {
             let piece_behind = |lag: usize| turn.checked_sub(lag).filter(|&piece| piece < pieces.count);
+            if let Some(piece) = piece_behind(2).filter(|_| groups.count > 1) {
+                let (operands, _, shares) = parts(piece);
+                if piece % groups.count == own_group && share < shares.count {
+                    let holders = (0..groups.count).map(|group| groups.first(group) + share);
+                    let result = self.board.room(operands + 2, shares.len_of(share), Readers::All);
+                    self.board.wait_for(holders.clone(), operands + 1)?;
+                    fold(holders.map(|member| self.board.posted(member, operands + 1, result.len())), result, op);
+                    self.board.post(operands + 2);
+                }
+                // This frees the buffers that the others fill in their next turn, so they need not wait for this one's end.
+                self.board.finish(operands + 2);
+            }
             if let Some(piece) = piece_behind(0) {
                 let ((operands, len, shares), part) = (parts(piece), pieces.of(input, piece));
-                let (room, front) = (self.board.room(operands, len), front(own, len, shares));
+                let (room, front) = (self.board.room(operands, len, Readers::All), front(own, len, shares));
                 part.take(front - own_share(piece, shares).map_or(0, Span::len)).pack(room.skip(len - front));
                 part.skip(front).pack(room);
                 self.board.post(operands);
             }
             if let Some(piece) = piece_behind(1)
                 && let (operands, len, shares) = parts(piece)
-                && own < shares.count
+                && share < shares.count
             {
-                let result = self.board.room(operands + 1, shares.len_of(own));
-                self.board.wait_for(0..members, operands)?;
+                let result = self.board.room(operands + 1, shares.len_of(share), Readers::All);
+                self.board.wait_for(group.clone(), operands)?;
                 let posted = |member| {
-                    let (start, front) = (own * shares.longest, front(member, len, shares));
+                    let (start, front) = (share * shares.longest, front(member, len, shares));
                     self.board.posted(member, operands, len).skip(start + if start < front { len } else { 0 } - front)
                 };
                 let operand = |member| match own_share(piece, shares).filter(|_| member == own) {
                     Some(flat) => flat,
                     None => posted(member).take(result.len()),
                 };
-                fold((0..members).map(operand), result, op);
+                fold(group.clone().map(operand), result, op);
                 self.board.post(operands + 1);
             }
             if let Some(piece) = piece_behind(2) {
-                let (operands, _, shares) = parts(piece);
+                let ((operands, _, shares), first) = (parts(piece), groups.first(piece % groups.count));
                 if root.is_none_or(|root| root == own) {
-                    self.board.wait_for(0..shares.count, operands + 1)?;
+                    self.board.wait_for(first..first + shares.count, operands + levels)?;
                     self.board.note_all_began(steps.start);
-                    for member in 0..shares.count {
-                        let result = self.board.posted(member, operands + 1, shares.len_of(member));
-                        shares.of(pieces.of(output, piece), member).unpack(result);
+                    for at in 0..shares.count {
+                        let result = self.board.posted(first + at, operands + levels, shares.len_of(at));
+                        shares.of(pieces.of(output, piece), at).unpack(result);
                     }
                 }
-                self.board.finish(operands + 2);
+                self.board.finish(operands + levels + 1);
             }
         }
         Ok(())

@@ -84,13 +84,13 @@ impl<M: Memory + Waiting, N: Network> Team<M, N> {
 
     /// The bank will come from `budget`.
     pub fn new(roster: Roster, memory: M, network: N, budget: &'static Budget) -> Self {
-        let board = Board::new(memory, roster.own_member(), roster.members.len(), roster.has_sleepers);
-        let Roster { rank, host_of, leaders, members, domains, .. } = roster;
+        let board = Board::new(memory, roster.own_member(), &roster.domains, roster.has_sleepers);
+        let Roster { rank, host_of, leaders, members, .. } = roster;
         let hosts = (leaders.len() > 1).then(|| {
             let leaders = Leaders { network, ranks: leaders, own: host_of[rank] as usize };
             Box::new(Hosts { leaders, rank, are_ranges: host_of.is_sorted(), host_of, members })
         });
-        Self { local: Local::new(board, &domains), hosts, bank: Bank::Untried, budget }
+        Self { local: Local::new(board), hosts, bank: Bank::Untried, budget }
     }
 
     /// Whether a member can post this many bytes, be it in pieces.
@@ -207,11 +207,12 @@ impl<N: Network> Hosts<N> {
 
     #[inline(never)]
     fn barrier<M: Memory + Waiting>(&self, local: &mut Local<M>) -> Result<()> {
+        let first_step = local.board.next_step();
         local.assemble()?;
         if self.is_leader() {
             self.leaders.barrier()?;
         }
-        self.spread(local, Buffer::EMPTY, 0)
+        self.spread(local, Buffer::EMPTY, 0).map(|()| local.board.note_all_began(first_step))
     }
 
     #[inline(never)]
@@ -260,7 +261,7 @@ impl<N: Network> Hosts<N> {
         let segments = Pieces::new(input.len(), segment / op.element() * op.element());
         let (network, gets_result) = (&self.leaders.network, root.is_none_or(|root| root == self.rank));
         for [input, output] in (0..segments.count).map(|at| [input, output].map(|whole| segments.of(whole, at))) {
-            let mut spare = None;
+            let (first_step, mut spare) = (local.board.next_step(), None);
             let flat = match gets_result {
                 _ if root != Some(self.rank) && !self.is_leader() => Span::EMPTY,
                 true => flat_room(output, &mut spare)?,
@@ -281,6 +282,9 @@ impl<N: Network> Hosts<N> {
                 }
                 (Some(_), false) if gets_result => network.receive(self.members[0] as usize, flat)?,
                 (Some(_), false) => {}
+            }
+            if gets_result {
+                local.board.note_all_began(first_step);
             }
             if gets_result && spare.is_some() {
                 output.unpack(flat);

@@ -1,13 +1,14 @@
 //! Whole engines, with their router and service thread, over the RDMA link on the simulated fabric.
 //!
 //! A seed picks the settings, the adapters and the traffic. A stormy phase is followed by calm ones in which all must
-//! finish. With one seed in eight a host dies, and another has windows.
+//! finish. With one seed in eight a host dies, and another has windows. One in 32 has collectives.
 //! `FERRULE_SEEDS=N` or `FERRULE_SEEDS=FIRST..END` chooses other seeds.
 #![allow(unsafe_code)]
 
 mod accelerator;
 mod cases;
 mod clusters;
+mod collectives;
 mod death;
 mod failover;
 mod node;
@@ -59,6 +60,18 @@ impl World {
         };
         let nodes = hosts.into_iter().enumerate().map(node).collect();
         Self { random, fabric, clock, nodes, fragile_rails: 0 }
+    }
+
+    /// Every node has added every other, and cables may break and datagrams be lost.
+    fn among_all(seed: u64, mut hosts: Vec<(Traits, String)>, random: &mut Rng) -> Self {
+        hosts.iter_mut().for_each(|(_, settings)| *settings += " atomic_domain=cpu");
+        let (count, fragile_rails) = (hosts.len(), if random.bool() { hosts[0].0.rails } else { 0 });
+        let mut world = Self { fragile_rails, ..Self::new(seed, hosts) };
+        world.fabric.borrow_mut().datagram_loss = *random.choice(&[0, 0, 30]).unwrap();
+        for from in 0..count {
+            (0..count).filter(|&to| to != from).for_each(|to| world.add(from, to).unwrap());
+        }
+        world
     }
 
     fn pass(&self, time: Duration) {
@@ -297,6 +310,7 @@ fn run_seeds(half: u64) {
     let seeds = (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half);
     let play = |seed: u64| match seed / 2 % 8 {
         7 => death::run(seed),
+        5 if seed / 16 % 4 == 0 => collectives::run(seed).part(),
         6 => windows::run(seed).part(),
         _ => run(seed, None).part(),
     };

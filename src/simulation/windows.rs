@@ -171,9 +171,6 @@ type Program = Pin<Box<dyn Future<Output = ()>>>;
 
 fn open(world: &mut World, memory: &[Storage], passive: &Rc<RefCell<Vec<bool>>>) -> Vec<Option<Program>> {
     let (count, is_dynamic) = (world.nodes.len(), world.random.u8(..3) == 0);
-    for (from, to) in (0..count).flat_map(|from| (0..count).map(move |to| (from, to))).filter(|(from, to)| from != to) {
-        world.add(from, to).unwrap();
-    }
     let start = |span: Span| if is_dynamic { span.start().addr() as isize } else { 0 };
     let parts: Rc<[_]> = memory.iter().map(|each| (each.span(), start(each.span()))).collect();
     let ids = Vec::from_iter(world.nodes.iter().enumerate().map(|(rank, node)| {
@@ -217,11 +214,8 @@ fn go_on(world: &World, programs: &RefCell<Vec<Option<Program>>>) -> bool {
 
 pub fn run(seed: u64) -> World {
     let mut random = Rng::with_seed(seed);
-    let mut hosts = plan::hosts(&mut random);
-    hosts.iter_mut().for_each(|(_, settings)| *settings += " atomic_domain=cpu");
-    let (count, fragile_rails) = (hosts.len(), if random.bool() { hosts[0].0.rails } else { 0 });
-    let mut world = World { fragile_rails, ..World::new(seed, hosts) };
-    world.fabric.borrow_mut().datagram_loss = *random.choice(&[0, 0, 30]).unwrap();
+    let mut world = World::among_all(seed, plan::hosts(&mut random), &mut random);
+    let count = world.nodes.len();
     let memory = Vec::from_iter((0..count).map(|_| Storage::zeroed(COUNTED + count * SLICE)));
     let passive = Rc::new(RefCell::new(vec![true; count]));
     let programs = RefCell::new(open(&mut world, &memory, &passive));

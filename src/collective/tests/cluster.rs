@@ -1,12 +1,13 @@
 //! Ranks as threads, of which a seeded scheduler runs one at a time. A rank that waits sleeps at once and without a time
-//! limit, so a missed wake-up shows as a deadlock.
+//! limit, so a missed wake-up shows as a deadlock. The caller's thread takes turns too, in which it moves the messages.
 
+use super::wires::{Synchronous, Transfer, Wires};
 use crate::base::error::Result;
 use crate::base::span::Span;
 use crate::base::storage::Storage;
 use crate::collective::{Budget, Card, Domain, Memory, Network, Roster, Team, Waiting};
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering;
@@ -15,8 +16,8 @@ use std::sync::atomic::Ordering;
 enum Event {
     /// A host, and an offset in its segment.
     Word(u64, usize),
-    /// A sender and a receiver.
-    Message(usize, usize),
+    /// The end of one of this rank's transfers.
+    Transfer(usize),
 }
 
 #[derive(Clone, Copy, Default)]
@@ -36,12 +37,16 @@ struct State {
     has_failed: bool,
     words: HashMap<Event, Word>,
     segments: HashMap<u64, Storage>,
-    messages: HashMap<Event, VecDeque<Vec<u8>>>,
+    /// The transfers that the wires have not been given yet, and how many of each rank's have not ended.
+    unstarted: Vec<Transfer>,
+    transfers: HashMap<usize, usize>,
     /// For each rank, the longest chain of transfers between ranks that it has waited for.
     depths: Vec<u32>,
     /// How often a rank has seen a new value from another NUMA node.
     crossings: usize,
     seen: HashMap<(usize, Event), u64>,
+    /// Each pair of a rank and another whose words it has read.
+    readers: HashSet<(usize, usize)>,
 }
 
 impl State {
@@ -53,6 +58,7 @@ impl State {
 pub struct Cluster {
     cards: Vec<Card>,
     state: Mutex<State>,
+    /// The last is that of the wires.
     turns: Vec<Condvar>,
     /// This rank finds no pages for its bank.
     pub short_of_memory: Option<usize>,
@@ -73,7 +79,7 @@ impl Cluster {
         let cards: Vec<_> = places.map(|(host, domain)| Card { host, domain, sleeps: 1 }).collect();
         let (random, ready, depths) =
             (fastrand::Rng::with_seed(seed), (1..cards.len()).collect(), vec![0; cards.len()]);
-        let turns = cards.iter().map(|_| Condvar::new()).collect();
+        let turns = (0..=cards.len()).map(|_| Condvar::new()).collect();
         Self {
             cards,
             state: Mutex::new(State { random, ready, depths, ..State::default() }),
@@ -88,6 +94,15 @@ impl Cluster {
         budget: impl Fn(usize) -> usize + Sync,
         program: impl Fn(Rank, &mut TestTeam) -> T + Sync,
     ) -> Vec<T> {
+        self.run_over(&mut Synchronous::default(), budget, program)
+    }
+
+    pub fn run_over<T: Send>(
+        &self,
+        wires: &mut dyn Wires,
+        budget: impl Fn(usize) -> usize + Sync,
+        program: impl Fn(Rank, &mut TestTeam) -> T + Sync,
+    ) -> Vec<T> {
         let life = |number: usize| {
             let mut rank = Rank { cluster: self, number, segment: Span::EMPTY };
             rank.wait_for_turn(&mut self.state.lock());
@@ -96,27 +111,50 @@ impl Cluster {
             rank.segment = self.state.lock().segments.entry(rank.host()).or_insert_with(create).span();
             program(rank, &mut Team::new(roster, rank, rank, Box::leak(Box::new(Budget::new(budget(number))))))
         };
-        let contained = |number| {
-            let outcome = catch_unwind(AssertUnwindSafe(|| life(number)));
-            let mut state = self.state.lock();
-            state.has_failed |= outcome.is_err();
-            self.pass_turn(&mut state);
-            outcome.unwrap_or_else(|panic| resume_unwind(panic))
-        };
         std::thread::scope(|scope| {
-            let threads: Vec<_> = (0..self.cards.len()).map(|number| scope.spawn(move || contained(number))).collect();
+            let (life, ranks) = (&life, 0..self.cards.len());
+            let threads: Vec<_> = ranks.map(|number| scope.spawn(move || self.contain(|| life(number)))).collect();
+            self.contain(|| self.move_messages(wires));
             threads.into_iter().map(|thread| thread.join().expect("no rank fails, and there is no deadlock")).collect()
         })
     }
 
-    fn pass_turn(&self, state: &mut State) {
-        state.has_failed |= state.ready.is_empty() && !state.asleep.is_empty();
-        if state.has_failed {
-            self.turns.iter().for_each(|turn| _ = turn.notify_one());
-        } else if !state.ready.is_empty() {
-            state.running = state.ready.swap_remove(state.random.usize(..state.ready.len()));
-            self.turns[state.running].notify_one();
+    /// A thread that ends passes its turn on, and one that fails ends all.
+    fn contain<T>(&self, life: impl FnOnce() -> T) -> T {
+        let outcome = catch_unwind(AssertUnwindSafe(life));
+        let mut state = self.state.lock();
+        state.has_failed |= outcome.is_err();
+        self.pass_turn(&mut state);
+        outcome.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+
+    fn move_messages(&self, wires: &mut dyn Wires) {
+        let (mut state, own) = (self.state.lock(), self.cards.len());
+        loop {
+            self.turns[own].wait_while(&mut state, |state| state.running != own && !state.has_failed);
+            state.unstarted.drain(..).for_each(|transfer| wires.start(transfer));
+            if state.has_failed || state.ready.is_empty() && state.asleep.is_empty() {
+                return;
+            }
+            let ended = if state.transfers.is_empty() { vec![] } else { wires.advance(state.ready.is_empty()) };
+            assert!(!ended.is_empty() || !state.ready.is_empty(), "the ranks wait for one another");
+            for rank in ended {
+                let left = state.transfers.remove(&rank).unwrap() - 1;
+                state.transfers.extend((left > 0).then_some((rank, left)));
+                state.wake(Event::Transfer(rank));
+            }
+            self.pass_turn(&mut state);
         }
+    }
+
+    fn pass_turn(&self, state: &mut State) {
+        if state.has_failed {
+            return self.turns.iter().for_each(|turn| _ = turn.notify_one());
+        }
+        let needs_the_wires = state.ready.is_empty() || !state.transfers.is_empty();
+        let choice = state.random.usize(..state.ready.len() + usize::from(needs_the_wires));
+        state.running = if choice < state.ready.len() { state.ready.swap_remove(choice) } else { self.cards.len() };
+        self.turns[state.running].notify_one();
     }
 
     pub fn crossings(&self) -> usize {
@@ -131,6 +169,11 @@ impl Rank<'_> {
 
     pub fn depth(&self) -> u32 {
         self.cluster.state.lock().depths[self.number]
+    }
+
+    /// How many other ranks this one has polled since it last asked.
+    pub fn take_polled(&self) -> usize {
+        self.cluster.state.lock().readers.extract_if(|&(reader, _)| reader == self.number).count()
     }
 
     fn wait_for_turn(&self, state: &mut MutexGuard<State>) {
@@ -165,6 +208,7 @@ impl Memory for Rank<'_> {
     fn load(&self, word: usize, _: Ordering) -> u64 {
         let (mut state, event) = (self.cluster.state.lock(), Event::Word(self.host(), word));
         let Some(&Word { value, writer, depth }) = state.words.get(&event) else { return 0 };
+        state.readers.extend((writer != self.number && word.is_multiple_of(256)).then_some((self.number, writer)));
         // The word after a slot's first comes in the same cache line.
         if writer != self.number
             && word.is_multiple_of(256)
@@ -224,22 +268,15 @@ impl Waiting for Rank<'_> {
 }
 
 impl Network for Rank<'_> {
-    /// A send ends only when it has been received, which is the least that MPI promises.
     fn exchange(&self, send: Option<(usize, Span)>, receive: Option<(usize, Span)>) -> Result<()> {
-        let (mut state, outgoing) = (self.enter(), send.map(|(to, data)| (Event::Message(self.number, to), data)));
-        if let Some((event, data)) = outgoing {
-            state.messages.entry(event).or_default().push_back(data.to_vec());
-            state.wake(event);
+        let (mut state, rank) = (self.enter(), self.number);
+        for (is_send, half) in [(true, send), (false, receive)] {
+            let Some((peer, bytes)) = half else { continue };
+            state.unstarted.push(Transfer { rank, peer, is_send, bytes });
+            *state.transfers.entry(rank).or_default() += 1;
         }
-        if let Some((event, room)) = receive.map(|(from, room)| (Event::Message(from, self.number), room)) {
-            while state.messages.entry(event).or_default().is_empty() {
-                self.sleep_until(&mut state, event);
-            }
-            assert_eq!(room.append_bytes(&state.messages.get_mut(&event).unwrap().pop_front().unwrap()).len(), 0);
-            state.wake(event);
-        }
-        while let Some((event, _)) = outgoing.filter(|(event, _)| !state.messages[event].is_empty()) {
-            self.sleep_until(&mut state, event);
+        while state.transfers.contains_key(&rank) {
+            self.sleep_until(&mut state, Event::Transfer(rank));
         }
         Ok(())
     }

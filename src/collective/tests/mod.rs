@@ -3,3 +3,7 @@
 mod cluster;
 mod ordering;
 mod programs;
+mod wires;
+
+pub use programs::check_random_program;
+pub use wires::{Transfer, Wires};

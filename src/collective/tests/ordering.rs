@@ -112,8 +112,8 @@ fn check(flaw: Flaw, members: usize, sleeps: bool, program: fn(&mut Local<Model>
             futex: Default::default(),
         });
         let member = |own| {
-            let board = Board::new(Model { segment: segment.clone(), flaw, sleeps }, own, members, sleeps);
-            move || program(&mut Local::new(board, &vec![Domain::default(); members]))
+            let memory = Model { segment: segment.clone(), flaw, sleeps };
+            move || program(&mut Local::new(Board::new(memory, own, &vec![Domain::default(); members], sleeps)))
         };
         let others: Vec<_> = (1..members).map(|own| loom::thread::spawn(member(own))).collect();
         member(0)();

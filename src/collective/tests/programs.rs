@@ -2,12 +2,14 @@
 #![allow(unsafe_code)]
 
 use super::cluster::{Cluster, Rank, TestTeam};
+use super::wires::{Synchronous, Wires};
 use crate::base::buffer::Buffer;
 use crate::base::layout::Packer;
 use crate::base::span::Span;
 use crate::base::storage::Storage;
 use crate::collective::{Domain, Memory, Operation, Outcome};
 use fastrand::Rng;
+use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,12 +75,6 @@ fn view(span: Span, is_scattered: bool) -> Buffer {
     }
 }
 
-fn holding(bytes: &[u8]) -> Storage {
-    let storage = Storage::new(bytes.len());
-    storage.span().append_bytes(bytes);
-    storage
-}
-
 /// The bytes are odd, so that no product of them becomes 0.
 fn data_of(rank: usize, call: usize, range: std::ops::Range<usize>) -> Vec<u8> {
     range.map(|at| (((at + rank * 1009 + call * 77) as u32).wrapping_mul(0x9e37_79b9) >> 24) as u8 | 1).collect()
@@ -88,19 +84,23 @@ struct Program {
     seed: u64,
     hosts: Vec<u64>,
     calls: usize,
-    /// The longest message has up to two to this power bytes.
     bits: u32,
     arrivals: Vec<AtomicUsize>,
 }
 
+/// Each rank has a host. The longest message has up to two to the power `bits` bytes.
+pub fn check_random_program(seed: u64, hosts: Vec<u64>, calls: usize, bits: u32, wires: &mut dyn Wires) {
+    let (mut random, arrivals) = (Rng::with_seed(seed), (0..calls).map(|_| AtomicUsize::new(0)).collect());
+    let (caches, program) = (random.u32(1..20), Program { seed, hosts, calls, bits, arrivals });
+    let domain = |cache| Domain { cache, node: cache / 4 };
+    let cluster = Cluster::new(seed, program.hosts.iter().map(|&host| (host, domain(random.u32(..caches)))));
+    cluster.run_over(wires, |_| usize::MAX, |rank, team| program.run(rank.number, team));
+}
+
 impl Program {
     fn check(seed: u64, hosts: Vec<u64>, calls: usize, bits: u32) {
-        let (mut random, arrivals) = (Rng::with_seed(seed), (0..calls).map(|_| AtomicUsize::new(0)).collect());
-        let (caches, program) = (random.u32(1..20), Self { seed, hosts, calls, bits, arrivals });
-        let domain = |cache| Domain { cache, node: cache / 4 };
-        let cluster = Cluster::new(seed, program.hosts.iter().map(|&host| (host, domain(random.u32(..caches)))));
         println!("seed {seed}");
-        cluster.run(|_| usize::MAX, |rank, team| program.run(rank.number, team));
+        check_random_program(seed, hosts, calls, bits, &mut Synchronous::default());
     }
 
     fn run(&self, rank: usize, team: &mut TestTeam) {
@@ -122,7 +122,7 @@ impl Program {
                     assert_eq!((team.barrier().unwrap(), self.arrivals[call].load(Relaxed)), (Outcome::Done, ranks));
                 }
                 1 => {
-                    let data = holding(&data_of(rank, call, 0..len));
+                    let data = Storage::holding(&data_of(rank, call, 0..len));
                     assert_eq!(team.bcast(view(data.span()), root).unwrap(), Outcome::Done);
                     assert!(data.span().to_vec() == data_of(root, call, 0..len));
                 }
@@ -130,7 +130,7 @@ impl Program {
                     let op =
                         if common.bool() { Op::Composition } else { Op::Sum([1, 8, 12, 200, 1024][common.usize(..5)]) };
                     let (len, root) = (len.next_multiple_of(op.element()), (kind == 2).then_some(root));
-                    let (input, other) = (holding(&data_of(rank, call, 0..len)), Storage::zeroed(len));
+                    let (input, other) = (Storage::holding(&data_of(rank, call, 0..len)), Storage::zeroed(len));
                     let output =
                         root.is_none_or(|root| root == rank).then_some(if is_in_place { &input } else { &other });
                     let outcome = team.reduce(
@@ -154,7 +154,8 @@ impl Program {
                 _ => {
                     let (len, is_alltoall) = (len.div_ceil(ranks.min(8)), kind == 5);
                     let block = |storage: &Storage, of: usize| storage.span().skip(of * len).take(len);
-                    let (input, other) = (holding(&data_of(rank, call, 0..len * ranks)), Storage::zeroed(len * ranks));
+                    let (input, other) =
+                        (Storage::holding(&data_of(rank, call, 0..len * ranks)), Storage::zeroed(len * ranks));
                     let output = if is_in_place { &input } else { &other };
                     let [from, to] =
                         [&input, output].map(|each| Vec::from_iter((0..ranks).map(|of| view(block(each, of)))));
@@ -208,7 +209,7 @@ fn two_sockets(ranks: u32, are_dealt: bool) -> impl Iterator<Item = (u64, Domain
 }
 
 fn sum(team: &mut TestTeam, rank: usize, len: usize, root: Option<usize>, op: Op) -> (Outcome, Vec<u8>) {
-    let data = holding(&data_of(rank, 0, 0..len));
+    let data = Storage::holding(&data_of(rank, 0, 0..len));
     (team.reduce(data.span().into(), data.span().into(), root, &op).unwrap(), data.span().to_vec())
 }
 
@@ -231,6 +232,76 @@ fn the_critical_paths_have_the_stated_numbers_of_transfers() {
 }
 
 #[test]
+fn a_rank_that_runs_ahead_polls_only_its_neighbours_in_the_tree() {
+    let operations: [fn(usize, usize, &mut TestTeam); 2] = [
+        |rank, call, team| {
+            let operands = (0..64).map(|of| data_of(of, call, 0..8));
+            let (expected, data) = (
+                operands.reduce(|left, right| Op::Sum(8).apply(&left, &right)),
+                Storage::holding(&data_of(rank, call, 0..8)),
+            );
+            assert_eq!(
+                team.reduce(data.span().into(), data.span().into(), Some(0), &Op::Sum(8)).unwrap(),
+                Outcome::Done
+            );
+            assert!(rank != 0 || Some(data.span().to_vec()) == expected);
+        },
+        |rank, call, team| {
+            let data = Storage::holding(&data_of(rank, call, 0..8));
+            assert_eq!(
+                (team.bcast(data.span().into(), 0).unwrap(), data.span().to_vec()),
+                (Outcome::Done, data_of(0, call, 0..8))
+            );
+        },
+    ];
+    let most_polled = operations.map(|operation| {
+        let program = |rank: Rank, team: &mut TestTeam| {
+            (0..50).for_each(|call| operation(rank.number, call, team));
+            rank.take_polled()
+        };
+        Cluster::new(1, two_sockets(64, false)).run(|_| 0, program).into_iter().skip(1).max().unwrap()
+    });
+    // Reductions go up through groups of 8, and broadcasts down through caches of 4.
+    assert_eq!(most_polled, [8, 4]);
+}
+
+/// Counts its calls.
+struct Counted(Cell<usize>);
+
+impl Operation for Counted {
+    fn element(&self) -> usize {
+        2
+    }
+
+    fn is_commutative(&self) -> bool {
+        false
+    }
+
+    fn combine(&self, left: Span, right: Span) {
+        self.0.set(self.0.get() + 1);
+        Op::Composition.combine(left, right);
+    }
+}
+
+#[test]
+fn a_long_reduction_among_many_ranks_has_few_operands_for_each() {
+    // There are more pieces than groups, and than buffers.
+    for (ranks, pieces, most_calls) in [(35, 9, 9 * 11 + 3 * 2), (128, 9, 9 * 15 + 2 * 7)] {
+        let len = pieces * <Rank as Memory>::BUFFER - 2;
+        let operands = (0..ranks as usize).map(|of| data_of(of, 0, 0..len));
+        let expected = operands.reduce(|left, right| Op::Composition.apply(&left, &right)).unwrap();
+        let program = |rank: Rank, team: &mut TestTeam| {
+            let (data, op) = (Storage::holding(&data_of(rank.number, 0, 0..len)), Counted(Cell::new(0)));
+            assert_eq!(team.reduce(data.span().into(), data.span().into(), None, &op).unwrap(), Outcome::Done);
+            assert!(data.span().to_vec() == expected);
+            op.0.get()
+        };
+        let calls = Cluster::new(1, two_sockets(ranks, false)).run(|_| usize::MAX, program);
+        assert_eq!(calls.into_iter().max(), Some(most_calls));
+    }
+}
+
+#[test]
 fn a_barrier_crosses_between_sockets_only_at_the_top_of_its_tree() {
     let cluster = Cluster::new(1, two_sockets(128, true));
     cluster.run(|_| 0, |_, team| team.barrier().unwrap() == Outcome::Done);
@@ -239,7 +310,7 @@ fn a_barrier_crosses_between_sockets_only_at_the_top_of_its_tree() {
 
 #[test]
 fn operands_are_grouped_alike_on_every_rank_whatever_the_timing_and_the_binding() {
-    for (ranks, hosts) in [(5, 1), (32, 1), (12, 6)] {
+    for (ranks, hosts) in [(5, 1), (34, 1), (12, 6)] {
         let results = [(1, false), (2, true)].map(|(seed, are_dealt)| {
             let places = (0..).zip(two_sockets(ranks, are_dealt)).map(|(rank, (_, domain))| (rank % hosts, domain));
             let program = |rank: Rank, team: &mut TestTeam| {
