@@ -20,13 +20,14 @@ def test_netpipe_integrity(either, mode, tmp_path):
     assert all(each["bytes_received"] > 32 << 20 for each in counters(done.stderr)[0:2]) and counters(done.stderr)
 
 
-@pytest.mark.quick("5.0-btl", "4.1-direct")
-def test_hpcc(either, tmp_path):
-    mpi = either
-    sizes = ["", "", "out", "8", "1", "1000", "1", "80", "0", "1", "2", "2", "16.0"]
+@pytest.mark.parametrize("grid", [(1, 2), (2, 2), (1, 5), (3, 3)], ids=lambda grid: str(grid[0] * grid[1]))
+@pytest.mark.quick("5.0-btl-4", "4.1-direct-4")
+def test_hpcc(either, grid, tmp_path):
+    mpi, ranks = either, grid[0] * grid[1]
+    sizes = ["", "", "out", "8", "1", "1000", "1", "80", "0", "1", *map(str, grid), "16.0"]
     algorithms = ["1", "2", "1", "4", "1", "2", "1", "1", "1", "1", "1", "1", "2", "64", "0", "0", "1", "8"]
     (tmp_path / "hpccinf.txt").write_text("\n".join([*sizes, *algorithms, "#", "0", "1200", "0", "40", ""]))
-    found = mpi.counted(4, *libraries(mpi), "-x", "OMP_NUM_THREADS=1", "hpcc", cwd=tmp_path, limit=240)
+    found = mpi.counted(ranks, *libraries(mpi), "-x", "OMP_NUM_THREADS=1", "hpcc", cwd=tmp_path, limit=240)
     report = (tmp_path / "hpccoutf.txt").read_text()
     assert "Success=1" in report and "FAILED" not in report and "MPIRandomAccess_Errors=0\n" in report
     assert all(each["bytes_sent"] > 1 << 20 and each["collectives"] for each in found)
@@ -89,17 +90,18 @@ def mpi4py_failures(mpi, ranks, btl, folder):
     # The first three send nothing. Repeated spawns hang the launchers, over any transport.
     arguments += [f"-e{name}" for name in ("test_doc", "test_datatype", "test_util_dtlib", "test_spawn")]
     command = mpi.command(ranks, *arguments, btl=btl, osc="ferrule,rdma,sm", btl_ferrule_verbose=2)
-    errors = run(*command, check=False, limit=280, cwd=folder).stderr
+    errors = run(*command, check=False, limit=100 + 90 * ranks, cwd=folder).stderr
     ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]
     assert len(ran) == ranks, errors[-4000:]
     return set(re.findall(r"^(?:FAIL|ERROR): (.*)", errors, re.MULTILINE)), ran[0], errors
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.quick("5.0-direct")
-def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
+@pytest.mark.timeout(1900)
+@pytest.mark.parametrize("ranks", [2, 3, 9])
+@pytest.mark.quick("5.0-direct-2")
+def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, ranks, tmp_path):
     mpi = either
-    failed, ran, errors = mpi4py_failures(mpi, 2, "self,ferrule", tmp_path)
+    failed, ran, errors = mpi4py_failures(mpi, ranks, "self,ferrule", tmp_path)
     assert ran > 1000 and sum(each["atomics"] for each in counters(errors)) > 0
     assert total(counters(errors), "collectives") > 1000
     if mpi.entry:
@@ -107,4 +109,4 @@ def test_mpi4py_has_no_failure_that_the_stock_transport_lacks(either, tmp_path):
         # Open MPI has this only with ob1.
         failed = {name for name in failed if "testRevoke" not in name}
     if failed:
-        assert failed <= mpi4py_failures(mpi.tagged(""), 2, f"self,{mpi.stock},tcp", tmp_path)[0]
+        assert failed <= mpi4py_failures(mpi.tagged(""), ranks, f"self,{mpi.stock},tcp", tmp_path)[0]

@@ -284,6 +284,48 @@ static void errors(void) {
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
 }
 
+static int has_hint(MPI_Win win, const char *name, const char *expected) {
+    MPI_Info info;
+    char value[64];
+    int is_there;
+    MPI_Win_get_info(win, &info), MPI_Info_get(info, name, sizeof value - 1, value, &is_there), MPI_Info_free(&info);
+    return is_there && !strcmp(value, expected);
+}
+
+static void hints(void) {
+    static const char *given[][3] = {{"no_locks", "true", "false"}, {"same_size", "true", "false"}, {"same_disp_unit", "true", "false"},
+                                     {"accumulate_ordering", "none", "rar,raw,war,waw"}, {"accumulate_ops", "same_op", "same_op_no_op"}};
+    struct window plain = open_window(CREATED, 8);
+    MPI_Info info;
+    MPI_Win win;
+    int *own;
+    MPI_Info_create(&info);
+    for (size_t at = 0; at < COUNT(given); at++) {
+        CHECK(has_hint(plain.win, given[at][0], given[at][2]));
+        MPI_Info_set(info, given[at][0], given[at][1]);
+    }
+    close_window(&plain);
+    MPI_Info_set(info, "mpi_minimum_memory_alignment", "1048576");
+    MPI_Win_allocate(sizeof *own, sizeof *own, info, WORLD, &own, &win);
+    MPI_Win_set_errhandler(win, MPI_ERRORS_RETURN);
+    CHECK(OMPI_MAJOR_VERSION < 5 || (uintptr_t)own % MIB == 0);
+    for (size_t at = 0; at < COUNT(given); at++) CHECK(has_hint(win, given[at][0], given[at][1]));
+    REFUSED(MPI_Win_lock(MPI_LOCK_SHARED, NEXT, 0, win), MPI_ERR_RMA_SYNC);
+    REFUSED(MPI_Win_lock_all(0, win), MPI_ERR_RMA_SYNC);
+    *own = 0;
+    /* Each rank comes to this fence only once the one before has passed it. */
+    if (rank) MPI_Recv(NULL, 0, MPI_INT, rank - 1, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Win_fence(MPI_MODE_NOPRECEDE | MPI_MODE_NOSUCCEED, win);
+    if (NEXT) MPI_Send(NULL, 0, MPI_INT, NEXT, 0, WORLD);
+    MPI_Win_fence(MPI_MODE_NOPRECEDE, win);
+    EQUAL(MPI_Accumulate(&ranks, 1, MPI_INT, NEXT, 0, 1, MPI_INT, MPI_SUM, win), MPI_SUCCESS);
+    MPI_Win_fence(MPI_MODE_NOSUCCEED, win);
+    EQUAL(*own, ranks);
+    MPI_Info_set(info, "no_locks", " False "), MPI_Win_set_info(win, info), MPI_Info_free(&info);
+    CHECK(!MPI_Win_lock_all(0, win) && !MPI_Win_unlock_all(win));
+    MPI_Win_free(&win);
+}
+
 static void *work_on(void *shared) {
     enum { LONG = 2000 };
     struct window *window = shared;
@@ -343,6 +385,7 @@ int main(int, char **names) {
         NAMED(fetching_with_derived_types), NAMED(every_operation_on_every_type), NAMED(atomicity), NAMED(exclusion),
         NAMED(a_late_reader_passes_a_waiting_writer), NAMED(locks_are_taken_in_the_order_of_their_calls), NAMED(errors),
         NAMED(threads_share_a_window), NAMED(computing_targets), NAMED(a_pair_waits_for_its_lock), NAMED(polling_makes_progress),
+        NAMED(hints),
     };
     return run_cases(names, cases, COUNT(cases));
 }

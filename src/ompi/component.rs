@@ -1,4 +1,4 @@
-//! What the two components share: how they name themselves, and how they join the engine.
+//! What the components share: how they name themselves, and how they join the engine.
 
 use super::Family;
 use super::host::Host;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 const DEFERENCE: Duration = Duration::from_secs(5);
 
-pub const fn padded<const N: usize>(text: &str) -> [u8; N] {
+const fn padded<const N: usize>(text: &str) -> [u8; N] {
     let mut bytes = [0; N];
     bytes.split_at_mut(text.len()).0.copy_from_slice(text.as_bytes());
     bytes
@@ -42,8 +42,11 @@ pub const fn describe<Calls>(family: Family, query: Option<Query>, calls: Calls)
     }
 }
 
-/// Such a component has no parameters of its own.
-pub const fn describe_above_the_mtl<Calls>(framework: &str, version: [c_int; 3], calls: Calls) -> Component<Calls> {
+pub const fn describe_without_parameters<Calls>(
+    framework: &str,
+    version: [c_int; 3],
+    calls: Calls,
+) -> Component<Calls> {
     extern "C" fn register_nothing() -> c_int {
         SUCCESS
     }

@@ -3,15 +3,16 @@
 use super::entries::entry_of;
 use super::library::Library;
 use super::module::Module;
+use super::setup::is_put_to_the_vote;
 use crate::base::error::{Result, tell_user};
 use crate::base::settings::Key;
 use crate::ffi::shared::contain;
-use crate::ompi::component::{describe, padded};
+use crate::ompi::component::describe_without_parameters;
 use crate::ompi::host::Host;
 use crate::ompi::layout::coll::*;
 use crate::ompi::layout::mtl::{Communicator, GROUP_DENSE};
 use crate::ompi::layout::{Component, ERR_NOT_AVAILABLE, SUCCESS};
-use crate::ompi::{Family, serving};
+use crate::ompi::serving;
 use std::ffi::c_int;
 
 /// In each series, just above the best of Open MPI's own: tuned at 30, and in 5.0 han at 35. A component that the user
@@ -20,12 +21,11 @@ const PRIORITIES: [c_int; 2] = [31, 36];
 
 #[unsafe(no_mangle)]
 static mut mca_coll_ferrule_component: Component<CollCalls> = Component {
-    framework: padded("coll"),
     register,
-    ..describe(Family::Mtl, None, CollCalls { init_query, comm_query })
+    ..describe_without_parameters("coll", COLL_VERSIONS[0], CollCalls { init_query, comm_query })
 };
 
-/// The component has no parameters of its own. The BTL and the MTL say why a host is not supported.
+/// The BTL and the MTL say why a host is not supported.
 unsafe extern "C" fn register() -> c_int {
     let Ok(host) = contain(Host::get) else { return ERR_NOT_AVAILABLE };
     // SAFETY: Open MPI loads components on one thread, and looks at the version later.
@@ -51,9 +51,8 @@ unsafe extern "C" fn comm_query(communicator: *mut Communicator, priority: *mut 
             let is_fit = !library.fault_tolerance.is_some_and(|switch| *switch)
                 && library.base.identity(communicator).flags & COMMUNICATOR_INTER == 0;
             let group = || library.base.remote_group(communicator).map(|group| &*group);
-            Ok(engine.settings.is_on(Key::Collectives)
-                && is_fit
-                && group().is_ok_and(|group| group.size > 1 && group.flags & GROUP_DENSE != 0))
+            let is_on = |group| engine.settings.is_on(Key::Collectives) || is_put_to_the_vote(library.base.host, group);
+            Ok(is_fit && group().is_ok_and(|group| group.size > 1 && group.flags & GROUP_DENSE != 0 && is_on(group)))
         };
         match serving::member().map(|member| member.run(is_wanted)) {
             Some(Ok(true)) => Module::create(enable, entry_of),

@@ -28,9 +28,13 @@ static CONTROL: Budget = Budget::new(2 << 20);
 static BANKS: Budget = Budget::new(5 << 20);
 /// MPI_COMM_WORLD is served even if its first collective comes after those have been spent.
 static WORLD: Budget = Budget::new(usize::MAX);
-/// Asking whether a rank takes part may cost a round trip to its host. Under the MTL every rank runs ferrule, so in a
-/// larger communicator all are taken to have the same settings too.
 const MOST_ASKED_UNDER_THE_MTL: usize = 1024;
+
+/// Looking up whether a rank takes part may cost a round trip to its host. Under the MTL every rank runs ferrule, so
+/// those of a large communicator vote instead, and one that has the collectives off needs a module to do so.
+pub fn is_put_to_the_vote(host: &Host, group: &Group) -> bool {
+    matches!(serving::family(host), Family::Mtl) && group.size as usize > MOST_ASKED_UNDER_THE_MTL
+}
 
 /// A communicator that ferrule serves.
 pub struct Served {
@@ -75,9 +79,10 @@ pub unsafe fn set_up(
     // SAFETY: the caller's promise.
     let index = unsafe { library.base.identity(communicator) }.index;
     let (controls, banks) = if index == 0 { (&WORLD, &WORLD) } else { (&CONTROL, &BANKS) };
-    let share = controls.take(Team::<Segment, Messages>::cost(ranks));
+    let share =
+        controls.take(Team::<Segment, Messages>::cost(ranks)).filter(|_| engine.settings.is_on(Key::Collectives));
     let (true, Some(share)) = (agree(&network, rank, ranks, share.is_some())?, share) else {
-        return decline("a rank has too many communicators");
+        return decline("a rank has too many communicators, or has ferrule's off");
     };
     let roster = Roster::gather(&network, rank, ranks, card(&engine.address, ranks))?;
     if !roster.has_neighbours() {
@@ -113,11 +118,11 @@ unsafe fn do_all_take_part(host: &Host, group: &Group) -> bool {
     // SAFETY: the caller's promise.
     let mut names = (0..group.size as usize).map(|rank| unsafe { name_of(*group.procs.add(rank)) });
     let (own, family, mut answers) = (host.own_name(), serving::family(host), ANSWERS.lock());
-    let is_trusted = matches!(family, Family::Mtl) && group.size as usize > MOST_ASKED_UNDER_THE_MTL;
     let mut takes_part = |name: ProcName| {
         *answers.entry(name.rank).or_insert_with(|| host.modex.look_up(Topic::Collectives(family), name).is_some())
     };
-    names.clone().all(|name| name.job == own.job) && (is_trusted || names.all(|name| name == own || takes_part(name)))
+    names.clone().all(|name| name.job == own.job)
+        && (is_put_to_the_vote(host, group) || names.all(|name| name == own || takes_part(name)))
 }
 
 fn card(Address { place, host_name, .. }: &Address, ranks: usize) -> Card {

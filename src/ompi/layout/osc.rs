@@ -2,7 +2,7 @@
 
 use super::Entry;
 use super::mtl::{Communicator, Group};
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 pub const FLAVOR_CREATE: c_int = 1;
 pub const FLAVOR_ALLOCATE: c_int = 2;
@@ -10,6 +10,7 @@ pub const FLAVOR_DYNAMIC: c_int = 3;
 pub const MODEL_UNIFIED: c_int = 0;
 pub const LOCK_EXCLUSIVE: c_int = 1;
 pub const MODE_NO_CHECK: c_int = 1;
+pub const MODE_NO_PRECEDE: c_int = 2;
 pub const MODE_NO_SUCCEED: c_int = 16;
 pub const PROC_NULL: c_int = -2;
 
@@ -43,6 +44,9 @@ pub struct Win {
     pub module: *mut OscModule,
     _ordering: usize,
 }
+
+/// It gets the name of one of a window's hints and its new value, and gives the value that is to stand.
+pub type Subscriber = unsafe extern "C" fn(*mut Win, *const c_char, *const c_char) -> *const c_char;
 
 #[repr(C)]
 pub struct OscCalls {

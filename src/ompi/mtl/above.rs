@@ -2,7 +2,7 @@
 
 use super::communicators::name_of;
 use super::library::Library;
-use super::{MTL, Mtl, data, direct, polls_per_turn};
+use super::{MTL, Mtl, data, direct};
 use crate::base::error::{Error, Result};
 use crate::base::span::Span;
 use crate::engine::Engine;
@@ -56,21 +56,7 @@ impl Below {
     pub fn wait(self, engine: &Engine, mut is_over: impl FnMut() -> bool) {
         waiting::blocking(
             #[inline(always)]
-            || {
-                for turn in 0usize.. {
-                    for _ in 0..polls_per_turn() {
-                        engine.progress();
-                        if is_over() {
-                            return;
-                        }
-                    }
-                    self.0.library.progress();
-                    // The thread that would end this wait may need the core.
-                    if self.0.has_threads && turn > 8 {
-                        std::thread::yield_now();
-                    }
-                }
-            },
+            || self.0.poll_until(engine, || is_over().then_some(())),
         )
     }
 

@@ -97,11 +97,16 @@ impl Mtl {
     }
 
     fn wait_for(&self, engine: &Engine, id: Id) -> Result<Report> {
+        self.poll_until(engine, || engine.take_report(id).transpose())
+    }
+
+    #[inline(always)]
+    fn poll_until<T>(&self, engine: &Engine, mut look: impl FnMut() -> Option<T>) -> T {
         for turn in 0usize.. {
             for _ in 0..polls_per_turn() {
                 engine.progress();
-                if let Some(report) = engine.take_report(id)? {
-                    return Ok(report);
+                if let Some(found) = look() {
+                    return found;
                 }
             }
             self.library.progress();

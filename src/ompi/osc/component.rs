@@ -3,12 +3,12 @@
 use super::allocation::{Allocation, Neighbourhood, Wish};
 use super::host_calls::HostCalls;
 use super::types::{Types, combine_foreign};
-use super::{Module, Outcome, code, epochs, operations};
+use super::{Module, Outcome, code, epochs, hints, operations};
 use crate::base::error::Result;
 use crate::base::settings::Key;
 use crate::base::span::Span;
 use crate::engine::{Engine, Ticket};
-use crate::ompi::component::{decline, describe_above_the_mtl};
+use crate::ompi::component::{decline, describe_without_parameters};
 use crate::ompi::layout::mtl::{Communicator, Request};
 use crate::ompi::layout::osc::*;
 use crate::ompi::layout::{Component, Entry, SUCCESS};
@@ -27,7 +27,7 @@ const LOCK_ATTEMPTS: [u32; 2] = [4096, 64];
 
 #[unsafe(no_mangle)]
 static mut mca_osc_ferrule_component: Component<OscCalls> =
-    describe_above_the_mtl("osc", [3, 0, 0], OscCalls { init, query, select, finalize });
+    describe_without_parameters("osc", [3, 0, 0], OscCalls { init, query, select, finalize });
 
 extern "C" fn init(_progress_threads: bool, _thread_multiple: bool) -> c_int {
     SUCCESS
@@ -192,11 +192,12 @@ unsafe extern "C" fn select(
             let ((types, calls_of_the_host), group) = (find(below)?, (*win).group);
             let (own, ranks, may_meet_device_memory) =
                 ((*group).own_rank as usize, (*group).size as usize, below.may_meet_device_memory());
-            let (id, idle_flushes, allocation) = Default::default();
+            let (id, idle_flushes, has_no_locks, allocation) = Default::default();
             let mut module = Box::new(Module {
                 calls: CALLS,
                 id,
                 idle_flushes,
+                has_no_locks,
                 may_meet_device_memory,
                 ranks,
                 below,
@@ -221,6 +222,7 @@ unsafe extern "C" fn select(
                 };
                 module.open(engine, communicator, (own, &neighbours), backing, (len, unit))?;
                 (*model, (*win).module) = (MODEL_UNIFIED, Box::into_raw(module).cast());
+                hints::subscribe(win);
                 Ok(())
             })())
         });

@@ -2,7 +2,7 @@
 
 use super::{Module, Outcome, code};
 use crate::ompi::layout::mtl::Group;
-use crate::ompi::layout::osc::{LOCK_EXCLUSIVE, MODE_NO_CHECK, MODE_NO_SUCCEED, MPI_ERR_GROUP, PROC_NULL, Win};
+use crate::ompi::layout::osc::*;
 use crate::ompi::waiting;
 use crate::window::{Drain, Lock, Mark, Rank, Refusal};
 use std::cell::Cell;
@@ -56,8 +56,16 @@ impl Module {
         }
     }
 
-    fn lock(&self, rank: Rank, lock: Option<Lock>) -> Outcome {
+    fn prepare_to_lock(&self) -> Outcome {
+        if self.has_no_locks.load(Relaxed) {
+            return Err(MPI_ERR_RMA_SYNC);
+        }
         self.await_last_lock();
+        Ok(())
+    }
+
+    fn lock(&self, rank: Rank, lock: Option<Lock>) -> Outcome {
+        self.prepare_to_lock()?;
         self.until(|view| view.lock(rank, lock))?;
         LAST_LOCK.set(Some((self.id, rank)));
         self.until(|view| view.await_near_lock(rank))
@@ -126,7 +134,10 @@ macro_rules! entries {
 
 entries! {
     fn fence(mode: c_int) = |module| {
-        module.until(|view| view.fence(mode & MODE_NO_SUCCEED != 0)).and_then(|()| module.drain_and_meet())
+        // All ranks give these two alike, and together they leave nothing to wait for.
+        let is_idle = mode & MODE_NO_PRECEDE != 0 && mode & MODE_NO_SUCCEED != 0;
+        let fenced = module.until(|view| view.fence(mode & MODE_NO_SUCCEED != 0));
+        fenced.and_then(|()| if is_idle { Ok(()) } else { module.drain_and_meet() })
     };
     fn complete() = |module| {
         let drained = module.drain_all(Drain::Remote);
@@ -139,8 +150,7 @@ entries! {
     };
     fn unlock(rank: c_int) = |module| module.rank(rank).and_then(|rank| module.unlock(rank));
     fn lock_all(mode: c_int) = |module| {
-        module.await_last_lock();
-        let own = module.until(|view| view.lock_all(mode & MODE_NO_CHECK == 0));
+        let own = module.prepare_to_lock().and_then(|()| module.until(|view| view.lock_all(mode & MODE_NO_CHECK == 0)));
         own.and_then(|own| module.until(|view| view.await_near_lock(own)))
     };
     fn unlock_all() = |module| module.until(|view| view.unlock_all().map(|()| view.drain_all(Drain::Remote))).and_then(|marks| module.await_any(&marks));

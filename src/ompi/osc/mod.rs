@@ -1,12 +1,13 @@
 //! The osc component: Open MPI's one-sided calls, translated to those of `window`. It serves where the MTL does, as
 //! that reaches every rank.
 //!
-//! `component` makes and frees windows, with memory from `allocation`. `operations` and `epochs` have their calls, and
-//! `types` reads datatypes and operations. `host_calls` finds what they need of Open MPI.
+//! `component` makes and frees windows, with memory from `allocation` and their `hints`. `operations` and `epochs` have
+//! their calls, and `types` reads datatypes and operations. `host_calls` finds what they need of Open MPI.
 
 mod allocation;
 mod component;
 mod epochs;
+mod hints;
 mod host_calls;
 mod operations;
 mod types;
@@ -19,7 +20,7 @@ use super::waiting;
 use crate::engine::{Engine, WindowView};
 use crate::window::{Attempt, Mark, Refusal};
 use std::ffi::c_int;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 /// A wait begins with this many polls for one-sided traffic alone, which is a few round trips on one host.
 const BRIEF_POLLS: u32 = 256;
@@ -38,6 +39,7 @@ struct Module {
     id: u32,
     /// How many flushes have found nothing to wait for.
     idle_flushes: AtomicU32,
+    has_no_locks: AtomicBool,
     may_meet_device_memory: bool,
     ranks: usize,
     below: Below,
