@@ -16,6 +16,14 @@ pub trait Lifecycle {
         Arc::default()
     }
 
+    /// What to tell a peer whose link has given `Notice::Unlisted`.
+    fn own_listing(&self) -> Option<Arc<[u8]>> {
+        None
+    }
+
+    /// Takes a part of such a peer's answer, with its offset and the length of the whole.
+    fn extend_listing(&mut self, _peer: PeerIndex, _place: (usize, usize), _part: &[u8]) {}
+
     /// Whether an adapter lies between us and this address.
     fn is_remote(&self, _address: &Address) -> bool {
         false

@@ -108,6 +108,8 @@ pub enum Notice {
     Forgotten(PeerIndex),
     /// This engine has something to say about connecting. `answer` must follow.
     Caller(Box<Address>),
+    /// The link lacks this caller's listing, and wants the transport to ask for it.
+    Unlisted(PeerIndex),
     /// A transfer is complete at its target. Those that fail end with their peer.
     Transferred(PeerIndex, Ticket),
     /// The link has dropped all of the peer's transfers, any of which may have moved in part. They are to be started again.

@@ -48,6 +48,31 @@ fn long_transfers_are_striped_by_bandwidth() {
 }
 
 #[test]
+fn a_caller_that_was_never_added_is_reached_over_all_rails() {
+    let called = |settings| {
+        let mut world = world(2, two_rails(), settings);
+        world.add(1, 0).unwrap();
+        (0..30).for_each(|_| world.nodes[1].send(0, 8));
+        world.finish_traffic();
+        let caller = world.nodes[0].state().peers.iter().next().map(|peer| peer.endpoint);
+        world.nodes[0].endpoints[1] = caller;
+        world
+    };
+    let mut world = called("");
+    // The first long transfers have the other rail probed.
+    world.stripe();
+    assert_eq!(world.stripe(), 50);
+    for settings in ["", "max_connections=0"] {
+        let mut world = called(settings);
+        world.wait(Duration::from_secs(5));
+        world.fabric.borrow_mut().set_cable(0, 0, false, false);
+        world.nodes[0].send(1, 8);
+        world.finish_traffic();
+        assert_eq!(world.nodes[1].received[0], 1);
+    }
+}
+
+#[test]
 fn a_repaired_rail_is_used_again_and_each_change_is_told_once() {
     let mut world = World::connected(2, two_rails(), "");
     assert_eq!(world.stripe(), 50);

@@ -1,6 +1,7 @@
 //! How peers come and go: added, calling first, deleted, closed or dead.
 
 use super::endpoint::Endpoint;
+use super::one_sided::Exchange;
 use super::peers::{Loss, Peer};
 use super::{News, Transport};
 use crate::base::clock::Clock;
@@ -129,6 +130,10 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     self.link.answer(peer, known.loss.is_none().then_some(&known.address));
                     self.retire_if_unused(peer);
                 }
+                Notice::Unlisted(peer) if self.peers[peer].loss.is_none() => {
+                    self.exchange_listing(peer, Exchange::Question)
+                }
+                Notice::Unlisted(_) => {}
                 Notice::Closed(peer) => self.lose_peer(peer, &Error::peer_finalized(), false),
                 Notice::Failed(peer, error) => self.lose_peer(peer, &error, !self.peers[peer].dismissed),
                 Notice::Violation(peer, error) => self.fail_peer(peer, &error),

@@ -78,6 +78,20 @@ impl<D: Device> Lifecycle for RdmaLink<D> {
         packed
     }
 
+    fn own_listing(&self) -> Option<Arc<[u8]>> {
+        Some(self.own.listing.clone())
+    }
+
+    /// Until it is whole, the listing has only the first ports, or none. If the peer has been added meanwhile, it is whole.
+    fn extend_listing(&mut self, peer: PeerIndex, (offset, whole): (usize, usize), part: &[u8]) {
+        let is_next =
+            |known: &[u8]| known.len() == offset && !Listing::is_packed(known) && offset + part.len() <= whole;
+        if let Some(peer) = self.peers.get_mut(peer).filter(|peer| is_next(&peer.listing)) {
+            let known = [&peer.listing, part].concat();
+            peer.listing = if known.len() == whole { Listing::pack(&known, &self.own.listing) } else { known.into() };
+        }
+    }
+
     fn is_remote(&self, _: &Address) -> bool {
         true
     }

@@ -54,7 +54,7 @@ pub struct Peer {
     pub connection: Option<Box<Connection>>,
     pub ud: UdCarrier,
     pub identity: Identity,
-    /// The peer's ports. There are none if the peer called and was never added.
+    /// The peer's ports. A peer that called without having been added is asked for them.
     pub listing: Arc<[u8]>,
     pub life: Life,
     pub usage: Usage,

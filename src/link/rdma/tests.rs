@@ -114,7 +114,7 @@ impl<const ADAPTER: usize, const CONNECTS: bool> Ends<ADAPTER, CONNECTS> {
                 while let Some(notice) = link.next_notice() {
                     match notice {
                         Notice::Caller(address) => link.answer(0, Some(&address)),
-                        notice => assert!(matches!(notice, Notice::Overdue)),
+                        notice => assert!(matches!(notice, Notice::Overdue | Notice::Unlisted(_))),
                     }
                 }
             }

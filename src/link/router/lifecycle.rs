@@ -43,6 +43,14 @@ impl<A: Routable, B: Routable> Lifecycle for Router<A, B> {
         }
     }
 
+    fn own_listing(&self) -> Option<Arc<[u8]>> {
+        self.links().find_map(Lifecycle::own_listing)
+    }
+
+    fn extend_listing(&mut self, peer: PeerIndex, place: (usize, usize), part: &[u8]) {
+        self.links_mut().for_each(|link| link.extend_listing(peer, place, part));
+    }
+
     #[inline(always)]
     fn is_remote(&self, address: &Address) -> bool {
         !self.place.can_share_with(&address.place)

@@ -3,6 +3,7 @@
 //! A target answers requests in order, so a reply always belongs to the oldest operation and carries no number.
 
 mod atomic;
+mod listing;
 mod operation;
 mod origin;
 mod race;
@@ -11,6 +12,7 @@ mod target;
 mod wire;
 
 pub use atomic::{Atomic, AtomicOp};
+pub use listing::Exchange;
 pub use origin::Origin;
 pub use target::Target;
 
@@ -106,7 +108,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
             let understood = match (tag < FIRST_WINDOW_TAG).then(|| Message::decode(tag, data)) {
                 Some(Some(Message::Request(place, demand))) => self.serve(peer, place, demand),
                 Some(Some(Message::Reply(reply))) => self.take_reply(peer, reply),
-                Some(None) => false,
+                Some(None) => self.take_listing(peer, tag, data),
                 None => for_windows(self, fragment),
             };
             if !understood {

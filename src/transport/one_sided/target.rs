@@ -1,7 +1,8 @@
 //! The target's side of one-sided operations: checking each request against the registrations, carrying it out, and
 //! replying.
 
-use super::wire::{Demand, Message, Place, Reply};
+use super::listing::{Exchange, read_part};
+use super::wire::{ASK_FOR_LISTING, Demand, LISTING, Message, Place, Reply};
 use super::{WINDOW, chunk};
 use crate::base::clock::Clock;
 use crate::base::error::{Result, Status};
@@ -24,6 +25,8 @@ pub enum Owed {
         place: Place,
         len: usize,
     },
+    /// It answers no request, and only waits for room here.
+    Listing(Exchange),
 }
 
 #[derive(Default)]
@@ -39,7 +42,8 @@ impl<L: Link, C: Clock> Transport<L, C> {
     #[inline(always)]
     pub(super) fn serve(&mut self, peer: PeerIndex, place: Place, demand: Demand) -> bool {
         let target = &mut self.peers[peer].work().target;
-        if target.replies.len() == WINDOW {
+        let is_reply = |owed: &&Owed| !matches!(owed, Owed::Listing(_));
+        if target.replies.len() >= WINDOW && target.replies.iter().filter(is_reply).count() == WINDOW {
             return false;
         }
         let resolve = |len, access| self.regions.resolve(place.key, place.address, len, access);
@@ -90,6 +94,7 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     let data = self.regions.resolve(place.key, place.address, len, REMOTE_READ);
                     data.is_ok_and(|data| Message::Reply(Reply::Data(data)).send_quickly(&mut self.link, peer))
                 }
+                Owed::Listing(_) => false,
             };
         if !is_answered {
             target.replies.push_back(owed);
@@ -110,6 +115,14 @@ impl<L: Link, C: Clock> Transport<L, C> {
                     Ok(data) => Reply::Data(data.take(chunk(&mut self.link, peer, 0, len))),
                     Err(status) => Reply::Done { status, value: 0 },
                 },
+                Owed::Listing(ref mut exchange) => {
+                    if !exchange.send(&mut self.link, to)? {
+                        break;
+                    }
+                    sent += 1;
+                    work.target.replies.pop_front();
+                    continue;
+                }
             };
             if !Message::Reply(reply).send(&mut self.link, to)? {
                 break;
@@ -124,5 +137,31 @@ impl<L: Link, C: Clock> Transport<L, C> {
             }
         }
         Ok(sent)
+    }
+
+    /// Most peers never need queues, so they are made only if the link has no room.
+    #[cold]
+    pub(in crate::transport) fn exchange_listing(&mut self, peer: PeerIndex, mut exchange: Exchange) {
+        match exchange.send(&mut self.link, self.peers[peer].destination(Lane::OneSided)) {
+            Ok(true) => {}
+            Ok(false) => {
+                self.peers[peer].work().target.replies.push_back(Owed::Listing(exchange));
+                self.start_work(peer);
+            }
+            Err(error) => self.fail_peer(peer, &error),
+        }
+    }
+
+    /// Returns whether the fragment is about a listing, and makes sense.
+    #[cold]
+    pub(super) fn take_listing(&mut self, peer: PeerIndex, tag: u16, bytes: Span) -> bool {
+        let is_answer = |owed: &Owed| matches!(owed, Owed::Listing(Exchange::Answer(_)));
+        let is_answering = self.peers[peer].work.as_ref().is_some_and(|work| work.target.replies.iter().any(is_answer));
+        match (tag, read_part(bytes)) {
+            (ASK_FOR_LISTING, _) if !is_answering => self.exchange_listing(peer, Exchange::Answer(0)),
+            (LISTING, Some((place, part))) => self.link.extend_listing(peer, place, &part),
+            _ => return false,
+        }
+        true
     }
 }

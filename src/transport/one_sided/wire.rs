@@ -15,6 +15,8 @@ const ATOMIC: u16 = 3;
 const DONE: u16 = 4;
 const DATA: u16 = 5;
 const FETCH: u16 = 6;
+pub const ASK_FOR_LISTING: u16 = 7;
+pub const LISTING: u16 = 8;
 
 /// Every request begins with this. Only atomics use `op` and `width`.
 #[derive(FromBytes, IntoBytes, Immutable)]

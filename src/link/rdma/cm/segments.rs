@@ -174,7 +174,12 @@ impl<D: Device> RdmaLink<D> {
         let Some((Datagram::Segment(segment), route)) = decoded else { return };
         match (self.peers.get(index), welcome, Address::decode(segment.sender)) {
             (Some(_), ..) => {}
-            (None, Some(address), _) => self.start_session(index, address, route, segment.head.mtu),
+            (None, Some(address), _) => {
+                self.start_session(index, address, route, segment.head.mtu);
+                if address.rdma_listing().is_empty() {
+                    self.iface.agenda.notify(Notice::Unlisted(index));
+                }
+            }
             (None, None, sender) => {
                 return sender.into_iter().for_each(|sender| self.turn_away(&sender, segment.head, route));
             }

@@ -53,6 +53,10 @@ impl Listing {
         if packed.len() < bytes.len() { packed.into() } else { bytes.into() }
     }
 
+    pub fn is_packed(bytes: &[u8]) -> bool {
+        bytes.first() == Some(&PACKED)
+    }
+
     /// Reads a listing, whether it is packed or not.
     pub fn unpack(bytes: &[u8], own: &[u8]) -> Option<Self> {
         let Some(mut reader) = bytes.strip_prefix(&[PACKED]).map(Reader) else { return Self::decode(bytes) };
