@@ -10,6 +10,13 @@
 #include "../check.h"
 
 #define OK(call) EQUAL(call, 0)
+/* A call that may be told to try again, as the first for a peer on another host is. */
+#define RETRIED(call)                                \
+    ({                                               \
+        ssize_t code_;                               \
+        while ((code_ = (call)) == -FI_EAGAIN) {}    \
+        code_;                                       \
+    })
 #define ANY FI_ADDR_UNSPEC
 #define PINNED (FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY)
 #define TEST(name)                                                                      \

@@ -236,7 +236,7 @@ TEST(a_closed_endpoint_leaves_its_buffers_alone_and_the_others_working) {
     expect_nothing(&a);
     OK(fi_close(&b.ep->fid));
     b.ep = NULL;
-    expect(&a, C(2), 0);
+    expect(&a, C(2), FI_ECONNRESET);
     struct end c = open_end((struct wishes){.beside = &a});
     OK(fi_trecv(c.ep, in + 1000, 8, NULL, ANY, 0, 0, C(3)));
     OK(fi_tinject(a.ep, out, 8, 0, 0) | fi_inject(a.ep, out, 8, 0) | fi_tinject(a.ep, out, 3, insert(&a, c.name), 0));

@@ -38,7 +38,7 @@ static void transfer_with_keys(int mr_mode) {
             CHECK(found.flags == (FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA) && found.data == size);
             CHECK(holds(in + 5, size, size));
         } else {
-            OK(fi_writedata(end.ep, fill(out, size, size), size, NULL, size, 0, far.base + 5, far.key, first));
+            OK(RETRIED(fi_writedata(end.ep, fill(out, size, size), size, NULL, size, 0, far.base + 5, far.key, first)));
             EQUAL(expect(&end, first, 0).flags, FI_RMA | FI_WRITE);
             struct iovec halves[] = {{in + size, size / 2}, {in, size / 2}};
             OK(fi_readv(end.ep, halves, NULL, 2, 0, far.base + 5, far.key, second));
@@ -50,7 +50,7 @@ static void transfer_with_keys(int mr_mode) {
     if (!is_target) {
         uint64_t before = fi_cntr_read(end.counter);
         for (uint64_t at = 0; at < 10000; at++)
-            while (fi_inject_write(end.ep, &at, 8, 0, far.base + 8 * at, far.key) == -FI_EAGAIN) {}
+            OK(RETRIED(fi_inject_write(end.ep, &at, 8, 0, far.base + 8 * at, far.key)));
         OK(fi_cntr_wait(end.counter, before + 10000, -1));
         OK(fi_write(end.ep, out, 8, NULL, 0, far.base + sizeof in - 7, far.key, first));
         expect(&end, first, FI_EKEYREJECTED);
@@ -64,7 +64,7 @@ static void transfer_with_keys(int mr_mode) {
     for (uint64_t at = 0; is_target && at < 10000; at++) CHECK(!memcmp(in + 8 * at, &at, 8));
     OK(fi_close(&region->fid) | fi_close(&read_only->fid));
     meet();
-    OK(fi_read(end.ep, in, 64 * KIB, NULL, 0, far.base, far.key, first));
+    OK(RETRIED(fi_read(end.ep, in, 64 * KIB, NULL, 0, far.base, far.key, first)));
     expect(&end, first, FI_EKEYREJECTED), meet();
 
     // This is how an MPI makes a dynamic window.
@@ -88,7 +88,7 @@ TEST(injected_messages_keep_their_order_and_outlive_their_sender_apart) {
     for (unsigned at = 0; at < MESSAGES; at++) {
         size_t size = at % 3 ? at % 41 : largest - at % 7;
         if (is_sender) {
-            while (fi_tinject(end.ep, fill(out, size, at), size, 0, at) == -FI_EAGAIN) {}
+            OK(RETRIED(fi_tinject(end.ep, fill(out, size, at), size, 0, at)));
         } else {
             OK(fi_trecv(end.ep, in, largest, NULL, 0, 0, -1, first));
             entry found = expect(&end, first, 0);
@@ -110,7 +110,7 @@ TEST(delivery_waits_for_a_stopped_peer_apart) {
     pid_t other = getpid();
     swap(&end, &other, sizeof other);
     if (!is_child) {
-        OK(fi_send(end.ep, out, 8, NULL, 0, first));
+        OK(RETRIED(fi_send(end.ep, out, 8, NULL, 0, first)));
         expect(&end, first, 0);
         OK(kill(other, SIGSTOP) | waitid(P_PID, other, &(siginfo_t){0}, WSTOPPED));
         OK(fi_send(end.ep, out, 8, NULL, 0, first));
@@ -124,7 +124,7 @@ TEST(delivery_waits_for_a_stopped_peer_apart) {
 
 TEST(a_death_fails_what_waits_for_the_peer_apart) {
     bool is_child = open_apart((struct wishes){0}, &end);
-    OK(fi_inject(end.ep, out, 8, 0) | fi_recv(end.ep, in, 8, NULL, 0, first));
+    OK(RETRIED(fi_inject(end.ep, out, 8, 0)) | fi_recv(end.ep, in, 8, NULL, 0, first));
     expect(&end, first, 0);
     if (!is_child) OK(fi_recv(end.ep, in, 8, NULL, 0, first) | fi_send(end.ep, out, sizeof out, NULL, 0, first));
     meet();
@@ -132,4 +132,60 @@ TEST(a_death_fails_what_waits_for_the_peer_apart) {
     expect(&end, first, FI_ECONNRESET), expect(&end, first, FI_ECONNRESET);
     EQUAL(fi_inject(end.ep, out, 8, 0), -FI_ECONNRESET);
     close_end(&end), rejoin();
+}
+
+TEST(sends_to_a_closed_endpoint_fail_apart) {
+    bool is_receiver = open_apart((struct wishes){.op_flags = FI_DELIVERY_COMPLETE}, &end);
+    if (is_receiver) {
+        struct fi_msg_tagged any = {.addr = ANY, .ignore = -1, .context = first};
+        do OK(fi_trecvmsg(end.ep, &any, FI_PEEK | FI_CLAIM));
+        while (next(&end).err == FI_ENOMSG);
+        OK(fi_close(&end.ep->fid));
+        // From here on, only the engine's own thread is there to answer.
+        end.ep = NULL, swap(NULL, &(char){0}, 1), swap(NULL, &(char){0}, 1);
+    } else {
+        OK(RETRIED(fi_tsend(end.ep, out, sizeof out, NULL, 0, 0, first)));
+        expect(&end, first, FI_ECONNRESET), meet();
+        for (size_t size = 8; size < sizeof out; size *= 60) {
+            OK(fi_send(end.ep, out, size, NULL, 0, first));
+            expect(&end, first, FI_ECONNRESET);
+        }
+        meet();
+    }
+    close_end(&end), rejoin();
+}
+
+TEST(a_send_is_delivered_only_if_it_comes_before_its_peers_close_apart) {
+    bool is_child = open_apart((struct wishes){.op_flags = FI_DELIVERY_COMPLETE}, &end);
+    if (is_child) {
+        OK(fi_recv(end.ep, in, sizeof in, NULL, 0, first));
+        expect(&end, first, 0), close_end(&end);
+    } else {
+        OK(RETRIED(fi_send(end.ep, out, sizeof out, NULL, 0, first)));
+        expect(&end, first, 0);
+    }
+    rejoin();
+    ssize_t code = fi_send(end.ep, out, 8, NULL, 0, first);
+    CHECK(code == -FI_ECONNRESET || (!code && next(&end).err == FI_ECONNRESET));
+    close_end(&end);
+}
+
+TEST(a_stopped_peer_holds_up_no_other_traffic_apart) {
+    bool is_child = open_apart((struct wishes){0}, &end);
+    pid_t other = getpid();
+    swap(&end, &other, sizeof other);
+    OK(fi_recv(end.ep, in, 8, NULL, ANY, first));
+    if (!is_child) {
+        OK(kill(other, SIGSTOP) | waitid(P_PID, other, &(siginfo_t){0}, WSTOPPED));
+        // Only a peer on another host must be asked for its address.
+        ssize_t code = fi_inject(end.ep, out, 8, 0);
+        EQUAL(code, getenv("FI_FERRULE_LINKS") ? -FI_EAGAIN : 0);
+        fi_addr_t own = insert(&end, end.name);
+        OK(RETRIED(fi_inject(end.ep, out, 8, own)));
+        expect(&end, first, 0);
+        OK(kill(other, SIGCONT));
+        if (code) OK(RETRIED(fi_inject(end.ep, out, 8, 0)));
+    }
+    if (is_child) expect(&end, first, 0);
+    part();
 }

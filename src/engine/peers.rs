@@ -25,6 +25,12 @@ impl<P: Platform> Engine<P> {
         }
     }
 
+    /// As `add_peers_with`, for a host that must not wait. It gives `None` until the links have found out.
+    pub fn try_to_add_peer(&self, address: &Address) -> Option<Result<Endpoint>> {
+        self.maintain();
+        self.enter().add_peer(address).transpose()
+    }
+
     /// Does the service thread's housekeeping, for a call that waits for its result.
     pub(super) fn maintain(&self) {
         self.enter_and_wake(|state| state.maintain());

@@ -126,6 +126,14 @@ impl<P: Platform> Engine<P> {
         self.enter_and_wake(|state| state.tagged.discard(&mut state.transport, pattern));
     }
 
+    pub fn refuse(&self, pattern: &Pattern) {
+        self.enter_and_wake(|state| state.tagged.refuse(&mut state.transport, pattern));
+    }
+
+    pub fn accept(&self, pattern: &Pattern) {
+        self.enter().tagged.accept(pattern);
+    }
+
     pub fn cancel(&self, id: Id) -> Result<bool> {
         self.enter_and_wake(|state| state.tagged.cancel(id))
     }

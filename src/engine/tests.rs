@@ -27,8 +27,14 @@ fn each_user_hears_only_of_its_own_requests() {
         id
     };
     let send = |name: usize| {
-        let message =
-            Message { to, tag: tag(name), data: Span::EMPTY.into(), is_synchronous: false, is_blocking: false };
+        let message = Message {
+            to,
+            tag: tag(name),
+            data: Span::EMPTY.into(),
+            is_synchronous: false,
+            wants_receipt: false,
+            is_blocking: false,
+        };
         engine.send_tagged(message, Owner::silent(User(3))).unwrap();
     };
     let heard = |count: usize| {

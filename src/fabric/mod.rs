@@ -1,8 +1,8 @@
 //! The libfabric provider. docs/libfabric.md describes what it offers.
 //!
 //! It only translates: the engine matches, moves and registers. The parts, each of which imports only those before it:
-//! `bindings`, `abi`, `tags`, `memory`, `completions`, `vectors`, `state`, `send`, `receive`, `rma`, `poll`, `session`,
-//! `info`, `calls`.
+//! `bindings`, `abi`, `tags`, `memory`, `completions`, `resolver`, `vectors`, `state`, `send`, `receive`, `rma`, `poll`,
+//! `session`, `info`, `calls`.
 #![allow(unsafe_code)]
 
 mod abi;
@@ -13,6 +13,7 @@ mod info;
 mod memory;
 mod poll;
 mod receive;
+mod resolver;
 mod rma;
 mod send;
 mod session;

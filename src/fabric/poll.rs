@@ -60,7 +60,7 @@ impl State {
         for (_, notify, report) in &ended {
             let operation = notify.get() - 1;
             match self.operations[operation].stage {
-                Stage::Sending(_) | Stage::Confirming(_) => self.end_send(engine, operation, report.status),
+                Stage::Sending => self.end_send(operation, report.status),
                 Stage::Transferring(_) | Stage::Fetching(_) => self.end_transfer(engine, operation, report.status),
                 _ => self.end_receive(engine, operation, report),
             }
@@ -88,13 +88,11 @@ impl State {
         let (everything, user) = (everything_for(own.port), own.member.user);
         for (_, operation) in self.operations.iter_mut().filter(|(_, operation)| operation.endpoint == endpoint) {
             operation.ticket.sink = Sink::NOWHERE;
-            match operation.stage {
-                Stage::Receiving(id) => _ = engine.cancel(id),
-                Stage::Sending(_) => operation.stage = Stage::Sending(None),
-                _ => {}
+            if let Stage::Receiving(id) = operation.stage {
+                _ = engine.cancel(id);
             }
         }
-        engine.discard(&everything);
+        engine.refuse(&everything);
         // The engine lingers for the work that it has, but it does not know of an operation's later steps.
         let deadline = Instant::now() + Duration::from_millis(engine.settings.get(Key::LingerMs));
         let has_steps_left = |stage: &Stage| match stage {
@@ -111,7 +109,6 @@ impl State {
         let outcome = self.endpoints.remove(endpoint).member.leave();
         outcome.err().filter(|error| error.status() == Status::TimedOut).into_iter().for_each(tell_user);
         engine.forsake(user);
-        engine.discard(&everything);
         let left = self.operations.iter().filter(|(_, operation)| operation.endpoint == endpoint);
         for operation in Vec::from_iter(left.map(|(index, _)| index)) {
             match self.operations[operation].stage {

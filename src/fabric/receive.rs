@@ -6,7 +6,6 @@
 use super::abi::*;
 use super::completions::{Failure, Ticket};
 use super::memory::Memory;
-use super::send::has_finalized;
 use super::state::{Operation, Share, Side, Stage, State};
 use super::tags::{Kind, data_of};
 use crate::base::buffer::Buffer;
@@ -120,7 +119,8 @@ impl State {
     #[inline(never)]
     pub fn end_receive_apart(&mut self, engine: &Engine, index: usize, report: &Report) {
         let (operation, Envelope { tag, peer, .. }) = (&mut self.operations[index], report.envelope);
-        if report.status == Status::PeerLost && tag == Tag::default() && has_finalized(engine, peer) {
+        let has_finalized = || engine.loss_of(peer).is_some_and(|loss| loss.is_orderly_loss());
+        if report.status == Status::PeerLost && tag == Tag::default() && has_finalized() {
             // No message can come from a peer that has closed, but that is no error: the receive waits to be cancelled.
             operation.stage = Stage::Receiving(Id::NONE);
             return;

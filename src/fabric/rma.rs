@@ -193,8 +193,8 @@ impl State {
         match operation.stage {
             Stage::Fetching(key) => self.take_handle(engine, index, key, status),
             Stage::Transferring(Transfer { peer, notice: Some(notice), .. }) if status == Status::Ok => {
-                (operation.stage, self.transfers) = (Stage::Sending(Some(peer)), self.transfers - 1);
-                self.follow_up(engine, index, peer, notice);
+                (operation.stage, self.transfers) = (Stage::Sending, self.transfers - 1);
+                self.send_notice(engine, index, peer, notice);
             }
             _ => {
                 let ticket = self.retire(index);

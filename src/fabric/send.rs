@@ -117,28 +117,22 @@ impl State {
         require(flags & FI_INJECT == 0 || memory.len() <= INJECT_SIZE, FI_EMSGSIZE)?;
         let own = &self.endpoints[endpoint];
         let to = self.vectors.reach(engine, own.vector, order.to)?;
-        let (is_synchronous, needs_receipt) = (flags & FI_MATCH_COMPLETE != 0, flags & NEEDS_RECEIPT != 0);
+        let (is_synchronous, wants_receipt) = (flags & FI_MATCH_COMPLETE != 0, flags & NEEDS_RECEIPT != 0);
         // Between hosts a long message is better fetched, as the application may compute meanwhile.
         let is_blocking = !to.peer.is_remote();
         let tag = kind.message(own.port, to.port, order.data);
         // SAFETY: either the send ends in this call, or its operation keeps the memory.
-        let message = Message { to: to.peer, tag, data: unsafe { memory.buffer() }, is_synchronous, is_blocking };
-        if !is_synchronous && engine.send_whole(message).map_err(refuse)? {
-            if !needs_receipt {
-                self.completions.end(&ticket, Status::Ok);
-                return Ok(());
-            }
-            let operation = Operation { endpoint, ticket, memory: Memory::EMPTY, stage: Stage::Sending(None) };
-            let operation = self.operations.insert(operation);
-            self.ask_for_receipt(engine, operation, to.peer);
+        let data = unsafe { memory.buffer() };
+        let message = Message { to: to.peer, tag, data, is_synchronous, wants_receipt, is_blocking };
+        if message.is_plain() && engine.send_whole(message).map_err(refuse)? {
+            self.completions.end(&ticket, Status::Ok);
             return Ok(());
         } else if flags & FI_INJECT != 0 {
             memory = self.copies.make(memory).inspect_err(|_| self.poll(engine))?;
         }
         // SAFETY: as above.
         let message = Message { data: unsafe { memory.buffer() }, ..message };
-        let stage = Stage::Sending(needs_receipt.then_some(to.peer));
-        let operation = self.operations.insert(Operation { endpoint, ticket, memory, stage });
+        let operation = self.operations.insert(Operation { endpoint, ticket, memory, stage: Stage::Sending });
         self.start_send(engine, operation, message).map_err(|error| {
             self.retire(operation);
             refuse(error)
@@ -148,31 +142,21 @@ impl State {
     fn start_send(&mut self, engine: &Engine, operation: usize, message: Message) -> Result<()> {
         let owner = self.endpoints[self.operations[operation].endpoint].owner(operation);
         if let Started::Ended(report) = engine.send_tagged(message, owner)? {
-            self.end_send(engine, operation, report.status);
+            self.end_send(operation, report.status);
         }
         Ok(())
     }
 
-    /// Sends a message without data, as a further step of an operation.
-    pub fn follow_up(&mut self, engine: &Engine, operation: usize, to: Peer, tag: Tag) {
-        let message = Message { to, tag, data: Buffer::EMPTY, is_synchronous: tag == Tag::RECEIPT, is_blocking: false };
+    /// Tells the target of a write with remote data, which completes when that has arrived.
+    pub fn send_notice(&mut self, engine: &Engine, operation: usize, to: Peer, tag: Tag) {
+        let message =
+            Message { to, tag, data: Buffer::EMPTY, is_synchronous: false, wants_receipt: true, is_blocking: false };
         if let Err(error) = self.start_send(engine, operation, message) {
-            self.end_send(engine, operation, error.status());
+            self.end_send(operation, error.status());
         }
     }
 
-    fn ask_for_receipt(&mut self, engine: &Engine, operation: usize, peer: Peer) {
-        self.operations[operation].stage = Stage::Confirming(peer);
-        self.follow_up(engine, operation, peer, Tag::RECEIPT);
-    }
-
-    pub fn end_send(&mut self, engine: &Engine, operation: usize, mut status: Status) {
-        match self.operations[operation].stage {
-            Stage::Sending(Some(peer)) if status == Status::Ok => return self.ask_for_receipt(engine, operation, peer),
-            // A peer may take its last message and close, before it has seen the request for a receipt.
-            Stage::Confirming(peer) if status != Status::Ok && has_finalized(engine, peer) => status = Status::Ok,
-            _ => {}
-        }
+    pub fn end_send(&mut self, operation: usize, status: Status) {
         let ticket = self.retire(operation);
         self.completions.end(&ticket, status);
     }
@@ -181,13 +165,16 @@ impl State {
 /// An error is left for `send` to meet again. The tag is passed as two words, so that it stays in registers.
 #[inline(never)]
 fn send_whole(engine: &Engine, to: Peer, low: u64, high: u64, data: Span) -> bool {
-    let message = Message { to, tag: Tag([low, high]), data: data.into(), is_synchronous: false, is_blocking: true };
+    let message = Message {
+        to,
+        tag: Tag([low, high]),
+        data: data.into(),
+        is_synchronous: false,
+        wants_receipt: false,
+        is_blocking: true,
+    };
     match data.len() {
         ..=LARGEST_TINY => engine.send_tiny::<false>(to, message.tag, data),
         len => len <= INJECT_SIZE && engine.send_whole(message).unwrap_or(false),
     }
-}
-
-pub fn has_finalized(engine: &Engine, peer: Peer) -> bool {
-    engine.loss_of(peer).is_some_and(|loss| loss.is_orderly_loss())
 }

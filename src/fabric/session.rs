@@ -1,6 +1,7 @@
 //! The provider's share of the engine, from the first domain of a process to the last, and the gate around its state.
 
 use super::abi::*;
+use super::resolver::Resolver;
 use super::state::State;
 use super::vectors::{DOMAINS, Vectors};
 use crate::base::error::{Error, Result, tell_user};
@@ -83,7 +84,7 @@ impl Open {
                 }
             };
             engine.set_error_handler(member.user, Some(Arc::new(tell_of_deaths)));
-            Ok((directory, name, Vectors::new(Enquirer::new(&config), member.verbose >= 1)))
+            Ok((directory, name, Vectors::new(Resolver::new(Enquirer::new(&config)), member.verbose >= 1)))
         });
         let (directory, name, vectors) = prepared.inspect_err(|_| _ = member.leave())?;
         // SAFETY: threads are allowed unless there is one domain, whose data calls the application serialises.
@@ -133,7 +134,14 @@ impl Session {
             open.session.endpoints.load(Relaxed) == 0 && open.session.member.try_run(|_| ()).is_some()
         };
         let open = OPEN.try_lock().and_then(|mut slot| slot.take_if(is_unused));
-        open.into_iter().for_each(Open::close);
+        if let Some(open) = open {
+            // Another thread may still read a queue or register memory.
+            let session = open.session.clone();
+            let _ = session.control(|_, _| {
+                open.close();
+                Ok(())
+            });
+        }
     }
 
     fn allow_threads(&self) {

@@ -95,9 +95,7 @@ pub struct Transfer {
 
 /// What an operation is waiting for.
 pub enum Stage {
-    /// A send, after which a receipt is asked of this peer, if any.
-    Sending(Option<Peer>),
-    Confirming(Peer),
+    Sending,
     /// The id is `Id::NONE` while the engine does not have the receive.
     Receiving(Id),
     /// The unused part of a multi-receive buffer.

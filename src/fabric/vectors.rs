@@ -1,12 +1,11 @@
 //! Address vectors. A peer on another host is asked for its whole address only when something is first sent to it.
 
 use super::abi::*;
+use super::resolver::Resolver;
 use super::tags::{PORT_BITS, PORTS, Port};
 use crate::base::error::{Result, tell_user};
 use crate::engine::Engine;
-use crate::link::address::Address;
 use crate::link::short::{Outline, ShortAddress};
-use crate::link::tcp::directory::Enquirer;
 use crate::transport::Endpoint as Peer;
 use slab::Slab;
 use std::collections::BTreeSet;
@@ -32,6 +31,8 @@ enum Stage {
     Removed,
     /// Receives can name the peer, but its link is not known.
     Expected,
+    /// Its directory or its probes have failed, and are not waited for again.
+    Unreachable,
     /// The peer has been added, and nothing sent to it.
     Added,
     InUse,
@@ -46,23 +47,16 @@ struct Vector {
 
 pub struct Vectors {
     table: Slab<Vector>,
-    enquirer: Enquirer,
+    resolver: Resolver,
     is_verbose: bool,
     has_added_a_remote_peer: bool,
     /// The ids of the engines on this host that have been inserted.
     neighbours: BTreeSet<u64>,
 }
 
-fn add(engine: &Engine, address: Address) -> Result<Peer> {
-    let addresses = [address];
-    let mut added = engine.add_peers(&addresses);
-    engine.warn_of_fallback(&addresses, &added);
-    added.remove(0)
-}
-
 impl Vectors {
-    pub fn new(enquirer: Enquirer, is_verbose: bool) -> Self {
-        Self { table: Slab::new(), enquirer, is_verbose, has_added_a_remote_peer: false, neighbours: BTreeSet::new() }
+    pub fn new(resolver: Resolver, is_verbose: bool) -> Self {
+        Self { table: Slab::new(), resolver, is_verbose, has_added_a_remote_peer: false, neighbours: BTreeSet::new() }
     }
 
     pub fn neighbours(&self) -> usize {
@@ -81,7 +75,7 @@ impl Vectors {
     pub fn insert(&mut self, engine: &Engine, vector: usize, name: ShortAddress) -> Result<fi_addr_t> {
         let (peer, stage) = match name.outline(&engine.address) {
             Outline::Neighbour(address) => (engine.add_peer(&address)?, Stage::Added),
-            Outline::Nearby => (add(engine, self.enquirer.ask(&name)?)?, Stage::Added),
+            Outline::Nearby => (self.resolver.add_now(engine, &name, None)?, Stage::Added),
             Outline::Remote(outline) => (engine.expect_peer(&outline), Stage::Expected),
         };
         self.neighbours.extend((stage == Stage::Added).then_some(name.id));
@@ -99,6 +93,7 @@ impl Vectors {
     pub fn remove(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome {
         let peer = self.find(vector, address)?.peer;
         self.table[vector].destinations[address as usize].stage = Stage::Removed;
+        self.resolver.forget(&self.table[vector].names[address as usize]);
         self.table[vector].vacant.insert(address as usize);
         engine.delete_peer(peer).map_err(refuse)
     }
@@ -119,7 +114,7 @@ impl Vectors {
         self.table.get(vector)?.destinations.get(address as usize).copied().filter(|found| found.stage == Stage::InUse)
     }
 
-    /// Gives a destination that can be sent to. The first call for one on another host blocks.
+    /// Gives a destination that can be sent to. For one on another host, the first calls give `FI_EAGAIN`.
     #[inline(always)]
     pub fn reach(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome<Destination> {
         self.in_use(vector, address).map_or_else(|| self.reach_first(engine, vector, address), Ok)
@@ -128,8 +123,12 @@ impl Vectors {
     #[cold]
     fn reach_first(&mut self, engine: &Engine, vector: usize, address: fi_addr_t) -> Outcome<Destination> {
         let (found, name) = (self.find(vector, address)?, self.name(vector, address)?);
+        require(found.stage != Stage::Unreachable, FI_EHOSTUNREACH)?;
         if found.stage == Stage::Expected {
-            self.complete(engine, found.peer, &name).map_err(refuse)?;
+            engine.loss_of(found.peer).map_or(Ok(()), Err).map_err(refuse)?;
+            let added = self.resolver.add(engine, &name, Some(found.peer)).ok_or(FI_EAGAIN)?;
+            self.table[vector].destinations[address as usize].stage = Stage::Unreachable;
+            self.note_added(engine, added).map_err(refuse)?;
         }
         if self.is_verbose && { name.id } != engine.address.id {
             tell_user(format_args!("{} to {}", engine.address, engine.describe(found.peer).map_err(refuse)?));
@@ -138,14 +137,9 @@ impl Vectors {
         Ok(found)
     }
 
-    fn complete(&mut self, engine: &Engine, peer: Peer, name: &ShortAddress) -> Result<()> {
-        engine.loss_of(peer).map_or(Ok(()), Err)?;
-        let address = self.enquirer.ask(name)?;
-        engine.complete_peer(peer, &address);
-        add(engine, address)?;
-        self.has_added_a_remote_peer = true;
+    fn note_added(&mut self, engine: &Engine, added: Result<Peer>) -> Result<()> {
         // The vector already holds the peer, from when it was inserted.
-        engine.delete_peer(peer)
+        engine.delete_peer(added?).map(|()| self.has_added_a_remote_peer = true)
     }
 
     /// The engine pins registrations only once RDMA has reached somebody, so this adds one peer on another host.
@@ -158,7 +152,8 @@ impl Vectors {
         // Each engine picks another, so that a large job does not ask one rank.
         if let Some((destination, &name)) = expected.min_by_key(|(_, name)| name.id.wrapping_sub(engine.address.id)) {
             // Without it, peers reach the memory by message.
-            let _ = self.complete(engine, destination.peer, &name);
+            let added = self.resolver.add_now(engine, &name, Some(destination.peer));
+            let _ = self.note_added(engine, added);
             self.has_added_a_remote_peer = true;
         }
     }

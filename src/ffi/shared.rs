@@ -207,7 +207,14 @@ mod tests {
         }
         let send = || {
             let data = Span::leak(&[7; 8]).into();
-            let message = Message { to, tag: Tag::default(), data, is_synchronous: true, is_blocking: false };
+            let message = Message {
+                to,
+                tag: Tag::default(),
+                data,
+                is_synchronous: true,
+                wants_receipt: false,
+                is_blocking: false,
+            };
             let Ok(Started::Pending(id)) = sender.send_tagged(message, owner) else { return Status::PeerLost };
             sender.wait_for_report(id, Some(Duration::from_secs(30))).unwrap().unwrap().status
         };

@@ -45,6 +45,7 @@ unsafe fn message(
         // SAFETY: the caller's promise.
         data: unsafe { span(data, length, "data") }?.into(),
         is_synchronous: checked_flags(flags, FERRULE_TAGGED_SYNCHRONOUS)? != 0,
+        wants_receipt: false,
         is_blocking: false,
     })
 }

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const MAGIC: [u8; 4] = *b"FRUL";
 /// Covers every format that peers share: this one, greetings, the shared-memory layout and one-sided requests.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 const LONGEST_HOST_NAME: usize = 64;
 
 /// Where a process runs, as far as that decides who can share memory with it. Zero stands for unknown.
@@ -202,8 +202,8 @@ pub mod tests {
     #[test]
     fn the_format_is_pinned() {
         let hex: String = example(1).encode().iter().map(|byte| format!("{byte:02x}")).collect();
-        let golden = "4652554c 05000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
-                      0300000000000000 04000000 05000000 07000000 00000000 06000000 00 02 6e31 0000 00 aa918cdcc9f4fd4b";
+        let golden = "4652554c 06000000 0100000000000000 aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 0200000000000000 \
+                      0300000000000000 04000000 05000000 07000000 00000000 06000000 00 02 6e31 0000 00 40a1f26c05a35337";
         assert_eq!(hex, golden.replace(' ', ""));
     }
 

@@ -34,7 +34,8 @@ impl Wires for Engines {
         let node = &mut self.world.nodes[rank];
         node.is_computing = false;
         let (to, tag) = (node.endpoints[peer].unwrap(), Tag::new(Space::OpenMpi, 0, 0));
-        let message = Message { to, tag, data: bytes.into(), is_synchronous: false, is_blocking: true };
+        let message =
+            Message { to, tag, data: bytes.into(), is_synchronous: false, wants_receipt: false, is_blocking: true };
         let started = match is_send {
             true => node.engine.send_tagged(message, OWNER),
             false => node.engine.receive(Pattern::new(tag, 0, 0, Some(to)), bytes.into(), OWNER),

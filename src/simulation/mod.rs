@@ -310,7 +310,7 @@ fn run_seeds(half: u64) {
     let seeds = (first.parse().unwrap()..end.parse().unwrap()).filter(|seed: &u64| seed % 2 == half);
     let play = |seed: u64| match seed / 2 % 8 {
         7 => death::run(seed),
-        5 if seed / 16 % 4 == 0 => collectives::run(seed).part(),
+        5 if (seed / 16).is_multiple_of(4) => collectives::run(seed).part(),
         6 => windows::run(seed).part(),
         _ => run(seed, None).part(),
     };

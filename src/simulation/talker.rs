@@ -86,9 +86,14 @@ impl Talker {
             tag,
             data: data.into(),
             is_synchronous: self.random.u8(..5) == 0,
+            wants_receipt: self.random.u8(..4) == 0,
             is_blocking: self.random.bool(),
         };
-        if message.is_synchronous || owner.is_on_device || !self.engine.send_tiny::<true>(to, tag, data) {
+        if message.is_synchronous
+            || message.wants_receipt
+            || owner.is_on_device
+            || !self.engine.send_tiny::<true>(to, tag, data)
+        {
             let started = self.engine.send_tagged(message, owner).unwrap();
             self.keep(started, owner, None, memory);
         }

@@ -95,7 +95,9 @@ impl Tagged {
 
     #[inline(never)]
     fn hold_whole(&mut self, transport: &mut Transport<impl Link, impl Clock>, from: Endpoint, tag: Tag, data: Span) {
-        if data.len() > LARGEST_TINY {
+        if self.refusals.cover(tag, from) {
+            self.release(transport, from, cost_of_whole(data.len()));
+        } else if data.len() > LARGEST_TINY {
             self.hold(transport, from, tag, Terms::whole(data.len()), data);
         } else {
             let (mut bytes, serial) = ([0; LARGEST_TINY], self.take_order() as u32);
@@ -136,14 +138,18 @@ impl Tagged {
                 self.take_stream(transport, from);
             }
             is_expected
-        } else if let Some((tag, terms, first)) = read_begin(bytes) {
-            self.take_begin(transport, from, tag, terms, first)
+        } else if let Some((tag, terms, wants_receipt, first)) = read_begin(bytes) {
+            self.take_begin(transport, from, tag, (terms, wants_receipt), first)
         } else {
             read_note(bytes).is_some_and(|note| self.take_note(transport, from, note))
         };
         if !makes_sense {
             transport
                 .fail_peer(from.index(), &Status::Protocol.because("it sent a malformed or unexpected tagged message"));
+        } else if let Some(flow) = self.known_flow(from)
+            && let Some(is_accepted) = flow.receipt.take_if(|_| flow.incoming.left == 0)
+        {
+            transport.send_note(from, HEADED, Note::Receipt(is_accepted).words());
         }
     }
 
@@ -152,15 +158,13 @@ impl Tagged {
         transport: &mut Transport<impl Link, impl Clock>,
         from: Endpoint,
         tag: Tag,
-        terms: Terms,
+        (terms, wants_receipt): (Terms, bool),
         first: Span,
     ) -> bool {
         if self.flow(from).incoming.left > 0 {
             return false;
-        } else if tag == Tag::RECEIPT {
-            transport.send_note(from, HEADED, Note::Done(terms.send).words());
-            return terms.cost() == 0;
         }
+        let mut is_refused = false;
         let target = match self.posted.take_match(&self.receives, tag, from) {
             Some(entry) => {
                 let id = Id::new(Kind::Receive, entry, self.receives[entry].order as u32);
@@ -168,10 +172,17 @@ impl Tagged {
                 self.release(transport, from, terms.cost());
                 id
             }
-            None => self.hold(transport, from, tag, terms, first),
+            None => {
+                is_refused = self.refusals.cover(tag, from);
+                self.hold(transport, from, tag, terms, first)
+            }
         };
         let (offset, left) = (first.len() - terms.handle_bytes(), terms.cost() - first.len());
-        self.flow(from).incoming = Incoming { target, offset, left };
+        let flow = self.flow(from);
+        (flow.incoming, flow.receipt) = (Incoming { target, offset, left }, wants_receipt.then_some(!is_refused));
+        if is_refused {
+            self.turn_away(transport, target.entry());
+        }
         true
     }
 
@@ -216,7 +227,16 @@ impl Tagged {
                 return self.take_answer(transport, from, send, Some((receive, until, is_last)));
             }
             Note::Done(send) => return self.take_answer(transport, from, send, None),
-            Note::Resume { receive, offset, len } => return self.take_resume(from, receive, offset, len),
+            Note::Resume { receive, offset, len, wants_receipt } => {
+                self.flow(from).receipt = wants_receipt.then_some(true);
+                return self.take_resume(from, receive, offset, len);
+            }
+            Note::Receipt(is_accepted) => return self.take_receipt(transport, from, is_accepted),
+            Note::Refused(send) => self
+                .find_send(send)
+                .filter(|send| send.message.to == from)
+                .into_iter()
+                .for_each(|send| send.was_refused = true),
             Note::Ask(wanted) => {
                 self.flow(from);
                 let share = &mut self.flows[from.index()].as_mut().expect("it is open").share;

@@ -17,6 +17,7 @@ mod pending;
 mod posted;
 mod push;
 mod receive;
+mod refusals;
 mod send;
 mod staging;
 mod table;
@@ -127,6 +128,10 @@ struct Flow {
     unfinished_sends: usize,
     share: credit::Share,
     incoming: Incoming,
+    /// The receipt that is owed once the incoming data is whole, which says whether its message has been accepted.
+    receipt: Option<bool>,
+    /// The sends that have asked for receipts, in the order in which those will come.
+    unconfirmed: VecDeque<Id>,
     /// Maps an unexpected message to the receive that has matched it, if its data was asked for before the match (see
     /// `overdraft.rs`) and the sender still uses the message's id.
     matched: HashMap<Id, Id>,
@@ -139,6 +144,7 @@ pub struct Tagged {
     stream_limits: Limits,
     posted: posted::Posted,
     unexpected: unexpected::Unexpected,
+    refusals: refusals::Refusals,
     receives: Table<receive::Receive>,
     sends: Table<send::Send>,
     flows: Vec<Option<Box<Flow>>>,
@@ -160,7 +166,7 @@ impl Tagged {
             [false, true].map(|is_remote| Limits::read(settings, is_remote)),
             credit::Pool::new(settings.size(Key::UnexpectedLimit)),
         );
-        let (posted, unexpected, receives, sends, flows, busy, started, notifications) = Default::default();
+        let (posted, unexpected, refusals, receives, sends, flows, busy, started, notifications) = Default::default();
         let (staging, overdraft) = (staging::Staging::new(settings), overdraft::Overdraft::new(settings));
         let flood = (settings.size(Key::UnexpectedLimit) / unexpected::ENTRY_BYTES).max(SMALLEST_FLOOD);
         Self {
@@ -168,6 +174,7 @@ impl Tagged {
             stream_limits: Limits::for_streams(settings),
             posted,
             unexpected,
+            refusals,
             receives,
             sends,
             flows,
@@ -280,6 +287,8 @@ impl Tagged {
             unfinished_sends: 0,
             share: self.pool.open_share(),
             incoming: Incoming { target: Id::NONE, offset: 0, left: 0 },
+            receipt: None,
+            unconfirmed: VecDeque::new(),
             matched: HashMap::new(),
         }));
     }

@@ -85,8 +85,9 @@ impl Tagged {
         let Some(&entry) = self.flow(peer).cleared.front() else { return Ok(false) };
         let send = &self.sends[entry];
         let (offset, len) = (send.sent, WINDOW.min(send.until - send.sent));
-        let (words, is_last) =
-            (Note::Resume { receive: send.receive, offset, len }.words(), offset + len == send.until);
+        let is_last = offset + len == send.until;
+        let wants_receipt = is_last && send.message.wants_receipt;
+        let words = Note::Resume { receive: send.receive, offset, len, wants_receipt }.words();
         if transport.streams_to(peer) && send.streamable().is_some() {
             transport.expect_stream(peer)?;
         }
@@ -94,12 +95,37 @@ impl Tagged {
             transport.send_now(peer, HEADED, size_of_val(&words), false, |room| _ = append_words(room, words))?;
         if sent {
             self.sends[entry].is_cleared = !is_last;
+            if wants_receipt {
+                self.expect_receipt(entry);
+            }
             let flow = self.flow(peer);
             flow.outgoing = Some((entry, offset + len));
             flow.cleared.pop_front();
             flow.cleared.extend((!is_last).then_some(entry));
         }
         Ok(sent)
+    }
+
+    fn expect_receipt(&mut self, entry: usize) {
+        let Send { receipts_due, serial, message, .. } = &mut self.sends[entry];
+        let (to, id) = (message.to, Id::new(Kind::Send, entry, *serial));
+        *receipts_due += 1;
+        self.flow(to).unconfirmed.push_back(id);
+    }
+
+    /// Returns whether a receipt was due. Its send may have been given up.
+    pub(super) fn take_receipt(
+        &mut self,
+        transport: &mut Transport<impl Link, impl Clock>,
+        from: Endpoint,
+        is_accepted: bool,
+    ) -> bool {
+        let Some(id) = self.flow(from).unconfirmed.pop_front() else { return false };
+        if let Some(send) = self.find_send(id).filter(|send| send.ended.is_none()) {
+            (send.receipts_due, send.was_refused) = (send.receipts_due - 1, send.was_refused || !is_accepted);
+            self.end_if_over(transport, id.entry());
+        }
+        true
     }
 
     fn chunk(&self, entry: usize) -> usize {
@@ -147,21 +173,18 @@ impl Tagged {
         }
         let send = &mut self.sends[entry];
         send.sent += len;
-        let (to, has_more, is_over) =
-            (send.message.to, send.sent < stop, send.sent == send.until && !send.awaits_answer);
+        let (to, has_more) = (send.message.to, send.sent < stop);
         self.flow(to).outgoing = has_more.then_some((entry, stop));
-        if is_over {
-            self.end_send(transport, entry, Status::Ok);
-        }
+        self.end_if_over(transport, entry);
     }
 
     /// Sends the first fragment of the flow's oldest send, unless that has to wait for room or for an answer.
     fn begin(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) -> Result<bool> {
-        let Message { to, tag, data, is_synchronous, is_blocking } = self.sends[entry].message;
+        let message @ Message { to, tag, data, is_synchronous, wants_receipt, is_blocking } = self.sends[entry].message;
         let (is_streamed, is_on_device) = (transport.streams_to(to), self.sends[entry].owner.is_on_device);
         let limits = self.limits_on_link(transport, to);
         let mut protocol = limits.protocol(data.len(), is_blocking);
-        let is_whole = data.len() <= limits.short && !is_synchronous && !is_on_device;
+        let is_whole = data.len() <= limits.short && message.is_plain() && !is_on_device;
         let unasked = match protocol {
             // The rendezvous request carries no device data, so that it need not wait for a copy to the host.
             Protocol::Rendezvous if is_on_device => 0,
@@ -226,7 +249,7 @@ impl Tagged {
         }
         let first = first.take(if follows_as_stream { 0 } else { chunk });
         let fill = |room: Span| {
-            let room = append_words(room, terms.header(tag));
+            let room = append_words(room, terms.header(tag, wants_receipt));
             let handle = send.region.as_ref().filter(|_| terms.has_handle);
             first.pack(handle.map_or(room, |handle| room.append_bytes(&handle.encode())));
         };
@@ -239,6 +262,9 @@ impl Tagged {
         let flow = self.flow(to);
         flow.unstarted.pop_front();
         flow.credit -= terms.cost();
+        if wants_receipt {
+            self.expect_receipt(entry);
+        }
         self.note_sent(transport, entry, first.len(), terms.unasked as usize);
         Ok(true)
     }
@@ -264,8 +290,10 @@ impl Tagged {
                 self.flow(from).cleared.extend(is_new.then_some(id.entry()));
                 self.start_pumping(transport, from);
             }
-            None if send.sent < send.until || send.is_cleared => send.awaits_answer = false,
-            None => self.end_send(transport, id.entry(), Status::Ok),
+            None => {
+                send.awaits_answer = false;
+                self.end_if_over(transport, id.entry());
+            }
         }
         true
     }

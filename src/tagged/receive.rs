@@ -133,11 +133,39 @@ impl Tagged {
     /// Drops the unexpected messages that match, and lets their senders complete.
     pub fn discard(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
         while let Some(entry) = self.unexpected.find(pattern) {
+            self.drop_arrival(transport, entry);
+        }
+    }
+
+    /// Drops the messages that match and have no receive, claimed ones too, and later ones until `accept`. A send fails if
+    /// it was waiting for the match or for a receipt. All patterns that are ever refused must have one shape.
+    pub fn refuse(&mut self, transport: &mut Transport<impl Link, impl Clock>, pattern: &Pattern) {
+        self.refusals.insert(pattern);
+        let held = self.unexpected.arrivals.iter().filter(|(_, arrival)| pattern.matches(arrival.tag, arrival.source));
+        Vec::from_iter(held.map(|(entry, _)| entry)).into_iter().for_each(|entry| self.turn_away(transport, entry));
+    }
+
+    pub fn accept(&mut self, pattern: &Pattern) {
+        self.refusals.remove(pattern);
+    }
+
+    #[cold]
+    pub(super) fn turn_away(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) {
+        if let Arrival { source, body: Body::Long(Terms { send, .. }, _), .. } = self.unexpected.arrivals[entry]
+            && send != Id::NONE
+        {
+            transport.send_note(source, HEADED, Note::Refused(send).words());
+        }
+        self.drop_arrival(transport, entry);
+    }
+
+    fn drop_arrival(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) {
+        if !self.unexpected.arrivals[entry].is_claimed {
             self.unexpected.claim(entry);
-            let owner = Owner::silent(User::ENGINE);
-            if let Started::Pending(id) = self.receive_arrival(transport, entry, Buffer::EMPTY, owner) {
-                self.receives.remove(id.entry());
-            }
+        }
+        if let Started::Pending(id) = self.receive_arrival(transport, entry, Buffer::EMPTY, Owner::silent(User::ENGINE))
+        {
+            self.receives.remove(id.entry());
         }
     }
 

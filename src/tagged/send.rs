@@ -19,10 +19,18 @@ pub struct Message {
     pub data: Buffer,
     /// Whether the send ends only once it has been matched, as MPI_Ssend does.
     pub is_synchronous: bool,
+    /// Whether it ends only once the peer's engine has taken in all of its data.
+    pub wants_receipt: bool,
     pub is_blocking: bool,
 }
 
 impl Message {
+    /// Whether it may end as soon as its data has left.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        !self.is_synchronous && !self.wants_receipt
+    }
+
     pub(super) fn report(&self, status: Status) -> Report {
         let envelope = Envelope { tag: self.tag, peer: self.to, len: self.data.len() };
         Report { envelope, delivered: if status == Status::Ok { envelope.len } else { 0 }, status }
@@ -37,6 +45,8 @@ pub struct Send {
     /// The offset up to which data may be sent. The receiver's `Clear` raises it.
     pub until: usize,
     pub awaits_answer: bool,
+    pub receipts_due: u32,
+    pub was_refused: bool,
     /// Whether it is among its flow's `cleared`.
     pub is_cleared: bool,
     /// The id of the matching receive, once its `Clear` has come.
@@ -125,7 +135,7 @@ impl Tagged {
         owner: Owner,
     ) -> Result<Started> {
         transport.check_alive(message.to)?;
-        if !message.is_synchronous
+        if message.is_plain()
             && !owner.is_on_device
             && self.send_whole(transport, message.to, message.tag, message.data)?
         {
@@ -140,6 +150,8 @@ impl Tagged {
             sent,
             until,
             awaits_answer,
+            receipts_due: 0,
+            was_refused: false,
             is_cleared,
             receive: Id::NONE,
             region,
@@ -169,6 +181,17 @@ impl Tagged {
 
     pub(super) fn find_send(&mut self, id: Id) -> Option<&mut Send> {
         self.sends.get_mut(id.entry()).filter(|send| Id::new(Kind::Send, id.entry(), send.serial) == id)
+    }
+
+    /// Ends a send that has begun, if it has nothing left to send or to wait for.
+    #[inline(always)]
+    pub(super) fn end_if_over(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) {
+        if let Send { awaits_answer: false, receipts_due: 0, is_cleared: false, sent, until, was_refused, .. } =
+            self.sends[entry]
+            && sent == until
+        {
+            self.end_send(transport, entry, if was_refused { Status::PeerLost } else { Status::Ok });
+        }
     }
 
     /// Ends a send, which must already have been taken out of its flow's queues.

@@ -8,8 +8,6 @@ pub enum Space {
     Own,
     OpenMpi,
     Fabric,
-    /// The engine's own. See `Tag::RECEIPT`.
-    Receipt,
 }
 
 /// A tag: the host's 96 bits, above them 4 for the `Space`, and above those 20 for a label.
@@ -27,9 +25,6 @@ impl PartialEq for Tag {
 impl Tag {
     /// The bits of the second word that are in use.
     pub const HIGH_BITS: u64 = (1 << 56) - 1;
-    /// An empty synchronous message with this tag is answered as it arrives, and needs no receive. So its end shows that
-    /// the peer's engine has taken in every send that had ended before it began.
-    pub const RECEIPT: Self = Self([0, (Space::Receipt as u64) << 32]);
     const LABEL_SHIFT: u32 = 36;
 
     #[inline(always)]

@@ -37,8 +37,22 @@ impl End {
     }
 
     fn send(&mut self, tag: u64, data: impl Into<Buffer>, is_synchronous: bool) -> Id {
+        let message = Message {
+            to: self.peer,
+            tag: Tag([tag, 0]),
+            data: data.into(),
+            is_synchronous,
+            wants_receipt: false,
+            is_blocking: false,
+        };
+        let started = self.tagged.send(&mut self.transport, message, OWNER).unwrap();
+        self.id(started)
+    }
+
+    fn send_for_a_receipt(&mut self, tag: u64, len: usize) -> Id {
+        let (to, data) = (self.peer, Span::leak(&vec![7; len]).into());
         let message =
-            Message { to: self.peer, tag: Tag([tag, 0]), data: data.into(), is_synchronous, is_blocking: false };
+            Message { to, tag: Tag([tag, 0]), data, is_synchronous: false, wants_receipt: true, is_blocking: false };
         let started = self.tagged.send(&mut self.transport, message, OWNER).unwrap();
         self.id(started)
     }
@@ -199,6 +213,47 @@ fn a_discarded_message_lets_its_sender_go_and_a_lost_peer_ends_what_waits_for_it
     end.poll();
     let statuses = [discarded, waiting, receives[0], receives[1]].map(|id| end.status(id));
     assert_eq!(statuses, [Some(Status::Ok), Some(Status::PeerLost), Some(Status::PeerLost), None]);
+}
+
+#[test]
+fn a_receipt_is_sent_with_the_last_byte_and_no_sooner() {
+    for (settings, len) in [("", 0), ("", 3000), ("", 60_000), ("", 3 << 20), ("unexpected_limit=0", 3000)] {
+        let mut ends = pair(settings);
+        let received = ends[1].receive(exactly(1), Span::leak(&vec![0; len]));
+        let sent = ends[0].send_for_a_receipt(1, len);
+        while ends[1].status(received).is_none() {
+            ends[0].poll();
+            assert_eq!(ends[0].status(sent), None);
+            ends[1].poll();
+        }
+        // The receiver may close now, and never poll again.
+        ends[0].poll();
+        assert_eq!(ends[0].status(sent), Some(Status::Ok));
+    }
+}
+
+#[test]
+fn sends_that_wait_for_a_refused_message_fail_and_others_go_on() {
+    let (mut ends, long) = (pair(""), Span::leak(&vec![7; 1 << 20]));
+    let [claimed, held, other] = [1, 1, 2].map(|tag| ends[0].send(tag, long, false));
+    let delivered = ends[0].send_for_a_receipt(1, 100);
+    settle(&mut ends);
+    ends[1].tagged.probe(&exactly(1), true).unwrap();
+    ends[1].tagged.refuse(&mut ends[1].transport, &exactly(1));
+    let [late, synchronous, plain] =
+        [(1 << 20, false), (8, true), (100, false)].map(|(len, waits)| ends[0].send(1, long.take(len), waits));
+    let unconfirmed = ends[0].send_for_a_receipt(1, 60_000);
+    settle(&mut ends);
+    assert_eq!(
+        [claimed, held, late, synchronous, unconfirmed].map(|id| ends[0].status(id)),
+        [Some(Status::PeerLost); 5]
+    );
+    assert_eq!([delivered, plain, other].map(|id| ends[0].status(id)), [Some(Status::Ok), Some(Status::Ok), None]);
+    assert_eq!(ends[1].tagged.unexpected.arrivals.len(), 1);
+    ends[1].tagged.accept(&exactly(1));
+    let welcome = ends[0].send_for_a_receipt(1, 8);
+    settle(&mut ends);
+    assert_eq!((ends[0].status(welcome), ends[1].tagged.unexpected.arrivals.len()), (Some(Status::Ok), 2));
 }
 
 #[test]

@@ -57,8 +57,12 @@ impl Terms {
         self.unasked as usize + self.handle_bytes()
     }
 
-    pub fn header(self, Tag([low, high]): Tag) -> [u64; BEGIN_BYTES / 8] {
-        let flags = u64::from(self.has_handle) | u64::from(self.is_on_device) << 1 | u64::from(self.is_starved) << 2;
+    /// With `wants_receipt`, the receiver sends a `Receipt` once the unasked bytes have arrived.
+    pub fn header(self, Tag([low, high]): Tag, wants_receipt: bool) -> [u64; BEGIN_BYTES / 8] {
+        let flags = u64::from(self.has_handle)
+            | u64::from(self.is_on_device) << 1
+            | u64::from(self.is_starved) << 2
+            | u64::from(wants_receipt) << 3;
         [low, high | 1 << KIND_SHIFT, self.len as u64, self.send.0, self.unasked.into(), flags]
     }
 }
@@ -77,7 +81,11 @@ pub enum Note {
     /// The message is matched, and its receiver needs nothing more.
     Done(Id),
     /// The next `len` bytes of bare data are for this receive.
-    Resume { receive: Id, offset: usize, len: usize },
+    Resume { receive: Id, offset: usize, len: usize, wants_receipt: bool },
+    /// The data of the oldest request for a receipt has arrived. It is `false` if the message was refused.
+    Receipt(bool),
+    /// No receive will come for this send's message. `Done` follows.
+    Refused(Id),
     /// The sender is waiting for this much more credit.
     Ask(usize),
     /// The reply to `Ask`: more credit, or `None` for a refusal.
@@ -91,7 +99,11 @@ impl Note {
         let (kind, first, second, third) = match self {
             Self::Clear { send, receive, until, is_last } => (if is_last { 2 } else { 8 }, send.0, receive.0, until),
             Self::Done(send) => (3, send.0, 0, 0),
-            Self::Resume { receive, offset, len } => (4, receive.0, offset as u64, len),
+            Self::Resume { receive, offset, len, wants_receipt } => {
+                (if wants_receipt { 9 } else { 4 }, receive.0, offset as u64, len)
+            }
+            Self::Receipt(is_accepted) => (10, is_accepted.into(), 0, 0),
+            Self::Refused(send) => (11, send.0, 0, 0),
             Self::Ask(bytes) => (5, bytes as u64, 0, 0),
             Self::Answer(bytes) => (6, bytes.unwrap_or(0) as u64, 0, 0),
             Self::Grant(bytes) => (7, bytes as u64, 0, 0),
@@ -112,11 +124,11 @@ pub fn read_whole(bytes: Span) -> Option<(Tag, Span)> {
     Some((Tag(words), bytes.skip(HEADER_BYTES)))
 }
 
-/// Returns the tag, the terms, and the rest of the fragment: the handle, if any, and the first data.
-pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
+/// Returns the tag, the terms, whether a receipt is wanted, and the rest: the handle, if any, and the first data.
+pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, bool, Span)> {
     let [low, high] = bytes.read_words::<2>().filter(|words| words[1] & !Tag::HIGH_BITS == 1 << KIND_SHIFT)?;
     let [len, send, unasked, flags] = bytes.skip(HEADER_BYTES).read_words()?;
-    let [has_handle, is_on_device, is_starved] = [1, 2, 4].map(|bit| flags & bit != 0);
+    let [has_handle, is_on_device, is_starved, wants_receipt] = [1, 2, 4, 8].map(|bit| flags & bit != 0);
     let terms =
         Terms { len: len as usize, send: Id(send), unasked: unasked as u32, has_handle, is_on_device, is_starved };
     let rest = bytes.skip(BEGIN_BYTES);
@@ -124,7 +136,7 @@ pub fn read_begin(bytes: Span) -> Option<(Tag, Terms, Span)> {
         && (unasked == len || Id(send) != Id::NONE)
         && (!is_starved || terms.cost() == 0 && (1..=MOST_UNASKED).contains(&{ terms.len }))
         && (terms.handle_bytes()..=terms.cost()).contains(&rest.len());
-    is_sound.then_some((Tag([low, high & Tag::HIGH_BITS]), terms, rest))
+    is_sound.then_some((Tag([low, high & Tag::HIGH_BITS]), terms, wants_receipt, rest))
 }
 
 pub fn read_note(bytes: Span) -> Option<Note> {
@@ -134,10 +146,14 @@ pub fn read_note(bytes: Span) -> Option<Note> {
             Note::Clear { send: Id(first), receive: Id(second), until: third as usize, is_last: kind == 2 }
         }
         3 => Note::Done(Id(first)),
-        4 => Note::Resume { receive: Id(first), offset: second as usize, len: third as usize },
+        kind @ (4 | 9) => {
+            Note::Resume { receive: Id(first), offset: second as usize, len: third as usize, wants_receipt: kind == 9 }
+        }
         5 => Note::Ask(first as usize),
         6 => Note::Answer((first > 0).then_some(first as usize)),
         7 => Note::Grant(first as usize),
+        10 => Note::Receipt(first != 0),
+        11 => Note::Refused(Id(first)),
         _ => return None,
     })
 }
@@ -156,18 +172,24 @@ mod tests {
         let tag = Tag::new(Space::OpenMpi, 1, 2);
         assert_eq!(read_whole(bytes(&[1, 0x1_0000_0002, 9])).map(|(tag, data)| (tag, data.len())), Some((tag, 8)));
         let (terms, golden) = (
-            Terms { len: 30, send: Id(4), unasked: 8, has_handle: false, is_on_device: true, is_starved: false },
-            [1, 0x0100_0001_0000_0002, 30, 4, 8, 2],
+            Terms { send: Id(4), unasked: 8, is_on_device: true, ..Terms::whole(30) },
+            [1, 0x0100_0001_0000_0002, 30, 4, 8, 10],
         );
-        assert_eq!(terms.header(tag), golden);
-        assert_eq!(read_begin(bytes(&golden)).map(|(tag, terms, _)| (tag, terms)), Some((tag, terms)));
+        assert_eq!(terms.header(tag, true), golden);
+        assert_eq!(
+            read_begin(bytes(&golden)).map(|(tag, terms, wants, _)| (tag, terms, wants)),
+            Some((tag, terms, true))
+        );
         let starved = Terms { unasked: 0, is_on_device: false, is_starved: true, ..terms };
-        assert_eq!(starved.header(tag)[4..], [0, 4]);
+        assert_eq!(starved.header(tag, false)[4..], [0, 4]);
         for (note, golden) in [
             (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: true }, [1, 2 << 56, 2, 3]),
             (Note::Clear { send: Id(1), receive: Id(2), until: 3, is_last: false }, [1, 8 << 56, 2, 3]),
             (Note::Done(Id(1)), [1, 3 << 56, 0, 0]),
-            (Note::Resume { receive: Id(1), offset: 2, len: 3 }, [1, 4 << 56, 2, 3]),
+            (Note::Resume { receive: Id(1), offset: 2, len: 3, wants_receipt: false }, [1, 4 << 56, 2, 3]),
+            (Note::Resume { receive: Id(1), offset: 2, len: 3, wants_receipt: true }, [1, 9 << 56, 2, 3]),
+            (Note::Receipt(true), [1, 10 << 56, 0, 0]),
+            (Note::Refused(Id(1)), [1, 11 << 56, 0, 0]),
             (Note::Ask(1), [1, 5 << 56, 0, 0]),
             (Note::Answer(Some(1)), [1, 6 << 56, 0, 0]),
             (Note::Answer(None), [0, 6 << 56, 0, 0]),

@@ -39,7 +39,14 @@ impl Pair<'_> {
         let (tag, sends) = (Tag::new(Space::Own, 0, 0), from_leader == self.leads);
         let data = self.buffers[usize::from(!sends)].skip(offset).take(len);
         self.pending.push(if sends {
-            let message = Message { to: self.peer, tag, data: data.into(), is_synchronous: false, is_blocking: false };
+            let message = Message {
+                to: self.peer,
+                tag,
+                data: data.into(),
+                is_synchronous: false,
+                wants_receipt: false,
+                is_blocking: false,
+            };
             self.engine.send_tagged(message, OWNER)?
         } else {
             let pattern = Pattern::new(tag, 0, 0, Some(self.peer));

@@ -56,7 +56,7 @@ pub unsafe extern "C" fn open(
         // SAFETY: the session's gate keeps the calls of its members apart.
         let member = unsafe { Member::join(engine.settings.clone()) }.map_err(refuse)?;
         engine.keep_notifications(member.user);
-        engine.discard(&everything_for(port));
+        engine.accept(&everything_for(port));
         let index = state.endpoints.insert(state::Endpoint {
             member,
             port,

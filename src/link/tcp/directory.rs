@@ -12,9 +12,9 @@ use crate::base::thread;
 use crate::device::verbs::host::ip_addresses;
 use crate::link::address::Address;
 use crate::link::short::ShortAddress;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
-use rustix::net::{Shutdown, listen, shutdown};
+use rustix::net::listen;
 use std::hash::Hasher;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -24,10 +24,6 @@ use std::time::{Duration, Instant};
 const LONGEST_ADDRESS: usize = 8192;
 /// The likeliest host has this long before the others are tried too, unless it fails sooner.
 const HEAD_START: Duration = Duration::from_millis(50);
-/// Further callers wait in the kernel's queue, so that strangers cannot take the application's descriptors.
-const MOST_CALLERS: usize = 32;
-/// While there are that many, a caller has this long to take its answer.
-const PATIENCE_WHEN_FULL: Duration = Duration::from_secs(1);
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// Enciphers or deciphers, with SipHash in counter mode. A token only ever enciphers one text.
@@ -64,28 +60,17 @@ impl Directory {
     }
 }
 
-/// Dropping a socket resets it, which could destroy the answer. So it is the caller who hangs up.
+/// It keeps no caller, so that strangers can neither hold up others nor take the application's descriptors.
 fn serve(socket: &Socket, answer: &[u8]) {
-    let mut callers: Vec<(Socket, Instant)> = Vec::new();
     loop {
-        let is_full = callers.len() == MOST_CALLERS;
-        let mut watched = Vec::from_iter(callers.iter().map(|(caller, _)| PollFd::new(caller, PollFlags::IN)));
-        watched.push(PollFd::new(socket, if is_full { PollFlags::empty() } else { PollFlags::IN }));
-        let _ = poll(&mut watched, Timespec::try_from(PAUSE).ok().filter(|_| is_full).as_ref());
-        let mut events = Vec::from_iter(watched.iter().map(PollFd::revents));
-        let own = events.pop().expect("the directory's socket is the last");
-        if own.intersects(PollFlags::HUP | PollFlags::NVAL) {
+        let mut watched = [PollFd::new(socket, PollFlags::IN)];
+        let _ = poll(&mut watched, None);
+        if watched[0].revents().intersects(PollFlags::HUP | PollFlags::NVAL) {
             return;
         }
-        let mut events = events.into_iter();
-        callers.retain(|(_, since)| {
-            events.next().is_some_and(|events| events.is_empty()) && !(is_full && since.elapsed() > PATIENCE_WHEN_FULL)
-        });
-        match own.contains(PollFlags::IN).then(|| socket.accept()) {
-            Some(Ok(caller)) if caller.say(answer).and_then(|()| shutdown(&caller, Shutdown::Write)).is_ok() => {
-                callers.push((caller, Instant::now()));
-            }
-            Some(Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => std::thread::sleep(PAUSE),
+        match socket.accept() {
+            Ok(caller) if caller.say(answer).is_ok() => caller.close_gently(),
+            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => std::thread::sleep(PAUSE),
             _ => {}
         }
     }
@@ -108,14 +93,17 @@ impl Attempt {
     fn advance(&mut self, at: SocketAddr, peer: &ShortAddress) -> rustix::io::Result<Option<Address>> {
         match self {
             Self::Untried => *self = Self::Reading(Socket::connect(at)?, Vec::new()),
-            Self::Reading(socket, heard) => match socket.gather(heard, LONGEST_ADDRESS) {
-                Ok(false) => {}
-                Ok(true) | Err(Errno::PIPE) => {
-                    let address = Address::decode(&cipher(std::mem::take(heard), peer.token)).ok();
-                    return address.filter(|address| address.id == { peer.id }).map(Some).ok_or(Errno::PROTO);
+            // The second read finds the end of the answer.
+            Self::Reading(socket, heard) => {
+                match socket.gather(heard, LONGEST_ADDRESS).and_then(|_| socket.gather(heard, LONGEST_ADDRESS)) {
+                    Ok(false) => {}
+                    Ok(true) | Err(Errno::PIPE) => {
+                        let address = Address::decode(&cipher(std::mem::take(heard), peer.token)).ok();
+                        return address.filter(|address| address.id == { peer.id }).map(Some).ok_or(Errno::PROTO);
+                    }
+                    Err(errno) => return Err(errno),
                 }
-                Err(errno) => return Err(errno),
-            },
+            }
             Self::Failed(_) => {}
         }
         Ok(None)
@@ -127,6 +115,31 @@ impl Attempt {
             Self::Failed(errno) => format!("{at}: {}", Error::system("connect", errno)),
             _ => format!("{at}: no answer"),
         }
+    }
+}
+
+/// One question to a directory, by each of its hosts.
+pub struct Enquiry {
+    peer: ShortAddress,
+    attempts: Vec<(SocketAddr, Attempt)>,
+    began: Instant,
+    /// It is set once all hosts are being tried, however rarely the caller comes back.
+    deadline: Option<Instant>,
+}
+
+impl Enquiry {
+    pub fn new(peer: ShortAddress) -> Self {
+        let attempts = peer.directory().into_iter().map(|at| (at, Attempt::Untried)).collect();
+        Self { peer, attempts, began: Instant::now(), deadline: None }
+    }
+
+    fn failure(&self) -> Error {
+        let results = Vec::from_iter(self.attempts.iter().map(|(at, attempt)| attempt.describe(*at))).join("; ");
+        Status::Unreachable.because(format!(
+            "cannot get the address of {}: it has ended or is stopped, or TCP does not reach it \
+             (see tcp_if_include, tcp_ports and connect_timeout_ms): {results}",
+            self.peer
+        ))
     }
 }
 
@@ -142,37 +155,25 @@ impl Enquirer {
         Self { patience: config.connect_time, likeliest: 0 }
     }
 
-    /// Blocks until the peer has answered, or all of its hosts have failed or stayed silent.
-    pub fn ask(&mut self, peer: &ShortAddress) -> Result<Address> {
-        let mut attempts = Vec::from_iter(peer.directory().into_iter().map(|at| (at, Attempt::Untried)));
+    /// Gives `None` until the peer has answered, or all of its hosts have failed or stayed silent. It never blocks.
+    pub fn pursue(&mut self, enquiry: &mut Enquiry) -> Option<Result<Address>> {
         let has_failed = |(_, attempt): &(_, Attempt)| matches!(attempt, Attempt::Failed(_));
-        let began = Instant::now();
-        while !attempts.iter().all(has_failed) && began.elapsed() < self.patience {
-            let tries_all = began.elapsed() >= HEAD_START || attempts.get(self.likeliest).is_none_or(has_failed);
-            for (place, (at, attempt)) in attempts.iter_mut().enumerate() {
-                match if tries_all || place == self.likeliest { attempt.advance(*at, peer) } else { Ok(None) } {
-                    Ok(None) => {}
-                    Ok(Some(address)) => {
-                        self.likeliest = place;
-                        return Ok(address);
-                    }
-                    Err(errno) => *attempt = Attempt::Failed(errno),
+        let (now, Enquiry { peer, attempts, began, deadline }) = (Instant::now(), &mut *enquiry);
+        if now >= *began + HEAD_START || attempts.get(self.likeliest).is_none_or(has_failed) {
+            deadline.get_or_insert(now + self.patience);
+        }
+        for (place, (at, attempt)) in attempts.iter_mut().enumerate() {
+            match if deadline.is_some() || place == self.likeliest { attempt.advance(*at, peer) } else { Ok(None) } {
+                Ok(None) => {}
+                Ok(Some(address)) => {
+                    self.likeliest = place;
+                    return Some(Ok(address));
                 }
-            }
-            let mut watched = Vec::from_iter(attempts.iter().filter_map(|(_, attempt)| match attempt {
-                Attempt::Reading(socket, _) => Some(PollFd::new(socket, PollFlags::IN)),
-                _ => None,
-            }));
-            if !watched.is_empty() {
-                // After a signal the loop only comes round early.
-                let _ = poll(&mut watched, Timespec::try_from(HEAD_START).ok().as_ref());
+                Err(errno) => *attempt = Attempt::Failed(errno),
             }
         }
-        let results = Vec::from_iter(attempts.iter().map(|(at, attempt)| attempt.describe(*at))).join("; ");
-        Err(Status::Unreachable.because(format!(
-            "cannot get the address of {peer}: it has ended or is stopped, or TCP does not reach it \
-             (see tcp_if_include, tcp_ports and connect_timeout_ms): {results}"
-        )))
+        let is_over = attempts.iter().all(has_failed) || deadline.is_some_and(|deadline| now >= deadline);
+        is_over.then(|| Err(enquiry.failure()))
     }
 }
 
@@ -182,6 +183,13 @@ mod tests {
     use crate::base::settings::Settings;
     use crate::link::address::tests::example;
     use std::io::Read;
+
+    impl Enquirer {
+        fn ask(&mut self, peer: &ShortAddress) -> Result<Address> {
+            let mut enquiry = Enquiry::new(*peer);
+            std::iter::repeat_with(|| self.pursue(&mut enquiry)).flatten().next().unwrap()
+        }
+    }
 
     #[test]
     fn a_directory_gives_the_whole_address_to_those_who_have_the_token_until_it_closes() {
@@ -197,7 +205,9 @@ mod tests {
         stranger.token[0] ^= 1;
         assert!(enquirer.ask(&stranger).unwrap_err().to_string().contains("something else answers there"));
 
-        let strangers = [(); MOST_CALLERS + 3].map(|()| std::net::TcpStream::connect(&short.directory()[..]).unwrap());
+        // Callers that never hang up hold nothing, so each is answered to the end.
+        let mut strangers = [(); 100].map(|()| std::net::TcpStream::connect(&short.directory()[..]).unwrap());
+        assert!(strangers.iter_mut().rev().all(|each| each.read_to_end(&mut Vec::new()).unwrap() == heard.len()));
         assert_eq!(enquirer.ask(&short).unwrap(), own);
 
         drop((directory, strangers));

@@ -17,6 +17,7 @@ const KEEP_ALIVE_STEPS: u32 = 8;
 pub struct Socket {
     file: OwnedFd,
     watcher: Option<(Arc<OwnedFd>, EventFlags)>,
+    ends_gently: bool,
 }
 
 /// Gives `None` if the call would have blocked.
@@ -31,7 +32,7 @@ fn outcome(count: isize) -> Result<Option<usize>> {
 impl Socket {
     pub fn new(like: SocketAddr) -> Result<Self> {
         let family = if like.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        Ok(Self { file: net::socket_with(family, SocketType::STREAM, FLAGS, None)?, watcher: None })
+        Ok(Self { file: net::socket_with(family, SocketType::STREAM, FLAGS, None)?, watcher: None, ends_gently: false })
     }
 
     /// Until the connection stands, reads find nothing. If it fails, they give the error.
@@ -44,7 +45,7 @@ impl Socket {
     }
 
     pub fn accept(&self) -> Result<Self> {
-        Ok(Self { file: net::accept_with(self, FLAGS)?, watcher: None })
+        Ok(Self { file: net::accept_with(self, FLAGS)?, watcher: None, ends_gently: false })
     }
 
     /// Prepares a connection for traffic. The kernel ends it if it is idle and the peer's host silent for `grace`.
@@ -135,6 +136,11 @@ impl Socket {
         let _ = net::shutdown(self, Shutdown::Both);
     }
 
+    /// Closes it without the reset that dropping it sends, so that the kernel still delivers what has been written.
+    pub fn close_gently(mut self) {
+        self.ends_gently = true;
+    }
+
     /// Whether the peer's kernel has acknowledged all that was written.
     pub fn is_acknowledged(&self) -> bool {
         let mut count: libc::c_int = 0;
@@ -179,6 +185,8 @@ impl Drop for Socket {
         self.unwatch();
         // A socket is dropped only when nothing more is owed. A reset spares its port the minute in TIME_WAIT, during
         // which the next job would miss it in a narrow range of ports.
-        let _ = sockopt::set_socket_linger(&self.file, Some(Duration::ZERO));
+        if !self.ends_gently {
+            let _ = sockopt::set_socket_linger(&self.file, Some(Duration::ZERO));
+        }
     }
 }

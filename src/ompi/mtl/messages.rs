@@ -39,7 +39,7 @@ impl Mtl {
         let (own, to) = unsafe { (self.library.identity(communicator), self.endpoint(engine, communicator, rank)?) };
         let (tag, is_synchronous) =
             (tag_of(self.communicators.context(own.index), own.rank, tag), mode == MODE_SYNCHRONOUS);
-        Ok(Message { to, tag, data, is_synchronous, is_blocking: false })
+        Ok(Message { to, tag, data, is_synchronous, wants_receipt: false, is_blocking: false })
     }
 
     #[inline(always)]

@@ -23,8 +23,14 @@ fn fuzz_tagged_messages() {
             let started = match input.below(12) {
                 0..3 => {
                     let (data, is_synchronous) = (data.take(len).into(), input.below(4) == 3);
-                    let message =
-                        Message { to: end.peer, tag: Tag([tag, 0]), data, is_synchronous, is_blocking: false };
+                    let message = Message {
+                        to: end.peer,
+                        tag: Tag([tag, 0]),
+                        data,
+                        is_synchronous,
+                        wants_receipt: input.below(4) == 3,
+                        is_blocking: false,
+                    };
                     end.tagged.send(&mut end.transport, message, OWNER).ok()
                 }
                 3..6 => {
@@ -36,6 +42,7 @@ fn fuzz_tagged_messages() {
                     match step {
                         6 => end.transport.link.tamper(input),
                         7 if len == 0 => end.tagged.discard(&mut end.transport, &pattern),
+                        7 if len == 41 => end.tagged.refuse(&mut end.transport, &pattern),
                         7 if len == 8 => end.wait_in_vain(),
                         _ => _ = end.poll(),
                     }
