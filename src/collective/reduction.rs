@@ -54,6 +54,27 @@ fn fold(operands: impl DoubleEndedIterator<Item = Span>, result: Span, operation
     operands.for_each(|left| operation.combine(left, result));
 }
 
+/// As `fold` into the bank, and gives the member's `own` output its copy before readers take those lines out of its cache.
+#[inline(always)]
+fn fold_and_keep(
+    operands: impl DoubleEndedIterator<Item = Span> + Clone,
+    result: Span,
+    own: Option<Span>,
+    op: &impl Operation,
+) {
+    // A fold in the member's own memory is faster, as the bank's lines are then written only once.
+    match own.filter(|own| operands.clone().all(|operand| operand.start() != own.start())) {
+        Some(own) => {
+            fold(operands, own, op);
+            result.append(own);
+        }
+        None => {
+            fold(operands, result, op);
+            own.into_iter().for_each(|own| _ = own.append(result));
+        }
+    }
+}
+
 /// Gives contiguous room for the buffer's bytes: its own, or some that `spare` keeps.
 #[inline(always)]
 pub fn flat_room(buffer: Buffer, spare: &mut Option<Storage>) -> Result<Span> {
@@ -145,6 +166,9 @@ impl<M: Memory + Waiting> Local<M> {
         let front = |member: usize, len: usize, shares: Pieces| len.min((member - group.start + 1) * shares.longest);
         // In contiguous memory, a member's operand for its own share need not pass through the bank.
         let own_share = |piece: usize, shares: Pieces| shares.of(pieces.of(input, piece), share).flat();
+        let gets_result = root.is_none_or(|root| root == own);
+        let own_output =
+            |piece: usize, shares: Pieces| shares.of(pieces.of(output, piece), share).flat().filter(|_| gets_result);
         for turn in 0..pieces.count + 2 {
             let piece_behind = |lag: usize| turn.checked_sub(lag).filter(|&piece| piece < pieces.count);
             if let Some(piece) = piece_behind(2).filter(|_| groups.count > 1) {
@@ -153,7 +177,8 @@ impl<M: Memory + Waiting> Local<M> {
                     let holders = (0..groups.count).map(|group| groups.first(group) + share);
                     let result = self.board.room(operands + 2, shares.len_of(share), Readers::All);
                     self.board.wait_for(holders.clone(), operands + 1)?;
-                    fold(holders.map(|member| self.board.posted(member, operands + 1, result.len())), result, op);
+                    let partial = |member| self.board.posted(member, operands + 1, result.len());
+                    fold_and_keep(holders.map(partial), result, own_output(piece, shares), op);
                     self.board.post(operands + 2);
                 }
                 // This frees the buffers that the others fill in their next turn, so they need not wait for this one's end.
@@ -180,15 +205,20 @@ impl<M: Memory + Waiting> Local<M> {
                     Some(flat) => flat,
                     None => posted(member).take(result.len()),
                 };
-                fold(group.clone().map(operand), result, op);
+                fold_and_keep(
+                    group.clone().map(operand),
+                    result,
+                    own_output(piece, shares).filter(|_| groups.count == 1),
+                    op,
+                );
                 self.board.post(operands + 1);
             }
             if let Some(piece) = piece_behind(2) {
                 let ((operands, _, shares), first) = (parts(piece), groups.first(piece % groups.count));
-                if root.is_none_or(|root| root == own) {
+                if gets_result {
                     self.board.wait_for(first..first + shares.count, operands + levels)?;
                     self.board.note_all_began(steps.start);
-                    for at in 0..shares.count {
+                    for at in (0..shares.count).filter(|at| first + at != own || output.flat().is_none()) {
                         let result = self.board.posted(first + at, operands + levels, shares.len_of(at));
                         shares.of(pieces.of(output, piece), at).unpack(result);
                     }
