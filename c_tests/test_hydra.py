@@ -19,7 +19,7 @@ def ferrule(stack, task, *arguments, **options):
 @on_both
 def test_run_reports_who_carried_the_traffic_within_a_host(stack):
     job = ["-ppn", 2, "-genv", "A", "b", "--report", "-n", 2, "--json", stack.program("messages"), "collectives"]
-    ours, theirs = (json.loads(ferrule(stack, "run", "--on-host", who, *job).stdout) for who in ("Ferrule", "mpi"))
+    ours, theirs = (json.loads(ferrule(stack, "run", *who, *job).stdout) for who in (["--on-host", "Ferrule"], []))
     assert ours["ranks"] == 2 and ours["links"]["shm"] > 1000 and not ours["bypassed"]
     assert not theirs["links"].get("shm") and "own shared memory" in theirs["bypassed"][0]
 

@@ -10,7 +10,13 @@ from test_tcp import CONTROL, between_hosts
 
 OLD, NEW = (series.tagged() for series in SERIES)
 both_series = pytest.mark.parametrize("mpi", [OLD, NEW], ids=["4.1", "5.0"])
-RESULTS = ["fetching_with_derived_types", "every_operation_on_every_type", "errors", "hints", "a_pair_waits_for_its_lock"]
+RESULTS = [
+    "fetching_with_derived_types",
+    "every_operation_on_every_type",
+    "errors",
+    "hints",
+    "a_pair_waits_for_its_lock",
+]
 CONTENTION = ["atomicity", "exclusion", "locks_are_taken_in_the_order_of_their_calls", "computing_targets"]
 CONTENTION += ["a_late_reader_passes_a_waiting_writer", "polling_makes_progress"]
 COARRAYS = Path("/usr/lib")

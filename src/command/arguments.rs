@@ -164,7 +164,7 @@ pub struct Matching {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum OnHost {
-    /// Whichever was measured to be faster under that MPI
+    /// The MPI's own shared memory under MPICH and Intel MPI, whose short collectives are faster that way
     Auto,
     Ferrule,
     /// The MPI's own shared memory

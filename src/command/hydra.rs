@@ -132,17 +132,8 @@ impl Hydra {
         }
     }
 
-    /// Whether ferrule carries the traffic within a host. docs/libfabric.md has the measurements behind the defaults.
-    pub fn has_ferrule_on_host(&self, wish: OnHost) -> bool {
-        match wish {
-            OnHost::Auto => self.vendor == Vendor::Mpich,
-            OnHost::Ferrule => true,
-            OnHost::Mpi => false,
-        }
-    }
-
     pub fn variables(&self, on_host: OnHost) -> Result<Vec<(&'static str, String)>> {
-        let is_on_host = self.has_ferrule_on_host(on_host);
+        let is_on_host = on_host == OnHost::Ferrule;
         let own: &[_] = match self.vendor {
             // With the provider's keys, adapters carry puts and gets.
             Vendor::Mpich => &[

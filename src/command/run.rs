@@ -1,6 +1,6 @@
 //! `ferrule run`: mpirun with ferrule's flags before the user's arguments.
 
-use super::arguments::{Matching, Run};
+use super::arguments::{Matching, OnHost, Run};
 use super::hydra::Launcher;
 use super::mpirun::{
     LIST, Mpirun, component_path, given, has_variable_list, inherited, path_variable, set_variables, with_exports,
@@ -73,7 +73,7 @@ pub fn run(Run { matching, dry_run, report, launch }: Run) -> Result<Exit> {
         Launcher::Hydra(hydra) => {
             let mut variables = hydra.variables(matching.on_host)?;
             variables.extend(report.then(|| ("FI_FERRULE_REPORT", "on".into())));
-            bypass = (!hydra.has_ferrule_on_host(matching.on_host)).then(|| Bypass::Neighbours(hydra.name().into()));
+            bypass = (matching.on_host != OnHost::Ferrule).then(|| Bypass::Neighbours(hydra.name().into()));
             hydra.line(variables, launch.words)?
         }
     };

@@ -12,7 +12,5 @@ pub fn examine(found: &mut Findings, hydra: &Hydra) {
         return found.problem("provider", error, "sudo make install");
     }
     found.ok(topic, format!("{} is supported, through libfabric", hydra.describe()));
-    if !hydra.has_ferrule_on_host(OnHost::Auto) {
-        found.note(topic, "within a host it keeps its own shared memory, unless `ferrule run` has `--on-host ferrule`");
-    }
+    found.note(topic, "within a host it keeps its own shared memory, unless `ferrule run` has `--on-host ferrule`");
 }
