@@ -132,6 +132,10 @@ impl Copies {
     const OVERHEAD: usize = 384;
     const MOST_SPARE: usize = 64;
 
+    pub fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
     pub fn make(&mut self, memory: Memory) -> Outcome<Memory> {
         require(self.bytes < Self::MOST_BYTES, FI_EAGAIN)?;
         let mut bytes = self.spare.pop().unwrap_or_default();

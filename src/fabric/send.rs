@@ -15,6 +15,7 @@ use std::ffi::c_void;
 
 /// At the default settings, a message of this size is one fragment on every link.
 pub const INJECT_SIZE: usize = (12 << 10) - 16;
+const POLLS_FOR_ROOM: usize = 128;
 /// These levels of completion wait for the peer's engine.
 const NEEDS_RECEIPT: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 pub const TRANSMIT_FLAGS: u64 = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | NEEDS_RECEIPT | FI_MATCH_COMPLETE;
@@ -124,7 +125,7 @@ impl State {
         // SAFETY: either the send ends in this call, or its operation keeps the memory.
         let data = unsafe { memory.buffer() };
         let message = Message { to: to.peer, tag, data, is_synchronous, wants_receipt, is_blocking };
-        if message.is_plain() && engine.send_whole(message).map_err(refuse)? {
+        if message.is_plain() && self.send_without_a_copy(engine, message, flags).map_err(refuse)? {
             self.completions.end(&ticket, Status::Ok);
             return Ok(());
         } else if flags & FI_INJECT != 0 {
@@ -137,6 +138,20 @@ impl State {
             self.retire(operation);
             refuse(error)
         })
+    }
+
+    /// Once one injected message has been copied, all later ones are, and they leave only at the next poll. So the first
+    /// waits a moment for a neighbour that is still reading.
+    #[inline(always)]
+    fn send_without_a_copy(&mut self, engine: &Engine, message: Message, flags: u64) -> Result<bool> {
+        let may_wait = flags & FI_INJECT != 0 && self.copies.is_empty() && !message.to.is_remote() && !self.yields;
+        for _ in 0..if may_wait { POLLS_FOR_ROOM } else { 0 } {
+            if engine.send_whole(message)? {
+                return Ok(true);
+            }
+            self.poll_thoroughly(engine);
+        }
+        engine.send_whole(message)
     }
 
     fn start_send(&mut self, engine: &Engine, operation: usize, message: Message) -> Result<()> {
