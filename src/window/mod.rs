@@ -3,8 +3,8 @@
 //! No call blocks. One that cannot go on is refused as `Busy`, and the host repeats it after making progress.
 //!
 //! The parts, from the top down: `passive` and `active` have the epochs, and `quick` and `origin` the operations, all as
-//! methods of the view in `state`. `stream` is the origin's end of the protocol in `wire`, and `target` the other. `access` touches
-//! `memory`, with the operations of `reduce`, under the words of `control`, along a `shape`.
+//! methods of the view in `state`. `stream` is the origin's end of the protocol in `wire`, whose messages `request` makes, and
+//! `target` is the other. `access` touches `memory`, with the operations of `reduce`, under the words of `control`, along a `shape`.
 
 mod access;
 mod active;
@@ -17,6 +17,7 @@ mod outbox;
 mod passive;
 mod quick;
 mod reduce;
+mod request;
 mod shape;
 mod state;
 mod stream;

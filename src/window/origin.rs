@@ -2,9 +2,10 @@
 
 use super::access::{Action, Sides};
 use super::operation::{Attempt, Operation, Rank, Refusal, Request};
+use super::request::{Job, Names, SHORT, Sender};
 use super::shape::{Shape, Walk};
 use super::state::{Access, NO_STREAM, View};
-use super::stream::{Described, Drain, Job, LONGEST_WITH_A_LOCK, Names, SHORT, Sender, Stream, end_request};
+use super::stream::{Described, Drain, LONGEST_WITH_A_LOCK, Stream, end_request};
 use super::wire::{ReplyHead, RequestHead, Verdict};
 use crate::base::clock::Clock;
 use crate::base::error::{Error, Status};
@@ -191,11 +192,21 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         let whole =
             transport::Request { action, local, local_region: None, address, region, ordered: false, completion };
         if let Err(error) = self.transport.submit(stream.names.to, whole) {
-            self.transport.events.ended_transfers.push((number, error.status()));
+            self.note_end_of_transfer(number, error.status());
+        } else if let Some((_, status)) = self.transport.events.ended_transfers.pop_if(|(last, _)| *last == number) {
+            // The kernel has copied it already, so the flush that follows need not poll.
+            self.note_end_of_transfer(number, status);
         }
     }
 
     pub(super) fn end_transfer(&mut self, number: usize, status: Status) {
+        let index = self.common.transfers[number].0;
+        self.note_end_of_transfer(number, status);
+        self.pump(index as usize);
+    }
+
+    /// The stream must be pumped afterwards.
+    fn note_end_of_transfer(&mut self, number: usize, status: Status) {
         let (index, request) = self.common.transfers.remove(number);
         let stream = &mut self.common.streams[index as usize];
         stream.transfers -= 1;
@@ -204,7 +215,6 @@ impl<L: Link, C: Clock> View<'_, L, C> {
             let cause = self.transport.check_alive(stream.names.to).err().unwrap_or_else(|| Error::from(status));
             self.window.failure.get_or_insert(if status == Status::OutOfRange { Refusal::Range } else { cause.into() });
         }
-        self.pump(index as usize);
     }
 
     /// Gives `None` if the reply does not fit the stream's oldest request.

@@ -4,9 +4,10 @@
 use super::access::{Action, Sides};
 use super::operation::Rank;
 use super::origin::stuck;
+use super::request::SHORT;
 use super::shape::{Shape, Walk};
 use super::state::{Access, NO_STREAM, View};
-use super::stream::{Drain, SHORT};
+use super::stream::Drain;
 use super::wire::{Command, Form, REQUEST, RequestHead};
 use crate::base::clock::Clock;
 use crate::base::span::Span;

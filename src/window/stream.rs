@@ -4,74 +4,27 @@
 //! A long one leaves in pieces, straight from its buffer. The target answers each request once, in order.
 #![allow(unsafe_code)]
 
-use super::access::Action;
 use super::control::Lock;
-use super::layouts::SentLayouts;
-use super::operation::{Buffers, Hooks, Rank, Request};
-use super::outbox::Outbox;
+use super::operation::{Buffers, Hooks, Request};
+use super::request::{Batch, Job, Names, SHORT, Sender, send_batch, send_piece, strides};
 use super::shape::{Shape, Walk};
-use super::wire::{self, Command, Form, LARGEST_PIECE, REQUEST, Repetition, RequestHead, Verdict, lock_of};
+use super::wire::{self, Command, Form, RequestHead, Verdict, lock_of};
 use crate::base::callback::Callback;
 use crate::base::clock::Clock;
 use crate::base::span::Span;
 use crate::base::storage::Storage;
 use crate::link::Link;
 use crate::link::region::{HANDLE_BYTES, RegionHandle};
-use crate::transport::{Completion, Endpoint, Nudge, Outcome, Transport, User};
+use crate::transport::{Completion, Nudge, Outcome, Transport, User};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
-/// The longest operation that is gathered with others. A batch is full once it or its reply is this long.
-pub const SHORT: usize = 2 << 10;
 /// The longest operation that rides with a lock. The target keeps that request while the lock is taken.
 pub const LONGEST_WITH_A_LOCK: usize = 8 << 10;
 const MOST_UNANSWERED: usize = 24;
 /// The most bytes in unanswered requests and their replies, on one host and between hosts.
 const MOST_IN_FLIGHT: [usize; 2] = [48 << 10, 256 << 10];
 const MOST_QUEUED: usize = 64;
-/// On one host, an operation is cut into at least this many pieces, so that the two ends copy at the same time.
-const STAGES: usize = 4;
-/// The most that a request holds besides one operation's data.
-const HEADS: usize = size_of::<RequestHead>() + size_of::<Command>() + size_of::<Repetition>();
-
-/// An operation that has been accepted.
-pub struct Job {
-    pub action: Action,
-    pub offset: isize,
-    pub shape: Shape,
-    pub len: usize,
-    pub buffers: Buffers,
-    pub request: Option<Request>,
-    /// Holds the source, if that is short and could not be gathered.
-    pub copy: Option<Storage>,
-}
-
-/// Commands, behind room for their head.
-#[derive(Default)]
-struct Batch {
-    head: RequestHead,
-    bytes: Vec<u8>,
-}
-
-impl Batch {
-    #[inline(always)]
-    fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
-    }
-
-    #[inline(always)]
-    fn is_full(&self) -> bool {
-        self.bytes.len().max(self.head.reply_len.into()) >= SHORT
-    }
-
-    #[inline(always)]
-    fn begun(&mut self) -> &mut Self {
-        if self.is_empty() {
-            self.bytes.extend_from_slice(&[0; size_of::<RequestHead>()]);
-        }
-        self
-    }
-}
 
 enum Item {
     Batch(Batch),
@@ -90,16 +43,6 @@ enum Sink {
     Handle(Option<Box<Job>>),
 }
 
-/// What a stream sends with.
-pub struct Sender<'a, L, C> {
-    pub transport: &'a mut Transport<L, C>,
-    pub outbox: &'a mut Outbox,
-    pub layouts: &'a mut SentLayouts,
-    pub hooks: &'static Hooks,
-    /// How many ranks the window has.
-    pub ranks: usize,
-}
-
 /// The answer to `describe`: the registration, or why there is none.
 pub struct Described(pub Result<RegionHandle, Verdict>, pub Option<Box<Job>>);
 
@@ -111,17 +54,6 @@ pub enum Drain {
     /// The origin's buffers.
     Local,
     Remote,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Names {
-    pub window: u32,
-    pub rank: Rank,
-    pub to: Endpoint,
-    /// The window's number at the target, and this stream's number here.
-    pub head: RequestHead,
-    /// No other stream has it.
-    pub serial: u64,
 }
 
 #[derive(Default)]
@@ -156,18 +88,6 @@ pub fn end_request(
     // SAFETY: the closure holds only a function and a number.
     let callback = Some(unsafe { Callback::new(move |_: &Outcome| end(request, is_ok)) });
     transport.events.call_back(Completion { user: User::ENGINE, callback });
-}
-
-/// The form and the repetition of a shape that needs no layout, and what it adds to the offset.
-#[inline(always)]
-fn strides(shape: &Shape) -> (Form, Repetition, isize) {
-    match *shape {
-        Shape::Flat(len) => (Form::Strided, Repetition { unit: len, count: 1, stride: 0 }, 0),
-        Shape::Strided(each) => {
-            (Form::Strided, Repetition { unit: each.len, count: each.count, stride: each.stride }, each.offset)
-        }
-        Shape::Nested { count, extent, .. } => (Form::Cached, Repetition { unit: 0, count, stride: extent }, 0),
-    }
 }
 
 impl Stream {
@@ -426,51 +346,4 @@ impl Stream {
         self.unanswered.clear();
         (self.open, self.longs, self.in_flight, self.awaited_lock) = Default::default();
     }
-}
-
-/// Each of these two gives the head and the length of the request that it has sent.
-#[inline(always)]
-fn send_batch(
-    sender: &mut Sender<'_, impl Link, impl Clock>,
-    names: &Names,
-    batch: &mut Batch,
-) -> (RequestHead, usize) {
-    let head = RequestHead { window: names.head.window, stream: names.head.stream, ..std::mem::take(&mut batch.head) };
-    batch.bytes[..size_of::<RequestHead>()].copy_from_slice(head.as_bytes());
-    let len = batch.bytes.len();
-    // SAFETY: the outbox copies the bytes before it returns.
-    sender.outbox.send_copy(sender.transport, names.to, REQUEST, unsafe { Span::of(&batch.bytes) });
-    batch.bytes.clear();
-    (head, len)
-}
-
-fn send_piece(
-    sender: &mut Sender<'_, impl Link, impl Clock>,
-    names: &Names,
-    job: &mut Job,
-    done: &mut usize,
-) -> (RequestHead, usize) {
-    let (action, to) = (job.action, names.to);
-    let most = match to.is_remote() {
-        true => sender.transport.link.one_sided_room(to.index(), HEADS + LARGEST_PIECE).max(256) - HEADS,
-        false => (job.len / STAGES).next_multiple_of(SHORT).clamp(SHORT, LARGEST_PIECE),
-    };
-    let len = (job.len - *done).min(action.whole_elements(most));
-    let (mut form, mut repetition, skipped) = strides(&job.shape);
-    if *done > 0 {
-        form = Form::Continued;
-    } else if let Shape::Nested { layout, .. } = &job.shape {
-        (form, repetition.unit) = sender.layouts.name((sender.transport, sender.outbox), to, layout, sender.ranks);
-    }
-    *done += len;
-    let command = Command::new(Some(action), form, job.offset.wrapping_add(skipped), len, *done < job.len);
-    let head = RequestHead { reply_len: if action.fetches() { len as u16 + 1 } else { 0 }, ..names.head };
-    let repetition = if form == Form::Continued { &[] } else { repetition.as_bytes() };
-    let total = size_of_val(&head) + size_of_val(&command) + repetition.len() + action.source_len(len);
-    sender.outbox.send(sender.transport, (to, REQUEST, total), |room| {
-        job.buffers
-            .source
-            .pack(room.append_bytes(head.as_bytes()).append_bytes(command.as_bytes()).append_bytes(repetition));
-    });
-    (head, total)
 }
