@@ -90,10 +90,11 @@ pub struct Context<'a> {
 impl Applier {
     /// The action must be valid. Returns `false` if it had to give up, because a mutex stayed taken.
     #[inline(always)]
-    pub fn apply(&mut self, action: Action, sides: Sides<'_>, len: usize, context: Context<'_>) -> bool {
+    pub fn apply(&mut self, action: Action, mut sides: Sides<'_>, len: usize, context: Context<'_>) -> bool {
         match action {
             Action::Put => sides.window.copy_from(sides.source, len),
             Action::Get => sides.result.copy_from(sides.window, len),
+            _ if context.shared.is_none() && add_to_word(action, &mut sides, len).is_some() => {}
             _ => return self.apply_atomically(action, sides, len, context),
         }
         true
@@ -165,6 +166,26 @@ impl Applier {
         walk.pack(room);
         room
     }
+}
+
+/// The commonest accumulate is a sum on one word, such as a counter. Gives `None`, and does nothing, for any other.
+#[inline(always)]
+fn add_to_word(action: Action, sides: &mut Sides<'_>, len: usize) -> Option<()> {
+    let (Action::Accumulate(reduction) | Action::FetchAccumulate(reduction)) = action else { return None };
+    let (&Walk::Flat(word), &Walk::Flat(operand)) = (&*sides.window, &*sides.source) else { return None };
+    let (old, added) = (word.read::<8>().filter(|_| len == 8)?, operand.read::<8>()?);
+    let new = match (reduction.op, reduction.element.kind, reduction.element.size) {
+        (Op::Sum, Kind::Signed | Kind::Unsigned, 8) => {
+            u64::from_ne_bytes(old).wrapping_add(u64::from_ne_bytes(added)).to_ne_bytes()
+        }
+        (Op::Sum, Kind::Float, 8) => (f64::from_ne_bytes(old) + f64::from_ne_bytes(added)).to_ne_bytes(),
+        _ => return None,
+    };
+    if action.fetches() {
+        sides.result.unpack(word.take(len));
+    }
+    (*sides.window, *sides.source) = (Walk::Flat(word.append_bytes(&new)), Walk::Flat(operand.skip(len)));
+    Some(())
 }
 
 /// The one element that the action is on, if the processor has atomics for it.

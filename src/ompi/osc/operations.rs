@@ -7,7 +7,7 @@ use crate::base::span::Span;
 use crate::ompi::layout::Datatype;
 use crate::ompi::layout::mtl::{MPI_ERR_TRUNCATE, Request};
 use crate::ompi::layout::osc::{MPI_ERR_BUFFER, MPI_ERR_RANK, MPI_ERR_TYPE, Win};
-use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Shape, Walk};
+use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Walk};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -50,21 +50,26 @@ impl Module {
         if is_on_device { Err(MPI_ERR_BUFFER) } else { Ok(()) }
     }
 
-    /// For buffers that have the target's count and type, if that has no gaps.
+    /// Whether buffers with the target's count and type are contiguous from their start, and in host memory.
+    #[inline(always)]
+    unsafe fn is_plain(&self, Target { count, datatype, .. }: Target) -> bool {
+        // SAFETY: the caller's promise.
+        let datatype = unsafe { &*datatype };
+        datatype.true_lower_bound == 0 && datatype.is_flat(count as usize) && !self.may_meet_device_memory
+    }
+
+    /// For buffers that have the target's count and type, if those are plain.
     #[inline(always)]
     unsafe fn access_quickly(&self, action: impl Fn() -> Action, buffers: [Option<Typed>; 2], target: Target) -> bool {
         // SAFETY: the caller's promise.
         unsafe {
-            let (Datatype { size, true_lower_bound, .. }, count) = (&*target.datatype, target.count as usize);
+            let len = (*target.datatype).size.saturating_mul(target.count as usize);
             let is_alike = |each: &Typed| (each.count, each.datatype) == (target.count, target.datatype);
-            let (len, is_plain) =
-                (size.saturating_mul(count), *true_lower_bound == 0 && (*target.datatype).is_flat(count));
             let span = |buffer: Option<Typed>| buffer.map_or(Span::EMPTY, |buffer| Span::new(buffer.start, len));
             let [source, result] = buffers;
-            is_plain
+            self.is_plain(target)
                 && source.as_ref().is_none_or(is_alike)
                 && result.as_ref().is_none_or(is_alike)
-                && !self.may_meet_device_memory
                 && self.quickly(
                     #[inline(always)]
                     |view| {
@@ -174,17 +179,23 @@ impl Module {
         let mut copy = [0u8; 2 * LARGEST_SWAPPED];
         // SAFETY: the caller's promise. So short a source is not used after the operation has been accepted.
         unsafe {
-            let ((skipped, shape), (result, len)) = (self.types.shape(1, target.datatype)?, self.walk(result)?);
+            let len = (*target.datatype).size;
             let copy = Span::new(copy.as_mut_ptr(), copy.len()).part(0, action.source_len(len)).ok_or(MPI_ERR_TYPE)?;
-            for (at, start) in operands.into_iter().enumerate().filter(|(at, _)| at * len < copy.len()) {
-                self.walk(Typed { start, count: 1, datatype: target.datatype })?.0.pack(copy.skip(at * len).take(len));
+            let places = operands.into_iter().enumerate().filter(|(at, _)| at * len < copy.len());
+            let places = places.map(|(at, start)| (start, copy.skip(at * len).take(len)));
+            if self.is_plain(target) {
+                places.clone().for_each(|(start, room)| _ = room.append(Span::new(start, len)));
+                let (place, buffers) =
+                    ((target.rank as usize, target.displacement), [copy, Span::new(result.start, len)]);
+                if self.quickly(|view| view.issue_quickly(action, place, buffers, len)) {
+                    return Ok(());
+                }
             }
+            for (start, room) in places {
+                self.walk(Typed { start, count: 1, datatype: target.datatype })?.0.pack(room);
+            }
+            let ((skipped, shape), (result, _)) = (self.types.shape(1, target.datatype)?, self.walk(result)?);
             let (rank, Target { displacement, .. }) = (self.rank(target.rank)?, target);
-            if let (0, Shape::Flat(_), &Walk::Flat(result)) = (skipped, &shape, &result)
-                && self.quickly(|view| view.issue_quickly(action, (rank, displacement), [copy, result], len))
-            {
-                return Ok(());
-            }
             let buffers = Buffers { source: Walk::Flat(copy), result };
             self.issue(
                 Operation { action, rank, displacement, skipped, shape, len, buffers, wants_request: false },
