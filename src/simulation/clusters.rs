@@ -151,6 +151,19 @@ fn a_thousand_hosts_with_one_dead_port_each_are_reached_within_5_s() {
 }
 
 #[test]
+fn a_lost_probe_is_repeated_however_late_the_caller_comes_back() {
+    let mut cluster = Cluster::new(2, 1, &PERSONALITIES[0].traits(), "");
+    let address = cluster.ranks[1].address.clone();
+    cluster.world.fabric.borrow_mut().hosts[1].cut = 1;
+    assert!(cluster.ranks[0].add(&address).is_none());
+    cluster.step(0);
+    cluster.world.fabric.borrow_mut().hosts[1].cut = 0;
+    cluster.world.pass(Duration::from_secs(10));
+    cluster.add(vec![(0, 1)]);
+    cluster.send(0..1, 1, 8);
+}
+
+#[test]
 fn a_193rd_peer_that_becomes_the_busiest_gets_a_connection_and_a_ring() {
     for personality in [PERSONALITIES[0], PERSONALITIES[6]] {
         let mut cluster = Cluster::new(194, 1, &personality.traits(), "");

@@ -154,6 +154,8 @@ impl Paths {
         let verdict = |each: &Candidate| self.verdicts.get(&each.route.without_service());
         routes.retain(|each| !matches!(verdict(each), Some(Verdict::SilentUntil(until)) if now < *until));
         let probing = self.probing.entry(host).or_insert(Probing { began: now, next_round: now, deadline: None });
+        // A caller that has stayed away has sent no probes meanwhile, so that time shows nothing about the routes.
+        probing.began += now.saturating_sub(probing.next_round).saturating_sub(LONGEST_REPEAT);
         let waited = now - probing.began;
         if routes.is_empty() || waited >= if is_hopeless { patience / 4 } else { patience } {
             let silent = Verdict::SilentUntil(now + SILENCE_HOLDS);
