@@ -179,7 +179,7 @@ impl Tagged {
         };
         let (offset, left) = (first.len() - terms.handle_bytes(), terms.cost() - first.len());
         let flow = self.flow(from);
-        (flow.incoming, flow.receipt) = (Incoming { target, offset, left }, wants_receipt.then_some(!is_refused));
+        (flow.incoming, flow.receipt) = (Incoming { target, offset, left }, wants_receipt.then_some(true));
         if is_refused {
             self.turn_away(transport, target.entry());
         }

@@ -137,7 +137,7 @@ impl Tagged {
                     continue;
                 }
                 held.reserve_exact(len);
-                *terms = Terms::whole(len);
+                *terms = Terms { send, ..Terms::whole(len) };
                 transport.counters.unexpected_bytes += len as u64;
                 let receive = Id::new(Kind::Arrival, entry, arrival.serial);
                 transport.send_note(

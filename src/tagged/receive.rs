@@ -151,10 +151,15 @@ impl Tagged {
 
     #[cold]
     pub(super) fn turn_away(&mut self, transport: &mut Transport<impl Link, impl Clock>, entry: usize) {
-        if let Arrival { source, body: Body::Long(Terms { send, .. }, _), .. } = self.unexpected.arrivals[entry]
-            && send != Id::NONE
+        if let Arrival { source, serial, body: Body::Long(Terms { send, .. }, _), .. } = self.unexpected.arrivals[entry]
         {
-            transport.send_note(source, HEADED, Note::Refused(send).words());
+            if send != Id::NONE {
+                transport.send_note(source, HEADED, Note::Refused(send).words());
+            }
+            let id = Id::new(Kind::Arrival, entry, serial);
+            if let Some(flow) = self.known_flow(source).filter(|flow| flow.incoming.target == id) {
+                flow.receipt = flow.receipt.and(Some(false));
+            }
         }
         self.drop_arrival(transport, entry);
     }

@@ -257,6 +257,25 @@ fn sends_that_wait_for_a_refused_message_fail_and_others_go_on() {
 }
 
 #[test]
+fn a_message_that_is_refused_while_its_data_is_under_way_gets_no_receipt() {
+    let mut ends = pair("isend_eager_limit=4m");
+    let mut sent = ends[0].send_for_a_receipt(1, 3 << 20);
+    for is_starved in [false, true] {
+        while ends[1].tagged.probe(&exactly(1), false).is_none() {
+            ends.iter_mut().for_each(|end| _ = end.poll());
+        }
+        assert_eq!(ends[1].tagged.overdraft.starved > 0, is_starved);
+        ends[1].wait_in_vain();
+        ends[1].tagged.refuse(&mut ends[1].transport, &exactly(1));
+        settle(&mut ends);
+        assert_eq!(ends[0].status(sent), Some(Status::PeerLost));
+        ends[1].tagged.accept(&exactly(1));
+        (0..20).for_each(|_| _ = ends[0].send_for_a_receipt(2, 3 << 20));
+        sent = ends[0].send_for_a_receipt(1, 3 << 20);
+    }
+}
+
+#[test]
 fn a_message_can_be_received_after_its_sender_was_failed_and_sent_on() {
     let (mut ends, data, room) = (pair(""), Span::leak(&[7; 3000]), Span::leak(&[0; 3000]));
     for len in [3000, 300] {
