@@ -82,6 +82,14 @@ impl<P: Platform> State<P> {
         self.windows.advance(&mut self.transport)
     }
 
+    /// One step of closing. Returns whether all that was sent has arrived, and peers know of the end.
+    pub fn keep_leaving(&mut self) -> bool {
+        self.maintain();
+        // A link forgets a peer only once its last one-sided fragment has been taken.
+        self.advance_one_sided();
+        self.link.leave()
+    }
+
     /// Copies into the transport's counters the levels that only the tagged engine knows.
     pub(super) fn with_levels_updated(&mut self) -> &Transport<P::Links, P::Clock> {
         self.transport.counters.staging_buffers = self.tagged.staging_buffers() as u64;

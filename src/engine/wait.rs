@@ -5,8 +5,8 @@ use crate::base::error::{Error, Result, Status};
 use crate::base::gate::Guard;
 use crate::base::settings::Key;
 use crate::base::ticker::TICK;
+use crate::link::Waiter;
 use crate::link::address::Address;
-use crate::link::{Lifecycle, Waiter};
 use crate::tagged::{Id, Report};
 use crate::transport::{Endpoint, Fence, User};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -212,13 +212,12 @@ impl Engine {
     pub fn close(&self) -> Result<()> {
         let patience = Duration::from_millis(self.settings.get(Key::LingerMs)).max(LEAST_CLOSING_TIME);
         let (deadline, mut pause) = (Instant::now() + patience, growing_pause());
-        while !self.enter().link.leave() {
+        while !self.enter_and_wake(State::keep_leaving) {
             if Instant::now() > deadline {
                 let cause = "a peer did not acknowledge its last data at finalize (see linger_ms)";
                 return Err(Status::TimedOut.because(cause));
             }
             pause();
-            self.maintain();
         }
         Ok(())
     }

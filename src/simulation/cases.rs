@@ -93,6 +93,25 @@ fn a_send_that_completes_ahead_of_a_read_ends_no_transfer() {
 }
 
 #[test]
+fn a_question_for_the_listing_does_not_hold_up_a_close() {
+    let mut world = world(2, two_rails(), "");
+    world.add(0, 1).unwrap();
+    world.nodes[0].send(1, 8);
+    // The sender makes no more calls until it closes, so the question of the receiver, which never added it, is left lying.
+    while world.nodes[1].received[0] == 0 {
+        world.drain_fabric();
+        world.nodes[0].state().maintain();
+        _ = (world.nodes[1].serve(), world.nodes[1].poll());
+    }
+    let have_left = |_| {
+        world.drain_fabric();
+        world.pass(Duration::from_millis(1));
+        world.nodes.iter().filter(|node| node.state().keep_leaving()).count() == 2
+    };
+    assert!((0..500).any(have_left));
+}
+
+#[test]
 fn a_port_that_leads_nowhere_is_skipped() {
     let mut world = world(2, two_rails(), "");
     world.fabric.borrow_mut().unplugged = 1;

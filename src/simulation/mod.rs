@@ -276,7 +276,7 @@ impl World {
         for is_last_round in [false, true] {
             let leaving: Vec<usize> = (0..self.nodes.len()).filter(|_| is_last_round || self.random.bool()).collect();
             self.calm("leaving", |world| {
-                leaving.iter().filter(|&&at| !world.nodes[at].state().link.leave()).count() == 0
+                leaving.iter().filter(|&&at| !world.nodes[at].state().keep_leaving()).count() == 0
             });
         }
         let peers = |node: &Node| node.with_link(|link| link.counters().connections + link.counters().datagram_peers);

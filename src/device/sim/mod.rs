@@ -81,7 +81,8 @@ pub struct Sim {
     traits: Traits,
     adapters: Vec<Adapter>,
     ports: Vec<Port>,
-    allocations: BTreeMap<usize, Storage>,
+    /// Each is kept with the last key that had been given out before it.
+    allocations: BTreeMap<usize, (Storage, u32)>,
 }
 
 impl Sim {
@@ -168,15 +169,15 @@ impl Device for Sim {
     fn allocate(&mut self, len: usize) -> Result<Span> {
         assert!(len.is_multiple_of(self.page_size()), "the budget counts whole pages");
         let memory = Storage::try_zeroed(len)?;
-        Ok(self.allocations.entry(memory.span().start().addr()).or_insert(memory).span())
+        let last_key = self.fabric().last_key;
+        Ok(self.allocations.entry(memory.span().start().addr()).or_insert((memory, last_key)).0.span())
     }
 
     fn free(&mut self, memory: Span) {
-        assert!(
-            self.fabric().regions.values().all(|region| region.memory.start() != memory.start()),
-            "it is registered"
-        );
-        self.allocations.remove(&memory.start().addr()).expect("it was allocated");
+        let (_, last_key) = self.allocations.remove(&memory.start().addr()).expect("it was allocated");
+        // A cache may still hold an older registration, of a buffer that had this address before.
+        let is_its = |(&id, region): (&u32, &Region)| id > last_key && region.memory.start() == memory.start();
+        assert!(!self.fabric().regions.iter().any(is_its), "it is registered");
     }
 
     fn register(&mut self, adapter: usize, memory: Span, access: u8) -> Result<Registration> {
