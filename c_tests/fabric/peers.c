@@ -1,6 +1,7 @@
 /* fi_rma(3), fi_mr(3), completion levels and failures, between two processes. The names of these cases end in "apart". */
 #define _GNU_SOURCE
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include "end.h"
@@ -187,5 +188,38 @@ TEST(a_stopped_peer_holds_up_no_other_traffic_apart) {
         if (code) OK(RETRIED(fi_inject(end.ep, out, 8, 0)));
     }
     if (is_child) expect(&end, first, 0);
+    part();
+}
+
+TEST(a_shortage_of_descriptors_condemns_no_peer_apart) {
+    bool is_child = open_apart((struct wishes){0}, &end);
+    if (is_child) {
+        OK(fi_recv(end.ep, in, 8, NULL, ANY, first));
+        expect(&end, first, 0);
+    } else {
+        struct rlimit files;
+        OK(getrlimit(RLIMIT_NOFILE, &files));
+        if (getenv("FI_FERRULE_LINKS")) {
+            OK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, files.rlim_max}));
+            EQUAL(RETRIED(fi_inject(end.ep, out, 8, 0)), -FI_EOTHER);
+            OK(setrlimit(RLIMIT_NOFILE, &files));
+        }
+        OK(RETRIED(fi_inject(end.ep, out, 8, 0)));
+    }
+    part();
+}
+
+static void leave(int signal) { exit(signal != SIGALRM); }
+
+TEST(a_signal_handler_can_exit_from_a_wait_apart) {
+    bool is_child = open_apart((struct wishes){0}, &end);
+    OK(RETRIED(fi_inject(end.ep, out, 8, 0)) | fi_recv(end.ep, in, 8, NULL, 0, first));
+    expect(&end, first, 0);
+    if (is_child) {
+        meet();
+        OK(fi_close(&end.ep->fid));
+        signal(SIGALRM, leave), ualarm(200000, 0);
+        for (;;) fi_cq_sread(end.cq, &(entry){0}, 1, NULL, -1);
+    }
     part();
 }

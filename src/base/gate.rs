@@ -13,7 +13,7 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// The protocol between host and visitor. Its two words and two barriers are methods so that loom can replace them.
 trait Handover {
@@ -206,6 +206,18 @@ impl<T> Gate<T> {
         self.mutex.lock();
         let guard = Guard { gate: self, locked: true };
         (!self.is_poisoned.swap(true, Relaxed)).then_some(guard)
+    }
+
+    /// Waits until nobody is inside for a moment, and returns whether that came. If so, this thread holds no guard.
+    pub fn falls_vacant_within(&self, patience: Duration) -> bool {
+        let deadline = Instant::now() + patience;
+        while self.words.inside(Relaxed) || self.mutex.is_locked() {
+            if Instant::now() > deadline {
+                return false;
+            }
+            self.words.pause();
+        }
+        true
     }
 
     /// Makes the host use the mutex until the visit is dropped. Any thread that holds no guard may call this.

@@ -23,6 +23,7 @@ const SPIN: Duration = Duration::from_micros(50);
 /// Another thread's call can end a wait without waking it, so a sleep is short beside the time waited so far.
 const PART_OF_THE_WAIT: u32 = 8;
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+const PATIENCE_AT_EXIT: Duration = Duration::from_millis(200);
 
 pub struct Session {
     pub member: Member,
@@ -129,9 +130,10 @@ impl Session {
 
     /// An MPI leaves its domain open if the program has not freed a window. Peers must not take that for a death.
     pub fn close_at_exit() {
-        // While there are endpoints, another thread may be in a call, or this one may have left one through a signal.
-        let is_unused = |open: &mut Open| {
-            open.session.endpoints.load(Relaxed) == 0 && open.session.member.try_run(|_| ()).is_some()
+        // While there are endpoints, another thread may be in a call. This one may have left any call through a signal.
+        let is_unused = |Open { session, .. }: &mut Open| {
+            session.endpoints.load(Relaxed) == 0
+                && session.member.attempt(|_| session.gate.falls_vacant_within(PATIENCE_AT_EXIT))
         };
         let open = OPEN.try_lock().and_then(|mut slot| slot.take_if(is_unused));
         if let Some(open) = open {

@@ -3,7 +3,7 @@
 use super::abi::*;
 use super::resolver::Resolver;
 use super::tags::{PORT_BITS, PORTS, Port};
-use crate::base::error::{Result, tell_user};
+use crate::base::error::{Result, Status, tell_user};
 use crate::engine::Engine;
 use crate::link::short::{Outline, ShortAddress};
 use crate::transport::Endpoint as Peer;
@@ -127,7 +127,9 @@ impl Vectors {
         if found.stage == Stage::Expected {
             engine.loss_of(found.peer).map_or(Ok(()), Err).map_err(refuse)?;
             let added = self.resolver.add(engine, &name, Some(found.peer)).ok_or(FI_EAGAIN)?;
-            self.table[vector].destinations[address as usize].stage = Stage::Unreachable;
+            if added.as_ref().is_err_and(|error| error.status() == Status::Unreachable) {
+                self.table[vector].destinations[address as usize].stage = Stage::Unreachable;
+            }
             self.note_added(engine, added).map_err(refuse)?;
         }
         if self.is_verbose && { name.id } != engine.address.id {

@@ -109,6 +109,15 @@ impl Attempt {
         Ok(None)
     }
 
+    fn shortage(&self, at: SocketAddr) -> Option<Errno> {
+        match *self {
+            Self::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => Some(errno),
+            // The ports have run out. With IPv6 it more likely means that this host has no such address.
+            Self::Failed(errno @ Errno::ADDRNOTAVAIL) if at.is_ipv4() => Some(errno),
+            _ => None,
+        }
+    }
+
     fn describe(&self, at: SocketAddr) -> String {
         match *self {
             Self::Failed(Errno::PROTO) => format!("{at}: something else answers there"),
@@ -133,7 +142,11 @@ impl Enquiry {
         Self { peer, attempts, began: Instant::now(), deadline: None }
     }
 
+    /// Its status is `Unreachable` unless this process was short of something, which says nothing about the peer.
     fn failure(&self) -> Error {
+        if let Some(errno) = self.attempts.iter().find_map(|(at, attempt)| attempt.shortage(*at)) {
+            return Error::system(&format!("ask for the address of {}", self.peer), errno);
+        }
         let results = Vec::from_iter(self.attempts.iter().map(|(at, attempt)| attempt.describe(*at))).join("; ");
         Status::Unreachable.because(format!(
             "cannot get the address of {}: it has ended or is stopped, or TCP does not reach it \
