@@ -174,20 +174,24 @@ pub fn gains_from_relaxed_ordering() -> bool {
 
 /// A receiver can store to each cache line that it has read, which removes the line from the sender's cache. This says
 /// for which fragments it does so.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LineTaking {
     None,
     /// Short messages, and one-sided fragments of any length, because their receiver has time to spare.
     Short,
     All,
+    /// As `All`, and the receiver prefetches the next message's first line while it waits, so its sender claims none.
+    AllWithPrefetch,
 }
 
 impl LineTaking {
-    /// AMD's Zen 4 refills a buffer two to four times more slowly while it shares the lines with another core than when
-    /// it lacks them. On Zen 5 the stores cost more than they save from about 16 KiB. Others have not been measured.
+    /// AMD's Zen 3 and Zen 4 refill a buffer up to four times more slowly while they share its lines with another core
+    /// than when they lack them. On Zen 3 the prefetch slows short messages, and on Zen 5 the stores cost more than they
+    /// save from about 16 KiB. Others have not been measured.
     pub fn for_this_processor() -> Self {
         match processor() {
-            Some(([b'A', b'u', b't', b'h'], 0x19, 0x10..=0x1f | 0x60..=0xaf)) => Self::All,
+            Some(([b'A', b'u', b't', b'h'], 0x19, 0x10..=0x1f | 0x60..=0xaf)) => Self::AllWithPrefetch,
+            Some(([b'A', b'u', b't', b'h'], 0x19, _)) => Self::All,
             Some(([b'A', b'u', b't', b'h'], 0x1a, _)) => Self::Short,
             _ => Self::None,
         }

@@ -62,7 +62,7 @@ settings! {
     SingleCopySends "single_copy_sends" = "off", Kind::Switch,
         "On one host, let the receiver of a message above the eager limit fetch it from the sender's memory, instead of having it sent in fragments";
     TakeLines "take_lines" = "auto", Kind::Choice(&["auto", "on", "short", "off"]),
-        "On one host, let a receiver write to each cache line that it has read, which lets the sender refill the line faster on some processors. With short, it does so only for messages of up to 8 KiB. auto means on for AMD's Zen 4, short for Zen 5, and off elsewhere";
+        "On one host, let a receiver write to each cache line that it has read, which lets the sender refill the line faster on some processors. With short, it does so only for messages of up to 8 KiB. auto means on for AMD's Zen 3 and Zen 4, short for Zen 5, and off elsewhere";
     SleepWhenIdle "sleep_when_idle" = "auto", Kind::Choice(&["auto", "on", "off"]),
         "Let a rank that waits in MPI sleep, so that it gives up its core. auto means on when the job has more ranks on the host than cores";
     LingerMs "linger_ms" = "10000", Kind::Number { least: 0, most: 86_400_000 },

@@ -23,6 +23,8 @@ pub struct Inbox {
     /// The offset at which the next fragment's data will begin if, like the last, it is too long for its slot. Idle
     /// polls prefetch that line. It is 0 when there is no such guess.
     watched: u32,
+    /// The longest fragment after which a line is watched.
+    longest_watched: u32,
     /// The longest fragment whose cache lines are taken from the sender after reading; see `LineTaking`.
     longest_taken: u32,
     /// The latest range that has been read, and whose cache lines have not been taken yet.
@@ -41,8 +43,23 @@ impl Inbox {
             (LineTaking::Short, Lane::Messages) => LONGEST_SHORT_TAKING,
             _ => u32::MAX,
         };
+        let longest_watched = match (taking, lane) {
+            (LineTaking::None, _) | (LineTaking::Short | LineTaking::All, Lane::Messages) => LINE,
+            _ => u32::MAX,
+        };
         let (consumer, read) = (Consumer::new(pair.short_ring(lane)), Extent::default());
-        Self { segment, consumer, pair, watched: 0, longest_taken, read, peer, used: true, has_bell: false }
+        Self {
+            segment,
+            consumer,
+            pair,
+            watched: 0,
+            longest_watched,
+            longest_taken,
+            read,
+            peer,
+            used: true,
+            has_bell: false,
+        }
     }
 
     #[inline(always)]
@@ -64,7 +81,7 @@ impl Inbox {
                 let start = if record.offset == self.read.end() { self.read.start } else { record.offset };
                 self.read = Extent { start, len: end - start };
             }
-            if record.len <= self.consumer.ring().largest && (record.len <= LINE || self.longest_taken == u32::MAX) {
+            if record.len <= self.consumer.ring().largest.min(self.longest_watched) {
                 self.watched = end;
             }
             prefetch_front(&self.segment, record);

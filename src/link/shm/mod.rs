@@ -90,7 +90,7 @@ impl ShmLink {
         let (mailbox, backing) = Mailbox::create()?;
         let long_claims = cpu::gains_from_long_claims();
         let taking = match settings.choice(Key::TakeLines) {
-            "on" => LineTaking::All,
+            "on" => LineTaking::for_this_processor().max(LineTaking::All),
             "short" => LineTaking::Short,
             "off" => LineTaking::None,
             _ => LineTaking::for_this_processor(),
@@ -100,7 +100,7 @@ impl ShmLink {
             sender: Sender::new(mailbox.clone(), backing, budget, long_claims),
             longest_claimed: match (long_claims, taking) {
                 (true, _) => usize::MAX,
-                (_, LineTaking::All) => ring::LARGEST_INLINE as usize,
+                (_, LineTaking::AllWithPrefetch) => ring::LARGEST_INLINE as usize,
                 _ => sender::LONGEST_LATE_CLAIM as usize,
             },
             taking,

@@ -23,7 +23,7 @@ impl Rig {
                 sender.pair_for(peer).unwrap(),
                 peer,
                 LANE,
-                LineTaking::All,
+                LineTaking::AllWithPrefetch,
             ));
         }
         Self { poller, sender }
