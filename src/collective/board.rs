@@ -194,12 +194,15 @@ impl<M: Memory + Waiting> Board<M> {
     /// Waits until these members have posted in the step. This member may be among them.
     #[inline(always)]
     pub fn wait_for(&self, members: impl Iterator<Item = usize> + Clone, step: u64) -> Result<()> {
-        let mut slots = members.filter(|&member| member != self.own).map(|member| Self::slot(member, step));
+        let slots = members.filter(|&member| member != self.own).map(|member| Self::slot(member, step));
         self.wait_until(slots.clone(), step);
-        slots.try_for_each(|slot| {
+        for slot in slots {
             let call = Call(self.memory.load(slot + CALL, Relaxed));
-            if call == self.call { Ok(()) } else { Err(self.mismatch(call)) }
-        })
+            if call != self.call {
+                return Err(self.mismatch(call));
+            }
+        }
+        Ok(())
     }
 
     #[cold]

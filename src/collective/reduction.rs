@@ -46,30 +46,26 @@ impl Groups {
     }
 }
 
-/// Combines the operands, which are in the order of their ranks, into `result`.
+/// Combines so many operands, which are numbered in the order of their ranks, into `result`.
 #[inline(always)]
-fn fold(operands: impl DoubleEndedIterator<Item = Span>, result: Span, operation: &impl Operation) {
-    let mut operands = operands.rev();
-    result.append(operands.next().expect("there is an operand"));
-    operands.for_each(|left| operation.combine(left, result));
+fn fold(count: usize, operand: impl Fn(usize) -> Span, result: Span, operation: &impl Operation) {
+    result.append(operand(count - 1));
+    for at in (0..count - 1).rev() {
+        operation.combine(operand(at), result);
+    }
 }
 
 /// As `fold` into the bank, and gives the member's `own` output its copy before readers take those lines out of its cache.
 #[inline(always)]
-fn fold_and_keep(
-    operands: impl DoubleEndedIterator<Item = Span> + Clone,
-    result: Span,
-    own: Option<Span>,
-    op: &impl Operation,
-) {
+fn fold_and_keep(count: usize, operand: impl Fn(usize) -> Span, result: Span, own: Option<Span>, op: &impl Operation) {
     // A fold in the member's own memory is faster, as the bank's lines are then written only once.
-    match own.filter(|own| operands.clone().all(|operand| operand.start() != own.start())) {
+    match own.filter(|own| (0..count).all(|at| operand(at).start() != own.start())) {
         Some(own) => {
-            fold(operands, own, op);
+            fold(count, operand, own, op);
             result.append(own);
         }
         None => {
-            fold(operands, result, op);
+            fold(count, operand, result, op);
             own.into_iter().for_each(|own| _ = own.append(result));
         }
     }
@@ -78,7 +74,10 @@ fn fold_and_keep(
 /// Gives contiguous room for the buffer's bytes: its own, or some that `spare` keeps.
 #[inline(always)]
 pub fn flat_room(buffer: Buffer, spare: &mut Option<Storage>) -> Result<Span> {
-    buffer.flat().map_or_else(|| Ok(spare.insert(Storage::try_new(buffer.len())?).span()), Ok)
+    match buffer.flat() {
+        Some(flat) => Ok(flat),
+        None => Ok(spare.insert(Storage::try_new(buffer.len())?).span()),
+    }
 }
 
 impl<M: Memory + Waiting> Local<M> {
@@ -104,10 +103,11 @@ impl<M: Memory + Waiting> Local<M> {
         if self.in_order.children.is_empty() {
             input.pack(room);
         } else {
-            let (operand, children) = (flat_room(input, &mut spare)?, self.in_order.children.iter().copied());
+            let (own, children) = (flat_room(input, &mut spare)?, &self.in_order.children);
             spare.iter().for_each(|copy| input.pack(copy.span()));
-            self.board.wait_for(children.clone(), up)?;
-            fold(once(operand).chain(children.map(|child| self.board.posted(child, up, len))), room, op);
+            self.board.wait_for(children.iter().copied(), up)?;
+            let operand = |at: usize| if at == 0 { own } else { self.board.posted(children[at - 1], up, len) };
+            fold(1 + children.len(), operand, room, op);
         }
         self.board.post(up);
         match (root, self.board.by_domain.parent) {
@@ -120,14 +120,21 @@ impl<M: Memory + Waiting> Local<M> {
                 output.unpack(result);
             }
             _ => {
-                let (result, top) = (flat_room(output, &mut spare)?, self.in_order.top.iter().copied());
+                let (result, top) = (flat_room(output, &mut spare)?, &self.in_order.top);
                 // Readers may have taken the posted copy of this member's operand out of its cache.
                 let is_intact = |flat: &Span| self.in_order.children.is_empty() && flat.start() != result.start();
                 let at_hand = input.flat().filter(is_intact);
-                let operand =
-                    |member| at_hand.filter(|_| member == own).unwrap_or_else(|| self.board.posted(member, up, len));
-                self.board.wait_for(top.clone(), up)?;
-                fold(top.map(operand), result, op);
+                self.board.wait_for(top.iter().copied(), up)?;
+                fold(
+                    top.len(),
+                    #[inline(always)]
+                    |at| match at_hand {
+                        Some(flat) if top[at] == own => flat,
+                        _ => self.board.posted(top[at], up, len),
+                    },
+                    result,
+                    op,
+                );
                 self.board.note_all_began(up);
                 if root.is_none() {
                     self.relay(down, result);
@@ -174,11 +181,11 @@ impl<M: Memory + Waiting> Local<M> {
             if let Some(piece) = piece_behind(2).filter(|_| groups.count > 1) {
                 let (operands, _, shares) = parts(piece);
                 if piece % groups.count == own_group && share < shares.count {
-                    let holders = (0..groups.count).map(|group| groups.first(group) + share);
+                    let holder = |group| groups.first(group) + share;
                     let result = self.board.room(operands + 2, shares.len_of(share), Readers::All);
-                    self.board.wait_for(holders.clone(), operands + 1)?;
-                    let partial = |member| self.board.posted(member, operands + 1, result.len());
-                    fold_and_keep(holders.map(partial), result, own_output(piece, shares), op);
+                    self.board.wait_for((0..groups.count).map(holder), operands + 1)?;
+                    let partial = |group| self.board.posted(holder(group), operands + 1, result.len());
+                    fold_and_keep(groups.count, partial, result, own_output(piece, shares), op);
                     self.board.post(operands + 2);
                 }
                 // This frees the buffers that the others fill in their next turn, so they need not wait for this one's end.
@@ -201,12 +208,13 @@ impl<M: Memory + Waiting> Local<M> {
                     let (start, front) = (share * shares.longest, front(member, len, shares));
                     self.board.posted(member, operands, len).skip(start + if start < front { len } else { 0 } - front)
                 };
-                let operand = |member| match own_share(piece, shares).filter(|_| member == own) {
+                let operand = |at| match own_share(piece, shares).filter(|_| at == share) {
                     Some(flat) => flat,
-                    None => posted(member).take(result.len()),
+                    None => posted(group.start + at).take(result.len()),
                 };
                 fold_and_keep(
-                    group.clone().map(operand),
+                    group.len(),
+                    operand,
                     result,
                     own_output(piece, shares).filter(|_| groups.count == 1),
                     op,
