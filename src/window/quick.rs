@@ -6,13 +6,14 @@ use super::operation::Rank;
 use super::origin::stuck;
 use super::request::SHORT;
 use super::shape::{Shape, Walk};
-use super::state::{Access, NO_STREAM, View};
+use super::state::{Access, Common, NO_STREAM, View, Window};
 use super::stream::Drain;
 use super::wire::{Command, Form, REQUEST, RequestHead};
 use crate::base::clock::Clock;
 use crate::base::span::Span;
 use crate::base::wire::join;
 use crate::link::Link;
+use crate::transport::Transport;
 use zerocopy::IntoBytes;
 
 impl<L: Link, C: Clock> View<'_, L, C> {
@@ -43,29 +44,43 @@ impl<L: Link, C: Clock> View<'_, L, C> {
                 self.window.failure = Some(stuck());
             }
             self.transport.counters.mapped_bytes += len as u64;
-        } else if !self.send_quickly(action, (rank, offset), buffers, len) {
+        } else if !Self::send_quickly(
+            self.window,
+            self.common,
+            self.transport,
+            action,
+            (rank, offset),
+            buffers[0],
+            buffers[1],
+            len,
+        ) {
             return false;
         }
         self.count(action);
         true
     }
 
+    /// It takes the view and the buffers apart, as its caller would otherwise store them on the way to mapped memory too.
     #[inline(never)]
+    #[allow(clippy::too_many_arguments)]
     fn send_quickly(
-        &mut self,
+        window: &mut Window,
+        common: &mut Common,
+        transport: &mut Transport<L, C>,
         action: Action,
         (rank, offset): (Rank, isize),
-        [source, result]: [Span; 2],
+        source: Span,
+        result: Span,
         len: usize,
     ) -> bool {
-        let (member, source) = (&self.window.members[rank], source.take(action.source_len(len)));
+        let (member, source) = (&window.members[rank], source.take(action.source_len(len)));
         let (to, command) = (member.endpoint, Command::new(Some(action), Form::Flat, offset, len, false));
         let may_suit_the_adapter =
-            matches!(action, Action::Put | Action::Get) && to.is_remote() && !self.transport.streams_to(to);
-        if len > SHORT || rank == self.window.rank || may_suit_the_adapter {
+            matches!(action, Action::Put | Action::Get) && to.is_remote() && !transport.streams_to(to);
+        if len > SHORT || rank == window.rank || may_suit_the_adapter {
             return false;
         } else if member.stream != NO_STREAM {
-            return self.common.streams[member.stream as usize].gather_quickly(
+            return common.streams[member.stream as usize].gather_quickly(
                 command,
                 source,
                 action.fetches().then_some(result),
@@ -73,19 +88,19 @@ impl<L: Link, C: Clock> View<'_, L, C> {
         }
         // The request is sent first, so that it travels while its stream is being made.
         let (stream, reply_len) =
-            (self.common.streams.vacant_key() as u32, if action.fetches() { len as u16 + 1 } else { 0 });
+            (common.streams.vacant_key() as u32, if action.fetches() { len as u16 + 1 } else { 0 });
         let head = RequestHead { window: member.id, stream, reply_len, lock: 0, unlock: 0 };
         let heads: [u8; size_of::<RequestHead>() + size_of::<Command>()] = join(&[head.as_bytes(), command.as_bytes()]);
         // SAFETY: a link copies the parts before it returns, and keeps neither.
         let parts = [unsafe { Span::of(&heads) }, source];
-        if !self.common.tools.outbox.is_empty() || !self.transport.send_one_sided_quickly(to, REQUEST, parts) {
+        if !common.tools.outbox.is_empty() || !transport.send_one_sided_quickly(to, REQUEST, parts) {
             return false;
         }
-        self.transport.counters.window_requests += 1;
-        let index = self.new_stream(rank, to);
-        self.common.streams[index].note_sent(head, heads.len() + source.len());
+        transport.counters.window_requests += 1;
+        let index = View { window, common, transport }.new_stream(rank, to);
+        common.streams[index].note_sent(head, heads.len() + source.len());
         if action.fetches() {
-            self.common.streams[index].expect(Walk::Flat(result), len, None);
+            common.streams[index].expect(Walk::Flat(result), len, None);
         }
         true
     }

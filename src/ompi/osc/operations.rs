@@ -4,10 +4,10 @@ use super::types::Typed;
 use super::{Module, Outcome, code};
 use crate::base::error::tell_user;
 use crate::base::span::Span;
-use crate::ompi::layout::Datatype;
 use crate::ompi::layout::mtl::{MPI_ERR_TRUNCATE, Request};
 use crate::ompi::layout::osc::{MPI_ERR_BUFFER, MPI_ERR_RANK, MPI_ERR_TYPE, Win};
-use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Walk};
+use crate::ompi::layout::{Datatype, SUCCESS};
+use crate::window::{Action, Buffers, LARGEST_SWAPPED, Op, Operation, Reduction, Walk};
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
@@ -58,7 +58,8 @@ impl Module {
         datatype.true_lower_bound == 0 && datatype.is_flat(count as usize) && !self.may_meet_device_memory
     }
 
-    /// For buffers that have the target's count and type, if those are plain.
+    /// For buffers that have the target's count and type, which must be plain. The action comes in a closure so that each
+    /// caller gets its own panic guard, which is inlined only then.
     #[inline(always)]
     unsafe fn access_quickly(&self, action: impl Fn() -> Action, buffers: [Option<Typed>; 2], target: Target) -> bool {
         // SAFETY: the caller's promise.
@@ -67,8 +68,7 @@ impl Module {
             let is_alike = |each: &Typed| (each.count, each.datatype) == (target.count, target.datatype);
             let span = |buffer: Option<Typed>| buffer.map_or(Span::EMPTY, |buffer| Span::new(buffer.start, len));
             let [source, result] = buffers;
-            self.is_plain(target)
-                && source.as_ref().is_none_or(is_alike)
+            source.as_ref().is_none_or(is_alike)
                 && result.as_ref().is_none_or(is_alike)
                 && self.quickly(
                     #[inline(always)]
@@ -81,22 +81,6 @@ impl Module {
                         )
                     },
                 )
-        }
-    }
-
-    /// The action comes in a closure so that each caller gets its own panic guard, which is inlined only then.
-    #[inline(always)]
-    unsafe fn access(
-        &self,
-        action: impl Fn() -> Action + Copy,
-        buffers: [Option<Typed>; 2],
-        target: Target,
-        request: RequestPlace,
-    ) -> Outcome {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let is_done = request.is_null() && self.access_quickly(action, buffers, target);
-            if is_done { Ok(()) } else { self.access_in_general(action(), buffers, target, request) }
         }
     }
 
@@ -153,24 +137,17 @@ impl Module {
         Some(rank as usize).filter(|&rank| rank < self.ranks).ok_or(MPI_ERR_RANK)
     }
 
+    /// Gives the reduction, and the source unless that is not read.
     #[inline(always)]
-    unsafe fn accumulate(
+    unsafe fn operands(
         &self,
         source: Typed,
-        result: Option<Typed>,
-        target: Target,
+        target_type: Type,
         op: *const c_void,
-        request: RequestPlace,
-    ) -> Outcome {
+    ) -> Outcome<(Reduction, Option<Typed>)> {
         // SAFETY: the caller's promise.
-        unsafe {
-            let reduction = self.types.reduction(op, target.datatype)?;
-            let buffers = [Some(source).filter(|_| reduction.op != Op::None), result];
-            match result {
-                Some(_) => self.access(|| Action::FetchAccumulate(reduction), buffers, target, request),
-                None => self.access(|| Action::Accumulate(reduction), buffers, target, request),
-            }
-        }
+        let reduction = unsafe { self.types.reduction(op, target_type) }?;
+        Ok((reduction, Some(source).filter(|_| reduction.op != Op::None)))
     }
 
     /// An operation on one element. Its operands are copied first, as programs often pass one as the result.
@@ -205,22 +182,26 @@ impl Module {
     }
 }
 
-/// Defines an operation and its request form. The body gets the window's module and the place for the request.
+/// Defines an operation and its request form. The body gets the window's module, and gives the action and the buffers.
 macro_rules! with_and_without_request {
-    ($plain:ident, $with_request:ident, ($($name:ident: $kind:ty),*), |$module:ident, $request:ident| $body:expr) => {
+    ($plain:ident, $with_request:ident, ($($name:ident: $kind:ty),*), $target:expr, |$module:ident| $body:expr) => {
         pub unsafe extern "C" fn $plain($($name: $kind,)* win: *mut Win) -> c_int {
             // SAFETY: called through the module, with the arguments of an MPI call.
             unsafe {
-                let ($module, $request) = (Module::of(win), null_mut());
-                code($body)
+                let $module = Module::of(win);
+                let is_done = $module.is_plain($target)
+                    && matches!($body, Outcome::Ok((action, buffers)) if $module.access_quickly(action, buffers, $target));
+                // The arguments are passed on as they came, so that the quick way need store none.
+                if is_done { SUCCESS } else { $with_request($($name,)* win, null_mut()) }
             }
         }
 
-        pub unsafe extern "C" fn $with_request($($name: $kind,)* win: *mut Win, $request: RequestPlace) -> c_int {
+        #[inline(never)]
+        pub unsafe extern "C" fn $with_request($($name: $kind,)* win: *mut Win, request: RequestPlace) -> c_int {
             // SAFETY: as above.
             unsafe {
                 let $module = Module::of(win);
-                code($body)
+                code(Outcome::and_then($body, |(action, buffers)| $module.access_in_general(action(), buffers, $target, request)))
             }
         }
     };
@@ -230,20 +211,16 @@ with_and_without_request!(
     put,
     rput,
     (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
-    |module, request| {
-        let target = Target { rank, displacement, count: target_count, datatype: target_type };
-        module.access(|| Action::Put, [Some(Typed { start, count, datatype }), None], target, request)
-    }
+    Target { rank, displacement, count: target_count, datatype: target_type },
+    |module| Ok((|| Action::Put, [Some(Typed { start, count, datatype }), None]))
 );
 
 with_and_without_request!(
     get,
     rget,
     (start: *const u8, count: c_int, datatype: Type, rank: c_int, displacement: isize, target_count: c_int, target_type: Type),
-    |module, request| {
-        let target = Target { rank, displacement, count: target_count, datatype: target_type };
-        module.access(|| Action::Get, [None, Some(Typed { start, count, datatype })], target, request)
-    }
+    Target { rank, displacement, count: target_count, datatype: target_type },
+    |module| Ok((|| Action::Get, [None, Some(Typed { start, count, datatype })]))
 );
 
 with_and_without_request!(
@@ -253,10 +230,10 @@ with_and_without_request!(
         start: *const u8, count: c_int, datatype: Type,
         rank: c_int, displacement: isize, target_count: c_int, target_type: Type, op: *const c_void
     ),
-    |module, request| {
-        let target = Target { rank, displacement, count: target_count, datatype: target_type };
-        module.accumulate(Typed { start, count, datatype }, None, target, op, request)
-    }
+    Target { rank, displacement, count: target_count, datatype: target_type },
+    |module| module
+        .operands(Typed { start, count, datatype }, target_type, op)
+        .map(|(reduction, source)| (move || Action::Accumulate(reduction), [source, None]))
 );
 
 with_and_without_request!(
@@ -266,11 +243,11 @@ with_and_without_request!(
         start: *const u8, count: c_int, datatype: Type, result: *const u8, result_count: c_int, result_type: Type,
         rank: c_int, displacement: isize, target_count: c_int, target_type: Type, op: *const c_void
     ),
-    |module, request| {
-        let target = Target { rank, displacement, count: target_count, datatype: target_type };
+    Target { rank, displacement, count: target_count, datatype: target_type },
+    |module| module.operands(Typed { start, count, datatype }, target_type, op).map(|(reduction, source)| {
         let result = Typed { start: result, count: result_count, datatype: result_type };
-        module.accumulate(Typed { start, count, datatype }, Some(result), target, op, request)
-    }
+        (move || Action::FetchAccumulate(reduction), [source, Some(result)])
+    })
 );
 
 pub unsafe extern "C" fn fetch_and_op(
