@@ -86,7 +86,8 @@ def test_a_window_that_is_never_freed_does_not_look_like_a_death():
 def test_floods_and_a_message_over_4_gib(stack):
     assert total(stack.counted(2, stack.program("messages"), "flood"), "tiny_messages") >= 200_000
     assert total(stack.counted(2, stack.program("contract"), "both_send_first", "threads_share_a_tag"), "short_bytes")
-    assert total(stack.counted(2, stack.program("messages"), "over_4_gib"), "rendezvous_bytes") > 4 << 30
+    # Intel MPI cuts it up, and its last part is short.
+    assert total(stack.counted(2, stack.program("messages"), "over_4_gib"), "shm_bytes_sent") > 4 << 30
 
 
 def test_settings_have_two_spellings_and_mistakes_are_named():
@@ -120,6 +121,7 @@ def mpi4py_failures(stack, folder, provider):
     """The names of the tests that failed, and all that was printed."""
     suite = CACHE / f"mpi4py-{version('mpi4py')}/test/main.py"
     choice = ["-genv", "FI_PROVIDER", provider, "-genv", "MPI4PY_LIBMPI", stack.prefix / "lib/libmpi.so.12"]
+    choice += ["-genv", "FI_PROVIDER_PATH", LIBFABRICS["intel"]] * (provider == "tcp" and stack == INTEL)
     arguments = [*choice, "-genv", "LD_LIBRARY_PATH", stack.prefix / "lib", sys.executable, "-B", suite]
     # These send nothing.
     arguments += [f"-e{name}" for name in ("test_doc", "test_datatype", "test_util_dtlib")]
