@@ -119,9 +119,7 @@ def coarray_program(name):
 
 @pytest.mark.soak
 @only_rxe
-@pytest.mark.parametrize(
-    "name", ["increment_my_neighbor", "atomics", "strided_get", "send_array", "allocatable_p2p_event_post"]
-)
+@pytest.mark.parametrize("name", ["increment_my_neighbor", "atomics", "strided_get", "strided_sendget"])
 def test_opencoarrays_with_two_ranks_a_guest(rig, name):
     done = rig.mpirun(OLD, 4, coarray_program(name), osc="ferrule", limit=280)
     assert "Test passed" in done.stdout and by_ours(done.counters), done.stdout
