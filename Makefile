@@ -84,8 +84,8 @@ bench: all ## Compare with the stock transports, UCX, MPICH and Intel MPI; needs
 	python3 bench/traffic.py
 	FERRULE_PEERS=100000 CARGO_PROFILE_RELEASE_LTO=off cargo test --locked --release --target-dir "$$CARGO_TARGET_DIR/bench" --lib -q -- \
 		--nocapture --test-threads 1 thousands_of_peers what_the_proxy_adds simulation::clusters
-	python3 bench/instructions.py
 	python3 bench/fabric_instructions.py
+	python3 bench/instructions.py
 
 install: ## Install under PREFIX (/usr/local); DESTDIR is honoured
 	@if command -v cargo >/dev/null || [ ! -e build/lib/libferrule.so.1 ]; then $(MAKE) --no-print-directory all; fi
