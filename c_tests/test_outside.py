@@ -30,7 +30,7 @@ def test_hpcc(either, grid, tmp_path):
     found = mpi.counted(ranks, *libraries(mpi), "-x", "OMP_NUM_THREADS=1", "hpcc", cwd=tmp_path, limit=240)
     report = (tmp_path / "hpccoutf.txt").read_text()
     assert "Success=1" in report and "FAILED" not in report
-    # With more ranks it keeps several receives posted, and at its end discards some that hold updates, over any transport.
+    # With more ranks it keeps several receives posted, and at its end discards some updates, over any transport.
     assert ranks > 4 or "MPIRandomAccess_Errors=0\n" in report
     assert all(each["bytes_sent"] > 1 << 20 and each["collectives"] for each in found)
 
@@ -91,7 +91,7 @@ def mpi4py_failures(mpi, ranks, btl, folder):
     arguments = [*libraries(mpi), sys.executable, "-B", suite]
     # The first three send nothing. Repeated spawns hang the launchers, over any transport.
     arguments += [f"-e{name}" for name in ("test_doc", "test_datatype", "test_util_dtlib", "test_spawn")]
-    # The suite's own work grows with the cube of the ranks, so many ranks run only the windows and the plain collectives.
+    # The suite's own work grows fast with the ranks, so many ranks run only the windows and the plain collectives.
     arguments += [f"-i{name}" for name in ("test_rma", "test_win", "test_cco_buf") if ranks > 3]
     command = mpi.command(ranks, *arguments, btl=btl, osc="ferrule,rdma,sm", btl_ferrule_verbose=2)
     errors = run(*command, check=False, limit=100 + 90 * ranks, cwd=folder).stderr
