@@ -128,7 +128,7 @@ def mpi4py_failures(stack, folder, provider):
     errors = stack.run(2, *arguments, check=False, limit=800, cwd=folder, verbose=2).stderr
     ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]
     assert len(ran) == 2 and min(ran) > 1000, errors[-4000:]
-    return set(re.findall(r"^(?:FAIL|ERROR): (.*)", errors, re.MULTILINE)), errors
+    return set(re.findall(r"(?:FAIL|ERROR): (\w+ \(.*\))", errors)), errors
 
 
 @on_both

@@ -97,7 +97,7 @@ def mpi4py_failures(mpi, ranks, btl, folder):
     errors = run(*command, check=False, limit=100 + 90 * ranks, cwd=folder).stderr
     ran = [int(count) for count in re.findall(r"Ran (\d+) tests", errors)]
     assert len(ran) == ranks, errors[-4000:]
-    return set(re.findall(r"^(?:FAIL|ERROR): (.*)", errors, re.MULTILINE)), ran[0], errors
+    return set(re.findall(r"(?:FAIL|ERROR): (\w+ \(.*\))", errors)), ran[0], errors
 
 
 @pytest.mark.timeout(1900)
