@@ -103,10 +103,10 @@ impl<M: Memory + Waiting> Local<M> {
         if self.in_order.children.is_empty() {
             input.pack(room);
         } else {
-            let (own, children) = (flat_room(input, &mut spare)?, &self.in_order.children);
+            let (first, children) = (flat_room(input, &mut spare)?, &self.in_order.children);
             spare.iter().for_each(|copy| input.pack(copy.span()));
             self.board.wait_for(children.iter().copied(), up)?;
-            let operand = |at: usize| if at == 0 { own } else { self.board.posted(children[at - 1], up, len) };
+            let operand = |at: usize| if at == 0 { first } else { self.board.posted(children[at - 1], up, len) };
             fold(1 + children.len(), operand, room, op);
         }
         self.board.post(up);

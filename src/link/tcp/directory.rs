@@ -25,6 +25,8 @@ const LONGEST_ADDRESS: usize = 8192;
 /// The likeliest host has this long before the others are tried too, unless it fails sooner.
 const HEAD_START: Duration = Duration::from_millis(50);
 const PAUSE: Duration = Duration::from_millis(10);
+/// These errors say that this process or its host has run out of something.
+const SHORTAGES: [Errno; 4] = [Errno::MFILE, Errno::NFILE, Errno::NOMEM, Errno::NOBUFS];
 
 /// Enciphers or deciphers, with SipHash in counter mode. A token only ever enciphers one text.
 fn cipher(mut bytes: Vec<u8>, token: [u8; 16]) -> Vec<u8> {
@@ -70,7 +72,7 @@ fn serve(socket: &Socket, answer: &[u8]) {
         }
         match socket.accept() {
             Ok(caller) if caller.say(answer).is_ok() => caller.close_gently(),
-            Err(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) => std::thread::sleep(PAUSE),
+            Err(errno) if SHORTAGES.contains(&errno) => std::thread::sleep(PAUSE),
             _ => {}
         }
     }
@@ -111,7 +113,7 @@ impl Attempt {
 
     fn shortage(&self, at: SocketAddr) -> Option<Errno> {
         match *self {
-            Self::Failed(errno @ (Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS)) => Some(errno),
+            Self::Failed(errno) if SHORTAGES.contains(&errno) => Some(errno),
             // The ports have run out. With IPv6 it more likely means that this host has no such address.
             Self::Failed(errno @ Errno::ADDRNOTAVAIL) if at.is_ipv4() => Some(errno),
             _ => None,
