@@ -86,8 +86,10 @@ def test_a_window_that_is_never_freed_does_not_look_like_a_death():
 def test_floods_and_a_message_over_4_gib(stack):
     assert total(stack.counted(2, stack.program("messages"), "flood"), "tiny_messages") >= 200_000
     assert total(stack.counted(2, stack.program("contract"), "both_send_first", "threads_share_a_tag"), "short_bytes")
-    # Intel MPI cuts it up, and its last part is short.
-    assert total(stack.counted(2, stack.program("messages"), "over_4_gib"), "shm_bytes_sent") > 4 << 30
+    found = stack.counted(2, stack.program("messages"), "over_4_gib")
+    # Intel MPI cuts it up, and its last part is too short for a rendezvous.
+    assert total(found, "rendezvous_bytes") > (4 << 30) - (8 << 10 if stack == INTEL else 0)
+    assert total(found, "shm_bytes_sent") > 4 << 30
 
 
 def test_settings_have_two_spellings_and_mistakes_are_named():
